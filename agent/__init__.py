@@ -1,0 +1,1 @@
+"""What to try next: the loop, proposers, prompts and model clients."""

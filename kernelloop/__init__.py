@@ -1,0 +1,1 @@
+"""Turns a PyTorch reference into a faster kernel that its user can trust."""

@@ -1,0 +1,73 @@
+"""The one internal kind of problem. Every format is loaded as a `Task`, inside a judge or a runner."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from .spec import RngContract, Tolerance
+
+Model = Callable[..., Any]
+
+
+class Inputs(NamedTuple):
+    """The arguments of one call: tensors and plain values, in tuples, lists and dicts."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One configuration of a problem. Every case is checked."""
+
+    name: str
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """What `make_inputs` needs, as JSON values."""
+    init: dict[str, Any] = field(default_factory=dict)
+    """What the models' constructors need, as JSON values. Cases with equal `init` share their models."""
+    weight: float = 1.0
+    """Its share in the overall speed-up. A case of weight 0 is not timed."""
+
+
+class Task(ABC):
+    """The caller seeds torch's generators before each `build_*` and `make_inputs`, and calls under `no_grad`."""
+
+    cases: list[Case]
+    rng: RngContract = "stream"
+    tolerances: Mapping[str, Tolerance] = {}
+    allow_tf32: bool | None = None
+    ranking: Literal["geom", "mean"] = "geom"
+    """How the times of several cases become one."""
+    random_rounds: int = 0
+    """How many times `random_case` is drawn from for each attempt."""
+    checker: Callable[[Inputs, Any], str | None] | None = None
+    """Decides in place of the comparison. It gets untouched inputs and the output, and returns what is wrong."""
+
+    @abstractmethod
+    def build_reference(self, case: Case, device: torch.device) -> Model:
+        """The reference, on `device`. An `nn.Module` must survive `copy.deepcopy`, for the fp64 run."""
+
+    @abstractmethod
+    def import_candidate(self, source: str, folder: Path) -> ModuleType:
+        """Write the candidate to a file named `candidate.*` or `submission.*` in `folder`, and run it.
+
+        Raises `InvalidCandidate` if it lacks what the problem calls.
+        """
+
+    @abstractmethod
+    def build_candidate(self, module: ModuleType, case: Case, device: torch.device) -> Model:
+        """The candidate, on `device`, called exactly as the reference is."""
+
+    @abstractmethod
+    def make_inputs(self, case: Case, device: torch.device) -> Inputs:
+        """New inputs on `device`, fully determined by the state of torch's generators."""
+
+    def random_case(self, rng: random.Random) -> Case:
+        """A random shape to check, for a task whose `random_rounds` is not 0."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""One attempt: isolation, compiling, running, timing and the verdict."""

@@ -1,0 +1,1 @@
+"""Keeps submitted code away from the machine and from other attempts."""

@@ -1,0 +1,191 @@
+"""The result of one attempt, and the report on a problem. Stored as JSON, so fields are added and never renamed."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from ..problems.findings import Draw, DrawReport, OutputError, Record
+from .options import Options
+
+CHECKER_VERSION = 1
+"""Raised whenever the same candidate could get another verdict or time."""
+
+Status = Literal[
+    "correct",
+    "incorrect",
+    "compile_error",
+    "runtime_error",
+    "timeout",
+    "invalid",
+    "problem_error",
+    "infra_error",
+    "built",
+]
+EXIT_CODES: dict[Status, int] = {
+    "correct": 0,
+    "incorrect": 1,
+    "compile_error": 1,
+    "runtime_error": 1,
+    "timeout": 1,
+    "invalid": 1,
+    "problem_error": 2,
+    "infra_error": 3,
+    "built": 4,
+}
+
+
+class Notice(Record):
+    code: str
+    message: str
+
+
+class Speedup(Record):
+    """Baseline time over candidate time, with its 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @property
+    def is_gain(self) -> bool:
+        return self.low > 1.0
+
+
+class Timing(Record):
+    """Microseconds for one call."""
+
+    median_us: float
+    calls: int
+    samples_us: list[float]
+    """The mean of each batch."""
+
+
+class KernelTime(Record):
+    """A GPU kernel, or on the CPU an operator or extension function, over one call."""
+
+    name: str
+    launches: int
+    total_us: float
+    custom: bool
+    """The candidate's own, and not torch's or a vendor library's."""
+    registers: int | None = None
+    shared_bytes: int | None = None
+
+
+class CaseResult(Record):
+    """One timed shape."""
+
+    name: str
+    weight: float
+    times: dict[str, Timing]
+    """Keyed by `candidate` and by each baseline."""
+    speedup: dict[str, Speedup]
+    confirmable_us: float
+    """The smallest time that the judge's own clock can confirm."""
+    floor_us: float | None = None
+    """The time to read the inputs and write the outputs once, at the device's peak bandwidth."""
+    kernels: list[KernelTime] = []
+    custom_share: float | None = None
+
+
+class KernelResources(Record):
+    """What the assembler reports of one compiled kernel."""
+
+    name: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+class Diagnostic(Record):
+    """An error tied to the candidate's file."""
+
+    line: int | None
+    message: str
+
+
+class BuildReport(Record):
+    """One extension that the candidate asked for."""
+
+    name: str
+    ok: bool
+    cuda: bool
+    path: str
+    """Which way it was built, such as `split` or `stock`."""
+    reason: str | None = None
+    """Why a faster way was not taken."""
+    cached: bool = False
+    seconds: float
+    kernels: list[KernelResources] = []
+
+
+class Environment(Record):
+    """What a verdict was measured on."""
+
+    device: str
+    """`cpu` or `cuda:N`."""
+    hardware: str
+    """The model of the GPU or CPU. Times from different hardware are never ranked together."""
+    arch: str | None = None
+    """Compute capability, such as `9.0`."""
+    memory_bytes: int | None = None
+    cores: int | None = None
+    """Multiprocessors of a GPU, or cores of a CPU."""
+    bandwidth_gbps: float | None = None
+    software: dict[str, str] = {}
+    isolation: list[str] = []
+
+
+class Verdict(Record):
+    status: Status
+    code: str | None = None
+    """The cause of a failure, such as `rng_order`."""
+    feedback: str
+    warnings: list[Notice] = []
+    speedup: dict[str, Speedup] | None = None
+    """By baseline, over all timed shapes."""
+    time_us: float | None = None
+    """The candidate's time for one call, over all timed shapes."""
+    cases: list[CaseResult] = []
+    custom_share: float | None = None
+    """The share of time spent in the candidate's own kernels."""
+    errors: list[OutputError] = []
+    diagnostics: list[Diagnostic] = []
+    draws: DrawReport | None = None
+    builds: list[BuildReport] = []
+    output: str = ""
+    """What the candidate printed, capped."""
+    seed: int | None = None
+    options: Options | None = None
+    environment: Environment | None = None
+    seconds: dict[str, float] = {}
+    """Wall time by stage."""
+    checker_version: int = CHECKER_VERSION
+
+    @model_validator(mode="after")
+    def _only_correct_is_timed(self) -> Self:
+        if self.status != "correct" and (self.speedup is not None or self.time_us is not None):
+            raise ValueError(f"a verdict of {self.status} cannot have a speed-up or a time")
+        return self
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.status]
+
+
+class ProblemReport(Record):
+    """What the judge found on running a problem's reference: its audit, and facts for a proposer."""
+
+    error: Notice | None = None
+    """Set when the problem cannot be judged; the other fields may then be empty."""
+    warnings: list[Notice] = []
+    cases: list[str] = []
+    inputs: list[str] = []
+    """Of the first case, such as `input[0]: float32[4096, 64]`."""
+    outputs: list[str] = []
+    stateful: bool = False
+    rng: str | None = None
+    """The contract, for a stochastic problem."""
+    draws: list[Draw] = []
+    kernels: list[KernelTime] = []
+    environment: Environment | None = None

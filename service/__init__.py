@@ -1,0 +1,1 @@
+"""Memory and doors: database, queue, workers, REST, MCP and dashboard."""

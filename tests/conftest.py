@@ -1,0 +1,60 @@
+import functools
+import importlib.metadata
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+SHARED = Path(os.environ.get("KERNELLOOP_TEST_SHARED", Path(__file__).parents[2] / "shared"))
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def has_gpu():
+    from kernelloop.sandbox.devices import list_devices
+
+    return any(device.kind == "cuda" for device in list_devices())
+
+
+def can_compile_cuda():
+    return bool(shutil.which("nvcc")) and not importlib.metadata.version("torch").endswith("+cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("nvcc") and not can_compile_cuda():
+        pytest.skip("needs nvcc and a CUDA build of torch")
+    if item.get_closest_marker("shared") and not SHARED.is_dir():
+        pytest.skip("../shared is absent")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """No test sees the user's database or server. Precompiled headers are kept between runs."""
+    cache = os.environ.get("KERNELLOOP_CACHE") or f"{tempfile.gettempdir()}/kernelloop-test-cache-{os.getuid()}"
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("KERNELLOOP_URL", "KERNELLOOP_TOKEN", "KERNELLOOP_DATABASE_URL"):
+            patch.delenv(name, raising=False)
+        patch.setenv("KERNELLOOP_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("KERNELLOOP_CACHE", cache)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def evaluator(private_folders):
+    """One warm evaluator for the whole run."""
+    from kernelloop.sandbox.evaluate import Evaluator
+
+    with Evaluator() as evaluator:
+        yield evaluator
