@@ -34,6 +34,11 @@ class Case:
     weight: float = 1.0
     """Its share in the overall speed-up. A case of weight 0 is not timed."""
 
+    @classmethod
+    def of_inputs(cls, inputs: dict[str, Any], weight: float) -> "Case":
+        name = ", ".join(f"{key}={value}" for key, value in inputs.items()) or "default"
+        return cls(name, inputs, weight=weight)
+
 
 class Task(ABC):
     """The caller seeds torch's generators before each `build_*` and `make_inputs`, and calls under `no_grad`."""

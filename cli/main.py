@@ -1,0 +1,48 @@
+"""The `kernelloop` command. Each subcommand's module is imported only when it runs, so that `--help` is quick."""
+
+import importlib
+import sys
+
+import typer
+
+from ..problems.errors import ProblemError
+
+COMMANDS = {
+    "check": ("check", "Judge one candidate against a problem."),
+}
+"""By name: the module that holds its `app`, and its line in `--help`."""
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name not in COMMANDS:
+        _overview()([name, *arguments], prog_name="kernelloop")
+        return
+    app = importlib.import_module(f".{COMMANDS[name][0]}", __package__).app
+    try:
+        app(arguments, prog_name=f"kernelloop {name}")
+    except ProblemError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _overview() -> typer.Typer:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+
+    def show_version(asked: bool) -> None:
+        if asked:
+            from importlib.metadata import version
+
+            print(version("kernelloop"))
+            raise typer.Exit
+
+    @app.callback(help="Turn a PyTorch reference into a faster kernel that you can trust.")
+    def root(_: bool = typer.Option(False, "--version", callback=show_version, help="Show the version.")) -> None: ...
+
+    for name, (_, summary) in COMMANDS.items():
+        app.command(name, short_help=summary)(lambda: None)
+    return app
+
+
+if __name__ == "__main__":
+    main()

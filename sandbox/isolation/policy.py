@@ -1,0 +1,110 @@
+"""What a confined process may see and use."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+from ..folders import cache_folder, home_folder
+
+GIB = 2**30
+_SYSTEM = (
+    "/bin /sbin /lib /lib32 /lib64 /sys /proc /nix/store /opt/rh "
+    "/usr/bin /usr/sbin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/include /usr/share /usr/local "
+    "/etc/alternatives /etc/ld.so.cache /etc/ld.so.conf /etc/ld.so.conf.d /etc/localtime /etc/os-release "
+    "/etc/passwd /etc/nsswitch.conf"
+)
+_INHERITED = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "OMP_NUM_THREADS", "OPENBLAS_CORETYPE")
+
+
+def _memory_limit() -> int:
+    if chosen := os.environ.get("KERNELLOOP_MEMORY_GB"):
+        return int(float(chosen) * GIB)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+@dataclass(frozen=True)
+class Policy:
+    scratch: str
+    """The only writable folder."""
+    readable: list[str]
+    env: dict[str, str]
+    gpu: bool = False
+    memory_bytes: int = field(default_factory=_memory_limit)
+    disk_bytes: int | None = 4 * GIB
+    """For each file, and for the scratch folder as a whole."""
+    processes: int = 128
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        return cls(**json.loads(text))
+
+
+def make_policy(
+    scratch: Path, readable: Iterable[Path] = (), env: Mapping[str, str] | None = None, *, gpu: bool = False
+) -> Policy:
+    private = [home_folder(), cache_folder()]
+    software = [str(part) for root in _software_roots() for part in _without(root, private)]
+    folders = {"HOME": str(scratch), "TMPDIR": str(scratch)}
+    return Policy(
+        str(scratch), software + [str(path) for path in readable], clean_env() | folders | dict(env or {}), gpu
+    )
+
+
+def clean_env() -> dict[str, str]:
+    """An allow-list, so that no key or token can come along."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    if extra := _python_path():
+        env["PYTHONPATH"] = os.pathsep.join(map(str, extra))
+    if user_site := [entry for entry in sys.path if entry.startswith(str(Path.home() / ".local/lib"))]:
+        env["PYTHONUSERBASE"] = str(Path(user_site[0]).parents[2])
+    return env | {"PATH": path, "LANG": "C.UTF-8", "USER": "kernelloop", "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def _python_path() -> list[Path]:
+    return [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+@cache
+def _software_roots() -> list[Path]:
+    """The system, the Python environment, our own code and the compilers."""
+    sandbox = Path(__file__).resolve().parents[1]
+    ours = [sandbox, sandbox.with_name("problems"), Path(sys.modules["kernelloop"].__path__[0])]
+    # The first entry is the script's folder or the working one: the user's files, not the environment.
+    packages = [Path(entry) for entry in sys.path[0 if sys.flags.safe_path else 1 :] if entry]
+    tools = [shutil.which(name) for name in ("nvcc", "c++", os.environ.get("CXX", "g++"))]
+    prefixes = [Path(tool).resolve().parents[1] for tool in tools if tool]
+    named = [os.environ.get(name, "") for name in ("CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH")]
+    roots = [
+        *map(Path, _SYSTEM.split()),
+        *map(Path, (sys.prefix, sys.base_prefix)),
+        *(Path(entry) for value in named for entry in value.split(os.pathsep) if entry),
+        *Path("/etc").glob("python3*"),
+        *ours,
+        *packages,
+        *_python_path(),
+        *prefixes,
+    ]
+    too_wide = {Path("/usr"), Path.home().resolve(), *Path.home().resolve().parents}
+    return sorted({root.resolve() for root in roots if os.access(root, os.R_OK)} - too_wide)
+
+
+def _without(root: Path, private: list[Path]) -> Iterator[Path]:
+    """`root`, or as much of it as does not hold a private folder."""
+    if root in private:
+        return
+    if not any(root in folder.parents for folder in private):
+        yield root
+        return
+    for child in root.iterdir():
+        if not child.is_symlink():
+            yield from _without(child, private)

@@ -1,0 +1,65 @@
+"""Refuses the system calls that would reach past the sandbox. Needs no privilege."""
+
+import errno
+import fcntl
+import os
+import socket
+from contextlib import suppress
+
+_REFUSED = {
+    "reach a server, even by a Unix socket's path": "connect",
+    "read or steer another process": "ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd kcmp",
+    "slow another process": "setpriority ioprio_set sched_setattr sched_setparam",
+    "do I/O that this filter does not see": "io_uring_setup io_uring_enter io_uring_register",
+    "change what the process sees of the machine": "mount umount2 pivot_root chroot unshare setns open_by_handle_at",
+    "read the user's keyring": "keyctl add_key request_key",
+    "widen the kernel's attack surface": "bpf perf_event_open userfaultfd",
+    "leave memory behind, or read that of others": "shmget shmat msgget msgsnd msgrcv semget mq_open",
+    "shorten a file, which older Landlock allows": "truncate",
+}
+# These succeed and do nothing: compilers and ninja call them, and would stop on an error.
+_IGNORED = {
+    "leave the process group, by which we freeze, count and kill": "setsid setpgid",
+    "alter a file's metadata, which Landlock allows": (
+        "chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat utime utimes utimensat futimesat "
+        "setxattr lsetxattr fsetxattr setxattrat removexattr lremovexattr fremovexattr removexattrat"
+    ),
+}
+_SOCKET_TYPE_MASK = 0xF
+_F_SETOWN_EX = 15
+
+
+def available() -> bool:
+    try:
+        import pyseccomp  # noqa: F401
+    except (ImportError, OSError, RuntimeError):
+        return False
+    return True
+
+
+def restrict(*, signals_are_contained: bool) -> None:
+    import pyseccomp as lib
+
+    rules = lib.SyscallFilter(lib.ALLOW)
+    refuse = lib.ERRNO(errno.EPERM)
+
+    def add(action: int, names: str, *conditions: object) -> None:
+        for name in names.split():
+            # An older libseccomp, or another architecture, may not have the call.
+            if lib.resolve_syscall(lib.Arch.NATIVE, name) != -1:
+                with suppress(FileExistsError):
+                    rules.add_rule(action, name, *conditions)
+
+    add(refuse, " ".join(_REFUSED.values()))
+    add(lib.ERRNO(0), " ".join(_IGNORED.values()))
+    # The CUDA driver needs Unix sockets. A datagram one could send without connecting.
+    add(refuse, "socket", lib.Arg(0, lib.NE, socket.AF_UNIX))
+    for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
+        add(refuse, "socket socketpair", lib.Arg(1, lib.MASKED_EQ, _SOCKET_TYPE_MASK, kind))
+    add(refuse, "prlimit64", lib.Arg(0, lib.NE, 0))
+    if not signals_are_contained:
+        add(refuse, "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", lib.Arg(0, lib.NE, os.getpid()))
+        add(refuse, "pidfd_send_signal")
+        for command in (fcntl.F_SETOWN, _F_SETOWN_EX):
+            add(refuse, "fcntl", lib.Arg(1, lib.MASKED_EQ, 0xFFFFFFFF, command))
+    rules.load()
