@@ -1,0 +1,123 @@
+"""How the loop is handed a way to submit and record. All that a run needs to resume is in its ledger."""
+
+from typing import Literal, NamedTuple, Protocol
+
+from ..problems.findings import Record
+from ..problems.spec import Problem
+from ..sandbox.options import Options, Stage
+from ..sandbox.verdict import ProblemReport, Verdict
+from .settings import RunSettings
+
+Origin = Literal["user", "builtin", "starter", "tuner", "model", "confirmation"]
+Ending = Literal["attempts", "seconds", "tokens", "dollars", "target", "plateau", "exhausted", "stopped", "error"]
+
+
+class Proposal(Record):
+    """One step of a run. It is saved before it is evaluated, so a reply is paid for once."""
+
+    number: int
+    """Its place in the run, from 1."""
+    origin: Origin
+    """A `confirmation` judges an earlier source again, on new inputs, at the end of the run."""
+    label: str
+    """A few words on what is tried, such as `CUDA graph` or `repair of 3`."""
+    parent: str | None = None
+    """The id of the attempt that it repairs, refines or confirms."""
+    source: str | None = None
+    """The candidate. None if the reply held none."""
+    skipped: str | None = None
+    """Why it is not evaluated, such as being a repeat. The proposer is told this."""
+    prompt: str | None = None
+    reply: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+    """In dollars, at the user's prices."""
+    seconds: float = 0.0
+    """How long the run had been going, pauses left out."""
+
+
+class Entry(Record):
+    """A proposal, and what has become of it so far."""
+
+    proposal: Proposal
+    attempt: str | None = None
+    verdict: Verdict | None = None
+
+
+class Outcome(Record):
+    """How a run ended."""
+
+    ending: Ending
+    message: str
+    """One or two sentences for the user."""
+    best: str | None = None
+    """The id of the attempt that confirmed the winner. None if no gain was confirmed."""
+    seconds: float = 0.0
+
+
+class Progress(NamedTuple):
+    stage: Stage | None
+    verdict: Verdict | None
+
+
+class Ledger(Protocol):
+    """One run's records, and its way to a device. Every method may be called from any thread."""
+
+    @property
+    def run_id(self) -> str: ...
+
+    @property
+    def problem(self) -> Problem: ...
+
+    @property
+    def settings(self) -> RunSettings: ...
+
+    def describe(self) -> ProblemReport:
+        """The run's problem, as found on the run's device."""
+        ...
+
+    def entries(self) -> list[Entry]:
+        """Everything saved so far, by number."""
+        ...
+
+    def save(self, proposal: Proposal) -> None:
+        """Durable on return. Saving a number again changes nothing."""
+        ...
+
+    def submit(self, proposal: Proposal, options: Options) -> str:
+        """Queue a saved proposal's source as an attempt of this run, under its parent, and return the id at once.
+
+        Submitting it again returns the same attempt and sees that it gets judged, even if the process that was
+        judging it died. An attempt that was cancelled or ended in `infra_error` is replaced by a new one.
+        """
+        ...
+
+    def wait(self, attempt: str, timeout: float) -> Progress:
+        """Return when there is a verdict, or after `timeout` seconds."""
+        ...
+
+    def cancel(self, attempt: str) -> None: ...
+
+    def stop_requested(self) -> bool:
+        """Whether someone has asked this run to stop. Called about once a second, so it also shows a run is alive."""
+        ...
+
+    def finish(self, outcome: Outcome) -> None: ...
+
+
+class Runs(Protocol):
+    """Where ledgers come from."""
+
+    def start_run(self, problem: Problem, settings: RunSettings) -> Ledger: ...
+
+    def resume_run(self, run_id: str, settings: RunSettings | None = None) -> Ledger:
+        """Reopen a run, with new settings if given, and clear its outcome and any request to stop.
+
+        Raises `ProblemError` if there is no such run.
+        """
+        ...
+
+    def latest_run(self, problem: Problem) -> str | None:
+        """The id of the caller's newest run on a problem with this digest."""
+        ...
