@@ -1,0 +1,165 @@
+"""The one way in which commands, MCP tools and scripts submit, wait and record: through a server, or in-process."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from ..problems.spec import Problem
+from ..sandbox.options import Options, Stage
+from ..sandbox.verdict import ProblemReport
+from .errors import NotFound
+from .records import (
+    Attempt,
+    AttemptFilter,
+    AttemptSummary,
+    Batch,
+    Details,
+    DeviceState,
+    Page,
+    ProblemSummary,
+    Submission,
+)
+
+ProblemRef = Problem | str
+"""A problem itself, or the id, name or `name@version` of a stored or built-in one."""
+OnStage = Callable[[Stage], None]
+
+
+class Gateway(ABC):
+    """Safe to share between threads. Calls raise `Refused` (a `ProblemError`) or `Unavailable`."""
+
+    url: str | None = None
+    """The server, where there is one."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def judge(
+        self,
+        problem: ProblemRef,
+        source: str,
+        options: Options | None = None,
+        details: Details | None = None,
+        *,
+        on_stage: OnStage | None = None,
+    ) -> Attempt:
+        """Submit and wait for the verdict. Ctrl-C cancels the attempt."""
+        attempt = self.submit(problem, source, options, details)
+        try:
+            return self.wait(attempt.id, on_stage=on_stage)
+        except KeyboardInterrupt:
+            self.cancel(attempt.id)
+            raise
+
+    def submit(
+        self,
+        problem: ProblemRef,
+        source: str,
+        options: Options | None = None,
+        details: Details | None = None,
+        *,
+        key: str | None = None,
+    ) -> AttemptSummary:
+        """Store an attempt and queue it. A second call with the same `key` returns the first one's attempt."""
+        submission = Submission(
+            problem=self.problem_id(problem), source=source, options=options or Options(), **dict(details or Details())
+        )
+        return self._submit(submission, key)
+
+    def find_problem(self, name_or_path: str) -> Problem:
+        """What a command's PROBLEM argument means: a file or folder here, else a stored or built-in problem."""
+        from ..problems.catalog import resolve_problem
+
+        if not os.path.exists(name_or_path):  # noqa: PTH110 (unlike Path's, it takes names of any length)
+            try:
+                return self.problem(name_or_path)
+            except NotFound:
+                pass
+        return resolve_problem(name_or_path)
+
+    def problem_id(self, problem: ProblemRef) -> str:
+        """What to put in a `Submission`. A problem that was given itself is stored, once, and takes over no name."""
+        return problem if isinstance(problem, str) else self._store_problem(problem)
+
+    @abstractmethod
+    def wait(self, attempt_id: str, timeout: float | None = None, *, on_stage: OnStage | None = None) -> Attempt:
+        """The attempt once it is done, or as it stands after `timeout` seconds."""
+
+    @abstractmethod
+    def get(self, attempt_id: str, *, source: bool = False) -> Attempt: ...
+
+    @abstractmethod
+    def cancel(self, attempt_id: str) -> Attempt:
+        """End it as `infra_error`, code `cancelled`. One that is done keeps its verdict."""
+
+    @abstractmethod
+    def attempts(
+        self, where: AttemptFilter | None = None, *, cursor: str | None = None, limit: int = 50
+    ) -> Page[AttemptSummary]: ...
+
+    @abstractmethod
+    def leaderboard(self, problem: ProblemRef, *, limit: int = 10) -> list[AttemptSummary]:
+        """The best correct attempts: up to `limit` for each hardware and variant, by the low end of the speed-up."""
+
+    @abstractmethod
+    def verify(self, attempt_id: str) -> AttemptSummary:
+        """Queue a new attempt that measures this one again. Once it is done, see the old one's `verifications`."""
+
+    @abstractmethod
+    def submit_batch(self, submissions: Sequence[Submission], *, key: str | None = None) -> Batch:
+        """Store all of up to 1,000 attempts, or none."""
+
+    @abstractmethod
+    def wait_batch(self, batch_id: str, timeout: float | None = None) -> Batch: ...
+
+    @abstractmethod
+    def cancel_batch(self, batch_id: str) -> Batch: ...
+
+    @abstractmethod
+    def add_problem(self, problem: Problem) -> ProblemSummary:
+        """Register it under its name. Other contents under a known name make a new version."""
+
+    @abstractmethod
+    def problem(self, reference: str) -> Problem:
+        """A stored or built-in problem, with its files."""
+
+    @abstractmethod
+    def problems(self) -> list[ProblemSummary]:
+        """The built-in problems and the newest version of each registered one, by name."""
+
+    @abstractmethod
+    def describe(self, problem: ProblemRef, options: Options | None = None) -> ProblemReport:
+        """Its audit, shapes, draws and profile. Measured once for each problem, settings and hardware."""
+
+    @abstractmethod
+    def devices(self) -> list[DeviceState]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _submit(self, submission: Submission, key: str | None) -> AttemptSummary: ...
+
+    @abstractmethod
+    def _store_problem(self, problem: Problem) -> str: ...
+
+
+def open_gateway(server_url: str | None = None, *, warm: bool = False) -> Gateway:
+    """The given server or `KERNELLOOP_URL`, else one running on this machine, else in-process. Use it in `with`.
+
+    `warm` is for a caller that will judge many attempts.
+    """
+    from .discovery import find_local_server
+
+    url = server_url or os.environ.get("KERNELLOOP_URL")
+    if not url and find_local_server() is None:
+        from .local import LocalGateway
+
+        return LocalGateway(warm=warm)
+    from .client import Client
+
+    return Client(url)
