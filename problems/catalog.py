@@ -1,0 +1,142 @@
+"""Where problems come from: the built-in ones, files, folders and uploads. Free of torch."""
+
+import ast
+import difflib
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from .errors import ProblemError
+from .formats.gpumode_manifest import MANIFEST
+from .recognize import recognize
+from .spec import Problem
+from .text import parse_python
+
+BUILTIN_FOLDER = Path(__file__).with_name("builtin")
+_GENERIC_STEMS = {"problem", "reference", "ref", "task", "func_forward", "capture"}
+_SIBLING_READ = re.compile(r'Path\(__file__\)\.with_name\("([\w.]+)"\)\.read_text\(\)')
+
+
+@dataclass(frozen=True)
+class Starter:
+    """A candidate that ships with a built-in problem, as one standalone file."""
+
+    name: str
+    source: str
+    device: Literal["cpu", "cuda"]
+
+
+def resolve_problem(name_or_path: str) -> Problem:
+    """The problem that a command's PROBLEM argument names: a built-in one, a file or a folder."""
+    path = Path(name_or_path).expanduser()
+    try:
+        if name_or_path in builtin_names() and not path.is_file():
+            return builtin_problem(name_or_path)
+        if name_or_path and path.exists():
+            return _problem_at(path.resolve())
+    except OSError as error:
+        raise ProblemError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+    raise _unknown(name_or_path, "There is no file, folder or built-in problem")
+
+
+def problem_from_source(name: str, source: str) -> Problem:
+    return recognize(name, {"problem.py": source.encode(errors="replace")})
+
+
+def problem_from_files(name: str, files: Mapping[str, bytes]) -> Problem:
+    """A problem folder that was uploaded, as contents by relative path."""
+    try:
+        return recognize(name, files)
+    except ValidationError as error:
+        raise ProblemError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+def builtin_names() -> list[str]:
+    return sorted(path.parent.name for path in BUILTIN_FOLDER.glob("*/problem.py"))
+
+
+@functools.cache
+def builtin_problem(name: str) -> Problem:
+    if name not in builtin_names():
+        raise _unknown(name, "There is no built-in problem")
+    return recognize(name, _Folder(BUILTIN_FOLDER / name), "problem.py")
+
+
+def summary(problem: Problem) -> str:
+    """The first line of the problem's docstring, or of its model's."""
+    tree = parse_python(problem.source)
+    if tree is None:
+        return ""
+    models = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Model"]
+    return next((text.splitlines()[0] for node in [tree, *models] if (text := ast.get_docstring(node))), "")
+
+
+def starters(problem: Problem) -> list[Starter]:
+    """The starter kernels of the built-in problem with this content."""
+    return [
+        Starter(path.stem, _standalone(path), device)
+        for name in builtin_names()
+        if builtin_problem(name).digest == problem.digest
+        for device in ("cuda", "cpu")
+        for path in sorted((BUILTIN_FOLDER / name).glob(f"starter_{device}*.py"))
+    ]
+
+
+def _standalone(starter: Path) -> str:
+    """The starter, with the files that it reads beside itself written into it."""
+
+    def literal(read: re.Match[str]) -> str:
+        text = starter.with_name(read[1]).read_text(encoding="utf-8")
+        return repr(text) if '"""' in text else f'r"""\n{text.rstrip()}\n"""'
+
+    source = _SIBLING_READ.sub(literal, starter.read_text(encoding="utf-8"))
+    without_import = re.sub(r"^from pathlib import Path\n\n?", "", source, flags=re.MULTILINE)
+    return source if re.search(r"\bPath\b", without_import) else without_import
+
+
+def _problem_at(path: Path) -> Problem:
+    if path.is_dir():
+        return recognize(path.name, _Folder(path))
+    if path.name == MANIFEST or (path.name == "reference.py" and path.with_name(MANIFEST).is_file()):
+        return recognize(path.parent.name, _Folder(path.parent))
+    name = path.parent.name if path.stem in _GENERIC_STEMS else path.stem
+    if path.name == "func_backward.py":
+        name = f"{path.parent.name}_backward"
+    return recognize(name or path.stem, _Folder(path.parent), path.name)
+
+
+def _unknown(name: str, opening: str) -> ProblemError:
+    close = difflib.get_close_matches(name[:100], builtin_names(), n=1)
+    hint = f"Did you mean {close[0]}?" if close else "`kernelloop problems list` shows the names."
+    return ProblemError(f"{opening} named {name[:200]!r}. {hint}", "unknown_problem")
+
+
+class _Folder(Mapping[str, bytes]):
+    """A folder's files by relative path, read when asked for."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, str) and os.path.isfile(self._root / path)  # noqa: PTH113  (never raises)
+
+    def __getitem__(self, path: str) -> bytes:
+        if path not in self:
+            raise KeyError(path)
+        return (self._root / path).read_bytes()
+
+    def __iter__(self) -> Iterator[str]:
+        for folder, subfolders, names in os.walk(self._root):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+            for name in names:
+                if not name.startswith("."):
+                    yield Path(folder, name).relative_to(self._root).as_posix()
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
