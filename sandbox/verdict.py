@@ -70,6 +70,8 @@ class KernelTime(Record):
     """The candidate's own, and not torch's or a vendor library's."""
     registers: int | None = None
     shared_bytes: int | None = None
+    counters: dict[str, float] = {}
+    """Nsight Compute's main counters, where it is installed."""
 
 
 class CaseResult(Record):
@@ -84,6 +86,8 @@ class CaseResult(Record):
     """The smallest time that the judge's own clock can confirm."""
     floor_us: float | None = None
     """The time to read the inputs and write the outputs once, at the device's peak bandwidth."""
+    compute_floor_us: float | None = None
+    """The time for the reference's matrix products and convolutions, at the device's peak rate."""
     kernels: list[KernelTime] = []
     custom_share: float | None = None
 
@@ -149,6 +153,8 @@ class Verdict(Record):
     cases: list[CaseResult] = []
     custom_share: float | None = None
     """The share of time spent in the candidate's own kernels."""
+    checked_inputs: list[list[str]] = []
+    """The arguments of each case that was checked, such as `input[0]: float32[4096, 64]`."""
     errors: list[OutputError] = []
     diagnostics: list[Diagnostic] = []
     draws: DrawReport | None = None
