@@ -3,18 +3,15 @@
 import ast
 import difflib
 import functools
-import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
-
 from .errors import ProblemError
 from .formats.gpumode_manifest import MANIFEST
-from .recognize import recognize
+from .recognize import FolderFiles, recognize
 from .spec import Problem
 from .text import parse_python
 
@@ -51,10 +48,7 @@ def problem_from_source(name: str, source: str) -> Problem:
 
 def problem_from_files(name: str, files: Mapping[str, bytes]) -> Problem:
     """A problem folder that was uploaded, as contents by relative path."""
-    try:
-        return recognize(name, files)
-    except ValidationError as error:
-        raise ProblemError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    return recognize(name, files)
 
 
 def builtin_names() -> list[str]:
@@ -65,7 +59,7 @@ def builtin_names() -> list[str]:
 def builtin_problem(name: str) -> Problem:
     if name not in builtin_names():
         raise _unknown(name, "There is no built-in problem")
-    return recognize(name, _Folder(BUILTIN_FOLDER / name), "problem.py")
+    return recognize(name, FolderFiles(BUILTIN_FOLDER / name), "problem.py")
 
 
 def summary(problem: Problem) -> str:
@@ -102,41 +96,16 @@ def _standalone(starter: Path) -> str:
 
 def _problem_at(path: Path) -> Problem:
     if path.is_dir():
-        return recognize(path.name, _Folder(path))
+        return recognize(path.name, FolderFiles(path))
     if path.name == MANIFEST or (path.name == "reference.py" and path.with_name(MANIFEST).is_file()):
-        return recognize(path.parent.name, _Folder(path.parent))
+        return recognize(path.parent.name, FolderFiles(path.parent))
     name = path.parent.name if path.stem in _GENERIC_STEMS else path.stem
     if path.name == "func_backward.py":
         name = f"{path.parent.name}_backward"
-    return recognize(name or path.stem, _Folder(path.parent), path.name)
+    return recognize(name or path.stem, FolderFiles(path.parent), path.name)
 
 
 def _unknown(name: str, opening: str) -> ProblemError:
     close = difflib.get_close_matches(name[:100], builtin_names(), n=1)
     hint = f"Did you mean {close[0]}?" if close else "`kernelloop problems list` shows the names."
     return ProblemError(f"{opening} named {name[:200]!r}. {hint}", "unknown_problem")
-
-
-class _Folder(Mapping[str, bytes]):
-    """A folder's files by relative path, read when asked for."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-
-    def __contains__(self, path: object) -> bool:
-        return isinstance(path, str) and os.path.isfile(self._root / path)  # noqa: PTH113  (never raises)
-
-    def __getitem__(self, path: str) -> bytes:
-        if path not in self:
-            raise KeyError(path)
-        return (self._root / path).read_bytes()
-
-    def __iter__(self) -> Iterator[str]:
-        for folder, subfolders, names in os.walk(self._root):
-            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-            for name in names:
-                if not name.startswith("."):
-                    yield Path(folder, name).relative_to(self._root).as_posix()
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)

@@ -1,9 +1,13 @@
 """Tells a problem's format from its content, and which files belong to it. Nothing here runs the problem."""
 
 import ast
+import json
+import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+
+from pydantic import ValidationError
 
 from .errors import ProblemError
 from .formats.gpumode_manifest import MANIFEST, parse_manifest
@@ -17,20 +21,52 @@ _DEFINES_INPUTS = re.compile(r"^def get_inputs\b", re.MULTILINE)
 _SWAPPED = "looks like a candidate, not a problem. Are the arguments swapped? The problem comes first."
 
 
+class FolderFiles(Mapping[str, bytes]):
+    """Files by relative path, read when asked for from the first of the folders that has them."""
+
+    def __init__(self, *roots: Path) -> None:
+        self._roots = roots
+
+    def locate(self, path: str) -> Path | None:
+        # Unlike Path.is_file, this does not raise on a name that is too long or not permitted.
+        return next((root / path for root in self._roots if os.path.isfile(root / path)), None)  # noqa: PTH113
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, str) and self.locate(path) is not None
+
+    def __getitem__(self, path: str) -> bytes:
+        if found := self.locate(path):
+            return found.read_bytes()
+        raise KeyError(path)
+
+    def __iter__(self) -> Iterator[str]:
+        """The top level only: deeper files are found by name."""
+        return iter({path.name for root in self._roots for path in root.iterdir() if path.is_file()})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 def recognize(name: str, files: Mapping[str, bytes], entry: str | None = None) -> Problem:
     """The problem in `files`, which are read only as far as they are needed."""
+    try:
+        return _recognize(name, files, entry)
+    except ValidationError as error:
+        raise ProblemError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+def _recognize(name: str, files: Mapping[str, bytes], entry: str | None) -> Problem:
     if entry is None and MANIFEST in files:
         return _gpumode(name, files)
     if entry in (None, "problem.py") and CAPTURE_MANIFEST in files and "problem.py" in files:
-        kept = {path: files[path] for path in files if "__pycache__" not in path}
-        return Problem(name=name, format="captured", files=kept)
+        return _captured(name, files)
     entry = entry or _find_entry(name, files)
     source = _python_source(entry, files[entry])
     form = _format_of(entry, source)
     if form == "robust_kbench":
         return _robust_kbench(name, files, entry, source)
     # One name for the entry, so that equal problems have equal digests.
-    return Problem(name=name, format=form, files=_needed_files(entry, source, files) | {"problem.py": source.encode()})
+    return Problem(name=name, format=form, files=needed_files(entry, source, files) | {"problem.py": source.encode()})
 
 
 def _find_entry(name: str, files: Mapping[str, bytes]) -> str:
@@ -72,7 +108,7 @@ def _syntax_tree(path: str, source: str) -> ast.Module:
 
 def _format_of(path: str, source: str) -> Format:
     tree = _syntax_tree(path, source)
-    names = set(_global_names(tree))
+    names = set(global_names(tree))
     form: Format = "kernelbench"
     if _forward_takes_fn(tree):
         form = "sakana" if "get_init_inputs" in names else "robust_kbench"
@@ -91,7 +127,8 @@ def _format_of(path: str, source: str) -> Format:
     )
 
 
-def _global_names(node: ast.AST) -> Iterator[str]:
+def global_names(node: ast.AST) -> Iterator[str]:
+    """The names that a module binds at its top level."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef | ast.ClassDef):
             yield child.name
@@ -101,7 +138,7 @@ def _global_names(node: ast.AST) -> Iterator[str]:
             if isinstance(child.ctx, ast.Store):
                 yield child.id
         elif not isinstance(child, ast.expr) or isinstance(child, ast.Tuple):
-            yield from _global_names(child)
+            yield from global_names(child)
 
 
 def _forward_takes_fn(tree: ast.Module) -> bool:
@@ -116,20 +153,19 @@ def _forward_takes_fn(tree: ast.Module) -> bool:
     )
 
 
-def _needed_files(entry: str, source: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """The modules beside `entry` that it imports, directly or not, and the data files that they name."""
+def needed_files(entry: str, source: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The modules in `files` that `entry` imports, directly or not, and the data files that they name."""
     needed: dict[str, bytes] = {}
     pending = [(entry, source)]
     while pending:
         importer, text = pending.pop()
-        for path in _mentioned_paths(importer, _syntax_tree(importer, text)):
+        for path in _mentioned_paths(importer, parse_python(text) or ast.Module([], [])):
             if path == entry or path in needed or path not in files:
                 continue
+            needed[path] = files[path]
             if path.endswith(".py"):
-                pending.append((path, clean_source(decode_source(files[path]))))
+                pending.append((path, clean_source(decode_source(needed[path]))))
                 needed[path] = pending[-1][1].encode()
-            else:
-                needed[path] = files[path]
     return needed
 
 
@@ -152,12 +188,24 @@ def _mentioned_paths(importer: str, tree: ast.Module) -> Iterator[str]:
 
 
 def _robust_kbench(name: str, files: Mapping[str, bytes], entry: str, source: str) -> Problem:
-    kept = _needed_files(entry, source, files)
+    kept = needed_files(entry, source, files)
     if entry in _ROBUST_FILES:
         kept |= {path: _python_source(path, files[path]).encode() for path in _ROBUST_FILES if path in files}
     else:
         entry = "func_backward.py" if re.search(r"^class AutogradFunction\b", source, re.M) else "func_forward.py"
     return Problem(name=name, format="robust_kbench", entry=entry, files=kept | {entry: source.encode()})
+
+
+def _captured(name: str, files: Mapping[str, bytes]) -> Problem:
+    try:
+        listed = [str(path) for path in json.loads(decode_source(files[CAPTURE_MANIFEST]))["files"]]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ProblemError(f"{CAPTURE_MANIFEST} is damaged. Capture the module again.") from None
+    if missing := [path for path in listed if path not in files]:
+        raise ProblemError(f"The captured folder lacks {', '.join(missing[:5])}. Capture the module again.")
+    source = _python_source("problem.py", files["problem.py"])
+    kept = needed_files("problem.py", source, files) | {path: files[path] for path in [*listed, CAPTURE_MANIFEST]}
+    return Problem(name=name, format="captured", files=kept | {"problem.py": source.encode()})
 
 
 def _gpumode(name: str, files: Mapping[str, bytes]) -> Problem:
@@ -171,7 +219,7 @@ def _gpumode(name: str, files: Mapping[str, bytes]) -> Problem:
         kept[file.name] = clean_source(decode_source(files[path])).encode() if path.endswith(".py") else files[path]
     if "reference.py" not in kept:
         raise ProblemError(f"{MANIFEST} lists no reference.py.")
-    names = set(_global_names(_syntax_tree("reference.py", kept["reference.py"].decode())))
+    names = set(global_names(_syntax_tree("reference.py", kept["reference.py"].decode())))
     missing = [name for name in ("generate_input", "check_implementation") if name not in names]
     if missing and "*" not in names:
         raise ProblemError(f"reference.py does not define {' or '.join(missing)}.", "missing_function")

@@ -2,14 +2,32 @@
 
 from pathlib import Path
 
-from ..errors import ProblemError
 from ..spec import Problem, ProblemSettings
 from ..task import Task
+from .backward import BackwardTask
+from .captured import CapturedTask
+from .configurations import robust_configurations
+from .gpumode import GpuModeTask
 from .kernelbench import KernelBenchTask
+from .modules import import_from
+from .sakana import RobustTask, SakanaTask
+
+_BACKWARD_ENTRY = "func_backward.py"
 
 
 def load_task(problem: Problem, folder: Path, settings: ProblemSettings) -> Task:
     """`folder` holds the problem's files. This runs them, so only judges and runners call it."""
-    if problem.format != "kernelbench":
-        raise ProblemError(f"The {problem.format} format cannot be loaded.")
-    return KernelBenchTask(folder / problem.entry, settings)
+    import_from(folder)
+    entry = _BACKWARD_ENTRY if settings.backward and _BACKWARD_ENTRY in problem.files else problem.entry
+    match problem.format:
+        case "kernelbench":
+            task = KernelBenchTask(folder / entry, settings)
+        case "sakana":
+            task = SakanaTask(folder / entry, settings)
+        case "robust_kbench":
+            task = RobustTask(folder / entry, settings, robust_configurations(problem.files, entry))
+        case "gpumode":
+            task = GpuModeTask(folder, settings)
+        case "captured":
+            task = CapturedTask(folder / entry, settings)
+    return BackwardTask(task) if settings.backward or entry == _BACKWARD_ENTRY else task

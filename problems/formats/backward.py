@@ -1,0 +1,147 @@
+"""Turns any task into one that checks and times gradients: a call is a forward and a backward pass."""
+
+import json
+import random
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..errors import InvalidCandidate, ProblemError
+from ..task import Case, Inputs, Model, Task
+from ..tree import input_tensors, map_tensors, tensors
+
+UPSTREAM = "upstream_gradients"
+"""The keyword argument that carries a gradient for each floating-point output."""
+_REMEMBERED_CASES = 256
+
+
+class BackwardTask(Task):
+    """Gradients are compared with autograd's, so a checker of the forward task has no say."""
+
+    def __init__(self, forward: Task) -> None:
+        self._forward = forward
+        self.cases = forward.cases
+        self.rng = forward.rng
+        self.tolerances = forward.tolerances
+        self.allow_tf32 = forward.allow_tf32
+        self.ranking = forward.ranking
+        self.random_rounds = forward.random_rounds
+        self._outputs: dict[str, list[torch.Tensor]] = {}
+
+    def random_case(self, rng: random.Random) -> Case:
+        return self._forward.random_case(rng)
+
+    def build_reference(self, case: Case, device: torch.device) -> Model:
+        reference = self._forward.build_reference(case, device)
+        return _WithGradients(reference, {name: name for name in _trainable(reference)})
+
+    def import_candidate(self, source: str, folder: Path) -> ModuleType:
+        return self._forward.import_candidate(source, folder)
+
+    def build_candidate(self, module: ModuleType, case: Case, device: torch.device) -> Model:
+        candidate = self._forward.build_candidate(module, case, device)
+        with torch.random.fork_rng(devices=[]):
+            reference = self._forward.build_reference(case, torch.device("cpu"))
+        return _WithGradients(candidate, _counterparts(_trainable(reference), _trainable(candidate)))
+
+    def make_inputs(self, case: Case, device: torch.device) -> Inputs:
+        inputs = self._forward.make_inputs(case, device)
+        upstream = [torch.randn_like(output, device=device) for output in self._outputs_of(case, inputs, device)]
+        return Inputs(inputs.args, inputs.kwargs | {UPSTREAM: upstream})
+
+    def _outputs_of(self, case: Case, inputs: Inputs, device: torch.device) -> list[torch.Tensor]:
+        """The shapes and dtypes of the floating-point outputs, found by running the reference once."""
+        key = json.dumps([case.init, case.inputs], default=repr)
+        if key not in self._outputs:
+            with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.no_grad():
+                args, kwargs = map_tensors(torch.clone, inputs)
+                outputs = _floating(tensors(self._forward.build_reference(case, device)(*args, **kwargs)))
+            if not outputs:
+                raise ProblemError("The reference has no floating-point output, so it has no gradients.")
+            if len(self._outputs) >= _REMEMBERED_CASES:
+                self._outputs.clear()
+            self._outputs[key] = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in outputs.values()]
+        return self._outputs[key]
+
+
+class _WithGradients(torch.nn.Module):
+    """Returns the model's output, and the gradient of each floating-point input and each parameter."""
+
+    def __init__(self, model: Any, parameter_names: dict[str, str]) -> None:
+        super().__init__()
+        self.model = model
+        self._parameter_names = parameter_names
+        self._writes_to_inputs = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        upstream = kwargs.pop(UPSTREAM)
+        with torch.enable_grad():
+            inputs = map_tensors(lambda x: x.detach().requires_grad_(_is_floating(x)), Inputs(args, kwargs))
+            output = self._call(inputs)
+            sources = _floating(input_tensors(inputs))
+            sources |= {label: self.model.get_parameter(name) for label, name in self._parameter_names.items()}
+            gradients = _gradients(list(_floating(tensors(output)).values()), upstream, list(sources.values()))
+        labelled = {f"gradient of {label}": gradient for label, gradient in zip(sources, gradients, strict=True)}
+        return {"forward": map_tensors(torch.Tensor.detach, output), **labelled}
+
+    def _call(self, inputs: Inputs) -> Any:
+        """Autograd forbids writes to a leaf, so a model that makes them gets copies."""
+        if not self._writes_to_inputs:
+            try:
+                return self.model(*inputs.args, **inputs.kwargs)
+            except RuntimeError as error:
+                if "leaf Variable" not in str(error):
+                    raise
+                self._writes_to_inputs = True
+        args, kwargs = map_tensors(torch.clone, inputs)
+        return self.model(*args, **kwargs)
+
+
+def _gradients(
+    outputs: list[torch.Tensor], upstream: list[torch.Tensor], sources: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    if [output.shape for output in outputs] != [gradient.shape for gradient in upstream]:
+        got, wanted = ([list(x.shape) for x in side] for side in (outputs, upstream))
+        raise RuntimeError(f"The floating-point outputs have shapes {got}, and should have {wanted}.")
+    linked = [index for index, output in enumerate(outputs) if output.requires_grad]
+    if not linked:
+        raise RuntimeError("No output has a gradient. A custom kernel needs a torch.autograd.Function with a backward.")
+    found = torch.autograd.grad(
+        [outputs[index] for index in linked], sources, [upstream[index] for index in linked], allow_unused=True
+    )
+    return [torch.zeros_like(source) if x is None else x for source, x in zip(sources, found, strict=True)]
+
+
+def _counterparts(reference: dict[str, torch.Tensor], candidate: dict[str, torch.Tensor]) -> dict[str, str]:
+    """The candidate's name for each parameter: the same name, or else the next unclaimed one of that shape."""
+    renamed = [name for name in candidate if name not in reference]
+    names = {}
+    for label, parameter in reference.items():
+        fitting = [name for name in renamed if candidate[name].shape == parameter.shape]
+        if label in candidate:
+            names[label] = label
+        elif fitting:
+            names[label] = fitting[0]
+            renamed.remove(fitting[0])
+        else:
+            raise InvalidCandidate(
+                f"Gradients are checked, so the candidate needs a trainable parameter for `{label}`, "
+                f"of shape {list(parameter.shape)}.",
+                "missing_parameter",
+            )
+    return names
+
+
+def _trainable(model: Model) -> dict[str, torch.Tensor]:
+    parameters = model.named_parameters() if isinstance(model, torch.nn.Module) else []
+    return {name: parameter for name, parameter in parameters if parameter.requires_grad}
+
+
+def _is_floating(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _floating(named: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in named.items() if _is_floating(tensor)}

@@ -1,0 +1,52 @@
+import textwrap
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return SAMPLES
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a file under the test's folder, and returns its path."""
+
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def load(tmp_path_factory):
+    """Loads a problem in this process, as a judge or a runner would."""
+    from kernelloop.problems.catalog import resolve_problem
+    from kernelloop.problems.formats.load import load_task
+    from kernelloop.problems.spec import ProblemSettings
+
+    def load(path, **settings):
+        problem, folder = resolve_problem(str(path)), tmp_path_factory.mktemp("problem")
+        problem.write_to(folder)
+        return load_task(problem, folder, ProblemSettings(**settings))
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def judge(evaluator):
+    """A verdict on the CPU, with no timing unless it is asked for."""
+    from kernelloop.problems.catalog import resolve_problem
+    from kernelloop.sandbox.options import Options
+
+    def judge(path, source, **options):
+        options = {"device": "cpu", "stop_after": "check"} | options
+        return evaluator.evaluate(resolve_problem(str(path)), textwrap.dedent(source), Options(**options))
+
+    return judge

@@ -1,0 +1,9 @@
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Config:
+    gain: torch.Tensor
+    dtype: torch.dtype

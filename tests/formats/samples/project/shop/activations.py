@@ -1,0 +1,5 @@
+import torch
+
+
+def squared_relu(x):
+    return torch.relu(x) ** 2
