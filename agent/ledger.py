@@ -9,7 +9,10 @@ from ..sandbox.verdict import ProblemReport, Verdict
 from .settings import RunSettings
 
 Origin = Literal["user", "builtin", "starter", "tuner", "model", "confirmation"]
-Ending = Literal["attempts", "seconds", "tokens", "dollars", "target", "plateau", "exhausted", "stopped", "error"]
+Ending = Literal[
+    "attempts", "seconds", "tokens", "dollars", "target", "plateau", "exhausted", "stopped", "refused", "error"
+]
+"""The limit that was reached, or: nothing left to try, stopped by someone, the fault of the problem or set-up, ours."""
 
 
 class Proposal(Record):

@@ -1,0 +1,130 @@
+"""What a run has tried so far, and the questions that proposers and limits ask of it."""
+
+import ast
+import hashlib
+from functools import lru_cache
+
+from ..problems.text import parse_python
+from .ledger import Entry
+
+
+def speedup(entry: Entry) -> float:
+    """Over eager. It is 0 for anything that was not correct."""
+    return entry.verdict.speedup["eager"].ratio if entry.verdict and entry.verdict.speedup else 0.0
+
+
+def least_speedup(entry: Entry) -> float:
+    """The low end of the interval."""
+    return entry.verdict.speedup["eager"].low if entry.verdict and entry.verdict.speedup else 0.0
+
+
+def has_failed(entry: Entry) -> bool:
+    """Through the candidate's own fault."""
+    return entry.verdict is not None and entry.verdict.status not in ("correct", "infra_error", "problem_error")
+
+
+def needs_judging(entry: Entry) -> bool:
+    unjudged = entry.verdict is None or entry.verdict.status == "infra_error"
+    return unjudged and entry.proposal.source is not None and entry.proposal.skipped is None
+
+
+class History:
+    def __init__(self, entries: list[Entry]) -> None:
+        self._by_number: dict[int, Entry] = {}
+        self._by_attempt: dict[str, Entry] = {}
+        self._by_fingerprint: dict[bytes, int] = {}
+        self._children: dict[str | None, set[int]] = {}
+        for entry in entries:
+            self.put(entry)
+
+    def put(self, entry: Entry) -> None:
+        """Add an entry, or replace the one with its number."""
+        proposal = entry.proposal
+        self._by_number[proposal.number] = entry
+        self._children.setdefault(proposal.parent, set()).add(proposal.number)
+        if entry.attempt is not None:
+            self._by_attempt[entry.attempt] = entry
+        if proposal.source is not None:
+            self._by_fingerprint.setdefault(_fingerprint(proposal.source), proposal.number)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(self._by_number.values())
+
+    @property
+    def tries(self) -> list[Entry]:
+        """What counts towards the limit on attempts: neither confirmations nor calls that brought no reply."""
+        return [
+            entry
+            for entry in self._by_number.values()
+            if entry.proposal.origin != "confirmation" and (entry.proposal.source, entry.proposal.reply) != (None, None)
+        ]
+
+    @property
+    def next_number(self) -> int:
+        return max(self._by_number, default=0) + 1
+
+    @property
+    def tokens(self) -> int:
+        return sum(entry.proposal.input_tokens + entry.proposal.output_tokens for entry in self._by_number.values())
+
+    @property
+    def dollars(self) -> float:
+        return sum(entry.proposal.cost or 0.0 for entry in self._by_number.values())
+
+    @property
+    def seconds(self) -> float:
+        return max((entry.proposal.seconds for entry in self._by_number.values()), default=0.0)
+
+    def first_with(self, source: str) -> Entry | None:
+        """The entry that first had this code, whatever its comments and layout."""
+        number = self._by_fingerprint.get(_fingerprint(source))
+        return None if number is None else self._by_number[number]
+
+    def parent_of(self, entry: Entry) -> Entry | None:
+        return self._by_attempt.get(entry.proposal.parent or "")
+
+    def children_of(self, entry: Entry) -> list[Entry]:
+        numbers = self._children.get(entry.attempt, ()) if entry.attempt else ()
+        return [self._by_number[number] for number in sorted(numbers)]
+
+    def untuned(self, entry: Entry) -> Entry:
+        """The candidate of which this one is a setting of the knobs."""
+        while entry.proposal.origin == "tuner" and (parent := self.parent_of(entry)):
+            entry = parent
+        return entry
+
+    def ranking(self) -> list[Entry]:
+        """The correct candidates, fastest first."""
+        return sorted(filter(speedup, self.tries), key=speedup, reverse=True)
+
+    def beam(self, width: int) -> list[Entry]:
+        """The fastest few. Settings of one candidate's knobs take one place between them."""
+        leaders: dict[int, Entry] = {}
+        for entry in self.ranking():
+            leaders.setdefault(self.untuned(entry).proposal.number, entry)
+        return list(leaders.values())[:width]
+
+    def gains(self) -> list[Entry]:
+        """The candidates whose whole interval lies above eager, fastest first."""
+        return [entry for entry in self.ranking() if least_speedup(entry) > 1]
+
+    def tries_since_gain(self) -> int:
+        """Finished proposals since one last beat eager and the best before it, by more than its noise."""
+        best, count = 1.0, 0
+        for entry in self.tries:
+            if least_speedup(entry) > best:
+                best, count = speedup(entry), 0
+            elif not needs_judging(entry):
+                count += 1
+        return count
+
+
+@lru_cache(maxsize=256)
+def _fingerprint(source: str) -> bytes:
+    tree = parse_python(source)
+    try:
+        form = ast.dump(tree) if tree else source.strip()
+    except (RecursionError, ValueError):
+        form = source
+    return hashlib.sha256(form.encode(errors="replace")).digest()

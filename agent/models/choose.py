@@ -1,0 +1,46 @@
+"""Which model a run asks. The endpoint and the key come from this machine, never from the run's settings."""
+
+import os
+from collections.abc import Callable
+
+import httpx
+
+from ...problems.errors import ProblemError
+from ..settings import HostSettings, RunSettings
+from .anthropic import Anthropic
+from .base import KEY_VARIABLES, Model
+from .command import Command
+from .openai import OpenAI
+
+
+def choose_model(settings: RunSettings, host: HostSettings, note: Callable[[str], None]) -> Model | None:
+    """None for a run without a model. Raises `ProblemError` if the model cannot be asked."""
+    if host.command is not None:
+        if settings.model is not None:
+            raise ProblemError("Give a model or a command, not both.")
+        return Command(host.command, settings.reply_seconds)
+    if settings.model is None:
+        if host.base_url is not None:
+            raise ProblemError("A base URL needs a model too, such as openai/NAME.")
+        return None
+    provider = settings.model.partition("/")[0]
+    endpoint = OpenAI if provider == "openai" else Anthropic
+    base_url = host.base_url or os.environ.get(f"{provider.upper()}_BASE_URL")
+    variable = KEY_VARIABLES[provider]
+    key = os.environ.get(variable, "").strip()
+    if not key and not base_url:
+        raise ProblemError(f"{settings.model} needs a key in {variable}, or the base URL of a server.", "missing_key")
+    if not (key.isascii() and key.isprintable()):
+        raise ProblemError(f"{variable} holds characters that no key has.", "bad_key")
+    return endpoint(settings, _checked(base_url or endpoint.default_url), key, note)
+
+
+def _checked(base_url: str) -> str:
+    try:
+        url = httpx.URL(base_url)
+        if url.scheme in ("http", "https") and url.host:
+            # Anthropic's own clients are given the address without the version.
+            return str(url.copy_with(path="/v1")) if url.path == "/" else base_url
+    except httpx.InvalidURL:
+        pass
+    raise ProblemError("The base URL must be like http://127.0.0.1:8080/v1.", "bad_url")

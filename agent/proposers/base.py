@@ -1,0 +1,48 @@
+"""The interface of a proposer."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..history import History
+from ..ledger import Ending, Origin
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What a plan produced. The fields are those of a `Proposal`."""
+
+    source: str | None = None
+    skipped: str | None = None
+    prompt: str | None = None
+    reply: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    origin: Origin
+    label: str
+    write: Draft | Callable[[threading.Event], Draft]
+    """The draft, or slow work that makes it in a thread of its own, and gives up once the event is set."""
+    parent: str | None = None
+    most_tokens: tuple[int, int] = (0, 0)
+    """Input and output that the writing may use. They are held back from the budget until it is done."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    ending: Ending
+    reason: str
+
+
+class Proposer(Protocol):
+    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | Stop | None:
+        """Decide quickly what to try next. None means nothing until more verdicts are in.
+
+        The decision follows from the history, so a resumed run takes up where it was. `underway` holds the plans
+        that are still being written.
+        """
+        ...

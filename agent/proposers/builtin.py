@@ -1,0 +1,60 @@
+"""Proposers that need no model: the user's kernel, a problem's starter kernels, and wrappers of the reference."""
+
+from collections.abc import Sequence
+
+from ...problems.catalog import starters
+from ...problems.errors import InvalidCandidate, ProblemError
+from ...problems.text import clean_candidate
+from ..brief import Brief
+from ..history import History, needs_judging
+from ..settings import Backend
+from ..wrappers import wrappers
+from .base import Draft, Plan
+
+
+class Given:
+    """The kernel that the user starts from."""
+
+    def __init__(self, source: str | None) -> None:
+        try:
+            self._source = None if source is None else clean_candidate(source)
+        except InvalidCandidate as error:
+            raise ProblemError(f"Cannot start from this file. {error}") from None
+
+    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | None:
+        if self._source is None or history.first_with(self._source):
+            return None
+        return Plan("user", "your kernel", Draft(self._source))
+
+
+class Starters:
+    def __init__(self, brief: Brief, backend: Backend | None) -> None:
+        self._starters = [
+            starter
+            for starter in starters(brief.problem)
+            if starter.device == brief.device_kind
+            and (backend is None or (backend == "triton") == ("import triton" in starter.source))
+        ]
+
+    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | None:
+        untried = next((starter for starter in self._starters if not history.first_with(starter.source)), None)
+        return untried and Plan("starter", untried.name, Draft(untried.source))
+
+
+class Wrappers:
+    """The reference itself, under `torch.compile` or captured as a CUDA graph."""
+
+    def __init__(self, brief: Brief) -> None:
+        self._wrappers = wrappers(brief)
+        self._one_at_a_time = brief.device_kind == "cpu"
+
+    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | None:
+        if self._one_at_a_time and any(map(needs_judging, history.tries)):
+            return None
+        for wrapper in self._wrappers:
+            tried = history.first_with(wrapper.source)
+            if tried is None:
+                return Plan("builtin", wrapper.label, Draft(wrapper.source))
+            if wrapper.compiles and tried.verdict and tried.verdict.status == "timeout":
+                break  # The later modes take longer still.
+        return None

@@ -1,0 +1,39 @@
+"""Results in a few words, for prompts, tools and the terminal."""
+
+import textwrap
+
+from ..problems.findings import Draw
+from ..sandbox.verdict import Speedup, Verdict
+from .ledger import Entry
+
+BASELINE_NAMES = {"compile": "torch.compile"}
+
+
+def outcome_of(entry: Entry, width: int = 200) -> str:
+    """One line."""
+    verdict = entry.verdict
+    if verdict is None:
+        return entry.proposal.skipped or "not judged yet"
+    if verdict.speedup:
+        return f"correct, {ratio_text(verdict.speedup['eager'])}"
+    cause = verdict.diagnostics[0].message if verdict.diagnostics else verdict.feedback
+    return f"{verdict.status}: {textwrap.shorten(cause[: 4 * width], width, placeholder='...')}"
+
+
+def speedups_of(result: Entry | Verdict) -> str:
+    verdict = result.verdict if isinstance(result, Entry) else result
+    ratios = (verdict and verdict.speedup) or {}
+    return ", ".join(f"{ratio_text(ratio)} over {BASELINE_NAMES.get(name, name)}" for name, ratio in ratios.items())
+
+
+def ratio_text(speedup: Speedup) -> str:
+    return f"{speedup.ratio:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
+
+
+def time_text(microseconds: float) -> str:
+    return f"{microseconds / 1000:,.2f} ms" if microseconds >= 1000 else f"{microseconds:.1f} us"
+
+
+def draw_text(draw: Draw) -> str:
+    where = f", line {draw.line}" if draw.line else ""
+    return f"{draw.count} x {draw.operator}({', '.join(map(str, draw.shape))}), {draw.dtype} on {draw.device}{where}"

@@ -1,0 +1,62 @@
+"""Candidates that run the reference itself in a faster way. Each is one file that holds the reference's source."""
+
+import ast
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..problems.text import parse_python
+from .brief import Brief
+from .prompting import TEMPLATES, render_file
+
+_REPLAY = Path(__file__).with_name("standalone") / "graph_replay.py"
+_MODES: dict[str, dict[str, dict[str, Any]]] = {
+    # torch.compile takes a mode or options and not both, so the modes are spelled out.
+    "cpu": {
+        "default": {},
+        "cpp_wrapper": {"cpp_wrapper": True},
+        "max-autotune": {"max_autotune": True},
+    },
+    "cuda": {
+        "default": {},
+        "reduce-overhead": {"triton.cudagraphs": True},
+        "max-autotune": {"max_autotune": True, "coordinate_descent_tuning": True, "triton.cudagraphs": True},
+        "max-autotune-no-cudagraphs": {"max_autotune": True, "coordinate_descent_tuning": True},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    label: str
+    source: str
+    compiles: bool
+
+
+def wrappers(brief: Brief) -> list[Wrapper]:
+    """Cheapest to try first."""
+    reference = _with_sizes(brief.sources[brief.reference_file], brief.options.sizes)
+
+    def source(**how: Any) -> str:
+        return render_file(TEMPLATES / "wrapper.py.j2", brief=brief, reference=reference, **how)
+
+    found = []
+    if brief.device_kind == "cuda" and not brief.options.backward:
+        found.append(Wrapper("CUDA graph", source(replay=_REPLAY.read_text(encoding="utf-8"), options=None), False))
+    keep_stream = {"fallback_random": True} if brief.report.rng == "stream" else {}
+    for mode, options in _MODES[brief.device_kind].items():
+        found.append(Wrapper(f"torch.compile {mode}", source(replay=None, options=options | keep_stream), True))
+    return found
+
+
+def _with_sizes(source: str, sizes: dict[str, int | list[int]]) -> str:
+    """The copy of the reference must see the sizes that the user has overridden."""
+    tree = parse_python(source)
+    lines = source.split("\n")
+    for statement in reversed(tree.body if tree else []):
+        if isinstance(statement, ast.Assign | ast.AnnAssign):
+            names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+            for name in sorted({node.id for node in names if isinstance(node.ctx, ast.Store)} & sizes.keys()):
+                size = sizes[name]
+                lines.insert(statement.end_lineno or 0, f"{name} = {tuple(size) if isinstance(size, list) else size!r}")
+    return "\n".join(lines)
