@@ -1,0 +1,146 @@
+"""Builds what a runner asks for: from the cache, by the fast path, or with torch's own code."""
+
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from ...problems.findings import Record
+from ..verdict import BuildReport
+from .cache import Cache
+from .flags import Flags, read_flags
+from .job import Interrupted, Job
+from .linking import import_fault
+from .request import BuildReply, BuildRequest, ToolchainError
+from .resources import kernel_resources, without_resources
+from .stock import build_stock
+from .targets import DEFAULT_ARCH, Targets, choose_targets, pin_native, wrong_gpu
+from .toolchain import PUBLIC_HEADERS, Toolchain, digest_files, digest_of, find_toolchain
+
+Mode = Literal["fast", "stock"]
+_RESULT = "result.json"
+_MESSAGE_CHARACTERS = 20_000
+
+
+@dataclass(frozen=True)
+class BuildOutcome:
+    reply: BuildReply
+    report: BuildReport
+    log: str
+    """The compilers' output, for `diagnostics.explain`."""
+
+
+class _Result(Record):
+    ok: bool
+    path: str
+    reason: str | None = None
+    log: str
+
+
+class Builder:
+    """Thread-safe, and safe beside other processes that use the same cache."""
+
+    def __init__(self, cache: Path) -> None:
+        self._cache = Cache(cache.resolve() / "builds")
+
+    @cached_property
+    def _toolchain(self) -> Toolchain:
+        return find_toolchain()
+
+    @cached_property
+    def _version(self) -> str:
+        return digest_files([*Path(__file__).parent.glob("*.py"), *PUBLIC_HEADERS.rglob("*.cuh")])
+
+    def warm_up(self, cuda: bool) -> None:
+        """Prepares what every build needs, once for each toolchain. Raises `ToolchainError`."""
+        if cuda:
+            self._toolchain.require_cuda()
+
+    def build(
+        self,
+        request: BuildRequest,
+        *,
+        into: Path,
+        arch: str | None,
+        mode: Mode = "fast",
+        cancel: threading.Event | None = None,
+        on_compile: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> BuildOutcome:
+        """Puts the library in a new subfolder of `into`. `arch` is such as `9.0`, or None where there is no GPU.
+
+        `on_compile` is entered around real compiling, and not for a result from the cache.
+        Raises `ToolchainError` when the fault is the machine's.
+        """
+        started = time.monotonic()
+        if request.uses_cuda:
+            self._toolchain.require_cuda()
+        try:
+            with self._cache.workspace() as folder:
+                job = Job(self._toolchain, self._cache, folder, cancel)
+                products = job.new_folder()
+                result, cached = self._obtain(job, request, arch, mode, products, on_compile)
+                delivered = _deliver(products, into) if result.ok else ""
+        except Interrupted as stop:
+            result, cached, delivered = _Result(ok=False, path=mode, log=str(stop)), False, ""
+        except OSError as error:
+            raise ToolchainError(f"The build could not use its files: {error}") from error
+        log = without_resources(result.log)
+        message = "" if result.ok else f"Error building extension '{request.name}':\n{log[:_MESSAGE_CHARACTERS]}"
+        report = BuildReport(
+            **result.model_dump(exclude={"log"}),
+            name=request.name,
+            cuda=request.uses_cuda,
+            cached=cached,
+            seconds=time.monotonic() - started,
+            kernels=kernel_resources(result.log) if result.ok else [],
+        )
+        return BuildOutcome(BuildReply(ok=result.ok, message=message, folder=delivered), report, log)
+
+    def _obtain(
+        self,
+        job: Job,
+        request: BuildRequest,
+        arch: str | None,
+        mode: Mode,
+        products: Path,
+        on_compile: Callable[[], AbstractContextManager[object]],
+    ) -> tuple[_Result, bool]:
+        """Fills `products`. Also returns whether they came from the cache."""
+        request = pin_native(request, arch or DEFAULT_ARCH)
+        flags = read_flags(request, job.toolchain)
+        targets = choose_targets(request, (request.uses_cuda and arch) or DEFAULT_ARCH)
+        if request.uses_cuda and arch and (fault := wrong_gpu(request, targets, arch)):
+            return _Result(ok=False, path="none", log=fault), False
+        key = digest_of(job.toolchain.digest, self._version, request, targets, flags.machine, mode)
+        if flags.cacheable and self._cache.fetch(key, products):
+            return _Result.model_validate_json((products / _RESULT).read_bytes()), True
+        with on_compile():
+            result = _compile(job, request, flags, targets, mode, products)
+        if flags.cacheable:
+            (products / _RESULT).write_text(result.model_dump_json(), encoding="utf-8")
+            self._cache.publish(key, list(products.iterdir()))
+        return result, False
+
+
+def _compile(job: Job, request: BuildRequest, flags: Flags, targets: Targets, mode: Mode, products: Path) -> _Result:
+    step = build_stock(job, request, targets)
+    fault = import_fault(request, step) if step.ok else None
+    if step.ok and not fault:
+        step.product(f"{request.name}.so").rename(products / f"{request.name}.so")
+    return _Result(ok=step.ok and not fault, path="stock", log=fault or step.log)
+
+
+def _deliver(products: Path, into: Path) -> str:
+    """Copies, never links: a runner must share no file with the cache."""
+    folder = Path(tempfile.mkdtemp(dir=into))
+    for library in products.glob("*.so"):
+        shutil.copyfile(library, folder / library.name)
+        (folder / library.name).chmod(0o555)
+    folder.chmod(0o755)
+    return str(folder)
