@@ -8,6 +8,7 @@ import typer
 from ..problems.errors import ProblemError
 
 COMMANDS = {
+    "doctor": ("doctor", "Check this machine, and say how to fix what is missing."),
     "check": ("check", "Judge one candidate against a problem."),
 }
 """By name: the module that holds its `app`, and its line in `--help`."""

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from .candidate_hints import popcorn_header
 from .errors import ProblemError
 from .formats.gpumode_manifest import MANIFEST
+from .problem_sets import GPUMODE_PREFIX, find_problem_set
 from .recognize import FolderFiles, recognize
 from .spec import Problem
 from .text import parse_python
@@ -29,12 +31,17 @@ class Starter:
     device: Literal["cpu", "cuda"]
 
 
-def resolve_problem(name_or_path: str) -> Problem:
-    """The problem that a command's PROBLEM argument names: a built-in one, a file or a folder."""
+def resolve_problem(name_or_path: str, candidate: str = "") -> Problem:
+    """The problem that a command's PROBLEM argument names: a built-in one, a file or a folder.
+
+    In a GPU MODE checkout, the `#!POPCORN leaderboard` line of `candidate` chooses the task.
+    """
     path = Path(name_or_path).expanduser()
     try:
         if name_or_path in builtin_names() and not path.is_file():
             return builtin_problem(name_or_path)
+        if path.is_dir() and (task := _task_named_by(candidate, path)):
+            return _problem_at(task)
         if name_or_path and path.exists():
             return _problem_at(path.resolve())
     except OSError as error:
@@ -60,6 +67,11 @@ def builtin_problem(name: str) -> Problem:
     if name not in builtin_names():
         raise _unknown(name, "There is no built-in problem")
     return recognize(name, FolderFiles(BUILTIN_FOLDER / name), "problem.py")
+
+
+def starting_point() -> str:
+    """The source of a small problem for a user to edit."""
+    return Path(__file__).with_name("starting_point.py.txt").read_text(encoding="utf-8")
 
 
 def summary(problem: Problem) -> str:
@@ -92,6 +104,16 @@ def _standalone(starter: Path) -> str:
     source = _SIBLING_READ.sub(literal, starter.read_text(encoding="utf-8"))
     without_import = re.sub(r"^from pathlib import Path\n\n?", "", source, flags=re.MULTILINE)
     return source if re.search(r"\bPath\b", without_import) else without_import
+
+
+def _task_named_by(candidate: str, checkout: Path) -> Path | None:
+    board = popcorn_header(candidate).get("leaderboard")
+    if board is None or not (tasks := find_problem_set(checkout)):
+        return None
+    by_board = {name.removeprefix(GPUMODE_PREFIX).lower(): path for name, path in tasks.items()}
+    if board.lower() not in by_board:
+        raise ProblemError(f"The candidate is for the leaderboard {board}, which {checkout} lacks.", "unknown_problem")
+    return by_board[board.lower()]
 
 
 def _problem_at(path: Path) -> Problem:

@@ -80,7 +80,8 @@ def _find_entry(name: str, files: Mapping[str, bytes]) -> str:
     if found:
         raise ProblemError(f"{name} holds {len(found)} problems. Name one file, such as {found[0]}.")
     raise ProblemError(
-        f"{name} holds no problem: there is no problem.py, func_forward.py, {MANIFEST} or file with get_inputs()."
+        f"{name} holds no problem: there is no problem.py, func_forward.py, {MANIFEST} or file with get_inputs(). "
+        "For a whole checkout, use `kernelloop problems import`."
     )
 
 
