@@ -129,8 +129,13 @@ def _sandbox() -> Iterator[Finding]:
     from ..sandbox.isolation.confine import run_confined
     from ..sandbox.isolation.layers import BASE_LAYERS, active_layers, missing_base_layers
 
-    with tempfile.TemporaryDirectory() as scratch:
-        trial = run_confined([sys.executable, "-c", "import json"], scratch=Path(scratch), timeout=60)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            trial = run_confined([sys.executable, "-c", "import json"], scratch=Path(scratch), timeout=60)
+    except OSError as error:
+        fix = "Set TMPDIR, KERNELLOOP_HOME and KERNELLOOP_CACHE to writable folders."
+        yield Finding("sandbox", "broken", f"It cannot be set up: {error}", fix)
+        return
     if trial.returncode == 0:
         yield Finding("sandbox", "ok", f"Active layers: {', '.join(active_layers())}")
     else:

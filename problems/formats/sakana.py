@@ -84,8 +84,10 @@ class RobustTask(SakanaTask):
 
     def _distinct_cases(self, configurations: list[Configuration]) -> list[Case]:
         sizes = self.settings.sizes
-        init_defaults, input_defaults = _defaults(self.module.Model), _defaults(self.module.get_inputs)
-        complete = [(init_defaults | init, input_defaults | inputs) for init, inputs in configurations]
+        complete = [
+            (_arguments_of(self.module.Model, init), _arguments_of(self.module.get_inputs, inputs))
+            for init, inputs in configurations
+        ]
         check_size_names(sizes, {name for init, inputs in complete for name in init | inputs})
         distinct: list[tuple[Values, Values]] = []
         for init, inputs in complete:
@@ -105,10 +107,14 @@ class RobustTask(SakanaTask):
         return self.module.AutogradFunction.apply
 
 
-def _defaults(function: Callable[..., Any]) -> Values:
-    """Only single numbers and strings: a case travels as JSON, which would turn a tuple into a list."""
-    parameters = inspect.signature(function).parameters.values()
-    return {each.name: each.default for each in parameters if isinstance(each.default, int | float | str)}
+def _arguments_of(function: Callable[..., Any], configured: Values) -> Values:
+    """With defaults spelled out, so that equal cases look equal. Published tasks also set keys that nothing takes."""
+    parameters = inspect.signature(function).parameters
+    if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+        configured = {name: value for name, value in configured.items() if name in parameters}
+    # A case travels as JSON, which would turn a tuple into a list.
+    simple = [each for each in parameters.values() if isinstance(each.default, int | float | str | None)]
+    return {each.name: each.default for each in simple} | configured
 
 
 def _build_extension(source: str, folder: Path, function_name: str) -> Any:
