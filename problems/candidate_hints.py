@@ -5,7 +5,7 @@ import re
 from .spec import Problem
 from .text import is_native
 
-_HEADER_LINE = re.compile(r"^[ \t]*(?:#|//)!POPCORN[ \t]+(\w+)[ \t]+(.*\S)", re.MULTILINE | re.IGNORECASE)
+_HEADER_LINE = re.compile(r"^[ \t]*(?:#|//)!POPCORN[ \t]+(\w+)[ \t]++(.*\S)", re.MULTILINE | re.IGNORECASE)
 _BINDING = re.compile(r'\.\s*def\s*\(\s*"(\w+)"')
 
 

@@ -17,13 +17,17 @@ _MARKS = [
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 ]
 _CODING_LINE = re.compile(r"\A((?:.*\n)??[ \t\f]*#.*?coding[:=][ \t]*)([-\w.]+)", re.ASCII)
-_FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[ \t]*[\w+#.-]*(?:[ :{][^`]*)?|</?(?:cuda|code|python)>[ \t]*")
+_FENCE = re.compile(
+    r"[ \t]*+(?:`{3,}+|~{3,}+)[\w+#.-]*+(?:[ \t:{][^`]*)?"  # On a line of its own,
+    r"|[^`]++```(?:python|py|cuda|cpp|c\+\+)[ \t]*"  # at the end of a sentence,
+    r"|</?(?:cuda|code|python)>[ \t]*"  # or as a tag.
+)
 _ENTRY_POINT = re.compile(
     r"^[ \t]*(?:class ModelNew\b|def custom_kernel\b|def get_inputs\b|PYBIND11_MODULE\b)", re.MULTILINE
 )
 _OPENS_AS_CODE = re.compile(r"\s*(?:import |from \S+ import |class |def |#include|#pragma|//|/\*|\"\"\")")
 _NATIVE_LINE = re.compile(r"^[ \t]*(?:#[ \t]*include[ \t]*[<\"]|PYBIND11_MODULE\b|__global__\b)", re.MULTILINE)
-_PYTHON_LINE = re.compile(r"^(?:import \w+[\w., ]*$|from [\w.]+ import |def \w+\()", re.MULTILINE)
+_PYTHON_LINE = re.compile(r"^(?:import [\w., ]+$|from [\w.]+ import |def \w+\()", re.MULTILINE)
 _PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
 
 
@@ -60,7 +64,7 @@ def clean_candidate(text: str) -> str:
 def clean_source(text: str) -> str:
     """Text that can be saved as UTF-8 and run: LF line ends, and nothing but the code."""
     text = text.encode(errors="replace").decode().lstrip("\ufeff").rstrip("\0\x1a")
-    text = _CODING_LINE.sub(r"\1utf-8", re.sub(r"\r*\n|\r", "\n", text) if "\r" in text else text)
+    text = _CODING_LINE.sub(r"\1utf-8", re.sub(r"\r{0,2}\n|\r", "\n", text) if "\r" in text else text)
     # Valid Python is left alone, since a fence or an odd space may be part of a string.
     for repair in (lambda source: source.translate(_PASTED_SPACES), _without_markdown):
         repaired = repair(text)
@@ -101,4 +105,4 @@ def _without_markdown(text: str) -> str:
     if valid is None and _OPENS_AS_CODE.match(text) and len(fences) % 2 == 0:
         return text  # The fences are inside a comment.
     first_line, code = valid or max(entries or blocks[1::2], key=lambda block: len(block[1]))
-    return "\n" * first_line + code + "\n"
+    return "\n" * first_line + code + "\n" if code.strip() else text

@@ -21,7 +21,7 @@ from .modules import own_definitions, run_file
 
 _USES_CUDA = re.compile(r"__global__|<<<|#\s*include\s*[<\"]\S*(?:cuda|cublas|cudnn|cutlass|cute/|thrust/|cub/)", re.I)
 _USES_CUTLASS = re.compile(r"#\s*include\s*[<\"](?:cutlass|cute)/")
-_MODULE_NAME = re.compile(r"^\s*PYBIND11_MODULE\s*\(\s*(\w+)", re.MULTILINE)
+_MODULE_NAME = re.compile(r"^[ \t]*PYBIND11_MODULE\s*\(\s*(\w+)", re.MULTILINE)
 
 
 class SakanaTask(KernelBenchTask):

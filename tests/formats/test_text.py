@@ -30,6 +30,7 @@ def test_a_declared_encoding_is_honoured_once():
     [
         ("Here's the kernel:\n\n```python\n", "```\n\nIt's faster.\n"),
         ("~~~\n", "~~~"),
+        ("</think>Here it is:```python\n", "```"),
         ("```c++ title=kernel\n", ""),
         ("", "```\nThat's all.\n"),
         ("Install:\n```bash\npip install ninja\n```\nThen:\n````\n", "````\nUse it:\n```\nm = ModelNew()\n```\n"),
