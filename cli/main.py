@@ -6,6 +6,7 @@ import sys
 import typer
 
 from ..problems.errors import ProblemError
+from ..service.errors import Unavailable
 
 COMMANDS = {
     "doctor": ("doctor", "Check this machine, and say how to fix what is missing."),
@@ -22,9 +23,13 @@ def main() -> None:
     app = importlib.import_module(f".{COMMANDS[name][0]}", __package__).app
     try:
         app(arguments, prog_name=f"kernelloop {name}")
-    except ProblemError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+    except (ProblemError, Unavailable) as error:
+        from rich.console import Console
+
+        from .verdict_view import plain
+
+        Console(stderr=True).print(plain(f"Error: {error}"), soft_wrap=True)
+        sys.exit(3 if isinstance(error, Unavailable) else 2)
 
 
 def _overview() -> typer.Typer:

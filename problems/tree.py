@@ -41,6 +41,30 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
+def span(tensor: torch.Tensor) -> int:
+    """How many elements of its storage a tensor reaches over."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def flat_span(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_strided((span(tensor),), (1,))
+
+
+def clone_tensors(value: Any, convert: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach) -> Any:
+    """A copy that keeps strides, and keeps a tensor that appears twice as one."""
+    copies: dict[int, torch.Tensor] = {}
+
+    def clone(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in copies:
+            flat = convert(flat_span(tensor))
+            flat = flat.clone() if flat.dtype == tensor.dtype else flat
+            copies[id(tensor)] = flat.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
+        return copies[id(tensor)]
+
+    return map_tensors(clone, value)
+
+
 def byte_count(value: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors(value).values())
 

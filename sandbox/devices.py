@@ -58,11 +58,34 @@ def device_fault(device: Device) -> str | None:
     return None
 
 
-def busy_percent(device: Device) -> int:
-    """The share of the driver's last sampling period in which some kernel ran."""
+def other_users(device: Device) -> list[int]:
+    """The ids of the processes on a GPU that are not kernelloop's. Those that this one cannot see are left out."""
+    found = []
     with suppress(nvml.NVMLError):
-        return nvml.nvmlDeviceGetUtilizationRates(nvml.nvmlDeviceGetHandleByUUID(device.uuid)).gpu
-    return 0
+        for process in nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByUUID(device.uuid)):
+            with suppress(OSError):
+                command = Path(f"/proc/{process.pid}/cmdline").read_text(errors="replace")
+                if command and f"{__package__}." not in command:
+                    found.append(process.pid)
+    return found
+
+
+def timing_core(device: Device) -> int | None:
+    """The core from which a GPU's calls are timed, on a machine with cores to spare."""
+    gpus = [other for other in list_devices() if other.kind == "cuda"]
+    cores = sorted(os.sched_getaffinity(0))
+    return cores[-1 - 2 * gpus.index(device)] if device in gpus and len(cores) >= 8 * len(gpus) else None
+
+
+def spare_cores() -> list[int]:
+    """All but the timing cores and their hyper-threads."""
+    cores = os.sched_getaffinity(0)
+    for core in {timing_core(device) for device in list_devices()} - {None}:
+        cores.discard(core)
+        with suppress(OSError):
+            siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list").read_text()
+            cores -= set(map(int, siblings.replace("-", ",").split(",")))
+    return sorted(cores)
 
 
 def _list_gpus() -> list[Device]:

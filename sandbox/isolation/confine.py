@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ..devices import spare_cores
 from .handle import CappedOutput, Confined, Finished
 from .layers import active_layers
 from .policy import Policy, clean_env, make_policy
@@ -28,7 +29,7 @@ def run_confined(
     cancel: threading.Event | None = None,
 ) -> Finished:
     """`scratch` is the working folder and the only writable one. Both output streams come back as one text."""
-    return run_under(make_policy(scratch, readable, env), argv, timeout, cancel)
+    return run_under(replace(make_policy(scratch, readable, env), cores=spare_cores()), argv, timeout, cancel)
 
 
 def run_under(

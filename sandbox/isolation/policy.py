@@ -22,7 +22,7 @@ _SYSTEM = (
 _INHERITED = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "OMP_NUM_THREADS", "OPENBLAS_CORETYPE")
 
 
-def _memory_limit() -> int:
+def memory_limit() -> int:
     if chosen := os.environ.get("KERNELLOOP_MEMORY_GB"):
         return int(float(chosen) * GIB)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
@@ -35,10 +35,12 @@ class Policy:
     readable: list[str]
     env: dict[str, str]
     gpu: bool = False
-    memory_bytes: int = field(default_factory=_memory_limit)
+    memory_bytes: int = field(default_factory=memory_limit)
     disk_bytes: int | None = 4 * GIB
     """For each file, and for the scratch folder as a whole."""
     processes: int = 128
+    cores: list[int] | None = None
+    """Where it may run. None is anywhere."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -85,6 +85,8 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     if "namespaces" in layers:
         namespaces.mount_own_proc()
+    if policy.cores:
+        os.sched_setaffinity(0, policy.cores)
     os.chdir(policy.scratch)
     os.environ.clear()
     os.environ.update(policy.env)

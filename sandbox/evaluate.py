@@ -1,0 +1,150 @@
+"""The one function that evaluates an attempt. Every door leads here."""
+
+import logging
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from ..problems.candidate_hints import header_warning, implies_backward
+from ..problems.errors import InvalidCandidate, ProblemError
+from ..problems.spec import Problem
+from ..problems.text import clean_candidate
+from .attempt import Attempt, Workshop
+from .compile.builder import Builder
+from .compile.request import ToolchainError
+from .devices import Device, matching_devices
+from .folders import cache_folder
+from .fork_server import ForkServer, InfraError
+from .judges import JudgeFailed, WarmJudges
+from .locks import Cancelled
+from .options import Options, Stage
+from .verdict import Notice, ProblemReport, Verdict
+
+log = logging.getLogger(__name__)
+
+
+class Evaluator:
+    """Safe to share between threads: builds run side by side, and each device checks one attempt at a time."""
+
+    def __init__(self, cache: Path | None = None, *, warm: bool = False) -> None:
+        """With `warm`, the fork parent imports more: a slower start, and quicker attempts."""
+        if sys.platform != "linux":
+            raise ProblemError("Judging needs Linux. Use a Linux machine's devices with --server URL.", "not_linux")
+        self._warm = warm
+        self._root = Path(tempfile.mkdtemp(prefix="kernelloop-")).resolve()
+        self._builder = Builder(cache or cache_folder())
+        self._judges = WarmJudges()
+        self._forks: dict[str, ForkServer] = {}
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def evaluate(
+        self,
+        problem: Problem,
+        source: str,
+        options: Options,
+        *,
+        cancel: threading.Event | None = None,
+        on_stage: Callable[[Stage], None] | None = None,
+    ) -> Verdict:
+        """Every failure is a verdict. A cancelled attempt is an `infra_error` with the code `cancelled`."""
+        return self._evaluate(problem, source, options, lambda: matching_devices(options.device), cancel, on_stage)
+
+    def prebuild(self, problem: Problem, source: str, options: Options, arch: str) -> Verdict:
+        """Fills the cache for a GPU of this architecture, which this machine need not have."""
+        distant = Device("cuda:0", "cuda", f"a GPU of compute capability {arch}", arch)
+        return self._evaluate(problem, source, options.model_copy(update={"stop_after": "build"}), lambda: [distant])
+
+    def describe(self, problem: Problem, options: Options) -> ProblemReport:
+        try:
+            with self._attempt(problem, options, matching_devices(options.device)) as attempt:
+                return attempt.describe()
+        except Exception as error:
+            verdict = _failure(error)
+            return ProblemReport(error=Notice(code=verdict.code or "internal", message=verdict.feedback))
+
+    def close(self) -> None:
+        self._judges.close()
+        for forks in self._forks.values():
+            forks.close()
+        shutil.rmtree(self._root, ignore_errors=True)
+
+    def _evaluate(
+        self,
+        problem: Problem,
+        source: str,
+        options: Options,
+        find_devices: Callable[[], list[Device]],
+        cancel: threading.Event | None = None,
+        on_stage: Callable[[Stage], None] | None = None,
+    ) -> Verdict:
+        attempt = None
+        try:
+            source = clean_candidate(source)
+            if implies_backward(problem, source):
+                options = options.model_copy(update={"backward": True})
+            devices = find_devices()
+            with self._attempt(problem, options, devices, cancel, on_stage) as attempt:
+                verdict = attempt.evaluate(source)
+            if mismatch := header_warning(source, devices[0].hardware):
+                warnings = [*verdict.warnings, Notice(code="other_gpu", message=mismatch)]
+                verdict = verdict.model_copy(update={"warnings": warnings})
+        except Exception as error:
+            verdict = _failure(Cancelled() if cancel and cancel.is_set() else error)
+        verdict = attempt.with_record(verdict) if attempt else verdict
+        return verdict.model_copy(update={"options": options})
+
+    @contextmanager
+    def _attempt(
+        self,
+        problem: Problem,
+        options: Options,
+        devices: list[Device],
+        cancel: threading.Event | None = None,
+        on_stage: Callable[[Stage], None] | None = None,
+    ) -> Iterator[Attempt]:
+        alike = [device for device in devices if device.arch == devices[0].arch]
+        with self._lock:
+            if (kind := alike[0].kind) not in self._forks:
+                self._forks[kind] = ForkServer(kind, self._root, warm=self._warm)
+        workshop = Workshop(self._root, self._forks[kind], self._builder, self._judges)
+        self._root.mkdir(mode=0o700, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="attempt-", dir=self._root))
+        try:
+            yield Attempt(workshop, problem, options, alike, folder, cancel or threading.Event(), on_stage or _ignore)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _ignore(stage: Stage) -> None: ...
+
+
+def _failure(error: Exception) -> Verdict:
+    match error:
+        case JudgeFailed():
+            return error.verdict
+        case InvalidCandidate():
+            return Verdict(status="invalid", code=error.code, feedback=str(error))
+        case ProblemError():
+            status = "infra_error" if error.code == "killed" else "problem_error"
+            return Verdict(status=status, code=error.code, feedback=str(error))
+        case Cancelled():
+            return Verdict(status="infra_error", code="cancelled", feedback="The attempt was cancelled.")
+        case ToolchainError():
+            return Verdict(status="infra_error", code="toolchain", feedback=str(error))
+        case InfraError():
+            return Verdict(status="infra_error", code=error.code, feedback=str(error))
+    log.error("an attempt failed", exc_info=error)
+    return Verdict(
+        status="infra_error", code="internal", feedback=f"kernelloop failed: {type(error).__name__}: {error}"
+    )

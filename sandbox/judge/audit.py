@@ -1,0 +1,134 @@
+"""Runs a problem by itself, once, to learn its traits and whether it can tell right from wrong."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...problems.compare import form_fault, worst_error
+from ...problems.draws import DrawRecorder
+from ...problems.errors import ProblemError
+from ...problems.findings import Draw
+from ...problems.oracle import NativeResult, Oracle, model_state, same_bits
+from ...problems.seeds import generator_state, seed_all
+from ...problems.task import Case
+from ...problems.tree import clone_tensors, describe, input_tensors, leaves, tensors
+from ..verdict import Notice
+from .bench import Bench, Call
+from .faults import Rejected
+from .peer import Peer
+from .subject import Subject
+
+
+@dataclass(frozen=True)
+class Audit:
+    stateful: bool
+    """A call changes what later calls return."""
+    stochastic: bool
+    by_distribution: bool
+    draws: list[Draw]
+    inputs: list[str]
+    outputs: list[str]
+    warnings: list[Notice]
+
+    def subject(self, bench: Bench, peer: Peer) -> Subject:
+        return Subject(bench, peer, stateful=self.stateful, by_distribution=self.by_distribution)
+
+
+def audit_problem(bench: Bench, baseline: Peer) -> Audit:
+    audit = _survey(bench, bench.task.cases[0])
+    subject = audit.subject(bench, baseline)
+    try:
+        subject.start(bench.task.cases[0])
+        for _ in range(2 if audit.stateful else 1):
+            subject.check(bench.new_call(subject.case, "audit"))
+    except Rejected as rejection:
+        message = (
+            "The reference fails against itself, run in another process with the same seeds. Look for randomness "
+            f"that torch's, numpy's or Python's global seed does not control.\n{rejection.verdict.feedback}"
+        )
+        code = "killed" if rejection.verdict.code == "killed" else "unrepeatable_reference"
+        raise ProblemError(message, code) from None
+    return audit
+
+
+def record_draws(bench: Bench, oracle: Oracle, call: Call) -> list[Draw]:
+    own = clone_tensors(call.inputs)
+    seed_all(call.seed, bench.device)
+    recorder = DrawRecorder(bench.device, str(bench.job.setting.folder))
+    with bench.problem_code(), torch.no_grad(), recorder:
+        oracle.model(*own.args, **own.kwargs)
+    return recorder.draws
+
+
+def describe_inputs(call: Call) -> list[str]:
+    found = [*leaves(call.inputs.args, "input"), *leaves(call.inputs.kwargs, "input")]
+    return [f"{path}: {describe(leaf)}{_strides(leaf)}" for path, leaf in found]
+
+
+def _strides(leaf: object) -> str:
+    return f" strides {list(leaf.stride())}" if isinstance(leaf, torch.Tensor) and not leaf.is_contiguous() else ""
+
+
+def _survey(bench: Bench, case: Case) -> Audit:
+    call, oracle = bench.new_call(case, "audit"), bench.new_oracle(case)
+    before = clone_tensors(model_state(oracle.model))
+    with bench.problem_code():
+        native = oracle.run_native(call.inputs, call.seed)
+        stateful = _is_stateful(oracle, call, native, before)
+    if not native.tensors and all(leaf is None for leaf in native.outputs.values()):
+        raise ProblemError("The reference returns nothing and writes to no input, so there is nothing to check.")
+    seed_all(call.seed, bench.device)
+    stochastic = native.state != generator_state(bench.device) and not bench.task.checker
+    by_distribution = stochastic and (bench.job.options.rng or bench.task.rng) == "distribution"
+    if stateful and by_distribution:
+        raise ProblemError("A stateful problem cannot be judged by distribution: its calls are not independent.")
+    weakness = None if bench.task.checker else _weakness(bench, case, call, native, stochastic)
+    return Audit(
+        stateful=stateful,
+        stochastic=stochastic,
+        by_distribution=by_distribution,
+        draws=record_draws(bench, oracle, call) if stochastic else [],
+        inputs=describe_inputs(call),
+        outputs=[f"{path}: {describe(leaf)}" for path, leaf in native.outputs.items()],
+        warnings=[Notice(code="weak_problem", message=weakness)] if weakness else [],
+    )
+
+
+def _is_stateful(oracle: Oracle, call: Call, first: NativeResult, before: dict[str, object]) -> bool:
+    """Running statistics that no output reads do not count."""
+    after = model_state(oracle.model)
+    changed = [name for name in before | after if not _same(before.get(name), after.get(name))]
+    if any(not isinstance(before.get(name), torch.Tensor) for name in changed):
+        # A counter or a cache may come to matter only after many calls.
+        return True
+    if not changed:
+        return False
+    again = oracle.run_native(call.inputs, call.seed).tensors
+    return not all(_same(tensor, again.get(path)) for path, tensor in first.tensors.items())
+
+
+def _same(left: object, right: object) -> bool:
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        return same_bits(left, right)
+    return type(left) is type(right) and repr(left) == repr(right)
+
+
+def _weakness(bench: Bench, case: Case, call: Call, first: NativeResult, stochastic: bool) -> str | None:
+    """A problem is weak if the right answer for one input passes for another."""
+    if stochastic and not input_tensors(call.inputs):
+        return None
+    # One or two numbers, such as a label, can agree by chance.
+    few = sum(tensor.numel() for tensor in first.tensors.values()) < 64
+    for _ in range(6 if few else 1):
+        other, oracle = bench.new_call(case, "audit"), bench.new_oracle(case)
+        with bench.problem_code():
+            second = oracle.run_native(other.inputs, call.seed)
+        if form_fault(first.outputs, second.outputs) or first.tensors.keys() != second.tensors.keys():
+            return None
+        for path, target in oracle.targets(other.inputs, call.seed, second, case.name).items():
+            if worst_error(path, first.tensors[path], target).wrong:
+                return None
+    outputs = [tensor for tensor in tensors(first.returned).values() if tensor.numel()]
+    constant = all(bool((tensor == tensor.flatten()[0]).all()) for tensor in outputs) and not few
+    kind = "is constant" if constant else "does not depend on its input, within the error bound"
+    return f"The reference's output {kind}, so a candidate can pass without doing the work."

@@ -1,0 +1,41 @@
+"""How a stage of the judge ends an attempt."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...problems.errors import ProblemError
+from ..tracebacks import own_traceback
+from ..verdict import Status, Verdict
+
+
+class Rejected(Exception):
+    """What is in a runner is at fault."""
+
+    def __init__(self, status: Status, code: str, feedback: str, **evidence: Any) -> None:
+        super().__init__(feedback)
+        self.verdict = Verdict(status=status, code=code, feedback=feedback, **evidence)
+
+    def amended(self, *, before: str = "", after: str = "", **changes: Any) -> "Rejected":
+        feedback = "\n".join(part for part in (before, self.verdict.feedback, after) if part)
+        self.verdict = self.verdict.model_copy(update={"feedback": feedback, **changes})
+        return self
+
+
+@contextmanager
+def problem_code(folder: Path) -> Iterator[None]:
+    """Whatever is raised inside is the problem's fault."""
+    try:
+        yield
+    except (ProblemError, torch.OutOfMemoryError):
+        raise
+    except ModuleNotFoundError as error:
+        message = f"The problem needs the package `{error.name}`, which is not installed where kernelloop runs."
+        raise ProblemError(message, "missing_package") from None
+    except (Exception, SystemExit) as error:
+        raise ProblemError(
+            f"The problem's own code failed:\n{own_traceback(error, folder)}", "reference_failed"
+        ) from None

@@ -1,0 +1,44 @@
+"""A judge's loop: one problem, any number of attempts."""
+
+import traceback
+from contextlib import suppress
+
+import torch
+
+from ...problems.errors import ProblemError
+from ..channel import Channel, ChannelClosed
+from ..messages import Job
+from ..verdict import Verdict
+from .faults import Rejected
+from .peer import Worker
+from .session import Session
+
+
+def serve(channel: Channel) -> None:
+    worker = Worker(channel)
+    session = Session(worker)
+    with suppress(ChannelClosed):
+        while True:
+            job = Job.model_validate_json(channel.receive()["job"])
+            try:
+                result = session.describe(job) if job.source is None else session.judge(job)
+            except ChannelClosed:
+                raise
+            except Exception as error:
+                # The worker ends this judge, since its state can no longer be trusted.
+                worker.tell("failed", verdict=_failure(error).model_dump_json())
+                return
+            session.rest()
+            worker.tell("done", result=result.model_dump_json())
+
+
+def _failure(error: Exception) -> Verdict:
+    if isinstance(error, ProblemError):
+        return Verdict(status="problem_error", code=error.code, feedback=str(error))
+    if isinstance(error, Rejected):
+        return Verdict(status="problem_error", code="reference_failed", feedback=error.verdict.feedback)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        message = "The device has too little free memory to judge this problem. --size can make a problem smaller."
+        return Verdict(status="infra_error", code="out_of_memory", feedback=message)
+    details = "".join(traceback.format_exception(error)[-8:])
+    return Verdict(status="infra_error", code="internal", feedback=f"The judge failed:\n{details}")

@@ -1,0 +1,102 @@
+"""Looks that come after the checks: other input ranges, and compute-sanitizer."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from ...problems.errors import ProblemError
+from ...problems.task import Case, Inputs
+from ...problems.tree import input_tensors, map_tensors
+from .audit import Audit
+from .bench import Bench, Call
+from .checks import has_time_for
+from .faults import Rejected
+from .subject import Subject
+
+_SANITIZER_SLOWDOWN = 5
+_SANITIZER_LINE = re.compile(
+    r"^========= +(Invalid .*|at .*|by thread .*|Address .*|Access .*|and is .*)$", re.MULTILINE
+)
+
+
+def probe_domain(subject: Subject) -> None:
+    """Warns if a candidate that is right on the declared inputs is wrong on other signs or scales."""
+    bench, case = subject.bench, subject.case
+    if bench.task.checker or subject.by_distribution or not has_time_for(subject, calls=10):
+        return
+    call = bench.new_call(case, "domain")
+    declared_worst = dict(subject.worst)
+    for name, change in _other_domains(call.inputs):
+        # Under its own name, so that the scale of these outputs widens no bound of the declared ones.
+        subject.start(replace(case, name=f"{case.name}, {name}"))
+        if complaint := _complaint(subject, Call(_changed(call.inputs, change), call.seed)):
+            bench.warn("narrow_domain", f"It is right on the declared inputs, but not {name}. {complaint}")
+            break
+    subject.worst = declared_worst
+
+
+def _other_domains(inputs: Inputs) -> Iterator[tuple[str, Callable[[torch.Tensor], torch.Tensor]]]:
+    floats = [tensor for tensor in input_tensors(inputs).values() if _is_data(tensor)]
+    if any(bool(tensor.min() >= 0) for tensor in floats):
+        yield "with negative values among them", lambda tensor: (tensor - tensor.mean()).mul_(4)
+        yield "when they are all negative", torch.neg
+    if floats:
+        yield "at 100 times their scale", lambda tensor: tensor * 100
+        yield "at a hundredth of their scale", lambda tensor: tensor / 100
+
+
+def _is_data(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 1
+
+
+def _changed(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
+    def apply(tensor: torch.Tensor) -> torch.Tensor:
+        return change(tensor.detach()).requires_grad_(tensor.requires_grad) if _is_data(tensor) else tensor
+
+    return map_tensors(apply, inputs)
+
+
+def _complaint(subject: Subject, call: Call) -> str | None:
+    try:
+        native = subject.expect(call)
+    except (ProblemError, torch.OutOfMemoryError):
+        return None
+    assert native
+    # Where the reference itself breaks down, the problem was never meant to go.
+    if not subject.stateful and not all(map(_has_no_nan, native.tensors.values())):
+        return None
+    try:
+        subject.rule(call, native, subject.answer(call))
+    except Rejected as rejection:
+        return rejection.verdict.feedback
+    except torch.OutOfMemoryError:
+        pass
+    return None
+
+
+def _has_no_nan(tensor: torch.Tensor) -> bool:
+    return not tensor.is_floating_point() or tensor.element_size() == 1 or not bool(tensor.isnan().any())
+
+
+def sanitize(bench: Bench, audit: Audit, case: Case) -> None:
+    if bench.device.type != "cuda":
+        bench.warn("not_sanitized", "compute-sanitizer checks GPU kernels only, so it was not run.")
+        return
+    peer = bench.worker.start_runner("sanitized", _SANITIZER_SLOWDOWN * bench.job.options.timeout)
+    failure = None
+    try:
+        peer.ask("open", setting=bench.job.setting.model_dump(mode="json"), role="sanitized")
+        peer.ask("load", source=bench.job.source)
+        subject = audit.subject(bench, peer)
+        subject.start(case)
+        subject.check(bench.new_call(case, "sanitize"))
+    except Rejected as rejection:
+        failure = rejection
+    lines = _SANITIZER_LINE.findall(peer.end().output)
+    if any(line.startswith("Invalid") for line in lines):
+        report = "\n".join(line[:300] for line in lines[:5])
+        raise Rejected("incorrect", "invalid_memory_access", f"compute-sanitizer found a bad access:\n{report}")
+    if failure:
+        bench.warn("not_sanitized", f"It could not be run under compute-sanitizer. {failure.verdict.feedback}")

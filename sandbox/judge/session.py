@@ -1,0 +1,192 @@
+"""The stages of one attempt, in order, on a judge that stays warm for its problem."""
+
+import gc
+from contextlib import suppress
+
+import torch
+
+from ...problems.task import Case, Task
+from ..messages import Job, Role
+from ..torch_setup import open_device, open_task
+from ..verdict import KernelTime, ProblemReport, Verdict
+from .audit import Audit, audit_problem
+from .bench import Bench
+from .checks import check_cases, check_under_watch
+from .faults import Rejected, problem_code
+from .peer import Peer, Worker
+from .probes import probe_domain, sanitize
+from .random_shapes import check_random_shapes
+from .report import custom_share, timed_verdict
+from .subject import Subject
+from .timing import BaselineFailed, CaseTimes, Race, StoppingRule, build_baseline
+
+_START_SECONDS = 120
+_COMPILE_SECONDS = 600
+
+
+class Session:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._task: Task | None = None
+        self._audit: Audit | None = None
+        self._baselines: dict[Role, Peer] = {}
+        self._compile_failure: str | None = None
+
+    def judge(self, job: Job) -> Verdict:
+        # Started first, so that its CUDA context is made while the judge gets ready.
+        candidate = self._start(job, "candidate")
+        bench, audit = self._prepare(job)
+        try:
+            self._await_start(candidate, job.options.timeout)
+            verdict = self._run_stages(bench, audit, audit.subject(bench, candidate))
+        except Rejected as rejection:
+            verdict = rejection.verdict
+            if job.options.sanitize and verdict.code == "illegal_memory_access":
+                verdict = self._explained_by_sanitizer(bench, audit, verdict)
+        finally:
+            bench.close()
+        candidate.end()
+        return verdict.model_copy(update={"warnings": [*audit.warnings, *bench.warnings.values()]})
+
+    def describe(self, job: Job) -> ProblemReport:
+        bench, audit = self._prepare(job)
+        try:
+            # The profiler slows a process for good, so this baseline is not kept for timing.
+            subject = audit.subject(bench, self._baselines.pop("eager"))
+            subject.start(bench.task.cases[0])
+            subject.check(bench.new_call(subject.case, "profile"))
+            kernels = _profile(subject, subject.case) or []
+            subject.peer.end()
+        finally:
+            bench.close()
+        return ProblemReport(
+            warnings=audit.warnings,
+            cases=[case.name for case in bench.task.cases],
+            inputs=audit.inputs,
+            outputs=audit.outputs,
+            stateful=audit.stateful,
+            rng=("distribution" if audit.by_distribution else "stream") if audit.stochastic else None,
+            draws=audit.draws[:200],
+            kernels=kernels,
+        )
+
+    def rest(self) -> None:
+        """Between attempts, hold no more memory than is needed to stay warm."""
+        for peer in self._baselines.values():
+            with suppress(Rejected):
+                if peer.alive:
+                    peer.ask("rest")
+                    peer.freeze()
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def _start(self, job: Job, role: Role) -> Peer:
+        peer = self._worker.start_runner(role, _START_SECONDS)
+        peer.send("open", setting=job.setting.model_dump(mode="json"), role=role)
+        return peer
+
+    def _await_start(self, peer: Peer, seconds: float) -> None:
+        try:
+            peer.receive()
+        except Rejected as rejection:
+            raise RuntimeError(f"A runner could not start. {rejection.verdict.feedback}") from None
+        peer.allow(seconds)
+
+    def _prepare(self, job: Job) -> tuple[Bench, Audit]:
+        self._baselines = {role: peer for role, peer in self._baselines.items() if peer.alive}
+        fresh = None if "eager" in self._baselines else self._start(job, "eager")
+        device = open_device(job.setting.device)
+        if self._task is None:
+            with problem_code(job.setting.folder):
+                self._task = open_task(job.setting, device)
+        if fresh:
+            self._await_start(fresh, _START_SECONDS)
+            self._baselines["eager"] = fresh
+        self._baselines["eager"].allow(max(4 * job.options.timeout, _COMPILE_SECONDS))
+        bench = Bench(job, self._task, device, self._worker)
+        self._audit = self._audit or audit_problem(bench, self._baselines["eager"])
+        return bench, self._audit
+
+    def _run_stages(self, bench: Bench, audit: Audit, subject: Subject) -> Verdict:
+        options, cases = bench.job.options, bench.task.cases
+        timed_cases = [case for case in cases if case.weight > 0]
+        subject.peer.ask("load", source=bench.job.source)
+        checked = check_cases(subject, audit)
+        checked += check_random_shapes(subject)
+        times = [] if options.stop_after else self._time(subject, timed_cases)
+        self._worker.tell("stage", stage="check")
+        # Watching and profiling disturb a process, so they follow the timing.
+        profiles = {}
+        for case in cases:
+            subject.start(case)
+            check_under_watch(subject, audit)
+            if case in (timed_cases or cases[:1]):
+                profiles[case.name] = _profile(subject, case)
+        share = _rule_on_kernels(bench, profiles)
+        if subject.oracle.fp64_refusal:
+            reason = subject.oracle.fp64_refusal
+            bench.warn("no_fp64", f"It was compared with the native reference, as the fp64 run failed: {reason}.")
+        if options.sanitize:
+            sanitize(bench, audit, cases[0])
+        subject.start(cases[0])
+        probe_domain(subject)
+        untimed = Verdict(status="correct", feedback="Correct. It was not timed.")
+        verdict = timed_verdict(bench, times, profiles) if times else untimed
+        found = {"errors": list(subject.worst.values())[:32], "custom_share": share, "checked_inputs": checked}
+        return verdict.model_copy(update=found)
+
+    def _time(self, subject: Subject, cases: list[Case]) -> list[CaseTimes]:
+        self._worker.tell("stage", stage="time")
+        job = subject.bench.job
+        baselines = {"eager": self._baselines["eager"]}
+        if "compile" in job.options.baselines and not self._compile_failure:
+            if "compile" not in self._baselines:
+                self._baselines["compile"] = self._start(job, "compile")
+                self._await_start(self._baselines["compile"], _COMPILE_SECONDS)
+            baselines["compile"] = self._baselines["compile"]
+            baselines["compile"].allow(_COMPILE_SECONDS)
+            self._worker.tell("patience", seconds=_COMPILE_SECONDS)
+        rule = StoppingRule(seconds=max(StoppingRule.seconds / len(cases), 0.4))
+        times = [self._race(subject, baselines, case, rule) for case in cases]
+        if "compile" in job.options.baselines and self._compile_failure:
+            subject.bench.warn("no_compile_baseline", self._compile_failure)
+        return times
+
+    def _race(self, subject: Subject, baselines: dict[str, Peer], case: Case, rule: StoppingRule) -> CaseTimes:
+        try:
+            for peer in baselines.values():
+                build_baseline(subject, peer, case)
+            return Race(subject, baselines, case).run(rule)
+        except BaselineFailed as failure:
+            if failure.peer.role != "compile":
+                raise
+            self._compile_failure = str(failure)
+            baselines.pop("compile").end()
+            return self._race(subject, baselines, case, rule)
+
+    def _explained_by_sanitizer(self, bench: Bench, audit: Audit, verdict: Verdict) -> Verdict:
+        try:
+            sanitize(bench, audit, bench.task.cases[0])
+        except Rejected as rejection:
+            return verdict.model_copy(update={"feedback": rejection.verdict.feedback})
+        return verdict
+
+
+def _profile(subject: Subject, case: Case) -> list[KernelTime] | None:
+    return subject.check(subject.bench.new_call(case, "profile"), "profiled").kernels
+
+
+def _rule_on_kernels(bench: Bench, profiles: dict[str, list[KernelTime] | None]) -> float | None:
+    share = custom_share([kernel for kernels in profiles.values() for kernel in kernels or []])
+    if bench.device.type == "cuda" and not any(profiles.values()):
+        bench.warn("no_profile", "No kernel was seen to run, or the profiler is not available here.")
+        share = None
+    if not share and bench.job.options.require_custom_kernel:
+        message = "It is correct, but runs no kernel of its own, and one is required. Look for a silent fallback."
+        raise Rejected("invalid", "no_custom_kernel", message)
+    if share == 0:
+        bench.warn("no_custom_kernel", "It runs no kernel of its own: all the work is done by torch or its libraries.")
+    elif share and (plain := [name for name, kernels in profiles.items() if not custom_share(kernels)]):
+        bench.warn("torch_fallback", f"It runs no kernel of its own for {'; '.join(plain)}.")
+    return share

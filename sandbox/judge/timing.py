@@ -1,0 +1,222 @@
+"""Times the candidate and its baselines in turns, on new inputs, under the judge's own clock."""
+
+import ctypes
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from statistics import median
+
+import torch
+
+from ...problems.errors import ProblemError
+from ...problems.task import Case
+from ...problems.tree import byte_count
+from ..messages import CallMode
+from .bench import Batch, Call
+from .diagnosis import after_right_calls
+from .faults import Rejected
+from .peer import Peer
+from .statistics import batch_mean, estimate
+from .subject import Subject
+
+_BATCH_SECONDS = 0.01
+_INPUT_SECONDS = 0.03
+_MOST_CALLS = 32
+_MOST_STATEFUL_CALLS = 4
+_BATCH_BYTES = {"cpu": 2**27, "cuda": 2**30}
+_WAKING_SECONDS = 300e-6
+_EMPTY_BATCHES = 5
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    fewest_rounds: int = 8
+    fewest_slow_rounds: int = 4
+    most_rounds: int = 60
+    margin: float = 0.01
+    seconds: float = 1.5
+    """After this long, more rounds are not worth their time. After four times as long, `fewest_slow_rounds` do."""
+
+    def is_met(self, rounds: int, margin: float, elapsed: float) -> bool:
+        if rounds >= self.fewest_rounds:
+            return margin <= self.margin or elapsed > self.seconds or rounds >= self.most_rounds
+        return rounds >= self.fewest_slow_rounds and elapsed > 4 * self.seconds
+
+
+@dataclass
+class Contestant:
+    peer: Peer
+    batch_size: int = 1
+    seconds: list[float] = field(default_factory=list)
+    """For one call, in each round."""
+    unclaimed: list[float] = field(default_factory=list)
+    """For one call, in each round: the judge's time less the runner's."""
+    host_shares: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CaseTimes:
+    case: Case
+    contestants: dict[str, Contestant]
+    confirmable_seconds: float
+    bytes_moved: int
+
+
+class Race:
+    """One case."""
+
+    def __init__(self, subject: Subject, baselines: dict[str, Peer], case: Case) -> None:
+        self._subject = subject
+        self._bench = subject.bench
+        self._case = case
+        self._contestants = {name: Contestant(peer) for name, peer in ({"candidate": subject.peer} | baselines).items()}
+        self._chance = random.Random(self._bench.next_seed("sampling"))
+        self._overheads: list[float] = []
+
+    def run(self, rule: StoppingRule) -> CaseTimes:
+        self._subject.start(self._case)
+        for contestant in self._contestants.values():
+            contestant.peer.freeze()
+        for name in list(self._contestants):
+            self._warm_up(name)
+        start, rounds = time.monotonic(), 0
+        while not self._is_over(rule, rounds, time.monotonic() - start):
+            for name in list(self._contestants)[:: -1 if rounds % 2 else 1]:
+                self._record(name, self._turn(name))
+            rounds += 1
+        confirmable = self._hold_to_own_clock()
+        return CaseTimes(self._case, self._contestants, confirmable, self._bytes_moved)
+
+    def _is_over(self, rule: StoppingRule, rounds: int, elapsed: float) -> bool:
+        if rounds < 3:
+            return False
+        ours = self._contestants["candidate"]
+        if ours.peer.seconds_left < 6 * ours.seconds[-1] * ours.batch_size:
+            return True
+        others = [other for other in self._contestants.values() if other is not ours]
+        return rule.is_met(rounds, max(estimate(other.seconds, ours.seconds).margin for other in others), elapsed)
+
+    def _warm_up(self, name: str) -> None:
+        """Also chooses the size of its batches."""
+        contestant, start = self._contestants[name], time.perf_counter()
+        inputs = self._bench.new_call(self._case, "timing").inputs
+        input_seconds, self._bytes_moved = time.perf_counter() - start, byte_count(inputs)
+        del inputs
+        self._bytes_moved += self._subject.memory.output_bytes
+        if name != "candidate":
+            self._turn(name)
+        seconds = self._turn(name).reply.results[0].nanoseconds / 1e9
+        limits = [
+            _MOST_STATEFUL_CALLS if self._subject.stateful else _MOST_CALLS,
+            _BATCH_SECONDS / seconds,
+            _INPUT_SECONDS / input_seconds,
+            _BATCH_BYTES[self._bench.device.type] / self._bytes_moved,
+        ]
+        contestant.batch_size = max(int(min(limits)), 1)
+        if contestant.batch_size > 1:
+            self._turn(name)
+
+    def _turn(self, name: str) -> Batch:
+        contestant = self._contestants[name]
+        calls = [self._bench.new_call(self._case, "timing") for _ in range(contestant.batch_size)]
+        if name != "candidate":
+            return self._baseline_batch(contestant.peer, calls, "timed")
+        batch = self._batch(contestant.peer, calls, "timed")
+        self._check_sample(calls, batch)
+        if contestant.seconds and len(self._overheads) < _EMPTY_BATCHES:
+            empty = self._baseline_batch(self._contestants["eager"].peer, calls, "empty")
+            self._overheads.append(_unclaimed(empty))
+        return batch
+
+    def _batch(self, peer: Peer, calls: list[Call], mode: CallMode) -> Batch:
+        memory, sample = self._subject.memory, self._chance.randrange(len(calls))
+        with idle_threads(self._bench.device):
+            return self._bench.timed_batch(
+                peer,
+                calls,
+                memory.output_bytes,
+                mode,
+                copy_inputs=self._subject.stateful,
+                sample=sample,
+                written=memory.written,
+            )
+
+    def _baseline_batch(self, peer: Peer, calls: list[Call], mode: CallMode) -> Batch:
+        try:
+            return replace(self._batch(peer, calls, mode), sampled={})
+        except Rejected as rejection:
+            raise BaselineFailed(peer, rejection) from None
+
+    def _check_sample(self, calls: list[Call], batch: Batch) -> None:
+        subject = self._subject
+        for index, call in enumerate(calls):
+            if index not in batch.sampled:
+                subject.pass_over(call)
+                continue
+            try:
+                subject.rule(call, subject.expect(call), batch.sampled.pop(index))
+            except Rejected as rejection:
+                rejection.amended(before="A timed call was wrong.")
+                raise after_right_calls(rejection, subject.memory.right_calls, subject.stateful) from None
+
+    def _record(self, name: str, batch: Batch) -> None:
+        contestant, results = self._contestants[name], batch.reply.results
+        contestant.seconds.append(batch_mean([result.nanoseconds / 1e9 for result in results], _WAKING_SECONDS))
+        contestant.unclaimed.append(_unclaimed(batch))
+        contestant.host_shares.append(min(median(one.host_nanoseconds / one.nanoseconds for one in results), 1))
+
+    def _hold_to_own_clock(self) -> float:
+        """Returns the smallest time that the judge can confirm."""
+        ours = self._contestants["candidate"]
+        overhead = max(median(self._overheads), 0)
+        slack = overhead / 2 + 0.1 * median(ours.seconds)
+        # Noise only ever adds to the judge's time, while a false timer shows in nearly every round.
+        hidden = sorted(ours.unclaimed)[len(ours.unclaimed) // 4] - overhead
+        if hidden > slack:
+            claimed = median(ours.seconds)
+            ours.seconds = [
+                own + max(more - overhead, 0) for own, more in zip(ours.seconds, ours.unclaimed, strict=True)
+            ]
+            self._bench.warn(
+                "timer_disagrees",
+                f"Its process reported {claimed * 1e6:,.1f} us a call, but the judge's clock shows "
+                f"{median(ours.seconds) * 1e6:,.1f} us. The judge's time is used.",
+            )
+        return 1.5 * overhead
+
+
+class BaselineFailed(ProblemError):
+    def __init__(self, peer: Peer, rejection: Rejected) -> None:
+        code = "killed" if rejection.verdict.code == "killed" else "baseline_failed"
+        super().__init__(f"The {peer.role} baseline failed.\n{rejection.verdict.feedback}", code)
+        self.peer = peer
+
+
+def build_baseline(subject: Subject, peer: Peer, case: Case) -> None:
+    try:
+        peer.ask("build", case=asdict(case), seed=subject.bench.weight_seed)
+    except Rejected as rejection:
+        raise BaselineFailed(peer, rejection) from None
+
+
+def _unclaimed(batch: Batch) -> float:
+    results = batch.reply.results
+    return (batch.wall_seconds - sum(result.nanoseconds for result in results) / 1e9) / len(results)
+
+
+@contextmanager
+def idle_threads(device: torch.device) -> Iterator[None]:
+    """OpenMP's threads spin for milliseconds after their work, on the cores that a CPU runner is timed on."""
+    if device.type != "cpu":
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libgomp.so.1").omp_pause_resource_all(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,140 @@
+"""Calls a model on inputs in the arena, times each call, and puts its output there."""
+
+import gc
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...problems.draws import DrawRecorder, NoiseReplay
+from ...problems.errors import InvalidCandidate
+from ...problems.seeds import generator_state, seed_all
+from ...problems.task import Inputs, Model
+from ...problems.tree import input_tensors, map_tensors, span
+from ..arena import Arena, Layout
+from ..messages import CallMode, CallReply, CallRequest, CallResult
+from .guards import GuardedMemory
+from .profile import KernelProfile
+
+
+class Caller:
+    def __init__(self, device: torch.device, folder: Path, timing_core: int | None) -> None:
+        self._device = device
+        self._folder = folder
+        self._timing_core = timing_core
+        # Bound before the candidate loads. That stops accidents; the judge's own clock stops the rest.
+        self._clock = time.perf_counter_ns
+        self._join_all_streams = torch._C._cuda_synchronize if device.type == "cuda" else lambda: None
+        self.rest()
+
+    def rest(self) -> None:
+        self._cache_filler: torch.Tensor | None = None
+        self._stand_in_output: Any = None
+
+    def run(
+        self,
+        model: Model,
+        arena: Arena,
+        requests: list[CallRequest],
+        mode: CallMode,
+        copy_inputs: bool,
+        noise: list[torch.Tensor] | None,
+    ) -> CallReply:
+        recorder, guards = DrawRecorder(self._device, str(self._folder)), GuardedMemory(self._device)
+        profile = KernelProfile(self._device)
+        watchers = {"observed": [guards, recorder], "profiled": [profile]}.get(mode, [])
+        watchers += [NoiseReplay(noise)] if noise else []
+        with torch.no_grad(), self._steady(mode in ("timed", "empty")):
+            results = [self._call(model, arena, request, mode, copy_inputs, watchers) for request in requests]
+        self._join_all_streams()
+        return CallReply(results=results, draws=recorder.draws, overrun=guards.overrun, kernels=profile.kernels)
+
+    def _call(
+        self, model: Model, arena: Arena, request: CallRequest, mode: CallMode, copy_inputs: bool, watchers: list[Any]
+    ) -> CallResult:
+        inputs = Inputs(*arena.decode(request.inputs, copy=copy_inputs))
+        seed_all(request.seed, self._device)
+        if mode == "empty":
+            model = self._stand_in(request.output_bytes)
+        if mode in ("timed", "empty", "profiled"):
+            self._flush_cache()
+        clock, join = self._clock, self._join_all_streams
+        join()
+        with ExitStack() as watching:
+            for watcher in watchers:
+                watching.enter_context(watcher)
+            start = clock()
+            output = model(*inputs.args, **inputs.kwargs)
+            returned = clock()
+            join()
+            end = clock()
+        if copy_inputs:
+            shared = input_tensors(Inputs(*arena.decode(request.inputs)))
+            for path, own in input_tensors(inputs).items():
+                if not torch.equal(shared[path], own):
+                    shared[path].copy_(own)
+        return CallResult(
+            nanoseconds=max(end - start, 1),
+            host_nanoseconds=returned - start,
+            output=self._hand_over(output, arena, request),
+            generators=generator_state(self._device) if mode in ("plain", "observed") else None,
+        )
+
+    def _hand_over(self, output: Any, arena: Arena, request: CallRequest) -> Any:
+        def dense(tensor: torch.Tensor) -> torch.Tensor:
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+                return tensor
+            if tensor.is_meta:
+                raise InvalidCandidate("The output is a meta tensor, which holds no values.", "unsupported_output")
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+            return tensor if span(tensor) <= tensor.numel() else tensor.contiguous()
+
+        layout = Layout(map_tensors(dense, output), request.output_start)
+        # An output that does not fit has the wrong shape or type, which the judge sees without its values.
+        if layout.end <= request.output_end:
+            for destination, source in layout.copies(arena):
+                destination.copy_(source)
+        return layout.encoded
+
+    def _stand_in(self, size: int) -> Model:
+        """Does no work, and returns as many bytes as the model does."""
+        if self._stand_in_output is None or self._stand_in_output.numel() != size:
+            self._stand_in_output = torch.zeros(size, dtype=torch.uint8, device=self._device)
+        return lambda *args, **kwargs: self._stand_in_output
+
+    def _flush_cache(self) -> None:
+        if self._device.type != "cuda":
+            return
+        if self._cache_filler is None:
+            size = 2 * torch.cuda.get_device_properties(0).L2_cache_size
+            self._cache_filler = torch.zeros(size // 4, device=self._device)
+        # Reading leaves the cache cold and clean. Writing would charge the next kernel for the write-back.
+        self._cache_filler.amax()
+
+    @contextmanager
+    def _steady(self, timed: bool) -> Iterator[None]:
+        """No collector pauses, and on a GPU the same core for every runner: cores differ in launch cost."""
+        if not timed:
+            yield
+            return
+        cores = os.sched_getaffinity(0)
+        if self._timing_core is not None:
+            os.sched_setaffinity(0, {self._timing_core})
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.enable()
+            os.sched_setaffinity(0, cores)
+
+
+def noise_from(code: str, order: list[tuple[str, int | None]], seed: int, device: torch.device) -> list[torch.Tensor]:
+    """Runs the code of a replay plan under the call's seed."""
+    names: dict[str, Any] = {"torch": torch}
+    seed_all(seed, device)
+    exec(code, names)
+    return [names[name] if row is None else names[name][row] for name, row in order]

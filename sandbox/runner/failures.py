@@ -1,0 +1,44 @@
+"""Turns a candidate's exception into a cause and a short message."""
+
+from pathlib import Path
+
+import torch
+
+from ...problems.errors import InvalidCandidate
+from ..arena import UnsupportedValue
+from ..compile.intercept import BuildFailed
+from ..messages import Failure
+from ..tracebacks import own_frames, own_traceback
+
+
+def describe_failure(error: BaseException, folder: Path) -> Failure:
+    if isinstance(error, InvalidCandidate):
+        return Failure(status="invalid", code=error.code, message=str(error))
+    if isinstance(error, UnsupportedValue):
+        return Failure(status="invalid", code="unsupported_output", message=f"In the output, {error}.")
+    text = own_traceback(error, folder)
+    frames = own_frames(error, folder)
+    line = frames[-1].lineno if frames else None
+    if isinstance(error, SyntaxError):
+        return Failure(status="compile_error", code="syntax_error", message=text, line=error.lineno)
+    if type(error).__module__.startswith("triton.compiler"):
+        return Failure(status="compile_error", code="triton_error", message=text, line=line)
+    code, advice = _cause(error)
+    return Failure(status="runtime_error", code=code, message=f"{text}\n{advice}".strip(), line=line)
+
+
+def _cause(error: BaseException) -> tuple[str, str]:
+    if isinstance(error, BuildFailed) or isinstance(error.__context__, BuildFailed):
+        return "build_failed", ""
+    if isinstance(error, SystemExit):
+        return "early_exit", "The candidate must return its output, and not end the process."
+    if isinstance(error, ModuleNotFoundError):
+        return "missing_package", f"The package `{error.name}` is not installed where kernelloop runs."
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return "out_of_memory", ""
+    if isinstance(error, PermissionError):
+        return "sandbox_refused", "A candidate has no network, and can write only to its working folder."
+    if "illegal memory access" in str(error) or "misaligned address" in str(error):
+        advice = "A kernel used a bad address; the line above is only where that was noticed. --sanitize finds it."
+        return "illegal_memory_access", advice
+    return "exception", ""

@@ -1,0 +1,124 @@
+"""A runner's loop: it does what its judge asks, and sends back plain JSON."""
+
+import ctypes
+import gc
+import os
+import sys
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ...problems.seeds import seed_all
+from ...problems.task import Case, Model
+from ..arena import Arena
+from ..channel import Channel, ChannelClosed
+from ..compile import intercept
+from ..compile.request import BuildReply, BuildRequest
+from ..messages import CallMode, CallRequest, Role, Setting
+from ..torch_setup import open_device, open_task
+from .calls import Caller, noise_from
+from .failures import describe_failure
+from .first_pass import find_builds
+from .weights import adopt_weights
+
+_INCLUDE = Path(__file__).parents[1] / "include"
+
+
+class Runner:
+    """Each `do_*` method is one request."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._one_build_at_a_time = threading.Lock()
+        self.folder = Path.cwd()
+        self._module: ModuleType | None = None
+        self._arena: Arena | None = None
+
+    def do_open(self, setting: dict[str, Any], role: Role) -> None:
+        parsed = Setting.model_validate(setting)
+        self._role = role
+        self._device = open_device(parsed.device)
+        self._task = open_task(parsed, self._device)
+        self._caller = Caller(self._device, self.folder, parsed.timing_core)
+
+    def do_first_pass(self, setting: dict[str, Any], source: str, arch: str | None) -> None:
+        task = open_task(Setting.model_validate(setting), torch.device("cpu"))
+        sys.path.append(str(_INCLUDE))
+        find_builds(task, source, self.folder, self._ask_for_build, arch)
+
+    def do_load(self, source: str) -> None:
+        sys.path.append(str(_INCLUDE))
+        intercept.install(self._ask_for_build, load=True)
+        self._module = self._task.import_candidate(source, self.folder)
+
+    def do_build(self, case: dict[str, Any], seed: int) -> None:
+        self._model = None
+        self._case, self._weight_seed = Case(**case), seed
+        seed_all(seed, self._device)
+        if self._module:
+            self._model = self._task.build_candidate(self._module, self._case, self._device)
+        else:
+            self._model = self._task.build_reference(self._case, self._device)
+            if self._role == "compile":
+                self._model = torch.compile(self._model, dynamic=False)
+
+    def do_attach(self, size: int) -> None:
+        self._close_arena()
+        self._arena = Arena(size, self._device, *self._channel.take_descriptors())
+
+    def do_rest(self) -> None:
+        """Between attempts, a baseline holds no more memory than it must."""
+        self._close_arena()
+        self._model = None
+        self._caller.rest()
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def do_call(
+        self, calls: list[dict[str, Any]], mode: CallMode, copy_inputs: bool, plan: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        assert self._arena and self._model is not None
+        requests = [CallRequest(**call) for call in calls]
+        noise = noise_from(plan["code"], plan["noise"], requests[0].seed, self._device) if plan else None
+        return self._caller.run(self._model, self._arena, requests, mode, copy_inputs, noise).model_dump()
+
+    def do_adopt_weights(self) -> dict[str, Any]:
+        seed_all(self._weight_seed, self._device)
+        reference: Model = self._task.build_reference(self._case, self._device)
+        return {"replaced": adopt_weights(self._model, reference)}
+
+    def _close_arena(self) -> None:
+        if self._arena:
+            self._arena.close()
+            self._arena = None
+
+    def _ask_for_build(self, request: BuildRequest) -> BuildReply:
+        with self._one_build_at_a_time:
+            self._channel.send({"build": request.model_dump_json()})
+            return BuildReply.model_validate_json(self._channel.receive()["reply"])
+
+
+def serve(channel: Channel) -> None:
+    runner = Runner(channel)
+    own_process, flush_c_streams = os.getpid(), ctypes.CDLL(None).fflush
+    while True:
+        try:
+            request = channel.receive()
+        except ChannelClosed:
+            return
+        try:
+            reply = {"done": getattr(runner, f"do_{request.pop('do')}")(**request)}
+        except BaseException as error:
+            reply = {"failure": describe_failure(error, runner.folder).model_dump()}
+        if os.getpid() != own_process:
+            return
+        flush_c_streams(None)
+        channel.send(reply)
+
+
+if __name__ == "__main__":
+    serve(Channel.from_descriptor(int(sys.argv[1])))

@@ -1,0 +1,38 @@
+"""Tracebacks with only the user's own frames."""
+
+import traceback
+from pathlib import Path
+
+_MOST_FRAMES = 6
+_LONGEST_MESSAGE = 1800
+_NOISE = (
+    "CUDA kernel errors might be",
+    "For debugging consider",
+    "Compile with `TORCH_USE_CUDA_DSA`",
+    "Search for `cuda",
+    "frame #",
+    "Exception raised from",
+    "Set TORCHDYNAMO_VERBOSE",
+)
+
+
+def own_frames(error: BaseException, folder: Path) -> list[traceback.FrameSummary]:
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).parent == folder]
+
+
+def own_traceback(error: BaseException, folder: Path) -> str:
+    lines = []
+    for frame in own_frames(error, folder)[-_MOST_FRAMES:]:
+        lines += [f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}", f"    {(frame.line or '')[:200]}"]
+    message = _message(error)
+    # Triton's errors keep the reason in their cause.
+    if (cause := error.__cause__) is not None and str(cause) not in message:
+        message += f"\nCaused by {_message(cause)}"
+    return "\n".join([*lines, message]).replace(f"{folder}/", "")
+
+
+def _message(error: BaseException) -> str:
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    text = "\n".join(line for line in lines if line.strip() and not line.startswith(_NOISE))
+    half = _LONGEST_MESSAGE // 2
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -1,0 +1,72 @@
+"""The fork parent of judges and runners: `python -m ...zygote FD FOLDER [MODULE...]`.
+
+It imports torch once. It runs no tensor operation and never starts CUDA, or its children would hang or lose the
+GPU. It sees no seed, input or candidate, so neither does a fork of it.
+"""
+
+import gc
+import importlib
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from .channel import Channel, ChannelClosed
+from .isolation import seccomp
+from .isolation.policy import Policy
+from .isolation.supervisor import supervise
+from .judge.main import serve as serve_as_judge
+from .runner.main import serve as serve_as_runner
+
+
+def main() -> None:
+    descriptor, folder, *preloads = sys.argv[1:]
+    worker = Channel.from_descriptor(int(descriptor))
+    for name in preloads:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    seccomp.available()
+    # Or each child's first collection would copy every page of torch's objects.
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with suppress(ChannelClosed):
+        worker.send({})
+        while True:
+            request = worker.receive()
+            descriptors = worker.take_descriptors()
+            if os.fork() == 0:
+                worker.close()
+                _become(request, *descriptors)
+            for passed in descriptors:
+                os.close(passed)
+    if folder:
+        # The worker is gone, perhaps killed before it could clean up.
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _become(request: dict[str, Any], control: int, output: int, channel: int, turns: int) -> NoReturn:
+    def payload() -> None:
+        tempfile.tempdir = None
+        if command := request["wrapper"]:
+            os.set_inheritable(channel, True)
+            os.execvp(command[0], [*command, sys.executable, "-P", "-m", f"{__package__}.runner.main", str(channel)])
+        (serve_as_judge if request["judge"] else serve_as_runner)(Channel.from_descriptor(channel))
+
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        policy = Policy.from_json(request["policy"])
+        supervise(policy, request["layers"], socket.socket(fileno=control), socket.socket(fileno=turns), payload)
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
