@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ..errors import InvalidCandidate, ProblemError
 from ..spec import ProblemSettings
@@ -55,7 +56,8 @@ class GpuModeTask(Task):
         """The seed that `task.yml` publishes gives way to a secret one."""
         arguments = with_sizes(case.inputs, {"seed": int(torch.randint(2**31 - 1, ()))})
         try:
-            data = to_portable(self._reference.generate_input(**arguments))
+            with _PoisonedBuffers():
+                data = to_portable(self._reference.generate_input(**arguments))
         except (RuntimeError, AssertionError) as error:
             if device.type == "cpu" and any(word in str(error).lower() for word in ("cuda", "nvidia")):
                 raise ProblemError(
@@ -77,6 +79,16 @@ class GpuModeTask(Task):
             result = (result, "")
         passed, message = result if isinstance(result, tuple) else (not result, result)
         return None if passed else str(message or "The task's checker refused the output.")[:_LONGEST_MESSAGE]
+
+
+class _PoisonedBuffers(TorchFunctionMode):
+    """Tasks hand out `torch.empty` buffers for the output. Left alone, one could hold an answer that the judge freed."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty):
+            result.untyped_storage().fill_(0xFF)
+        return result
 
 
 def _taking_portable(kernel: Model) -> Model:

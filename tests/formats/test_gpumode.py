@@ -57,6 +57,11 @@ def test_seeds_are_the_judges_and_not_the_published_ones(task, load):
     assert not drawn(1).equal(drawn(2))
 
 
+def test_an_output_buffer_holds_nothing_of_the_judges(task, load):
+    loaded = load(task)
+    assert loaded.make_inputs(loaded.cases[1], CPU).args[0]["tensors"][2].isnan().all()
+
+
 def test_header_lines_choose_the_task_and_name_the_gpu(samples, task):
     assert resolve_problem(str(samples / "gpumode"), SUBMISSION).digest == resolve_problem(str(task)).digest
     with pytest.raises(ProblemError, match="leaderboard sort"):
