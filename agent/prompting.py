@@ -7,7 +7,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, TemplateError
 
 from ..problems.errors import ProblemError
 from .guidance import comparison, kernel_lines, profile_lines
-from .wording import draw_text, outcome_of
+from .wording import draw_text, outcome_of, speedups_of, time_text
 
 PROMPTS = Path(__file__).with_name("prompts")
 TEMPLATES = Path(__file__).with_name("templates")
@@ -50,6 +50,6 @@ def _environment(folders: list[Path]) -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    helpers = (comparison, draw_text, kernel_lines, outcome_of, profile_lines)
+    helpers = (comparison, draw_text, kernel_lines, outcome_of, profile_lines, speedups_of, time_text)
     jinja.filters.update({helper.__name__: helper for helper in helpers})
     return jinja

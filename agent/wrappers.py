@@ -35,7 +35,7 @@ class Wrapper:
 
 def wrappers(brief: Brief) -> list[Wrapper]:
     """Cheapest to try first."""
-    reference = _with_sizes(brief.sources[brief.reference_file], brief.options.sizes)
+    reference = source_with_sizes(brief.sources[brief.reference_file], brief.options.sizes)
 
     def source(**how: Any) -> str:
         return render_file(TEMPLATES / "wrapper.py.j2", brief=brief, reference=reference, **how)
@@ -49,7 +49,7 @@ def wrappers(brief: Brief) -> list[Wrapper]:
     return found
 
 
-def _with_sizes(source: str, sizes: dict[str, int | list[int]]) -> str:
+def source_with_sizes(source: str, sizes: dict[str, int | list[int]]) -> str:
     """The copy of the reference must see the sizes that the user has overridden."""
     tree = parse_python(source)
     lines = source.split("\n")

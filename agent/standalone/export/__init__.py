@@ -1,0 +1,5 @@
+"""A kernel that kernelloop verified, as a drop-in for its reference. See README.md."""
+
+from .drop_in import accelerate
+
+__all__ = ["accelerate"]

@@ -1,0 +1,117 @@
+"""Loads the reference and the kernel from this folder, in the way that they were loaded to be judged."""
+
+import functools
+import importlib.util
+import inspect
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+FOLDER = Path(__file__).resolve().parent
+EVIDENCE = json.loads((FOLDER / "evidence.json").read_text(encoding="utf-8"))
+SETUP = EVIDENCE["setup"]
+DTYPE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}.get(SETUP["precision"])
+IS_FUNCTION = SETUP["format"] == "gpumode"
+
+
+@functools.cache
+def problem():
+    sys.path.insert(0, str(FOLDER / "problem"))
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return _run("reference" if IS_FUNCTION else f"{__name__}_problem", FOLDER / "problem" / SETUP["reference"])
+    finally:  # From now on, the problem's files must not hide the caller's.
+        sys.path.remove(str(FOLDER / "problem"))
+        sys.path.append(str(FOLDER / "problem"))
+
+
+@functools.cache
+def kernel():
+    """Builds the kernel, which takes a minute or two the first time. torch keeps the build."""
+    if shutil.which("ninja") is None:
+        _add_to_path("PATH", Path(sys.executable).parent)
+    if (FOLDER / "include").is_dir():
+        _add_to_path("CPATH", FOLDER / "include")
+        sys.path.append(str(FOLDER / "include"))
+    path = FOLDER / SETUP["kernel"]
+    names = {name: value for name, value in vars(problem()).items() if name[:2] != "__" and name != SETUP["class"]}
+    return _run(f"{__name__}_kernel", path, {} if IS_FUNCTION else names) if path.suffix == ".py" else _build(path)
+
+
+def cases():
+    """For each case that was checked: the keyword arguments of the constructor, and those that make its inputs."""
+    shapes = getattr(problem(), "SHAPES", None) or [{}]
+    return SETUP["cases"] or [[{}, {key: size for key, size in shape.items() if key != "weight"}] for shape in shapes]
+
+
+def new_reference(init):
+    if IS_FUNCTION:
+        return problem().ref_kernel
+    if SETUP["format"] == "captured":
+        return problem().get_init_inputs()[0]
+    return _construct(problem().Model, init)
+
+
+def new_kernel(init, captured=None):
+    """The kernel of a captured problem is made from a module, which it may change."""
+    if IS_FUNCTION:
+        return kernel().custom_kernel
+    if captured is not None:
+        return getattr(kernel(), SETUP["class"])(captured)
+    if hasattr(kernel(), SETUP["class"]):
+        return _construct(getattr(kernel(), SETUP["class"]), init)
+    if SETUP["reference"] == "func_backward.py":
+        problem().AutogradFunction.backward_fn = kernel().backward
+    function = problem().AutogradFunction.apply if SETUP["reference"] == "func_backward.py" else kernel().forward
+    model = _construct(problem().Model, init)
+    model.forward = functools.partial(model.forward, fn=function)
+    return model
+
+
+def placed(model, device):
+    return model.to(device, DTYPE) if isinstance(model, torch.nn.Module) else model
+
+
+def new_inputs(sizes):
+    """Positional and keyword arguments, drawn by the problem's own functions."""
+    if IS_FUNCTION:
+        return (problem().generate_input(**sizes),), {}
+    keywords = problem().get_keyword_inputs(**sizes) if SETUP["format"] == "captured" else {}
+    return tuple(problem().get_inputs(**_accepted(problem().get_inputs, sizes))), keywords
+
+
+def _construct(constructor, init):
+    return constructor(*getattr(problem(), "get_init_inputs", list)(), **_accepted(problem().Model, init))
+
+
+def _accepted(function, values):
+    parameters = inspect.signature(function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in values.items() if takes_any or name in parameters}
+
+
+def _run(name, path, predefined=None):
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, path))
+    vars(module).update(predefined or {})
+    sys.modules[name] = module
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _build(path):
+    from torch.utils.cpp_extension import load
+
+    named = re.search(r"^[ \t]*PYBIND11_MODULE\s*\(\s*(?!TORCH_EXTENSION_NAME)(\w+)", path.read_text("utf-8"), re.M)
+    name = named[1] if named else f"kernel_{EVIDENCE['sha256'][:12]}"
+    flags = {"extra_cuda_cflags": ["-O3", "--use_fast_math"]} if path.suffix == ".cu" else {"extra_cflags": ["-O3"]}
+    return load(name, [str(path)], **flags)
+
+
+def _add_to_path(variable, folder):
+    os.environ[variable] = os.pathsep.join(filter(None, [os.environ.get(variable), str(folder)]))

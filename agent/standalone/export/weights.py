@@ -1,0 +1,58 @@
+"""Makes the kernel's model use the very tensors of the caller's module, so that the two cannot drift apart."""
+
+import torch
+
+
+def modules_of(model):
+    return dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
+
+
+def slots_of(model):
+    """By name, where each parameter, buffer and plain tensor is kept: a dict, and its key there."""
+    return {
+        f"{path}.{key}".lstrip("."): (holder, key)
+        for path, module in modules_of(model).items()
+        for holder in (module._parameters, module._buffers, vars(module))
+        for key, value in holder.items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def tensor_in(slot):
+    return slot[0][slot[1]]
+
+
+def same_configuration(model, verified):
+    """Whether `model` has the weights' shapes and the plain settings, such as `eps`, of the one that was verified."""
+    slots, modules = slots_of(model), modules_of(model)
+    shapes_agree = all(
+        name in slots and tensor_in(slots[name]).shape == tensor_in(slot).shape
+        for name, slot in slots_of(verified).items()
+    )
+    return shapes_agree and all(
+        path in modules and getattr(modules[path], name, value) == value
+        for path, module in modules_of(verified).items()
+        for name, value in vars(module).items()
+        if name != "training" and name[0] != "_" and isinstance(value, int | float | str)
+    )
+
+
+def tie(kernel, twin, model):
+    """`twin` is a reference whose weights the kernel's were made equal to. It shows which is which, whatever the names.
+
+    Returns the pairs of slots, the kernel's first.
+    """
+    free, wanted = slots_of(kernel), slots_of(model)
+    pairs = []
+    for name, slot in slots_of(twin).items():
+        equal = [other for other, held in free.items() if _equal(tensor_in(held), tensor_in(slot))]
+        if equal:
+            chosen = next((other for other in equal if name in (other, other.removeprefix("module."))), equal[0])
+            pairs.append((free.pop(chosen), wanted[name]))
+    for (holder, key), slot in pairs:
+        holder[key] = tensor_in(slot)
+    return pairs
+
+
+def _equal(one, other):
+    return one.shape == other.shape and one.dtype == other.dtype and torch.equal(one, other.to(one.device))
