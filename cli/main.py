@@ -9,8 +9,17 @@ from ..problems.errors import ProblemError
 from ..service.errors import Unavailable
 
 COMMANDS = {
+    "problems": ("problems", "List, audit, start and import problems."),
+    "bench": ("bench", "Judge a KernelBench run folder, and print fast_p."),
     "doctor": ("doctor", "Check this machine, and say how to fix what is missing."),
     "check": ("check", "Judge one candidate against a problem."),
+    "optimize": ("optimize", "Search for a faster kernel, with or without a model."),
+    "export": ("export", "Write a kernel to a folder that works without kernelloop."),
+    "mcp": ("mcp", "Give a coding agent tools to write kernels."),
+    "serve": ("serve", "Serve the API and the dashboard, and judge what is submitted."),
+    "verify": ("verify", "Measure an attempt again, and record whether it held."),
+    "attempts": ("attempts", "Dump and prune recorded attempts."),
+    "tokens": ("tokens", "Make, list and revoke access tokens."),
 }
 """By name: the module that holds its `app`, and its line in `--help`."""
 

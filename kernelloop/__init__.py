@@ -1,1 +1,30 @@
 """Turns a PyTorch reference into a faster kernel that its user can trust."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# The subpackages lie beside this folder in a checkout, and inside it once installed.
+# pyright: reportMissingImports=false
+if TYPE_CHECKING:
+    from .problems.capture import capture
+    from .sandbox.options import Options
+    from .sandbox.verdict import Verdict
+    from .service.client import Client
+    from .service.library import check
+
+__all__ = ["Client", "Options", "Verdict", "capture", "check"]
+
+_HOMES = {
+    "Client": ".service.client",
+    "Options": ".sandbox.options",
+    "Verdict": ".sandbox.verdict",
+    "capture": ".problems.capture",
+    "check": ".service.library",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each is imported on first use, so that importing any part of the package stays quick."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

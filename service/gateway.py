@@ -1,9 +1,10 @@
 """The one way in which commands, MCP tools and scripts submit, wait and record: through a server, or in-process."""
 
+import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ..problems.spec import Problem
 from ..sandbox.options import Options, Stage
@@ -20,6 +21,11 @@ from .records import (
     ProblemSummary,
     Submission,
 )
+
+if TYPE_CHECKING:
+    from ..agent.ledger import Ledger
+    from ..agent.settings import RunSettings
+    from .ledger import RunBook
 
 ProblemRef = Problem | str
 """A problem itself, or the id, name or `name@version` of a stored or built-in one."""
@@ -68,22 +74,41 @@ class Gateway(ABC):
         submission = Submission(
             problem=self.problem_id(problem), source=source, options=options or Options(), **dict(details or Details())
         )
-        return self._submit(submission, key)
+        return self.enqueue(submission, key)
 
     def find_problem(self, name_or_path: str) -> Problem:
         """What a command's PROBLEM argument means: a file or folder here, else a stored or built-in problem."""
-        from ..problems.catalog import resolve_problem
+        from ..problems.catalog import builtin_names, resolve_problem
 
-        if not os.path.exists(name_or_path):  # noqa: PTH110 (unlike Path's, it takes names of any length)
-            try:
+        # `os.path` never raises, whatever the name. A folder that happens to share a built-in's name does not hide it.
+        is_here = os.path.isfile if name_or_path in builtin_names() else os.path.exists
+        if not is_here(name_or_path) and len(name_or_path) <= 200 and name_or_path.isprintable():
+            with contextlib.suppress(NotFound):
                 return self.problem(name_or_path)
-            except NotFound:
-                pass
         return resolve_problem(name_or_path)
 
     def problem_id(self, problem: ProblemRef) -> str:
         """What to put in a `Submission`. A problem that was given itself is stored, once, and takes over no name."""
         return problem if isinstance(problem, str) else self._store_problem(problem)
+
+    def start_run(self, problem: Problem, settings: "RunSettings") -> "Ledger":
+        """Record a new run, whose loop the caller drives."""
+        from .ledger import RunLedger
+
+        return RunLedger(self, self.runs.create(self.problem_id(problem), settings), problem)
+
+    def resume_run(self, run_id: str, settings: "RunSettings | None" = None) -> "Ledger":
+        from .ledger import RunLedger
+
+        run = self.runs.reopen(run_id, settings)
+        return RunLedger(self, run, self.problem(run.problem_id))
+
+    def latest_run(self, problem: Problem) -> str | None:
+        return next((run.id for run in self.runs.page(limit=1, problem_digest=problem.digest, mine=True).items), None)
+
+    @property
+    @abstractmethod
+    def runs(self) -> "RunBook": ...
 
     @abstractmethod
     def wait(self, attempt_id: str, timeout: float | None = None, *, on_stage: OnStage | None = None) -> Attempt:
@@ -132,7 +157,9 @@ class Gateway(ABC):
         """The built-in problems and the newest version of each registered one, by name."""
 
     @abstractmethod
-    def describe(self, problem: ProblemRef, options: Options | None = None) -> ProblemReport:
+    def describe(
+        self, problem: ProblemRef, options: Options | None = None, hardware: str | None = None
+    ) -> ProblemReport:
         """Its audit, shapes, draws and profile. Measured once for each problem, settings and hardware."""
 
     @abstractmethod
@@ -142,7 +169,8 @@ class Gateway(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _submit(self, submission: Submission, key: str | None) -> AttemptSummary: ...
+    def enqueue(self, submission: Submission, key: str | None = None) -> AttemptSummary:
+        """As `submit`, for a `Submission` that is already made."""
 
     @abstractmethod
     def _store_problem(self, problem: Problem) -> str: ...

@@ -11,8 +11,10 @@ from ..sandbox.options import Options, Stage
 from ..sandbox.verdict import ProblemReport, Status, Verdict
 
 T = TypeVar("T")
+MAX_BATCH = 1000
 
-Line = Annotated[str, StringConstraints(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
+LINE = r"^[^\x00-\x1f\x7f]+$"
+Line = Annotated[str, StringConstraints(max_length=200, pattern=LINE)]
 """A name or an id: one short line."""
 LabelKey = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_./-]{1,64}$")]
 Labels = Annotated[dict[LabelKey, Line], Field(max_length=32)]
@@ -139,8 +141,6 @@ class AttemptFilter(Request):
 
 
 class Page(Record, Generic[T]):
-    """Newest first."""
-
     items: list[T]
     next: str | None = None
     """Pass it as `cursor` for the next page. Unset on the last one."""
@@ -163,7 +163,17 @@ class ProblemSummary(Record):
     format: Format
     summary: str = ""
     """The first line of its docstring."""
-    created_at: datetime
+    created_at: datetime | None = None
+    """Unset for a built-in problem that has not been used here."""
+
+
+class ProblemDetail(ProblemSummary):
+    entry: str
+    """The file that holds the reference."""
+    source: str
+    """The text of that file."""
+    files: dict[str, str] | None = None
+    """Only on request: every file, in base64, by relative path."""
 
 
 class Audit(Record):

@@ -1,0 +1,7 @@
+"""Run by Alembic. `service/store/upgrade.py` hands it a connection that is already in a transaction."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], transactional_ddl=True)
+with context.begin_transaction():
+    context.run_migrations()

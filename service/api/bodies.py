@@ -1,0 +1,106 @@
+"""What requests carry. No field names a path on the server, an address or a command."""
+
+import base64
+from typing import Annotated, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from ...agent.settings import RunSettings
+from ...problems import catalog
+from ...problems.errors import ProblemError
+from ...problems.spec import Format, Problem
+from ...sandbox.options import Options
+from ..direct import DirectGateway
+from ..records import MAX_BATCH, Details, Line, Request, Submission
+
+DeviceName = Annotated[str, Options.model_fields["device"].metadata[0]]
+
+
+class InlineProblem(Request):
+    """A problem, as one `source` or as a folder of `files`."""
+
+    name: Line = "inline"
+    source: str | None = None
+    files: dict[Line, str] | None = Field(default=None, max_length=10_000)
+    """Contents in base64, by path within the folder."""
+    format: Format | None = None
+    """Unset, the format is recognised from the content. Set, the files are taken exactly as they are."""
+    entry: Line = "problem.py"
+    """With `format`: the file that holds the reference."""
+
+    @model_validator(mode="after")
+    def _has_one_content(self) -> Self:
+        if (self.source is None) == (self.files is None):
+            raise ValueError("give either source or files")
+        return self
+
+    def problem(self) -> Problem:
+        if self.source is not None:
+            return catalog.problem_from_source(self.name, self.source)
+        files = {path: _decode(path, content) for path, content in (self.files or {}).items()}
+        if self.format is None:
+            return catalog.problem_from_files(self.name, files)
+        try:
+            return Problem(name=self.name, format=self.format, entry=self.entry, files=files)
+        except ValidationError as error:
+            raise ProblemError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+class NamedProblem(InlineProblem):
+    name: Line  # pyright: ignore[reportGeneralTypeIssues]
+
+
+class ForProblem(Request):
+    problem: Line | InlineProblem
+    """An id, a name, `name@version`, or the problem itself. Equal problems are stored once."""
+    device: DeviceName | None = None
+    """Short for `options.device`."""
+
+    def problem_id(self, gateway: DirectGateway) -> str:
+        return gateway.problem_id(self.problem if isinstance(self.problem, str) else self.problem.problem())
+
+    def on_device(self, options: Options) -> Options:
+        return options.model_copy(update={"device": self.device}) if self.device else options
+
+
+class AttemptRequest(Details, ForProblem):
+    source: str
+    """The candidate: 2 MB at most."""
+    options: Options = Options()
+
+    def submission(self, gateway: DirectGateway) -> Submission:
+        details = {name: getattr(self, name) for name in Details.model_fields}
+        options = self.on_device(self.options)
+        return Submission(problem=self.problem_id(gateway), source=self.source, options=options, **details)
+
+
+class BatchRequest(Request):
+    attempts: list[AttemptRequest] = Field(min_length=1, max_length=MAX_BATCH)
+
+
+class AuditRequest(ForProblem):
+    options: Options = Options()
+    hardware: Line | None = None
+
+
+class RunRequest(RunSettings, ForProblem):
+    hardware: Line | None = None
+    """Run only on a device whose model has this in its name."""
+    hosted: bool = True
+    """False only records the run: the caller drives the loop, with a key of its own, as `optimize --server` does."""
+
+    def settings(self) -> RunSettings:
+        fields = {name: getattr(self, name) for name in RunSettings.model_fields}
+        return RunSettings.model_validate(fields | {"options": self.on_device(self.options)})
+
+
+class ReopenRequest(Request):
+    settings: RunSettings | None = None
+    """Unset, the run keeps its own."""
+
+
+def _decode(path: str, content: str) -> bytes:
+    try:
+        return base64.b64decode(content, validate=True)
+    except ValueError:
+        raise ProblemError(f"The content of {path} is not base64.", "bad_file") from None

@@ -1,0 +1,131 @@
+"""Reading attempts. Each list is served by an index that ends in the id, so its cost does not grow with the table."""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, select
+
+from ...sandbox.options import Options
+from ...sandbox.verdict import Verdict
+from ..errors import NotFound
+from ..records import Attempt, AttemptFilter, AttemptSummary, Batch, Page, Technique, Verification
+from .schema import attempts, boards, jobs, labels, problems, sources, techniques, verdicts
+
+SUMMARIES = select(attempts, jobs.c.state, jobs.c.stage).outerjoin_from(attempts, jobs, jobs.c.id == attempts.c.id)
+
+_id = bindparam("id")
+_ONE = SUMMARIES.where(attempts.c.id == _id)
+_VERDICT = select(verdicts.c.verdict).where(verdicts.c.attempt == _id)
+_LABELS = select(labels.c.key, labels.c.value).where(labels.c.attempt == _id)
+_TECHNIQUES = select(techniques).where(techniques.c.attempt == _id).order_by(techniques.c.line, techniques.c.tag)
+_VERIFICATIONS = (
+    select(attempts.c.id, attempts.c.held, attempts.c.held_reason).where(attempts.c.verifies == _id).order_by("id")
+)
+_SOURCE = select(sources.c.content).where(sources.c.digest == bindparam("digest"))
+
+
+def summary(connection: Connection, attempt_id: str) -> AttemptSummary:
+    return as_summary(_row(connection, attempt_id))
+
+
+def get(connection: Connection, attempt_id: str, *, source: bool = False) -> Attempt:
+    row, key = _row(connection, attempt_id), {"id": attempt_id}
+    fields = _fields(row) | {"options": Options.model_validate_json(row.options)}
+    fields["labels"] = {label.key: label.value for label in connection.execute(_LABELS, key)}
+    if source:
+        fields["source"] = connection.execute(_SOURCE, {"digest": row.digest}).scalar_one().decode()
+    if row.status is not None:
+        fields["verdict"] = Verdict.model_validate_json(connection.execute(_VERDICT, key).scalar_one())
+        fields["techniques"] = [Technique(**each._asdict()) for each in connection.execute(_TECHNIQUES, key)]
+        fields["verifications"] = verifications(connection, attempt_id)
+    return Attempt.model_validate(fields)
+
+
+def verifications(connection: Connection, attempt_id: str) -> list[Verification]:
+    rows = connection.execute(_VERIFICATIONS, {"id": attempt_id})
+    return [Verification(attempt=row.id, held=row.held, reason=row.held_reason) for row in rows]
+
+
+def page(connection: Connection, where: AttemptFilter, cursor: str | None, limit: int) -> Page[AttemptSummary]:
+    query, order = _filtered(connection, where)
+    if cursor is not None:
+        query = query.where(order < cursor)
+    rows = connection.execute(query.order_by(order.desc()).limit(limit + 1)).all()
+    items = [as_summary(row) for row in rows[:limit]]
+    return Page[AttemptSummary](items=items, next=items[-1].id if len(rows) > limit else None)
+
+
+def batch(connection: Connection, batch_id: str) -> Batch:
+    rows = connection.execute(SUMMARIES.where(attempts.c.batch == batch_id).order_by(attempts.c.id))
+    items = [as_summary(row) for row in rows]
+    if not items:
+        raise NotFound(f"There is no batch {batch_id!r}.", "unknown_batch")
+    done = sum(item.state == "done" for item in items)
+    return Batch(id=batch_id, state="done" if done == len(items) else "running", done=done, attempts=items)
+
+
+def unfinished_in_batch(connection: Connection, batch_id: str) -> str | None:
+    """The id of the batch's last attempt that has no verdict."""
+    unfinished = select(attempts.c.id).where(attempts.c.batch == batch_id, attempts.c.status.is_(None))
+    return connection.scalar(unfinished.order_by(attempts.c.id.desc()).limit(1))
+
+
+def leaderboard(connection: Connection, problem_digest: str, limit: int) -> list[AttemptSummary]:
+    found = select(boards.c.id).where(boards.c.problem_digest == problem_digest).order_by("hardware", "variant")
+    best_first = SUMMARIES.order_by(attempts.c.low.desc()).limit(limit)
+    return [
+        as_summary(row)
+        for board in connection.scalars(found).all()
+        for row in connection.execute(best_first.where(attempts.c.board == board))
+    ]
+
+
+def leaders(connection: Connection, limit: int = 200) -> list[AttemptSummary]:
+    """The best attempt for each problem, variant and hardware, newest first."""
+    query = SUMMARIES.where(attempts.c.id.in_(leaders_query())).order_by(attempts.c.id.desc()).limit(limit)
+    return [as_summary(row) for row in connection.execute(query)]
+
+
+def leaders_query() -> Select[Any]:
+    ranked = attempts.alias()
+    best = select(ranked.c.id).where(ranked.c.board == boards.c.id).order_by(ranked.c.low.desc()).limit(1)
+    found = select(best.correlate(boards).scalar_subquery().label("id")).select_from(boards).subquery()
+    return select(found.c.id).where(found.c.id.is_not(None))
+
+
+def as_summary(row: Row[Any]) -> AttemptSummary:
+    return AttemptSummary.model_validate(_fields(row))
+
+
+def _row(connection: Connection, attempt_id: str) -> Row[Any]:
+    row = connection.execute(_ONE, {"id": attempt_id}).first()
+    if row is None:
+        raise NotFound(f"There is no attempt {attempt_id!r}.", "unknown_attempt")
+    return row
+
+
+def _fields(row: Row[Any]) -> dict[str, Any]:
+    return dict(zip(row._fields, row, strict=True)) | {"state": row.state or "done"}
+
+
+def _filtered(connection: Connection, where: AttemptFilter) -> tuple[Select[Any], ColumnElement[str]]:
+    """The query, and the copy of the id to order it by: the one in the index that should drive it."""
+    query, order = SUMMARIES, attempts.c.id
+    narrow = any(getattr(where, name) for name in ("run", "batch", "parent", "digest"))
+    for name in ("status", "hardware", "run", "batch", "parent", "digest", "submitter"):
+        if (value := getattr(where, name)) is not None:
+            query = query.where(attempts.c[name] == value)
+    if where.problem is not None:
+        is_id = connection.scalar(select(problems.c.id).where(problems.c.id == where.problem))
+        query = query.where((attempts.c.problem_id if is_id else attempts.c.problem) == where.problem)
+    if where.tag is not None:
+        query, order = query.join(techniques).where(techniques.c.tag == where.tag), techniques.c.attempt
+    for label in where.label:
+        key, _, value = label.partition("=")
+        copy = labels.alias()
+        query = query.join(copy, copy.c.attempt == attempts.c.id).where(copy.c.key == key, copy.c.value == value)
+        order = copy.c.attempt
+    if where.state == "done":
+        query = query.where(jobs.c.id.is_(None))
+    elif where.state is not None:
+        query, order = query.where(jobs.c.state == where.state), jobs.c.id
+    return query, attempts.c.id if narrow else order

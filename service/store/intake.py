@@ -1,0 +1,102 @@
+"""Storing new attempts: each with its source, labels and job, in one transaction."""
+
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, insert, select
+
+from ...sandbox.options import Options
+from ..errors import NotFound, Refused
+from ..ids import new_id
+from ..placement import Place
+from ..records import AttemptSummary, ProblemSummary, Submission
+from . import queue
+from .database import insert_new
+from .schema import attempts, idempotency_keys, labels, sources
+
+_INSERT = insert(attempts)
+_INSERT_LABELS = insert(labels)
+
+
+@dataclass(frozen=True)
+class NewAttempt:
+    """A submission that has been accepted."""
+
+    submission: Submission
+    problem: ProblemSummary
+    place: Place
+    run: str | None = None
+    batch: str | None = None
+    verifies: str | None = None
+
+
+def add(connection: Connection, new: Sequence[NewAttempt], submitter: str, pool: str) -> list[AttemptSummary]:
+    _check_parents(connection, {each.submission.parent for each in new if each.submission.parent})
+    contents = [each.submission.source.encode() for each in new]
+    digests = [hashlib.sha256(content).hexdigest() for content in contents]
+    # In a fixed order, so that two batches which share sources cannot deadlock.
+    unique = sorted(dict(zip(digests, contents, strict=True)).items())
+    connection.execute(insert_new(connection, sources), [{"digest": key, "content": data} for key, data in unique])
+
+    rows = [_row(each, digest, submitter) for each, digest in zip(new, digests, strict=True)]
+    connection.execute(_INSERT, rows)
+    stored = [(row["id"], each) for row, each in zip(rows, new, strict=True)]
+    pairs = [(attempt, pair) for attempt, each in stored for pair in each.submission.labels.items()]
+    if pairs:
+        connection.execute(
+            _INSERT_LABELS, [{"attempt": id_, "key": key, "value": value} for id_, (key, value) in pairs]
+        )
+    placed = [(attempt, each.place, each.submission.priority) for attempt, each in stored]
+    queue.enqueue(connection, "attempt", placed, submitter, pool)
+    return [AttemptSummary(state="queued", **row) for row in rows]
+
+
+def variant(options: Options) -> str:
+    """The settings that make it another problem than the one that was registered."""
+    changed = options.problem_settings().model_dump(mode="json", exclude_defaults=True, exclude={"candidate_class"})
+    return json.dumps(changed, sort_keys=True) if changed else ""
+
+
+def recall(connection: Connection, submitter: str, key: str, request: str | None = None) -> str | None:
+    """The id of what an idempotency key made. With `request`, the key must have been used for that same one."""
+    row = connection.execute(select(idempotency_keys).filter_by(submitter=submitter, key=key)).first()
+    if row is not None and request not in (None, row.request):
+        raise Refused(f"The idempotency key {key!r} was used for another request.", "key_reused", 409)
+    return row.target if row else None
+
+
+def remember(connection: Connection, submitter: str, key: str, request: str, target: str) -> bool:
+    """False if another request has taken the key since `recall`."""
+    row = {"submitter": submitter, "key": key, "request": request, "target": target}
+    added = insert_new(connection, idempotency_keys).returning(idempotency_keys.c.key)
+    return connection.scalar(added, row) is not None
+
+
+def _check_parents(connection: Connection, parents: set[str]) -> None:
+    if parents and (
+        unknown := parents - set(connection.scalars(select(attempts.c.id).where(attempts.c.id.in_(parents))))
+    ):
+        raise NotFound(f"There is no attempt {min(unknown)!r} to be the parent.", "unknown_parent")
+
+
+def _row(new: NewAttempt, digest: str, submitter: str) -> dict[str, Any]:
+    submission = new.submission
+    return {
+        "id": new_id(),
+        "problem_id": new.problem.id,
+        "problem": new.problem.name,
+        "digest": digest,
+        "options": submission.options.model_dump_json(exclude_defaults=True),
+        "variant": variant(submission.options),
+        "licence": submission.licence,
+        "parent": submission.parent,
+        "run": new.run,
+        "batch": new.batch,
+        "verifies": new.verifies,
+        "submitter": submitter,
+        "created_at": time.time(),
+    }

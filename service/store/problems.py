@@ -1,0 +1,133 @@
+"""Problems. Contents are stored once, however many names and versions point to them."""
+
+import functools
+import re
+import time
+from typing import Any
+
+from sqlalchemy import Connection, Row, and_, func, insert, select
+
+from ...problems import catalog
+from ...problems.spec import Problem
+from ..errors import NotFound, Refused
+from ..ids import problem_id
+from ..records import ProblemSummary
+from .database import insert_new
+from .schema import problem_contents, problem_files, problems
+
+_PART_BYTES = 64 * 2**20
+"""Neither database takes a value of over 1 GB, and saved weights can be larger."""
+_CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_SUMMARIES = select(problems, problem_contents.c.format, problem_contents.c.summary).join_from(
+    problems, problem_contents
+)
+
+
+def keep(connection: Connection, problem: Problem) -> ProblemSummary:
+    """Store a problem without giving it a claim on its name."""
+    if (known := _by_id(connection, problem_id(problem))) is not None:
+        return known
+    _store_contents(connection, problem)
+    _store_name(connection, problem, None)
+    return find(connection, problem_id(problem))
+
+
+def register(connection: Connection, problem: Problem) -> ProblemSummary:
+    """Make the problem's name mean this problem from now on."""
+    _store_contents(connection, problem)
+    # A second pass finds what the first one stored, or what someone else stored at the same moment.
+    while (newest := _by_name(connection, problem.name)) is None or newest.digest != problem.digest:
+        _store_name(connection, problem, (newest.version or 0) + 1 if newest else 1)
+    return newest
+
+
+def find(connection: Connection, reference: str) -> ProblemSummary:
+    """By id, registered name, `name@version` or built-in name. A built-in problem need not be stored yet."""
+    name, _, version = reference.rpartition("@")
+    found = _by_id(connection, reference) or _by_name(connection, reference)
+    if found is None and name and re.fullmatch(r"[0-9]{1,9}", version):
+        found = _by_name(connection, name, int(version))
+    found = found or next((each for each in _builtins() if reference in (each.name, each.id)), None)
+    if found is None:
+        raise NotFound(f"There is no problem {reference!r}. `kernelloop problems list` shows them.", "unknown_problem")
+    return found
+
+
+def find_stored(connection: Connection, reference: str) -> ProblemSummary:
+    """As `find`, in a transaction that goes on to refer to the problem."""
+    found = find(connection, reference)
+    return keep(connection, catalog.builtin_problem(found.name)) if found.created_at is None else found
+
+
+def load(connection: Connection, summary: ProblemSummary, *, entry_only: bool = False) -> Problem:
+    """`entry_only` is for showing it: weights may be large."""
+    if summary.created_at is None:
+        return catalog.builtin_problem(summary.name)
+    entry = connection.execute(select(problem_contents.c.entry).filter_by(digest=summary.digest)).scalar_one()
+    parts: dict[str, list[bytes]] = {}
+    wanted = select(problem_files).filter_by(digest=summary.digest).order_by("path", "part")
+    for row in connection.execute(wanted.filter_by(path=entry) if entry_only else wanted):
+        parts.setdefault(row.path, []).append(row.content)
+    files = {path: b"".join(pieces) for path, pieces in parts.items()}
+    return Problem(name=summary.name, format=summary.format, entry=entry, files=files)
+
+
+def named(connection: Connection) -> list[ProblemSummary]:
+    """What each name means now."""
+    newest = select(problems.c.name, func.max(problems.c.version).label("version")).group_by("name").subquery()
+    current = _SUMMARIES.join(newest, and_(newest.c.name == problems.c.name, newest.c.version == problems.c.version))
+    by_name = {each.name: each for each in (*_builtins(), *map(_summary, connection.execute(current)))}
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def versions(connection: Connection, name: str) -> list[ProblemSummary]:
+    registered = _SUMMARIES.where(problems.c.name == name, problems.c.version.is_not(None))
+    return [_summary(row) for row in connection.execute(registered.order_by(problems.c.version.desc()))]
+
+
+def _by_id(connection: Connection, reference: str) -> ProblemSummary | None:
+    row = connection.execute(_SUMMARIES.where(problems.c.id == reference)).first()
+    return _summary(row) if row else None
+
+
+def _by_name(connection: Connection, name: str, version: int | None = None) -> ProblemSummary | None:
+    which = problems.c.version.is_not(None) if version is None else problems.c.version == version
+    newest = _SUMMARIES.where(problems.c.name == name, which).order_by(problems.c.version.desc()).limit(1)
+    row = connection.execute(newest).first()
+    return _summary(row) if row else None
+
+
+def _store_name(connection: Connection, problem: Problem, version: int | None) -> None:
+    row = {"id": problem_id(problem, version), "name": problem.name, "version": version, "digest": problem.digest}
+    connection.execute(insert_new(connection, problems), row | {"created_at": time.time()})
+
+
+def _store_contents(connection: Connection, problem: Problem) -> None:
+    for name in (problem.name, *problem.files):
+        if not 0 < len(name) <= 200 or _CONTROL.search(name):
+            raise Refused(f"{name[:200]!r} cannot name a problem or its file: use 1 to 200 characters.", "bad_name")
+    row = {"digest": problem.digest, "format": problem.format, "entry": problem.entry, "summary": _one_line(problem)}
+    if connection.scalar(insert_new(connection, problem_contents).returning(problem_contents.c.digest), row) is None:
+        return
+    for path, content in problem.files.items():
+        for part, start in enumerate(range(0, len(content) or 1, _PART_BYTES)):
+            piece = {"path": path, "part": part, "content": content[start : start + _PART_BYTES]}
+            connection.execute(insert(problem_files), piece | {"digest": problem.digest})
+
+
+def _one_line(problem: Problem) -> str:
+    return _CONTROL.sub(" ", catalog.summary(problem))[:300]
+
+
+@functools.cache
+def _builtins() -> list[ProblemSummary]:
+    return [
+        ProblemSummary(
+            id=problem_id(each), name=each.name, digest=each.digest, format=each.format, summary=_one_line(each)
+        )
+        for each in map(catalog.builtin_problem, catalog.builtin_names())
+    ]
+
+
+def _summary(row: Row[Any]) -> ProblemSummary:
+    return ProblemSummary.model_validate(row._asdict())

@@ -1,0 +1,150 @@
+"""The queue: one row for each unfinished attempt or audit. Only the holder of a job's lease can end it."""
+
+import secrets
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, or_, select, update
+
+from ...sandbox.options import Stage
+from ..placement import Place
+from ..records import QueueState
+from .schema import jobs
+
+Kind = Literal["attempt", "audit"]
+
+SHARED_POOL = ""
+"""Jobs for a server's worker. A command that judges in-process keeps its jobs in a pool of its own."""
+LEASE_SECONDS = 30.0
+
+_UNLEASED = {"state": "queued", "stage": None, "worker": None, "lease": None, "lease_until": None}
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    kind: Kind
+    place: Place
+    lease: str
+    losses: int
+    """How many workers have died or gone silent while they held it."""
+    retries: int
+    """How many times it was put back after a fault of ours."""
+
+
+_alike = (jobs.c.lane == bindparam("for_lane"), jobs.c.rank == bindparam("for_rank"))
+_waiting = (jobs.c.pool == bindparam("for_pool"), jobs.c.state == "queued")
+_TURNS = select(
+    select(func.min(jobs.c.turn)).where(*_waiting, *_alike).scalar_subquery(),
+    select(func.max(jobs.c.turn)).where(jobs.c.submitter == bindparam("who"), *_alike).scalar_subquery(),
+)
+_INSERT = insert(jobs)
+_NEXT = (
+    select(jobs.c.id)
+    .where(*_waiting, jobs.c.lane == bindparam("for_lane"), jobs.c.not_before <= bindparam("now"))
+    .where(or_(jobs.c.hardware.is_(None), jobs.c.hardware.in_(bindparam("models", expanding=True))))
+    .order_by(jobs.c.rank, jobs.c.turn, jobs.c.id)
+    .limit(1)
+    .with_for_update(skip_locked=True)
+)
+_CLAIM = update(jobs).where(jobs.c.id == _NEXT.correlate(None).scalar_subquery()).returning(jobs)
+
+
+def enqueue(connection: Connection, kind: Kind, new: Sequence[tuple[str, Place, int]], who: str, pool: str) -> None:
+    """Add jobs, each an id with its place and priority.
+
+    A submitter's jobs get consecutive turns, starting from the front of the queue. Jobs go in order of turn, so a
+    newcomer's alternate with those of someone who has queued thousands.
+    """
+    last_turns: dict[tuple[str, int], int] = {}
+    rows: list[dict[str, Any]] = []
+    for job_id, place, priority in new:
+        line = (place.lane, -priority)
+        if line not in last_turns:
+            values = {"for_pool": pool, "for_lane": place.lane, "for_rank": -priority, "who": who}
+            front, own = connection.execute(_TURNS, values).one()
+            last_turns[line] = max((front or 1) - 1, own or 0)
+        last_turns[line] += 1
+        rows.append(
+            {"id": job_id, "kind": kind, "state": "queued", "pool": pool, "submitter": who}
+            | {"lane": place.lane, "hardware": place.hardware, "rank": -priority, "turn": last_turns[line]}
+            | {"not_before": 0.0, "losses": 0, "retries": 0}
+        )
+    connection.execute(_INSERT, rows)
+
+
+def claim(connection: Connection, worker: str, pool: str, lane: str, models: Collection[str]) -> Job | None:
+    """Lease the lane's next job that can run on one of these models of device."""
+    now = time.time()
+    wanted = {"for_pool": pool, "for_lane": lane, "models": list(models), "now": now}
+    lease = {"state": "running", "worker": worker, "lease": secrets.token_hex(8), "lease_until": now + LEASE_SECONDS}
+    row = connection.execute(_CLAIM, wanted | lease).first()
+    return _job(row) if row else None
+
+
+def renew(connection: Connection, held: Collection[Job]) -> set[str]:
+    """Extend these leases, and return those that still hold."""
+    mine = jobs.c.id.in_([job.id for job in held]) & jobs.c.lease.in_([job.lease for job in held])
+    renewal = update(jobs).where(mine).values(lease_until=time.time() + LEASE_SECONDS)
+    return set(connection.scalars(renewal.returning(jobs.c.lease)))
+
+
+def set_stage(connection: Connection, job: Job, stage: Stage) -> None:
+    connection.execute(update(jobs).where(_leased(job)).values(stage=stage))
+
+
+def complete(connection: Connection, job: Job) -> bool:
+    """Remove the job, in the transaction that stores its result. False if the lease was lost: the result is late."""
+    return connection.execute(delete(jobs).where(_leased(job))).rowcount == 1
+
+
+def put_back(connection: Connection, job: Job, *, retry_in: float | None = None, lost: bool = False) -> None:
+    """Give up the lease. The job keeps its turn."""
+    counts = {"retries": job.retries + (retry_in is not None), "losses": job.losses + lost}
+    values = _UNLEASED | counts | {"not_before": time.time() + (retry_in or 0)}
+    connection.execute(update(jobs).where(_leased(job)).values(values))
+
+
+def withdraw(connection: Connection, *conditions: ColumnElement[bool]) -> list[tuple[str, Kind]]:
+    """Remove jobs whoever holds them. The caller stores a result for each."""
+    removal = delete(jobs).where(*conditions).returning(jobs.c.id, jobs.c.kind)
+    return [(row.id, row.kind) for row in connection.execute(removal)]
+
+
+def abandoned(connection: Connection, dead_workers: Collection[str]) -> list[Job]:
+    silent = (jobs.c.lease_until < time.time()) | jobs.c.worker.in_(dead_workers)
+    found = select(jobs).where(jobs.c.state == "running", silent).with_for_update(skip_locked=True)
+    return [_job(row) for row in connection.execute(found)]
+
+
+def share(connection: Connection, pools: Collection[str]) -> None:
+    """Hand what is left in these pools to whoever serves next."""
+    connection.execute(update(jobs).where(jobs.c.pool.in_(pools)).values(pool=SHARED_POOL))
+
+
+def is_unowned(connection: Connection, job_id: str) -> bool:
+    return connection.scalar(select(jobs.c.id).filter_by(id=job_id, pool=SHARED_POOL, state="queued")) is not None
+
+
+def adopt(connection: Connection, job_id: str, pool: str) -> None:
+    connection.execute(update(jobs).filter_by(id=job_id, pool=SHARED_POOL, state="queued").values(pool=pool))
+
+
+def places_wanted(connection: Connection, pool: str) -> list[Place]:
+    found = select(jobs.c.lane, jobs.c.hardware).where(jobs.c.pool == pool, jobs.c.state == "queued").distinct()
+    return [Place(row.lane, row.hardware) for row in connection.execute(found)]
+
+
+def size(connection: Connection) -> QueueState:
+    counts = {row[0]: row[1] for row in connection.execute(select(jobs.c.state, func.count()).group_by("state"))}
+    return QueueState(queued=counts.get("queued", 0), running=counts.get("running", 0))
+
+
+def _leased(job: Job) -> ColumnElement[bool]:
+    return (jobs.c.id == job.id) & (jobs.c.lease == job.lease)
+
+
+def _job(row: Row[Any]) -> Job:
+    return Job(row.id, row.kind, Place(row.lane, row.hardware), row.lease, row.losses, row.retries)

@@ -1,0 +1,88 @@
+"""Storing what came of a job. The caller has removed the job in the same transaction, so it happens once."""
+
+import math
+import time
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, insert, select, update
+
+from ...sandbox.verdict import Notice, ProblemReport, Verdict
+from ..evidence import compare, evidence_level
+from ..ids import derived_id
+from ..records import Attempt, Technique
+from . import attempts as reading
+from . import audits, queue
+from .database import insert_new
+from .schema import attempts, boards, problems, techniques, verdicts
+
+
+def record_verdict(connection: Connection, attempt_id: str, verdict: Verdict, tags: list[Technique]) -> None:
+    attempt = reading.get(connection, attempt_id)
+    connection.execute(insert(verdicts), {"attempt": attempt_id, "verdict": verdict.model_dump_json()})
+    if tags:
+        connection.execute(insert(techniques), [{"attempt": attempt_id, **dict(tag)} for tag in tags])
+    values = _columns(verdict) | {"board": _board(connection, attempt, verdict), "finished_at": time.time()}
+    connection.execute(update(attempts).where(attempts.c.id == attempt_id).values(values))
+    if attempt.verifies is not None:
+        _record_verification(connection, attempt.verifies, attempt_id, verdict)
+
+
+def record_failure(connection: Connection, job_id: str, kind: queue.Kind, code: str, message: str) -> None:
+    """End a job for a reason that says nothing of its candidate or problem."""
+    if kind == "audit":
+        audits.record(connection, job_id, ProblemReport(error=Notice(code=code, message=message)))
+    else:
+        record_verdict(connection, job_id, Verdict(status="infra_error", code=code, feedback=message), [])
+
+
+def fail_jobs(connection: Connection, code: str, message: str, *conditions: ColumnElement[bool]) -> list[str]:
+    """End the matching jobs, queued or running. A worker that holds one loses its lease, and stops."""
+    withdrawn = queue.withdraw(connection, *conditions)
+    for job_id, kind in withdrawn:
+        record_failure(connection, job_id, kind, code, message)
+    return [job_id for job_id, _ in withdrawn]
+
+
+def cancel(connection: Connection, *conditions: ColumnElement[bool]) -> list[str]:
+    return fail_jobs(connection, "cancelled", "The attempt was cancelled before it had a verdict.", *conditions)
+
+
+def _columns(verdict: Verdict) -> dict[str, Any]:
+    """What lists show and filter by."""
+    speedup = (verdict.speedup or {}).get("eager")
+    numbers = {"time_us": verdict.time_us} | (dict(speedup) if speedup else {})
+    return {name: value for name, value in numbers.items() if value is not None and math.isfinite(value)} | {
+        "status": verdict.status,
+        "code": verdict.code,
+        "hardware": verdict.environment and verdict.environment.hardware,
+        "evidence": evidence_level(verdict),
+    }
+
+
+def _board(connection: Connection, attempt: Attempt, verdict: Verdict) -> str | None:
+    """A replay is not ranked, since its inputs were known. Nor is a verification: its original is."""
+    if "low" not in _columns(verdict) or verdict.environment is None:
+        return None
+    if attempt.options.seed is not None or attempt.verifies is not None:
+        return None
+    digest = connection.scalar(select(problems.c.digest).where(problems.c.id == attempt.problem_id))
+    row = {"problem_digest": digest, "hardware": verdict.environment.hardware, "variant": attempt.variant}
+    board = derived_id(*row.values())
+    connection.execute(insert_new(connection, boards), row | {"id": board})
+    return board
+
+
+def _record_verification(connection: Connection, original_id: str, attempt_id: str, verdict: Verdict) -> None:
+    this_original = attempts.c.id == original_id
+    # Two verifications that end together must each see the other.
+    connection.execute(select(attempts.c.id).where(this_original).with_for_update(key_share=True))
+    original = reading.get(connection, original_id)
+    if original.verdict is None:
+        return
+    held, reason = compare(original.verdict, verdict)
+    connection.execute(update(attempts).where(attempts.c.id == attempt_id).values(held=held, held_reason=reason))
+    history = [each.held for each in reading.verifications(connection, original_id) if each.held is not None]
+    values: dict[str, Any] = {"evidence": evidence_level(original.verdict, history)}
+    if held is False and verdict.status != "correct":
+        values["board"] = None  # A kernel that has been seen to fail leads nothing, however often it passes.
+    connection.execute(update(attempts).where(this_original).values(values))

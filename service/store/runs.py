@@ -1,0 +1,186 @@
+"""Runs and their proposals."""
+
+import json
+import time
+from typing import Any
+
+from sqlalchemy import Connection, Row, func, insert, select, update
+
+from ...agent.ledger import Entry, Outcome, Proposal
+from ...agent.settings import RunSettings
+from ...sandbox.verdict import Verdict
+from ..errors import NotFound, Refused
+from ..ids import new_id
+from ..records import AttemptSummary, Page
+from ..run_records import Run, Step
+from .attempts import SUMMARIES, as_summary
+from .database import insert_new
+from .schema import attempts, problems, proposals, runs, verdicts
+
+SILENT_SECONDS = 20.0
+_TEXTS = {"source", "prompt", "reply"}
+"""Kept apart from the rest of a proposal, so that a long run's outline is quick to read."""
+_RUNS = select(runs, problems.c.name.label("problem")).join_from(runs, problems)
+
+
+def add(connection: Connection, problem_id: str, settings: RunSettings, hardware: str, who: str, hosted: bool) -> str:
+    run_id, now = new_id(), time.time()
+    row = {"id": run_id, "problem_id": problem_id, "hardware": hardware, "submitter": who, "hosted": hosted}
+    state = {"stop_requested": False, "created_at": now, "seen_at": now, "settings": settings.model_dump_json()}
+    connection.execute(insert(runs), row | state)
+    return run_id
+
+
+def get(connection: Connection, run_id: str) -> Run:
+    return _run(connection, header(connection, run_id))
+
+
+def header(connection: Connection, run_id: str) -> Row[Any]:
+    """The run's own row, which costs the same however long the run is."""
+    row = connection.execute(_RUNS.where(runs.c.id == run_id)).first()
+    if row is None:
+        raise NotFound(f"There is no run {run_id!r}.", "unknown_run")
+    return row
+
+
+def page(
+    connection: Connection,
+    cursor: str | None = None,
+    limit: int = 50,
+    *,
+    problem_digest: str | None = None,
+    submitter: str | None = None,
+    done: bool | None = None,
+) -> Page[Run]:
+    query = _RUNS.order_by(runs.c.id.desc()).limit(limit + 1)
+    if cursor is not None:
+        query = query.where(runs.c.id < cursor)
+    if problem_digest is not None:
+        query = query.where(problems.c.digest == problem_digest)
+    if submitter is not None:
+        query = query.where(runs.c.submitter == submitter)
+    if done is not None:
+        query = query.where(runs.c.finished_at.is_not(None) if done else runs.c.finished_at.is_(None))
+    rows = connection.execute(query).all()
+    items = [_run(connection, row) for row in rows[:limit]]
+    return Page[Run](items=items, next=items[-1].id if len(rows) > limit else None)
+
+
+def reopen(connection: Connection, run_id: str, settings: RunSettings | None) -> None:
+    """For a client to carry on with it."""
+    values = {"outcome": None, "finished_at": None, "stop_requested": False, "hosted": False}
+    _change(connection, run_id, **values, **({"settings": settings.model_dump_json()} if settings else {}))
+    touch(connection, run_id)
+
+
+def touch(connection: Connection, run_id: str) -> None:
+    _change(connection, run_id, seen_at=time.time())
+
+
+def request_stop(connection: Connection, run_id: str) -> None:
+    _change(connection, run_id, stop_requested=True)
+
+
+def finish(connection: Connection, run_id: str, outcome: Outcome) -> None:
+    if outcome.best is not None and not (outcome.best.isalnum() and _best(connection, run_id, outcome)):
+        raise Refused("The winner must be a correct, timed attempt of this run.", "bad_outcome")
+    _change(connection, run_id, outcome=outcome.model_dump_json(), finished_at=time.time())
+
+
+def take_over_hosted(connection: Connection) -> list[str]:
+    """The hosted runs whose server has gone silent. They are the caller's now."""
+    silent = (runs.c.finished_at.is_(None), runs.c.hosted, runs.c.seen_at < time.time() - SILENT_SECONDS)
+    return list(connection.scalars(update(runs).where(*silent).values(seen_at=time.time()).returning(runs.c.id)))
+
+
+def hand_over(connection: Connection, run_id: str) -> None:
+    """Let the next server take a hosted run over without waiting."""
+    _change(connection, run_id, seen_at=0.0)
+
+
+def save(connection: Connection, run_id: str, proposal: Proposal) -> None:
+    row = {"run": run_id, "number": proposal.number, "cost": proposal.cost}
+    row["tokens"] = proposal.input_tokens + proposal.output_tokens
+    row["outline"] = json.dumps(proposal.model_dump(exclude=_TEXTS))
+    row["texts"] = json.dumps({name: _storable(getattr(proposal, name)) for name in _TEXTS})
+    connection.execute(insert_new(connection, proposals), row)
+
+
+def proposal(connection: Connection, run_id: str, number: int, *, lock: bool = False) -> tuple[Proposal, str | None]:
+    """With the id of its attempt."""
+    query = select(proposals).filter_by(run=run_id, number=number)
+    row = connection.execute(query.with_for_update() if lock else query).first()
+    if row is None:
+        raise NotFound(f"Run {run_id} has no proposal {number}.", "unknown_proposal")
+    return _proposal(row), row.attempt
+
+
+def link(connection: Connection, run_id: str, number: int, attempt_id: str) -> None:
+    connection.execute(update(proposals).filter_by(run=run_id, number=number).values(attempt=attempt_id))
+
+
+def proposal_of(connection: Connection, attempt_id: str) -> Proposal | None:
+    row = connection.execute(select(proposals).filter_by(attempt=attempt_id)).first()
+    return _proposal(row) if row else None
+
+
+def entries(connection: Connection, run_id: str, after: int = 0, limit: int | None = None) -> list[Entry]:
+    query = select(proposals, verdicts.c.verdict).outerjoin(verdicts, verdicts.c.attempt == proposals.c.attempt)
+    query = query.where(proposals.c.run == run_id, proposals.c.number > after).order_by(proposals.c.number)
+    return [
+        Entry(
+            proposal=_proposal(row),
+            attempt=row.attempt,
+            verdict=Verdict.model_validate_json(row.verdict) if row.verdict else None,
+        )
+        for row in connection.execute(query.limit(limit))
+    ]
+
+
+def steps(connection: Connection, run_id: str) -> list[Step]:
+    """The whole run in outline, by number."""
+    outline = select(proposals.c.outline, proposals.c.attempt).filter_by(run=run_id).order_by(proposals.c.number)
+    rows = connection.execute(outline).all()
+    made = {row.id: as_summary(row) for row in connection.execute(SUMMARIES.where(attempts.c.run == run_id))}
+    return [Step(proposal=Proposal(**json.loads(row.outline)), attempt=made.get(row.attempt)) for row in rows]
+
+
+def is_silent(row: Row[Any]) -> bool:
+    return row.seen_at < time.time() - SILENT_SECONDS
+
+
+def _change(connection: Connection, run_id: str, **values: object) -> None:
+    connection.execute(update(runs).where(runs.c.id == run_id).values(values))
+
+
+def _storable(text: str | None) -> str | None:
+    """A reply that was cut off can end in half a character."""
+    return text and text.encode(errors="replace").decode()
+
+
+def _proposal(row: Row[Any]) -> Proposal:
+    return Proposal(**json.loads(row.outline), **json.loads(row.texts))
+
+
+def _best(connection: Connection, run_id: str, outcome: Outcome | None) -> AttemptSummary | None:
+    timed = SUMMARIES.where(attempts.c.run == run_id, attempts.c.low.is_not(None))
+    if outcome is not None:
+        timed = timed.where(attempts.c.id == outcome.best)
+    row = connection.execute(timed.order_by(attempts.c.low.desc()).limit(1)).first()
+    return as_summary(row) if row else None
+
+
+def _run(connection: Connection, row: Row[Any]) -> Run:
+    totals = select(
+        func.count(), func.count(attempts.c.status), func.sum(proposals.c.tokens), func.sum(proposals.c.cost)
+    )
+    totals = totals.outerjoin_from(proposals, attempts).where(proposals.c.run == row.id)
+    count, judged, tokens, cost = connection.execute(totals).one()
+    outcome = Outcome.model_validate_json(row.outcome) if row.outcome else None
+    state = "interrupted" if is_silent(row) else "stopping" if row.stop_requested else "running"
+    return Run.model_validate(
+        row._asdict()
+        | {"state": "done" if outcome else state, "settings": json.loads(row.settings), "outcome": outcome}
+        | {"proposals": count, "judged": judged, "tokens": int(tokens or 0), "cost": cost}
+        | {"best": _best(connection, row.id, outcome)}
+    )

@@ -1,0 +1,243 @@
+"""The tables. A change here needs a revision in `migrations/versions`; a test compares the two.
+
+Times are seconds since the epoch. Free text is stored as JSON or as bytes, since PostgreSQL's text takes no NUL.
+"""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    text,
+)
+
+REVISION = "0001"
+"""The newest revision. Knowing it saves importing Alembic when there is nothing to do."""
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+    }
+)
+Id = Text().with_variant(Text(collation="C"), "postgresql")
+
+
+def _index_where_set(*columns: str) -> Index:
+    """Leaves out rows that have no value, which keeps a submission's writes few."""
+    is_set = text(f"{columns[0]} IS NOT NULL")
+    return Index(None, *columns, sqlite_where=is_set, postgresql_where=is_set)
+
+
+def _attempt_key() -> Column[str]:
+    return Column("attempt", Id, ForeignKey("attempts.id", ondelete="CASCADE"), primary_key=True)
+
+
+problem_contents = Table(
+    "problem_contents",
+    metadata,
+    Column("digest", Id, primary_key=True),
+    Column("format", Text, nullable=False),
+    Column("entry", Text, nullable=False),
+    Column("summary", Text, nullable=False),
+)
+
+problem_files = Table(
+    "problem_files",
+    metadata,
+    Column("digest", Id, ForeignKey("problem_contents.digest"), primary_key=True),
+    Column("path", Text, primary_key=True),
+    Column("part", Integer, primary_key=True, autoincrement=False),
+    Column("content", LargeBinary, nullable=False),
+)
+
+problems = Table(
+    "problems",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("version", Integer),
+    Column("digest", Id, ForeignKey("problem_contents.digest"), nullable=False),
+    Column("created_at", Double, nullable=False),
+    UniqueConstraint("name", "version"),
+)
+
+audits = Table(
+    "audits",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("problem_id", Id, ForeignKey("problems.id"), nullable=False),
+    Column("problem_digest", Id, nullable=False),
+    Column("options", Text, nullable=False),
+    Column("report", Text),
+    Column("created_at", Double, nullable=False),
+    Index(None, "problem_digest"),
+)
+
+sources = Table(
+    "sources",
+    metadata,
+    Column("digest", Id, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("problem_id", Id, ForeignKey("problems.id"), nullable=False),
+    Column("hardware", Text, nullable=False),
+    Column("submitter", Text, nullable=False),
+    Column("hosted", Boolean, nullable=False),
+    Column("stop_requested", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("finished_at", Double),
+    Column("outcome", Text),
+    Column("settings", Text, nullable=False),
+    Index(None, "finished_at"),
+)
+
+# Attempts that may be ranked together: one problem, with the same settings, on one model of device.
+boards = Table(
+    "boards",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("problem_digest", Id, nullable=False),
+    Column("hardware", Text, nullable=False),
+    Column("variant", Text, nullable=False),
+    Index(None, "problem_digest"),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("problem_id", Id, ForeignKey("problems.id"), nullable=False),
+    Column("problem", Text, nullable=False),
+    Column("digest", Id, ForeignKey("sources.digest"), nullable=False),
+    Column("options", Text, nullable=False),
+    Column("variant", Text, nullable=False),
+    Column("licence", Text),
+    Column("parent", Id, ForeignKey("attempts.id", ondelete="SET NULL")),
+    Column("run", Id, ForeignKey("runs.id")),
+    Column("batch", Id),
+    Column("verifies", Id, ForeignKey("attempts.id", ondelete="SET NULL")),
+    Column("submitter", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    # The rest is set together with the verdict.
+    Column("finished_at", Double),
+    Column("status", Text),
+    Column("code", Text),
+    Column("hardware", Text),
+    Column("time_us", Double),
+    Column("ratio", Double),
+    Column("low", Double),
+    Column("high", Double),
+    Column("evidence", Text),
+    Column("board", Id, ForeignKey("boards.id")),
+    Column("held", Boolean),
+    Column("held_reason", Text),
+    *(Index(None, column, "id") for column in ("problem_id", "problem", "digest", "submitter")),
+    *(_index_where_set(column, "id") for column in ("parent", "run", "batch", "verifies", "status", "hardware")),
+    _index_where_set("board", "low"),
+)
+
+verdicts = Table("verdicts", metadata, _attempt_key(), Column("verdict", Text, nullable=False))
+
+labels = Table(
+    "labels",
+    metadata,
+    _attempt_key(),
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+    Index(None, "key", "value", "attempt"),
+)
+
+techniques = Table(
+    "techniques",
+    metadata,
+    _attempt_key(),
+    Column("tag", Text, primary_key=True),
+    Column("value", Text),
+    Column("line", Integer, nullable=False),
+    Column("text", Text, nullable=False),
+    Index(None, "tag", "attempt"),
+)
+
+proposals = Table(
+    "proposals",
+    metadata,
+    Column("run", Id, ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("attempt", Id, ForeignKey("attempts.id", ondelete="SET NULL")),
+    Column("tokens", BigInteger, nullable=False),
+    Column("cost", Double),
+    Column("outline", Text, nullable=False),
+    Column("texts", Text, nullable=False),
+    _index_where_set("attempt"),
+)
+
+# Unfinished work only: the transaction that stores a result deletes its job.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("pool", Text, nullable=False),
+    Column("lane", Text, nullable=False),
+    Column("hardware", Text),
+    Column("submitter", Text, nullable=False),
+    Column("rank", Integer, nullable=False),
+    Column("turn", BigInteger, nullable=False),
+    Column("not_before", Double, nullable=False),
+    Column("losses", Integer, nullable=False),
+    Column("retries", Integer, nullable=False),
+    Column("stage", Text),
+    Column("worker", Text),
+    Column("lease", Text),
+    Column("lease_until", Double),
+    Index(None, "pool", "lane", "state", "rank", "turn", "id"),
+    Index(None, "submitter", "lane", "rank", "turn"),
+    Index(None, "state", "id"),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("pool", Text, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("devices", Text, nullable=False),
+)
+
+idempotency_keys = Table(
+    "idempotency_keys",
+    metadata,
+    Column("submitter", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("request", Text, nullable=False),
+    Column("target", Id, nullable=False),
+    Index(None, "target"),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("role", Text, nullable=False),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+)

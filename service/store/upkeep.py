@@ -1,0 +1,64 @@
+"""Removing old attempts."""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Select, delete, exists, func, select
+
+from .attempts import leaders_query
+from .database import Database
+from .schema import attempts, idempotency_keys, runs, sources
+
+_CHUNK = 500
+"""Small transactions let a running server go on writing."""
+
+
+def count_prunable(connection: Connection, before: float) -> int:
+    loose = connection.scalar(select(func.count()).where(*_loose_attempts(before)))
+    in_runs = connection.scalar(select(func.count()).where(attempts.c.run.in_(_old_runs(before))))
+    return (loose or 0) + (in_runs or 0)
+
+
+def prune(database: Database, before: float) -> int:
+    """Remove what ended before then, and return the number of attempts.
+
+    The leader of each leaderboard stays, with its verifications. A run goes whole or stays whole.
+    """
+    removed = 0
+    while True:
+        with database.write() as connection:
+            if found := connection.scalars(select(attempts.c.id).where(*_loose_attempts(before)).limit(_CHUNK)).all():
+                removed += _remove(connection, attempts.c.id.in_(found))
+            elif run_id := connection.scalar(_old_runs(before).limit(1)):
+                removed += _remove(connection, attempts.c.run == run_id)
+                connection.execute(delete(idempotency_keys).where(idempotency_keys.c.target == run_id))
+                connection.execute(delete(runs).where(runs.c.id == run_id))
+            else:
+                return removed
+
+
+def _is_kept() -> ColumnElement[bool]:
+    return func.coalesce(attempts.c.verifies, attempts.c.id).in_(leaders_query())
+
+
+def _loose_attempts(before: float) -> tuple[ColumnElement[bool], ...]:
+    return attempts.c.run.is_(None), attempts.c.finished_at < before, ~_is_kept()
+
+
+def _old_runs(before: float) -> Select[Any]:
+    staying = select(attempts.c.run).where(attempts.c.run.is_not(None), _is_kept() | attempts.c.status.is_(None))
+    return select(runs.c.id).where(runs.c.finished_at < before, runs.c.id.not_in(staying.correlate(None)))
+
+
+def _remove(connection: Connection, which: ColumnElement[bool]) -> int:
+    gone = connection.execute(
+        delete(attempts).where(which).returning(attempts.c.id, attempts.c.digest, attempts.c.batch)
+    )
+    rows = gone.all()
+    for start in range(0, len(rows), _CHUNK):
+        ids, digests, batches = zip(*rows[start : start + _CHUNK], strict=True)
+        is_used = exists().where(attempts.c.digest == sources.c.digest)
+        connection.execute(delete(sources).where(sources.c.digest.in_(digests), ~is_used))
+        target = idempotency_keys.c.target
+        made_something_left = exists().where(attempts.c.batch == target)
+        connection.execute(delete(idempotency_keys).where(target.in_({*ids, *batches} - {None}), ~made_something_left))
+    return len(rows)
