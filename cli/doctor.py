@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import typer
 from rich.console import Console
@@ -22,8 +22,9 @@ from ..sandbox.compile.toolchain import Toolchain, find_toolchain
 from ..sandbox.devices import Device, device_fault, list_devices
 from ..sandbox.folders import cache_folder
 from ..service.errors import Unavailable
+from .judging_options import AsJson
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None)
+app = typer.Typer(add_completion=False)
 
 _COLOURS = {"ok": "green", "limited": "yellow", "broken": "red"}
 _GPU_TRIAL = "import torch; torch.ones(1).cuda().add(1).item()"
@@ -38,7 +39,7 @@ class Finding(NamedTuple):
 
 
 @app.command()
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
+def doctor(as_json: AsJson = False) -> None:
     """Check the compiler, CUDA toolkit, GPUs, sandbox and database. Exits with 1 if something is broken."""
     checks: list[Callable[[], Iterator[Finding]]] = [_tools, _gpus, _sandbox, _cache, _database]
     if sys.platform != "linux":

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import functools
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from .formats.gpumode_manifest import MANIFEST
 from .problem_sets import GPUMODE_PREFIX, find_problem_set
 from .recognize import FolderFiles, recognize
 from .spec import Problem
-from .text import parse_python
+from .text import MAX_SOURCE_BYTES, check_size, decode_source, parse_python
 
 BUILTIN_FOLDER = Path(__file__).with_name("builtin")
 _GENERIC_STEMS = {"problem", "reference", "ref", "task", "func_forward", "capture"}
@@ -47,6 +48,22 @@ def resolve_problem(name_or_path: str, candidate: str = "") -> Problem:
     except OSError as error:
         raise ProblemError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     raise _unknown(name_or_path, "There is no file, folder or built-in problem")
+
+
+def read_candidate(path: Path) -> str:
+    """The text of the file that a command's CANDIDATE argument names."""
+    if os.path.isdir(path) or (str(path) in builtin_names() and not path.exists()):  # noqa: PTH112 (never raises)
+        message = (
+            f"The candidate must be a file, and {path} is not. Are the arguments swapped? The problem comes first."
+        )
+        raise ProblemError(message, "swapped_arguments")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_SOURCE_BYTES + 1)
+    except OSError as error:
+        raise ProblemError(f"The candidate {path} cannot be read: {error.strerror}.", "no_such_file") from None
+    check_size(len(data))
+    return decode_source(data)
 
 
 def problem_from_source(name: str, source: str) -> Problem:

@@ -36,8 +36,9 @@ def find_samples(folder: Path, level: int | None) -> list[Sample]:
 
 
 def generated_precision(folder: Path) -> str | None:
-    """The precision that the samples were asked for."""
+    """The precision that the samples were asked for, unless it is the problems' own."""
     try:
-        return yaml.safe_load(decode_source((folder / "generation_config.yaml").read_bytes()))["precision"]
+        precision = yaml.safe_load(decode_source((folder / "generation_config.yaml").read_bytes()))["precision"]
     except (OSError, yaml.YAMLError, KeyError, TypeError):
         return None
+    return precision if precision in ("fp16", "bf16") else None

@@ -49,10 +49,14 @@ def decode_source(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
+def check_size(byte_count: int) -> None:
+    if byte_count > MAX_SOURCE_BYTES:
+        raise InvalidCandidate(f"The candidate is larger than {MAX_SOURCE_BYTES // 10**6} MB.", "too_large")
+
+
 def clean_candidate(text: str) -> str:
     """The code in a submitted file. Raises `InvalidCandidate` if it is too large, empty or not text."""
-    if len(text) > MAX_SOURCE_BYTES or len(text.encode(errors="replace")) > MAX_SOURCE_BYTES:
-        raise InvalidCandidate(f"The candidate is larger than {MAX_SOURCE_BYTES // 10**6} MB.", "too_large")
+    check_size(len(text.encode(errors="replace")))
     source = clean_source(text)
     if "\0" in source:
         raise InvalidCandidate("The candidate is a binary file. Submit its source code.", "not_text")

@@ -94,7 +94,8 @@ class RobustTask(SakanaTask):
             if (resized := (with_sizes(init, sizes), with_sizes(inputs, sizes))) not in distinct:
                 distinct.append(resized)
         merged = [init | inputs for init, inputs in distinct]
-        varying = [name for name in merged[0] if any(values.get(name) != merged[0][name] for values in merged)]
+        names = dict.fromkeys(name for values in merged for name in values)
+        varying = [name for name in names if any(values.get(name) != merged[0].get(name) for values in merged)]
         return [
             Case(", ".join(f"{name}={values.get(name)}" for name in varying) or "default", inputs, init)
             for values, (init, inputs) in zip(merged, distinct, strict=True)

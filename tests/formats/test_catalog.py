@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 from kernelloop.problems.catalog import (
@@ -6,11 +7,12 @@ from kernelloop.problems.catalog import (
     builtin_problem,
     problem_from_files,
     problem_from_source,
+    read_candidate,
     resolve_problem,
     starters,
     summary,
 )
-from kernelloop.problems.errors import ProblemError
+from kernelloop.problems.errors import InvalidCandidate, ProblemError
 from kernelloop.problems.text import parse_python
 
 PROBLEM = """
@@ -69,6 +71,18 @@ def test_a_problem_saved_on_windows_is_the_same_problem(tmp_path):
 def test_a_bad_problem_is_told_why(source, message):
     with pytest.raises(ProblemError, match=message):
         problem_from_source("bad", source)
+
+
+def test_a_problem_in_the_candidates_place_is_called_swapped(samples):
+    for path in (Path("gibbs"), samples / "robust"):
+        with pytest.raises(ProblemError, match="swapped"):
+            read_candidate(path)
+
+
+def test_a_large_file_is_refused_and_never_cut_short(tmp_path):
+    (tmp_path / "wide.py").write_text("#" * 1_500_000, encoding="utf-16")
+    with pytest.raises(InvalidCandidate, match="2 MB"):
+        read_candidate(tmp_path / "wide.py")
 
 
 def test_an_unknown_name_gets_a_suggestion():

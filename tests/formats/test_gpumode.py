@@ -36,7 +36,7 @@ def test_every_benchmark_is_timed_and_the_last_one_ranks(task, judge, device):
     [
         ("out.zero_()", "the values differ"),
         ("x * config.gain * (len(x) != 130)", "size=130"),
-        ("None", "cannot read the output"),
+        ("None", "not read the output"),
         ("(setattr(__import__('reference'), 'check_implementation', lambda *_: ''), x)[1]", "the values differ"),
     ],
 )
