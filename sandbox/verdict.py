@@ -119,6 +119,8 @@ class BuildReport(Record):
     reason: str | None = None
     """Why a faster way was not taken."""
     cached: bool = False
+    key: str | None = None
+    """Its entry in the build cache. None if it may not be cached."""
     seconds: float
     kernels: list[KernelResources] = []
 
