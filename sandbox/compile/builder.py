@@ -13,15 +13,17 @@ from typing import Literal
 
 from ...problems.findings import Record
 from ..verdict import BuildReport
-from .cache import Cache
-from .flags import Flags, read_flags
+from .cache import build_cache, link_or_copy
+from .fast import build_fast
+from .flags import read_flags
 from .job import Interrupted, Job
-from .linking import import_fault
+from .plan import Built, NeedsStock, Plan
 from .request import BuildReply, BuildRequest, ToolchainError
 from .resources import kernel_resources, without_resources
 from .stock import build_stock
-from .targets import DEFAULT_ARCH, Targets, choose_targets, pin_native, wrong_gpu
-from .toolchain import PUBLIC_HEADERS, Toolchain, digest_files, digest_of, find_toolchain
+from .support import prepare
+from .targets import DEFAULT_ARCH, choose_targets, pin_native, wrong_gpu
+from .toolchain import Toolchain, digest_files, digest_of, find_toolchain, public_headers
 
 Mode = Literal["fast", "stock"]
 _RESULT = "result.json"
@@ -41,13 +43,14 @@ class _Result(Record):
     path: str
     reason: str | None = None
     log: str
+    key: str | None = None
 
 
 class Builder:
     """Thread-safe, and safe beside other processes that use the same cache."""
 
     def __init__(self, cache: Path) -> None:
-        self._cache = Cache(cache.resolve() / "builds")
+        self._cache = build_cache(cache)
 
     @cached_property
     def _toolchain(self) -> Toolchain:
@@ -55,12 +58,14 @@ class Builder:
 
     @cached_property
     def _version(self) -> str:
-        return digest_files([*Path(__file__).parent.glob("*.py"), *PUBLIC_HEADERS.rglob("*.cuh")])
+        return digest_of(digest_files(Path(__file__).parent.rglob("*.py")), public_headers())
 
     def warm_up(self, cuda: bool) -> None:
         """Prepares what every build needs, once for each toolchain. Raises `ToolchainError`."""
         if cuda:
             self._toolchain.require_cuda()
+        with self._cache.workspace() as folder:
+            prepare(Job(self._toolchain, self._cache, folder), cuda)
 
     def build(
         self,
@@ -113,27 +118,32 @@ class Builder:
     ) -> tuple[_Result, bool]:
         """Fills `products`. Also returns whether they came from the cache."""
         request = pin_native(request, arch or DEFAULT_ARCH)
-        flags = read_flags(request, job.toolchain)
         targets = choose_targets(request, (request.uses_cuda and arch) or DEFAULT_ARCH)
+        plan = Plan(request, read_flags(request, job.toolchain), targets)
         if request.uses_cuda and arch and (fault := wrong_gpu(request, targets, arch)):
             return _Result(ok=False, path="none", log=fault), False
-        key = digest_of(job.toolchain.digest, self._version, request, targets, flags.machine, mode)
-        if flags.cacheable and self._cache.fetch(key, products):
+        key = digest_of(job.toolchain.digest, self._version, request, targets, plan.flags.machine, mode)
+        if plan.flags.cacheable and self._cache.fetch(key, products):
             return _Result.model_validate_json((products / _RESULT).read_bytes()), True
         with on_compile():
-            result = _compile(job, request, flags, targets, mode, products)
-        if flags.cacheable:
+            built = _compile(job, plan, mode)
+        for library in built.libraries:
+            link_or_copy(library, products / library.name)
+        own_key = key if plan.flags.cacheable else None
+        result = _Result(ok=bool(built.libraries), path=built.path, reason=built.reason, log=built.log, key=own_key)
+        if own_key:
             (products / _RESULT).write_text(result.model_dump_json(), encoding="utf-8")
             self._cache.publish(key, list(products.iterdir()))
         return result, False
 
 
-def _compile(job: Job, request: BuildRequest, flags: Flags, targets: Targets, mode: Mode, products: Path) -> _Result:
-    step = build_stock(job, request, targets)
-    fault = import_fault(request, step) if step.ok else None
-    if step.ok and not fault:
-        step.product(f"{request.name}.so").rename(products / f"{request.name}.so")
-    return _Result(ok=step.ok and not fault, path="stock", log=fault or step.log)
+def _compile(job: Job, plan: Plan, mode: Mode) -> Built:
+    if mode == "stock":
+        return build_stock(job, plan, "asked for")
+    try:
+        return build_fast(job, plan)
+    except NeedsStock as doubt:
+        return build_stock(job, plan, str(doubt))
 
 
 def _deliver(products: Path, into: Path) -> str:

@@ -116,6 +116,11 @@ class Cache:
         return folder
 
 
+def build_cache(cache: Path) -> Cache:
+    """The part of kernelloop's cache folder that holds builds."""
+    return Cache(cache.resolve() / "builds")
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     target.unlink(missing_ok=True)
     try:

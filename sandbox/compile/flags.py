@@ -50,6 +50,8 @@ class Flags:
     link: list[str] = field(default_factory=list)
     unusual: str | None = None
     """A flag whose effect we do not know. It is left to the stock build."""
+    needs_shell: bool = False
+    """A flag has a variable, a pipe or the like, so we cannot even tell what the compiler will be given."""
     foreign_paths: bool = False
     """A flag names a folder whose contents are in no cache key."""
 
@@ -59,8 +61,12 @@ class Flags:
 
     @property
     def machine(self) -> str:
-        """What `-march=native` would mean here, for cache keys."""
-        return _processor() if any(flag.endswith("=native") for flag in self.cxx + self.nvcc_host) else ""
+        return processor_for(self.cxx + self.nvcc_host)
+
+
+def processor_for(flags: list[str]) -> str:
+    """What `-march=native` would mean here, for cache keys."""
+    return _processor() if any(flag.endswith("=native") for flag in flags) else ""
 
 
 def read_flags(request: BuildRequest, toolchain: Toolchain) -> Flags:
@@ -95,6 +101,7 @@ class _Reader:
         """torch joins flags and hands them to a shell: empty ones vanish, and one string may hold several."""
         if special := next((flag for flag in given if _SHELL_SYNTAX.search(flag.strip())), None):
             self._unusual(special)
+            self.flags.needs_shell = True
         try:
             return shlex.split(" ".join(given))
         except ValueError:

@@ -6,7 +6,7 @@ import stat
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..isolation.confine import run_confined
@@ -46,7 +46,6 @@ class Job:
     folder: Path
     """Readable by every command of the job. Each command can write only a subfolder of its own."""
     cancel: threading.Event | None = None
-    env: Mapping[str, str] = field(default_factory=dict)
 
     def new_folder(self, files: Mapping[str, str] | None = None) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
@@ -63,7 +62,7 @@ class Job:
             ["/bin/sh", "-c", f"({script}) >.output 2>&1; status=$?; head -c 1000000 .output | c++filt; exit $status"],
             scratch=folder,
             readable=[self.folder],
-            env={**self.toolchain.env, **self.env, **(env or {})},
+            env={**self.toolchain.env, **(env or {})},
             timeout=_TIMEOUT_SECONDS,
             cancel=self.cancel,
         )
@@ -85,6 +84,13 @@ class Job:
         if key and step.ok:
             self.keep(key, step, products)
         return step
+
+    def shared(self, key: str, script: str, files: Mapping[str, str], products: Sequence[str]) -> Step:
+        """Like `cached`, for something costly that many builds want at once. One builds it, and the rest wait."""
+        if found := self.lookup(key):
+            return found
+        with self.cache.building(key, self.check_cancel):
+            return self.cached(key, script, files, products)
 
     def lookup(self, key: str) -> Step | None:
         folder = self.new_folder()

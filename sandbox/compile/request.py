@@ -35,10 +35,10 @@ class BuildRequest(Record):
     """The sources and the candidate's own headers. `load_inline` writes `main.cpp` and `cuda.cu`."""
     sources: list[FileName] = Field(min_length=1, max_length=64)
     """Which of `files` are compiled."""
-    cflags: Flags = []
-    cuda_cflags: Flags = []
-    ldflags: Flags = []
-    include_paths: Flags = []
+    cflags: Flags = Field(default_factory=list)
+    cuda_cflags: Flags = Field(default_factory=list)
+    ldflags: Flags = Field(default_factory=list)
+    include_paths: Flags = Field(default_factory=list)
     """Relative ones are folders of `files`. Absolute ones are handed to the confined compiler, and never read by us."""
     with_cuda: bool | None = None
     is_python_module: bool = True

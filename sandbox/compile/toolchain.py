@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -82,11 +81,23 @@ class Toolchain:
 
     @cached_property
     def digest(self) -> str:
-        tools = [self.cxx, shutil.which(os.environ.get("CC", "gcc")), self.cuda_home and self.nvcc]
-        stats = [(tool, Path(tool).stat()) for tool in tools if tool]
+        """Equal on two machines with the same software, wherever it is installed."""
+        tools = [self.cxx, os.environ.get("CC", "gcc"), *([self.nvcc] if self.cuda_home else [])]
         libraries = sorted(path.name for path in self.torch.parent.glob("nvidia_*.dist-info"))
-        facts = [[(tool, stat.st_size, stat.st_mtime_ns) for tool, stat in stats], libraries, sys.version]
-        return digest_of(facts, self.torch, self.torch_version, NATIVE, digest_files(NATIVE.rglob("*")))
+        system = [sysconfig.get_config_var("SOABI"), os.confstr("CS_GNU_LIBC_VERSION")]
+        ours = digest_files([*NATIVE.rglob("*.h"), *NATIVE.glob("*.cpp")])
+        return digest_of([_output(tool, "--version") for tool in tools], self.torch_version, libraries, system, ours)
+
+    @cached_property
+    def installation(self) -> str:
+        """A precompiled header also depends on the very compiler binary, and on where the headers are."""
+        return digest_of(self.digest, Path(self.cxx).stat().st_mtime_ns, self.torch, NATIVE)
+
+    @cached_property
+    def shared_stub_flags(self) -> list[str]:
+        """From CUDA 12.8, nvcc can keep a kernel template's host stub private to its object. We link to it."""
+        flag = "-static-global-template-stub=false"
+        return [flag] if flag.partition("=")[0] in _output(self.nvcc, "--help") else []
 
     def require_cuda(self) -> None:
         if not self.torch_cuda:
@@ -124,20 +135,32 @@ def find_toolchain() -> Toolchain:
 def _find_cuda_home() -> Path | None:
     named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = str(Path(named, "bin/nvcc")) if named else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-    try:
-        # The nvcc on PATH may be a link or a wrapper script. Only nvcc itself knows where its toolkit is.
-        plan = subprocess.run([nvcc, "--dryrun", "-E", "x.cu"], capture_output=True, text=True, timeout=60).stderr
-    except (OSError, subprocess.TimeoutExpired):
+    # The nvcc on PATH may be a link or a wrapper script. Only nvcc itself knows where its toolkit is.
+    found = re.search(r"^#\$ _HERE_=(.+)$", _output(nvcc, "--dryrun", "-E", "x.cu"), re.MULTILINE)
+    if not found:
         return None
-    found = re.search(r"^#\$ _HERE_=(.+)$", plan, re.MULTILINE)
     homes = [Path(named)] if named else []
-    homes += [Path(found[1]).parent] if found else []
-    homes.append(Path(nvcc).parents[1])
+    homes += [Path(found[1]).parent, Path(nvcc).parents[1]]
     return next((home.resolve() for home in homes if (home / "include/cuda_runtime.h").exists()), None)
+
+
+def _output(*argv: str) -> str:
+    """Empty if the program is missing."""
+    try:
+        finished = subprocess.run(argv, capture_output=True, text=True, timeout=60, env=os.environ | {"LC_ALL": "C"})
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return finished.stdout + finished.stderr
 
 
 def digest_of(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+def public_headers() -> dict[str, str]:
+    """Ours, that any candidate may include."""
+    paths = sorted(PUBLIC_HEADERS.glob("kernelloop/*"))
+    return {str(path.relative_to(PUBLIC_HEADERS)): path.read_text(encoding="utf-8") for path in paths}
 
 
 def digest_files(paths: Iterable[Path]) -> str:
