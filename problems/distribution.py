@@ -27,7 +27,7 @@ class Difference:
     candidate: float
 
     def __str__(self) -> str:
-        return f"{self.feature} ({self.candidate:.4g} against the reference's {self.reference:.4g}, p = {self.p_value:.1g})"
+        return f"{self.feature} ({self.candidate:.4g} against {self.reference:.4g}, p = {self.p_value:.1g})"
 
 
 def thinned(output: torch.Tensor, seed: int) -> torch.Tensor:

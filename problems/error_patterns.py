@@ -39,6 +39,8 @@ def _place(wrong: torch.Tensor) -> str | None:
         if span == length:
             if count == 2 < length - 2:
                 notes.append(f"the first and last index{where}")
+        elif span > 0.9 * length and count < span:
+            continue
         elif count == 1:
             notes.append(f"index {first}{where}")
         elif count > 0.4 * span and last == length - 1:

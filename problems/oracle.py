@@ -110,6 +110,8 @@ class Oracle:
         floats = [t.dtype for t in (input_tensors(inputs) | native.tensors).values() if t.is_floating_point()]
         size = max(relative_floor(dtype, native.longest_reduction, native.tf32) for dtype in floats or [torch.float32])
         left, last_progress = sum(int(mask.sum()) for mask in unexplained.values()), 0
+        if left > max(sum(mask.numel() for mask in unexplained.values()) // 2, _FLIP_TRIALS):
+            return False
         for trial in range(_FLIP_TRIALS):
             nudge = Nudge(size / 2, trial, self.device)
             nudged = self._run_precise(inputs, seed, native, nudge)

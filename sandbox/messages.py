@@ -63,6 +63,8 @@ class CallResult(BaseModel):
 
 class CallReply(BaseModel):
     results: list[CallResult]
+    waited_nanoseconds: int = Field(default=0, ge=0, lt=10**14)
+    """How long its threads were ready to run and had no core."""
     draws: list[Draw] = []
     overrun: str | None = Field(default=None, max_length=1000)
     kernels: list[KernelTime] | None = Field(default=None, max_length=200)

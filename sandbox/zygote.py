@@ -26,7 +26,7 @@ from .runner.main import serve as serve_as_runner
 def main() -> None:
     descriptor, folder, *preloads = sys.argv[1:]
     worker = Channel.from_descriptor(int(descriptor))
-    for name in preloads:
+    for name in ("torch.utils.cpp_extension", *preloads):
         with suppress(ImportError):
             importlib.import_module(name)
     seccomp.available()

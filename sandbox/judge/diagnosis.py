@@ -140,8 +140,12 @@ def _unsteadiness(subject: Subject, call: Call) -> str:
         return ""
     first = tensors(clone_tensors(subject.answer(call).output), "output")
     second = tensors(subject.answer(call).output, "output")
-    for path, bound in subject.memory.bounds.items():
-        if path in first and path in second and first[path].shape == second[path].shape:
-            if worst_error(path, second[path], Target(first[path], first[path], bound)).wrong:
-                return "The output also changes between calls on the same input: look for a race or a missing barrier."
+    alike = [
+        path
+        for path in subject.memory.bounds
+        if path in first.keys() & second and first[path].shape == second[path].shape
+    ]
+    for path in alike:
+        if worst_error(path, second[path], Target(first[path], first[path], subject.memory.bounds[path])).wrong:
+            return "The output also changes between calls on the same input: look for a race or a missing barrier."
     return ""

@@ -15,6 +15,8 @@ from .session import Session
 
 
 def serve(channel: Channel) -> None:
+    # With a thread on every core, one busy core would stall each of the judge's operators.
+    torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
     worker = Worker(channel)
     session = Session(worker)
     with suppress(ChannelClosed):

@@ -5,7 +5,7 @@ from statistics import median
 
 from ..verdict import CaseResult, KernelTime, Speedup, Timing, Verdict
 from .bench import Bench
-from .statistics import Estimate, combine, estimate, process_noise, to_speedup
+from .statistics import Estimate, combine, estimate, process_noise, to_speedup, usable_seconds
 from .timing import CaseTimes
 
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile"}
@@ -24,6 +24,8 @@ def timed_verdict(bench: Bench, timed: list[CaseTimes], profiles: dict[str, list
     speedup = {name: _overall_speedup(bench, timed, name) for name in names}
     time_us = _overall_time(bench, [(case.weight, case.times["candidate"].median_us) for case in cases])
     _warn_of_cases(bench, cases)
+    if any(_estimate(times, name).disturbed for times in timed for name in names):
+        bench.warn("cpu_shared", "Other processes kept taking the cores, so the times are rough and the interval wide.")
     lines = [f"Correct, in {microseconds(time_us)} a call."]
     lines += [f"Against {_BASELINE_NAMES[name]}: {speedup_text(speedup[name])}." for name in names]
     if len(cases) > 1:
@@ -47,20 +49,21 @@ def speedup_text(speedup: Speedup) -> str:
 
 
 def _estimate(times: CaseTimes, baseline: str) -> Estimate:
-    return estimate(times.contestants[baseline].seconds, times.contestants["candidate"].seconds)
+    return estimate(times.contestants[baseline].turns, times.contestants["candidate"].turns)
 
 
 def _noise(bench: Bench, timed: list[CaseTimes], baseline: str) -> float:
-    shares = [median(times.contestants[name].host_shares) for times in timed for name in ("candidate", baseline)]
+    sides = [times.contestants[name] for times in timed for name in ("candidate", baseline)]
+    shares = [median(turn.host_share for turn in side.turns) for side in sides]
     return process_noise(bench.device.type, max(shares))
 
 
 def _case_result(bench: Bench, times: CaseTimes, kernels: list[KernelTime] | None) -> CaseResult:
     timings = {
         name: Timing(
-            median_us=median(contestant.seconds) * 1e6,
-            calls=len(contestant.seconds) * contestant.batch_size,
-            samples_us=[round(seconds * 1e6, 3) for seconds in contestant.seconds],
+            median_us=median(usable_seconds(contestant.turns)) * 1e6,
+            calls=len(contestant.turns) * contestant.batch_size,
+            samples_us=[round(turn.seconds * 1e6, 3) for turn in contestant.turns],
         )
         for name, contestant in times.contestants.items()
     }
@@ -81,7 +84,7 @@ def _case_result(bench: Bench, times: CaseTimes, kernels: list[KernelTime] | Non
 def _overall_speedup(bench: Bench, timed: list[CaseTimes], baseline: str) -> Speedup:
     estimates, weights = [_estimate(times, baseline) for times in timed], [times.case.weight for times in timed]
     if bench.task.ranking == "mean":
-        weights = [times.case.weight * median(times.contestants["candidate"].seconds) for times in timed]
+        weights = [times.case.weight * median(usable_seconds(times.contestants["candidate"].turns)) for times in timed]
         ratio = sum(weight * math.exp(one.centre) for weight, one in zip(weights, estimates, strict=True)) / sum(
             weights
         )

@@ -17,8 +17,9 @@ from .peer import Peer, Worker
 from .probes import probe_domain, sanitize
 from .random_shapes import check_random_shapes
 from .report import custom_share, timed_verdict
+from .statistics import StoppingRule
 from .subject import Subject
-from .timing import BaselineFailed, CaseTimes, Race, StoppingRule, build_baseline
+from .timing import BaselineFailed, CaseTimes, Race, build_baseline
 
 _START_SECONDS = 120
 _COMPILE_SECONDS = 600

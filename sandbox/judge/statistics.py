@@ -9,6 +9,21 @@ from ..verdict import Speedup
 
 _Z_95 = 1.96
 _TRIMMED = 0.2
+_QUIET_WAITING_SHARE = 0.1
+_FEWEST_QUIET = 3
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One batch of one runner. Times are for one call."""
+
+    seconds: float
+    unclaimed: float = 0.0
+    """The judge's time less the runner's."""
+    host_share: float = 1.0
+    """The share of a call that passed before `forward` returned."""
+    waiting_share: float = 0.0
+    """The share of the batch in which its threads had no core."""
 
 
 @dataclass(frozen=True)
@@ -18,11 +33,49 @@ class Estimate:
     centre: float
     margin: float
     """Half of the 95% interval, from the noise between rounds alone."""
+    disturbed: bool = False
 
 
-def estimate(baseline: Sequence[float], candidate: Sequence[float]) -> Estimate:
-    """A trimmed mean of the rounds' log ratios, with Yuen's interval: a disturbed round moves neither."""
-    ratios = sorted(math.log(theirs / ours) for theirs, ours in zip(baseline, candidate, strict=True))
+@dataclass(frozen=True)
+class StoppingRule:
+    fewest_rounds: int = 8
+    fewest_slow_rounds: int = 4
+    most_rounds: int = 60
+    margin: float = 0.01
+    seconds: float = 1.5
+    """After this long, a narrower interval is not worth its time. Slow or disturbed rounds get three times as long."""
+
+    def is_met(self, baseline: Sequence[Turn], candidate: Sequence[Turn], elapsed: float) -> bool:
+        if min(len(_quiet(baseline)), len(_quiet(candidate))) >= self.fewest_rounds:
+            precise = estimate(baseline, candidate).margin <= self.margin
+            return precise or elapsed > self.seconds or len(candidate) >= self.most_rounds
+        return len(candidate) >= self.fewest_slow_rounds and elapsed > 3 * self.seconds
+
+
+def _quiet(turns: Sequence[Turn]) -> list[float]:
+    return [turn.seconds for turn in turns if turn.waiting_share <= _QUIET_WAITING_SHARE]
+
+
+def usable_seconds(turns: Sequence[Turn]) -> list[float]:
+    """Of the turns in which no other process took its cores, if there are enough."""
+    quiet = _quiet(turns)
+    return quiet if len(quiet) >= _FEWEST_QUIET else [turn.seconds for turn in turns]
+
+
+def estimate(baseline: Sequence[Turn], candidate: Sequence[Turn]) -> Estimate:
+    theirs, ours = _quiet(baseline), _quiet(candidate)
+    if min(len(theirs), len(ours)) >= _FEWEST_QUIET:
+        return _trimmed_mean([math.log(slow / fast) for slow, fast in zip(theirs, ours, strict=False)])
+    # Waiting can only lengthen a turn, so the quickest of each side is nearest the truth. How near is unknown.
+    best = [min(turns, key=lambda turn: turn.seconds) for turns in (baseline, candidate)]
+    spread = _trimmed_mean([math.log(b.seconds / c.seconds) for b, c in zip(baseline, candidate, strict=True)]).margin
+    doubt = max(-math.log(max(1 - turn.waiting_share, 0.05)) for turn in best)
+    return Estimate(math.log(best[0].seconds / best[1].seconds), spread + 2 * doubt, disturbed=True)
+
+
+def _trimmed_mean(ratios: list[float]) -> Estimate:
+    """With Yuen's interval: an odd round moves neither."""
+    ratios = sorted(ratios)
     cut = int(_TRIMMED * len(ratios))
     kept = ratios[cut : len(ratios) - cut]
     winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut

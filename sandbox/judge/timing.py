@@ -18,7 +18,7 @@ from .bench import Batch, Call
 from .diagnosis import after_right_calls
 from .faults import Rejected
 from .peer import Peer
-from .statistics import batch_mean, estimate
+from .statistics import StoppingRule, Turn, batch_mean
 from .subject import Subject
 
 _BATCH_SECONDS = 0.01
@@ -30,30 +30,11 @@ _WAKING_SECONDS = 300e-6
 _EMPTY_BATCHES = 5
 
 
-@dataclass(frozen=True)
-class StoppingRule:
-    fewest_rounds: int = 8
-    fewest_slow_rounds: int = 4
-    most_rounds: int = 60
-    margin: float = 0.01
-    seconds: float = 1.5
-    """After this long, more rounds are not worth their time. After four times as long, `fewest_slow_rounds` do."""
-
-    def is_met(self, rounds: int, margin: float, elapsed: float) -> bool:
-        if rounds >= self.fewest_rounds:
-            return margin <= self.margin or elapsed > self.seconds or rounds >= self.most_rounds
-        return rounds >= self.fewest_slow_rounds and elapsed > 4 * self.seconds
-
-
 @dataclass
 class Contestant:
     peer: Peer
     batch_size: int = 1
-    seconds: list[float] = field(default_factory=list)
-    """For one call, in each round."""
-    unclaimed: list[float] = field(default_factory=list)
-    """For one call, in each round: the judge's time less the runner's."""
-    host_shares: list[float] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -84,7 +65,7 @@ class Race:
         start, rounds = time.monotonic(), 0
         while not self._is_over(rule, rounds, time.monotonic() - start):
             for name in list(self._contestants)[:: -1 if rounds % 2 else 1]:
-                self._record(name, self._turn(name))
+                self._contestants[name].turns.append(_measured(self._turn(name)))
             rounds += 1
         confirmable = self._hold_to_own_clock()
         return CaseTimes(self._case, self._contestants, confirmable, self._bytes_moved)
@@ -93,10 +74,10 @@ class Race:
         if rounds < 3:
             return False
         ours = self._contestants["candidate"]
-        if ours.peer.seconds_left < 6 * ours.seconds[-1] * ours.batch_size:
+        if ours.peer.seconds_left < 6 * ours.turns[-1].seconds * ours.batch_size:
             return True
         others = [other for other in self._contestants.values() if other is not ours]
-        return rule.is_met(rounds, max(estimate(other.seconds, ours.seconds).margin for other in others), elapsed)
+        return all(rule.is_met(other.turns, ours.turns, elapsed) for other in others)
 
     def _warm_up(self, name: str) -> None:
         """Also chooses the size of its batches."""
@@ -125,9 +106,9 @@ class Race:
             return self._baseline_batch(contestant.peer, calls, "timed")
         batch = self._batch(contestant.peer, calls, "timed")
         self._check_sample(calls, batch)
-        if contestant.seconds and len(self._overheads) < _EMPTY_BATCHES:
+        if contestant.turns and len(self._overheads) < _EMPTY_BATCHES:
             empty = self._baseline_batch(self._contestants["eager"].peer, calls, "empty")
-            self._overheads.append(_unclaimed(empty))
+            self._overheads.append(_measured(empty).unclaimed)
         return batch
 
     def _batch(self, peer: Peer, calls: list[Call], mode: CallMode) -> Batch:
@@ -161,28 +142,21 @@ class Race:
                 rejection.amended(before="A timed call was wrong.")
                 raise after_right_calls(rejection, subject.memory.right_calls, subject.stateful) from None
 
-    def _record(self, name: str, batch: Batch) -> None:
-        contestant, results = self._contestants[name], batch.reply.results
-        contestant.seconds.append(batch_mean([result.nanoseconds / 1e9 for result in results], _WAKING_SECONDS))
-        contestant.unclaimed.append(_unclaimed(batch))
-        contestant.host_shares.append(min(median(one.host_nanoseconds / one.nanoseconds for one in results), 1))
-
     def _hold_to_own_clock(self) -> float:
         """Returns the smallest time that the judge can confirm."""
         ours = self._contestants["candidate"]
-        overhead = max(median(self._overheads), 0)
-        slack = overhead / 2 + 0.1 * median(ours.seconds)
+        overhead, claimed = max(median(self._overheads), 0), median(turn.seconds for turn in ours.turns)
+        slack = overhead / 2 + 0.1 * claimed
         # Noise only ever adds to the judge's time, while a false timer shows in nearly every round.
-        hidden = sorted(ours.unclaimed)[len(ours.unclaimed) // 4] - overhead
+        hidden = sorted(turn.unclaimed for turn in ours.turns)[len(ours.turns) // 4] - overhead
         if hidden > slack:
-            claimed = median(ours.seconds)
-            ours.seconds = [
-                own + max(more - overhead, 0) for own, more in zip(ours.seconds, ours.unclaimed, strict=True)
+            ours.turns = [
+                replace(turn, seconds=turn.seconds + max(turn.unclaimed - overhead, 0)) for turn in ours.turns
             ]
             self._bench.warn(
                 "timer_disagrees",
                 f"Its process reported {claimed * 1e6:,.1f} us a call, but the judge's clock shows "
-                f"{median(ours.seconds) * 1e6:,.1f} us. The judge's time is used.",
+                f"{median(turn.seconds for turn in ours.turns) * 1e6:,.1f} us. The judge's time is used.",
             )
         return 1.5 * overhead
 
@@ -201,9 +175,15 @@ def build_baseline(subject: Subject, peer: Peer, case: Case) -> None:
         raise BaselineFailed(peer, rejection) from None
 
 
-def _unclaimed(batch: Batch) -> float:
+def _measured(batch: Batch) -> Turn:
     results = batch.reply.results
-    return (batch.wall_seconds - sum(result.nanoseconds for result in results) / 1e9) / len(results)
+    times = [result.nanoseconds / 1e9 for result in results]
+    return Turn(
+        seconds=batch_mean(times, _WAKING_SECONDS),
+        unclaimed=(batch.wall_seconds - sum(times)) / len(times),
+        host_share=min(median(result.host_nanoseconds / result.nanoseconds for result in results), 1),
+        waiting_share=min(batch.reply.waited_nanoseconds / 1e9 / batch.wall_seconds, 1),
+    )
 
 
 @contextmanager

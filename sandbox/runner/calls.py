@@ -4,7 +4,7 @@ import gc
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +49,17 @@ class Caller:
         watchers = {"observed": [guards, recorder], "profiled": [profile]}.get(mode, [])
         watchers += [NoiseReplay(noise)] if noise else []
         with torch.no_grad(), self._steady(mode in ("timed", "empty")):
+            waited = _time_without_a_core()
             results = [self._call(model, arena, request, mode, copy_inputs, watchers) for request in requests]
+            waited = max(_time_without_a_core() - waited, 0)
         self._join_all_streams()
-        return CallReply(results=results, draws=recorder.draws, overrun=guards.overrun, kernels=profile.kernels)
+        return CallReply(
+            results=results,
+            waited_nanoseconds=waited,
+            draws=recorder.draws,
+            overrun=guards.overrun,
+            kernels=profile.kernels,
+        )
 
     def _call(
         self, model: Model, arena: Arena, request: CallRequest, mode: CallMode, copy_inputs: bool, watchers: list[Any]
@@ -124,12 +132,32 @@ class Caller:
         cores = os.sched_getaffinity(0)
         if self._timing_core is not None:
             os.sched_setaffinity(0, {self._timing_core})
+        elif self._device.type == "cpu" and len(cores) > 1:
+            _spread_threads(cores)
         gc.disable()
         try:
             yield
         finally:
             gc.enable()
             os.sched_setaffinity(0, cores)
+
+
+def _time_without_a_core() -> int:
+    total = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            total += int((thread / "schedstat").read_text().split()[1])
+    return total
+
+
+def _spread_threads(cores: set[int]) -> None:
+    """Woken together, OpenMP's threads can land on one core, and spin for milliseconds waiting for each other."""
+    first = {min(cores)}
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            os.sched_setaffinity(int(thread.name), cores - first)
+    os.sched_setaffinity(0, first)
+    os.sched_setaffinity(0, cores)
 
 
 def noise_from(code: str, order: list[tuple[str, int | None]], seed: int, device: torch.device) -> list[torch.Tensor]:
