@@ -39,7 +39,7 @@ _WHO, _LIMITS, _SEARCH, _REQUESTS = "Who proposes", "Limits", "Search", "Request
 @app.command()
 def optimize(
     problem: flags.ProblemArgument,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="For the winner. Default: winners/PROBLEM.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: kernelloop-out/PROBLEM.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with your latest run on this problem.")] = False,
     run: Annotated[str | None, typer.Option(metavar="ID", help="Go on with this run.")] = None,
     device: flags.Device = "auto",
@@ -101,7 +101,7 @@ def optimize(
         host = HostSettings(base_url, command, prompts)
         with open_gateway(server, warm=True) as gateway:
             found = gateway.find_problem(problem)
-            folder = _usable(out or Path("winners", package_name(found.name)))
+            folder = _usable(out or Path("kernelloop-out", package_name(found.name)))
             run = run or (_latest_run(gateway, found) if resume else None)
             ledger = _resumed(gateway, run, found, given, options, host) if run else None
             outcome = _carry_out(
