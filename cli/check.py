@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from ..problems.catalog import resolve_problem
+from ..problems.catalog import read_candidate, resolve_problem
 from ..problems.errors import InvalidCandidate, ProblemError
-from ..problems.text import MAX_SOURCE_BYTES, decode_source
 from ..sandbox.options import Options
 from ..sandbox.verdict import Verdict
 from ..service.errors import Unavailable
@@ -70,7 +69,7 @@ def check(
             backward=backward,
             candidate_class=candidate_class,
         )
-        attempt_id, verdict = _judge(problem, _read(candidate), options, server, parent)
+        attempt_id, verdict = _judge(problem, read_candidate(candidate), options, server, parent)
     except InvalidCandidate as error:
         verdict = Verdict(status="invalid", code=error.code, feedback=str(error))
     except ProblemError as error:
@@ -82,14 +81,6 @@ def check(
     else:
         _show(verdict, attempt_id, show_output)
     raise typer.Exit(verdict.exit_code)
-
-
-def _read(candidate: Path) -> str:
-    try:
-        with candidate.open("rb") as file:
-            return decode_source(file.read(MAX_SOURCE_BYTES + 1))
-    except OSError as error:
-        raise ProblemError(f"The candidate {candidate} cannot be read: {error.strerror}.", "no_such_file") from None
 
 
 def _judge(name: str, source: str, options: Options, server: str | None, parent: str | None) -> tuple[str, Verdict]:

@@ -48,6 +48,12 @@ class Evaluator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def start(self, kind: str) -> None:
+        """Begins to import torch for `cpu` or `cuda` attempts, and returns at once."""
+        with self._lock:
+            if kind not in self._forks:
+                self._forks[kind] = ForkServer(kind, self._root, warm=self._warm)
+
     def evaluate(
         self,
         problem: Problem,
@@ -114,10 +120,8 @@ class Evaluator:
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Iterator[Attempt]:
         alike = [device for device in devices if device.arch == devices[0].arch]
-        with self._lock:
-            if (kind := alike[0].kind) not in self._forks:
-                self._forks[kind] = ForkServer(kind, self._root, warm=self._warm)
-        workshop = Workshop(self._root, self._forks[kind], self._builder, self._judges)
+        self.start(alike[0].kind)
+        workshop = Workshop(self._root, self._forks[alike[0].kind], self._builder, self._judges)
         self._root.mkdir(mode=0o700, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="attempt-", dir=self._root))
         try:
