@@ -9,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from ...problems.findings import Record
+from ..dashboard import routes as dashboard
 from ..errors import Unavailable
 from ..records import Caller, DeviceState, Page, QueueState
 from . import attempts, kernelgym, problems, runs
@@ -42,6 +43,7 @@ def create_app(server: Server, worker_restarts: Callable[[], int] = lambda: 0) -
     app.state.server, app.state.metrics = server, Metrics(server.service, worker_restarts)
     for router in (attempts.router, problems.router, runs.router, runs.driving, state, kernelgym.router):
         app.include_router(router, responses=_ERRORS)
+    app.include_router(dashboard.router)
     _describe_security(app)
     handle_errors(app)
     app.add_middleware(Gate, server=server, metrics=app.state.metrics)

@@ -5,7 +5,6 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-
 from kernelloop.problems.catalog import BUILTIN_FOLDER, builtin_names, builtin_problem, starters
 from kernelloop.sandbox.options import Options
 

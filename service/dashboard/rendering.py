@@ -1,0 +1,49 @@
+"""Turning a template into a response. Every value is escaped, and no template marks anything as safe."""
+
+from pathlib import Path
+from urllib.parse import urlencode
+
+import jinja2
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+
+from ...agent.wording import BASELINE_NAMES
+from ...problems.draw_patterns import call_text
+from . import charts, wording
+
+
+def render(request: Request, template: str, status_code: int = 200, **values: object) -> HTMLResponse:
+    def with_query(**changes: object) -> str:
+        kept = [(name, value) for name, value in request.query_params.multi_items() if value and name not in changes]
+        return "?" + urlencode(kept + [(name, value) for name, value in changes.items() if value is not None])
+
+    page = _TEMPLATES.get_template(template).render(
+        visitor=getattr(request.state, "visitor", None), path=request.url.path, with_query=with_query, **values
+    )
+    return HTMLResponse(page.encode(errors="replace"), status_code)
+
+
+def _finalize(value: object) -> object:
+    return wording.visible(value) if type(value) is str else value
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_finalize,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {
+    "age": wording.age,
+    "baseline": lambda name: BASELINE_NAMES.get(name, name),
+    "call_text": call_text,
+    "distributions": charts.distributions,
+    "duration": wording.duration,
+    "figure": wording.figure,
+    "headline": wording.headline,
+    "state_text": wording.state_text,
+    "tone": wording.tone,
+}

@@ -1,0 +1,69 @@
+// Keeps a page up to date. While the server marks <main> as data-live, the page is fetched again, and each element
+// marked data-region is replaced if it has changed. Everything else, such as a half-filled form, is left alone.
+
+const SHORTEST_PAUSE_MS = 1000;
+const FOCUSABLE = "a[href], button, input, summary, [tabindex]";
+
+const regionsOf = (page) => [...page.querySelectorAll("[data-region]")];
+const served = new Map(regionsOf(document).map((region) => [region.id, region.innerHTML]));
+
+function identity(control) {
+  return [control.tagName, control.getAttribute("href"), control.value, control.getAttribute("aria-label")].join();
+}
+
+function replaceRegion(region, fresh) {
+  const focused = region.contains(document.activeElement) && identity(document.activeElement);
+  const ticked = new Set([...region.querySelectorAll("input:checked")].map(identity));
+  region.replaceChildren(...fresh.childNodes);
+  const controls = [...region.querySelectorAll(FOCUSABLE)];
+  for (const control of controls) {
+    if (ticked.has(identity(control))) control.checked = true;
+  }
+  controls.find((control) => identity(control) === focused)?.focus({ preventScroll: true });
+  showFirstError(region);
+}
+
+function showFirstError(within) {
+  const line = within.querySelector(".faulty");
+  if (line && !location.hash.startsWith("#L")) line.closest(".listing").scrollTop = line.offsetTop - 120;
+}
+
+// Resolves to whether the page is still live.
+async function refresh() {
+  const response = await fetch(location.href);
+  if (response.status >= 500 || response.status === 429) throw new Error(response.statusText);
+  if (!response.ok) {
+    location.reload(); // Logged out, or what the page showed is gone: let the server say which.
+    return false;
+  }
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  for (const fresh of regionsOf(page)) {
+    const [region, html] = [document.getElementById(fresh.id), fresh.innerHTML];
+    if (!region || served.get(fresh.id) === html) continue;
+    served.set(fresh.id, html);
+    replaceRegion(region, fresh);
+  }
+  document.title = page.title;
+  return page.querySelector("main[data-live]") !== null;
+}
+
+async function follow() {
+  let pause = SHORTEST_PAUSE_MS;
+  for (let live = true; live; ) {
+    await new Promise((resolve) => setTimeout(resolve, pause));
+    if (document.hidden) continue;
+    const started = performance.now();
+    let answered = true;
+    try {
+      live = await refresh();
+    } catch {
+      answered = false;
+    }
+    document.getElementById("offline").hidden = answered;
+    // A page that is slow to make is asked for less often, since the server may be timing kernels on the same cores.
+    pause = Math.max(SHORTEST_PAUSE_MS, 10 * (performance.now() - started));
+  }
+}
+
+showFirstError(document);
+if (document.querySelector("main[data-live]")) follow();
