@@ -157,7 +157,7 @@ class Judge:
         if role == "sanitized":
             wrapper = [_find_sanitizer(), "--tool", "memcheck", "--print-limit", "3", "--show-backtrace", "no"]
             # torch's allocator would hide a tensor's end inside a larger block.
-            policy = replace(policy, env=policy.env | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+            policy = replace(policy, gpu_in_children=True, env=policy.env | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
         runner = self._forks.spawn(policy, wrapper=wrapper)
         self._runners[role] = (runner, Path(policy.scratch))
         return runner

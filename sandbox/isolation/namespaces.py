@@ -7,7 +7,7 @@ from pathlib import Path
 from . import libc
 
 _MOUNT, _IPC, _USER, _PID, _NET = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
-_NOSUID_NODEV_NOEXEC = 2 | 4 | 8
+_READ_ONLY, _NOSUID_NODEV_NOEXEC, _REMOUNT, _BIND = 1, 2 | 4 | 8, 32, 4096
 
 
 def enter() -> int:
@@ -29,6 +29,14 @@ def enter() -> int:
 def mount_own_proc() -> None:
     libc.call("unshare", _MOUNT)
     libc.call("mount", b"proc", b"/proc", b"proc", _NOSUID_NODEV_NOEXEC, None)
+
+
+def seal_proc() -> None:
+    """Makes all of /proc read-only, but for the folders of the sandbox's own processes."""
+    for entry in Path("/proc").iterdir():
+        if not entry.name.isdigit() and not entry.is_symlink():
+            libc.call("mount", bytes(entry), bytes(entry), None, _BIND, None)
+            libc.call("mount", None, bytes(entry), None, _BIND | _REMOUNT | _READ_ONLY | _NOSUID_NODEV_NOEXEC, None)
 
 
 def available() -> bool:

@@ -35,6 +35,8 @@ class Policy:
     readable: list[str]
     env: dict[str, str]
     gpu: bool = False
+    gpu_in_children: bool = False
+    """Its child processes can use the GPU too. That takes the namespaces layer."""
     memory_bytes: int = field(default_factory=memory_limit)
     disk_bytes: int | None = 4 * GIB
     """For each file, and for the scratch folder as a whole."""

@@ -85,6 +85,8 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     if "namespaces" in layers:
         namespaces.mount_own_proc()
+    if sealed := policy.gpu_in_children and "namespaces" in layers:
+        namespaces.seal_proc()
     if policy.cores:
         os.sched_setaffinity(0, policy.cores)
     os.chdir(policy.scratch)
@@ -98,7 +100,7 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
         contained = "namespaces" in layers or landlock.abi_version() >= landlock.SCOPED_ABI
         seccomp.restrict(signals_are_contained=contained)
     if "landlock" in layers:
-        landlock.restrict(policy)
+        landlock.restrict(policy, proc_is_sealed=sealed)
 
 
 def _watch(policy: Policy, child: int, control: socket.socket, turns: socket.socket | None) -> str | None:

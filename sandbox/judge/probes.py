@@ -15,6 +15,8 @@ from .checks import has_time_for
 from .faults import Rejected
 from .subject import Subject
 
+_CLEARLY_WRONG = 30
+"""Out of its range a problem may be ill-conditioned, so a near miss of the bound there says little."""
 _SANITIZER_SLOWDOWN = 5
 _SANITIZER_LINE = re.compile(
     r"^========= +(Invalid .*|at .*|by thread .*|Address .*|Access .*|and is .*)$", re.MULTILINE
@@ -28,6 +30,8 @@ def probe_domain(subject: Subject) -> None:
         return
     call = bench.new_call(case, "domain")
     declared_worst = dict(subject.worst)
+    # Fixed bounds are meant for the declared scale.
+    subject.oracle.rules = replace(subject.oracle.rules, tolerances={})
     for name, change in _other_domains(call.inputs):
         # Under its own name, so that the scale of these outputs widens no bound of the declared ones.
         subject.start(replace(case, name=f"{case.name}, {name}"))
@@ -70,7 +74,9 @@ def _complaint(subject: Subject, call: Call) -> str | None:
     try:
         subject.rule(call, native, subject.answer(call))
     except Rejected as rejection:
-        return rejection.verdict.feedback
+        errors = rejection.verdict.errors
+        if not errors or not all(error.error < _CLEARLY_WRONG * error.bound for error in errors):
+            return rejection.verdict.feedback
     except torch.OutOfMemoryError:
         pass
     return None

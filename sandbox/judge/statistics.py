@@ -42,12 +42,14 @@ class StoppingRule:
     fewest_slow_rounds: int = 4
     most_rounds: int = 60
     margin: float = 0.01
+    """Enough for a near tie. A clear difference needs no more than three times this."""
     seconds: float = 1.5
     """After this long, a narrower interval is not worth its time. Slow or disturbed rounds get three times as long."""
 
     def is_met(self, baseline: Sequence[Turn], candidate: Sequence[Turn], elapsed: float) -> bool:
         if min(len(_quiet(baseline)), len(_quiet(candidate))) >= self.fewest_rounds:
-            precise = estimate(baseline, candidate).margin <= self.margin
+            found = estimate(baseline, candidate)
+            precise = found.margin <= self.margin * (3 if abs(found.centre) > 0.15 else 1)
             return precise or elapsed > self.seconds or len(candidate) >= self.most_rounds
         return len(candidate) >= self.fewest_slow_rounds and elapsed > 3 * self.seconds
 
