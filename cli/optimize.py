@@ -45,6 +45,7 @@ def optimize(
     device: flags.Device = "auto",
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT,
     require_custom_kernel: flags.RequireCustomKernel = False,
+    eager_only: Annotated[bool, typer.Option("--eager-only", help="Do not time torch.compile at the end.")] = False,
     server: flags.Server = None,
     as_json: flags.AsJson = False,
     model: Annotated[str | None, _flag(_WHO, "openai/NAME or anthropic/NAME. Default: no model.")] = None,
@@ -87,7 +88,7 @@ def optimize(
         options = flags.make_options(
             device=device,
             timeout=timeout,
-            baselines=["eager", "compile"],
+            baselines=["eager"] if eager_only else ["eager", "compile"],
             require_custom_kernel=require_custom_kernel,
             rng=rng,
             tolerances=tolerance,
@@ -144,8 +145,9 @@ def _resumed(
     if changed := [name for name in asked if getattr(options, name) != getattr(run.settings.options, name)]:
         raise ProblemError(f"Run {run.id} was judged with another {changed[0]}. Start a new run to change that.")
     kept = dict(run.settings) | ({"model": None} if host.command else {})
-    if options.timeout != flags.DEFAULT_TIMEOUT:
-        kept["options"] = run.settings.options.model_copy(update={"timeout": options.timeout})
+    free: dict[str, Any] = {"timeout": options.timeout} if options.timeout != flags.DEFAULT_TIMEOUT else {}
+    free |= {"baselines": options.baselines} if "compile" not in options.baselines else {}
+    kept["options"] = run.settings.options.model_copy(update=free)
     settings = _settings(kept | given)
     if run.tokens and settings.model is None and host.command is None:
         raise ProblemError(f"Run {run.id} asked a command, and commands are not stored. Give --command again.")
