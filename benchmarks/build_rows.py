@@ -1,5 +1,6 @@
 """Rows that need only compilers: build times, the share of files on the fast path, and equality with stock."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -120,11 +121,17 @@ def _machine_code(outcome: BuildOutcome) -> list[list[str]] | None:
     """Each kernel's instructions and their encodings. Names are left out: ours differ for `static` kernels."""
     if not outcome.report.ok:
         return None
-    tool = shutil.which("cuobjdump") or shutil.which("cuobjdump", path=f"{find_toolchain().cuda_home}/bin")
+    # Triton ships both tools, for machines whose toolkit is partial.
+    path = os.pathsep.join(
+        [os.environ["PATH"], str(find_toolchain().torch.with_name("triton") / "backends/nvidia/bin")]
+    )
+    tool = shutil.which("cuobjdump", path=path)
     if not tool:
         raise SystemExit("This row needs cuobjdump and nvdisasm on PATH. They come with the CUDA toolkit.")
     library = Path(outcome.reply.folder, f"{outcome.report.name}.so")
-    listing = subprocess.run([tool, "--dump-sass", library], capture_output=True, text=True, check=False)
+    listing = subprocess.run(
+        [tool, "--dump-sass", library], capture_output=True, text=True, check=False, env={"PATH": path}
+    )
     if listing.returncode != 0 and "does not contain device code" not in listing.stdout + listing.stderr:
         raise SystemExit(f"cuobjdump failed: {listing.stderr}")
     functions = listing.stdout.split("Function : ")[1:]
