@@ -211,7 +211,8 @@ class DirectGateway(Gateway):
         try:
             return self.service.accept(submission, batch=batch_id)
         except Refused as error:
-            raise Refused(f"attempts[{index}]: {error}", error.code, error.status) from None
+            error.args = (f"attempts[{index}]: {error}",)
+            raise
 
     def _watch(self, job_id: str, read: Callable[[str], T], timeout: float | None) -> Iterator[T]:
         """The job's state whenever it may have changed, until it is done or the time is up."""

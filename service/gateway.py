@@ -82,14 +82,18 @@ class Gateway(ABC):
 
         # `os.path` never raises, whatever the name. A folder that happens to share a built-in's name does not hide it.
         is_here = os.path.isfile if name_or_path in builtin_names() else os.path.exists
-        if not is_here(name_or_path) and len(name_or_path) <= 200 and name_or_path.isprintable():
+        if not is_here(name_or_path) and _could_be_a_name(name_or_path):
             with contextlib.suppress(NotFound):
                 return self.problem(name_or_path)
         return resolve_problem(name_or_path)
 
     def problem_id(self, problem: ProblemRef) -> str:
         """What to put in a `Submission`. A problem that was given itself is stored, once, and takes over no name."""
-        return problem if isinstance(problem, str) else self._store_problem(problem)
+        if not isinstance(problem, str):
+            return self._store_problem(problem)
+        if not _could_be_a_name(problem):
+            raise NotFound(f"There is no problem {problem[:200]!r}.", "unknown_problem")
+        return problem
 
     def start_run(self, problem: Problem, settings: "RunSettings") -> "Ledger":
         """Record a new run, whose loop the caller drives."""
@@ -176,18 +180,36 @@ class Gateway(ABC):
     def _store_problem(self, problem: Problem) -> str: ...
 
 
-def open_gateway(server_url: str | None = None, *, warm: bool = False) -> Gateway:
+def open_gateway(server_url: str | None = None, *, warm: bool = False, device: str | None = None) -> Gateway:
     """The given server or `KERNELLOOP_URL`, else one running on this machine, else in-process. Use it in `with`.
 
-    `warm` is for a caller that will judge many attempts.
+    `warm` is for a caller that will judge many attempts. One that is about to judge can name the `device`, so that
+    torch is imported for it while the database is opened.
     """
     from .discovery import find_local_server
 
     url = server_url or os.environ.get("KERNELLOOP_URL")
     if not url and find_local_server() is None:
-        from .local import LocalGateway
-
-        return LocalGateway(warm=warm)
+        return _in_process(warm, device)
     from .client import Client
 
     return Client(url)
+
+
+def _could_be_a_name(text: str) -> bool:
+    return 0 < len(text) <= 200 and text.isprintable()
+
+
+def _in_process(warm: bool, device: str | None) -> Gateway:
+    from .work.machine import MachineBackend
+
+    backend = MachineBackend(warm=warm)
+    try:
+        if device is not None:
+            backend.warm_up(device)
+        from .local import LocalGateway
+
+        return LocalGateway(backend)
+    except BaseException:
+        backend.close()
+        raise

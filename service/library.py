@@ -33,7 +33,7 @@ def check(problem: FileOrText, candidate: FileOrText, *, server: str | None = No
     settings = Options(**options)
     try:
         source = clean_candidate(_candidate_text(candidate))
-        with open_gateway(server) as gateway:
+        with open_gateway(server, device=settings.device) as gateway:
             if isinstance(problem, str) and "\n" in problem:
                 found = catalog.problem_from_source("inline", problem)
             else:

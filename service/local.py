@@ -22,9 +22,9 @@ logging.getLogger("kernelloop.service").addHandler(logging.NullHandler())
 class LocalGateway(DirectGateway):
     """Closing it cancels whatever it has not finished."""
 
-    def __init__(self, *, warm: bool = False, database_url: str | None = None, backend: Backend | None = None) -> None:
+    def __init__(self, backend: Backend | None = None, database_url: str | None = None) -> None:
         database, changes = Database(database_url), Changes()
-        self._worker = _OwnWorker(database, backend or MachineBackend(warm=warm), changes)
+        self._worker = _OwnWorker(database, backend or MachineBackend(warm=False), changes)
         super().__init__(Service(database, self._worker, changes), OWNER)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .records import Technique
 
-_NUMBER = r"\s*(?::\s*[\w.]+\s*)?['\"]?\s*[=: ]\s*(\d{1,6})\b"
+_NUMBER = r"(?:: ?[a-z][\w.]*)?['\"]?[=: \t]{1,40}(\d{1,6})\b"
 _LONGEST_LINE = 400
 _PATTERNS = {
     "tma": r"cp\.async\.bulk|CUtensorMap|cuTensorMapEncode|SM\d+_TMA_|make_tensor_descriptor|TensorDescriptor\b",
@@ -27,23 +27,24 @@ _PATTERNS = {
     "fused-epilogue": r"(?i:epilogue)",
     "fp8": r"__nv_fp8|[fF]loat8_?e[45]|\be4m3\b|\be5m2\b",
     "fp4": r"__nv_fp4|[fF]loat4_e2m1|\be2m1",
-    "autotune": r"\btriton\.autotune\b|max-autotune|^KNOBS\s*=",
-    "inline-ptx": r"\basm\s*(?:volatile\s*|__volatile__\s*)?\(|inline_asm_elementwise",
-    "online-softmax": r"(?i:online_?softmax|exp2?f?\(\s*(?:\w*m\w*)\s*-\s*(?:\w*new_?m\w*|m\w*_?new|m_ij)\s*\))",
+    "autotune": r"\btriton\.autotune\b|max-autotune|^KNOBS ?[=:]",
+    "inline-ptx": r"\basm ?(?:volatile ?|__volatile__ ?)?\(|inline_asm_elementwise",
+    "online-softmax": r"(?i:online_?softmax|exp2?f?\(\w{1,20} ?- ?(?:new_?m\w{0,9}|\w{0,9}(?:m|max)_?new|m_ij)\))",
     "triton": r"@triton\.jit\b",
     "warp-shuffle": r"\b__shfl\w*_sync\b",
     "atomics": r"\batomic(?:Add|Max|Min|CAS|Exch)\b|\btl\.atomic_",
-    "unroll": r"#\s*pragma\s+(?:GCC\s+)?unroll",
+    "unroll": r"# ?pragma +(?:GCC )?unroll",
     "fast-math": r"-use_fast_math|-ffast-math|\b__(?:exp|log|sin|cos|pow|fdivide)f\b",
     "cuda-graph": r"\bCUDAGraph\b|cudaGraphLaunch|make_graphed_callables",
     "torch-compile": r"\btorch\.compile\b",
     "fused-rng": r"kernelloop/rng\.cuh|\bkernelloop_rng\b|\bcurand_init\b|\btl\.randn?\(",
-    "multithreading": r"#\s*pragma\s+omp\s+parallel|\bparallel_for\b",
+    "multithreading": r"# ?pragma +omp +parallel|\bparallel_for\b",
 }
 TAGS = tuple(_PATTERNS)
 
 _COMPILED = {tag: re.compile(pattern, re.MULTILINE) for tag, pattern in _PATTERNS.items()}
-_LINE_COMMENT = re.compile(r"(?:^|\s)(?:#(?!\s*(?:pragma|include|define)\b)|//(?! ?[\w(]+\)*\s*(?:$|[-+*,)\]])))")
+_LINE_COMMENT = re.compile(r"(?:^|\s)(?:#(?!\s*(?:pragma|include|define)\b))|(?:^|[;{}])\s*//")
+"""`//` counts only where it cannot be Python's division."""
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -74,7 +75,7 @@ def _without_comments(lines: list[str]) -> Iterator[str]:
                 if (comment := _LINE_COMMENT.search(line)) and "/*" not in line[: comment.start()]:
                     line = line[: comment.start()]
                 head, opened, line = line.partition("/*")
-                code, closer = code + head, "*/" if opened else None
+                code, closer = code + head + " ", "*/" if opened else None
             else:
                 _, closed, line = line.partition(closer)
                 closer = None if closed else closer

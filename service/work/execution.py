@@ -106,7 +106,7 @@ class Executor:
 
 def _may_be_our_fault(verdict: Verdict) -> bool:
     """A process that was killed from outside looks like one that crashed. If it happens every time, it did."""
-    return verdict.status == "infra_error" or verdict.code == "killed"
+    return (verdict.status == "infra_error" and verdict.code != "toolchain") or verdict.code == "killed"
 
 
 def _retry(job: Job) -> Ending | None:

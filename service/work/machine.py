@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from ...problems.errors import ProblemError
 from ...sandbox import devices as machine
 from ...sandbox.options import Options, Stage
 from ...sandbox.verdict import ProblemReport, Verdict
@@ -36,7 +37,12 @@ class MachineBackend:
         self._checked_at: float | None = None
         self._busy = collections.Counter[str]()
 
-    def start(self) -> "Evaluator":
+    def warm_up(self, device: str = "auto") -> None:
+        """Start importing torch in the background, ahead of the first attempt."""
+        with contextlib.suppress(ProblemError):
+            self.evaluator().start(machine.matching_devices(device)[0].kind)
+
+    def evaluator(self) -> "Evaluator":
         """The evaluator is made on first use, since a command that only reads has no need of one."""
         from ...sandbox.evaluate import Evaluator
 
@@ -61,7 +67,7 @@ class MachineBackend:
         self, assignment: Assignment, source: str, cancel: threading.Event, on_stage: Callable[[Stage], None]
     ) -> Verdict:
         with self._placed(assignment) as options:
-            verdict = self.start().evaluate(assignment.problem, source, options, cancel=cancel, on_stage=on_stage)
+            verdict = self.evaluator().evaluate(assignment.problem, source, options, cancel=cancel, on_stage=on_stage)
         if verdict.status in _MAY_BE_THE_DEVICE and assignment.place.lane == "cuda" and not cancel.is_set():
             self._check_health()
             used = verdict.environment.device if verdict.environment else options.device
@@ -71,7 +77,7 @@ class MachineBackend:
 
     def describe(self, assignment: Assignment) -> ProblemReport:
         with self._placed(assignment) as options:
-            return self.start().describe(assignment.problem, options)
+            return self.evaluator().describe(assignment.problem, options)
 
     def close(self) -> None:
         if self._evaluator is not None:

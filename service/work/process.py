@@ -53,7 +53,7 @@ def _backend(ray_address: str | None, *, warm_up: bool) -> Backend:
     if ray_address is None:
         backend = MachineBackend(warm=True)
         if warm_up:
-            backend.start()
+            backend.warm_up()
         return backend
     try:
         from .cluster import RayBackend

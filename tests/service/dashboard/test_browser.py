@@ -1,0 +1,108 @@
+"""The dashboard in headless Chromium, against a server that really judges."""
+
+import shutil
+import zipfile
+
+import pytest
+from service_harness import TOKEN, candidate
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+PATIENCE_MS = 240_000
+HTML = "<img src=x onerror=document.title=1><script>document.title=1</script></textarea>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(browser, server):
+    """Logged in by the link that `serve` printed. It may log no error and make no outside request."""
+    page, faults = browser.new_page(base_url=server.url), []
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on("pageerror", faults.append)
+    page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+    page.goto(next(word for word in server.output.split() if "/login?token=" in word))
+    expect(page).to_have_url("/")
+    yield page
+    page.close()
+    assert faults == []
+
+
+def submit(page, source):
+    """Returns the verdict's sentence, which arrives without the page being loaded again."""
+    page.get_by_label("Source", exact=True).fill(source)
+    with page.expect_navigation():
+        page.get_by_role("button", name="Submit").click()
+    page.evaluate("window.sameDocument = true")
+    expect(page.locator("#headline .badge:not(.busy)")).to_be_visible(timeout=PATIENCE_MS)
+    assert page.evaluate("window.sameDocument")
+    return page.locator("#headline")
+
+
+def test_from_a_failure_with_html_in_it_to_an_export(page):
+    page.get_by_role("link", name="Problems").click()
+    page.get_by_role("link", name="relu").click()
+    broken = candidate(f'int("{HTML}")', note=HTML)
+    expect(submit(page, broken)).to_contain_text("It failed while running.")
+    expect(page.locator("#feedback")).to_contain_text(HTML)
+    expect(page.locator("#L3")).to_contain_text(HTML)
+    expect(page.locator("#L8.faulty + .diagnostic")).to_contain_text("ValueError")
+    expect(page.locator("main img, main script")).to_have_count(0)
+    expect(page).to_have_title("runtime error: relu · kernelloop")
+
+    page.get_by_role("link", name="Edit and resubmit").click()
+    expect(page.get_by_label("Source", exact=True)).to_have_value(broken)
+    expect(submit(page, candidate(note=HTML))).to_contain_text("Correct")
+    expect(page.locator("#timing circle").first).to_be_visible()
+    page.get_by_role("link", name="Diff").click()
+    expect(page.locator("#diff .removed")).to_contain_text(HTML)
+    expect(page.locator("#diff .added")).to_contain_text("x.clamp(min=0) + 1")
+    expect(page.locator("#diff")).to_be_in_viewport()
+
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Export").click()
+    assert zipfile.ZipFile(download.value.path()).read("relu_kernel/kernel.py").decode() == candidate(note=HTML)
+
+    page.get_by_role("link", name="Attempts", exact=True).click()
+    for box in page.get_by_role("checkbox").all()[:2]:
+        box.check()
+    page.get_by_role("button", name="Compare").click()
+    expect(page.locator("#diff .added")).to_have_count(1)
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    for path in (page.url, page.locator("#pair h2 a").first.get_attribute("href"), "/", "/attempts", "/problems/relu"):
+        page.goto(path)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+
+
+def test_following_a_run_and_stopping_it_by_keyboard(page):
+    page.goto("/problems/relu")
+    page.get_by_label("Most attempts").fill("50")
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_contain_text("Run on relu")
+    page.get_by_role("button", name="Stop the run").focus()
+    expect(page.locator(".history circle").first).to_be_visible(timeout=PATIENCE_MS)
+    expect(page.locator(".tree tbody tr").first).to_contain_text("torch.compile")
+    # The button has been replaced by now, along with the running time beside it.
+    expect(page.get_by_role("button", name="Stop the run")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("h1 .badge")).to_have_text("done", timeout=PATIENCE_MS)
+    expect(page.locator("#summary .notice")).to_contain_text("stopped", ignore_case=True)
+
+
+def test_logging_out_and_in_again(page):
+    page.get_by_role("button", name="Log out").click()
+    expect(page.locator("h1")).to_have_text("Log in")
+    assert page.request.get("/attempts").status == 401
+    page.get_by_label("Token").fill(TOKEN)
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_have_text("Overview")

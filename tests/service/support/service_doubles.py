@@ -1,0 +1,81 @@
+"""Stand-ins for devices, so that tests of the queue can choose each verdict and its moment."""
+
+from kernelloop.sandbox.verdict import Environment, ProblemReport, Speedup, Verdict
+from kernelloop.service.records import DeviceState
+from kernelloop.service.store import queue, results
+from kernelloop.service.techniques import find_techniques
+
+H100, A100 = "NVIDIA H100 80GB", "NVIDIA A100 40GB"
+DEVICES = [
+    DeviceState(node="a", name="cuda:0", kind="cuda", hardware=H100, arch="9.0"),
+    DeviceState(node="a", name="cuda:1", kind="cuda", hardware=A100, arch="8.0"),
+    DeviceState(node="a", name="cpu", kind="cpu", hardware="Some CPU"),
+]
+WRONG = Verdict(status="incorrect", code="mismatch", feedback="Wrong.")
+
+
+def correct(ratio=2.0, hardware=H100):
+    return Verdict(
+        status="correct",
+        feedback="Correct.",
+        speedup={"eager": Speedup(ratio=ratio, low=ratio * 0.98, high=ratio * 1.02)},
+        time_us=10.0,
+        seed=1,
+        environment=Environment(device="cuda:0", hardware=hardware),
+    )
+
+
+def claim(gateway, lane="cuda", models=(H100, A100)):
+    with gateway.service.database.write() as connection:
+        return queue.claim(connection, "worker", queue.SHARED_POOL, lane, models)
+
+
+def finish(gateway, job, verdict):
+    """Whether the result was taken."""
+    tags = find_techniques(gateway.get(job.id, source=True).source)
+    with gateway.service.database.write() as connection:
+        if taken := queue.complete(connection, job):
+            results.record_verdict(connection, job.id, verdict, tags)
+        return taken
+
+
+def judged(gateway, verdict, source="pass", options=None, details=None):
+    gateway.submit("relu", source, options, details)
+    finish(gateway, job := claim(gateway), verdict)
+    return job.id
+
+
+class IdleWorker:
+    pool = queue.SHARED_POOL
+
+    def devices(self):
+        return DEVICES
+
+    def wake(self):
+        pass
+
+
+class ScriptedBackend:
+    """`script(source, cancel)` gives each verdict."""
+
+    shares_fate = True
+
+    def __init__(self, script):
+        self.script, self.present, self.audits = script, DEVICES, 0
+
+    def devices(self):
+        return self.present
+
+    def slots(self, devices):
+        return 2 * len(devices)
+
+    def evaluate(self, assignment, source, cancel, on_stage):
+        on_stage("check")
+        return self.script(source, cancel)
+
+    def describe(self, assignment):
+        self.audits += 1
+        return ProblemReport(cases=[assignment.place.hardware])
+
+    def close(self):
+        pass

@@ -1,0 +1,42 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from service_harness import PROBLEM, TOKEN
+
+CONFIG = """
+[parameters]
+token = "{token}"
+
+[[operations]]
+include-path-regex = "^/v1/attempts/.id.$|/verify$"
+parameters = {{ id = "{attempt}" }}
+
+[[operations]]
+include-path-regex = "^/v1/runs/.id."
+parameters = {{ id = "{run}", number = 1 }}
+"""
+
+
+def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(start_server, database_url, tmp_path):
+    """`KERNELLOOP_TEST_EXAMPLES=200` makes it thorough."""
+    pytest.importorskip("schemathesis")
+    examples = os.environ.get("KERNELLOOP_TEST_EXAMPLES")
+    if examples is None and database_url.startswith("sqlite"):
+        pytest.skip("the short form runs on PostgreSQL, which is the stricter about what it stores")
+    server = start_server(
+        "--slots", "0", env={"KERNELLOOP_DATABASE_URL": database_url, "OPENAI_API_KEY": "", "ANTHROPIC_API_KEY": ""}
+    )
+    server.http.post("/v1/problems", json={"name": "relu", "source": PROBLEM})
+    attempt = server.http.post("/v1/attempts", json={"problem": "relu", "source": "pass"}).json()["id"]
+    server.http.post(f"/v1/attempts/{attempt}/cancel")
+    run = server.http.post("/v1/runs", json={"problem": "relu", "hosted": False}).json()["id"]
+    (tmp_path / "schemathesis.toml").write_text(CONFIG.format(token=TOKEN, attempt=attempt, run=run))
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
+    command += ["--header", f"Authorization: Bearer {TOKEN}", "--seed", "1", "--max-examples", examples or "5"]
+    command += ["--checks", "not_a_server_error,status_code_conformance,response_schema_conformance"]
+    command += ["--phases", "coverage,fuzzing" if examples else "fuzzing", "--suppress-health-check", "all"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    print(result.stdout)
+    assert result.returncode == 0, result.stdout + result.stderr
