@@ -43,10 +43,10 @@ class LogScale:
         values: list[float] = []
         for steps in ([tenth / 10 for tenth in range(10, 100)], (1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1, 3), (1,)):
             every = (step * 10.0**decade for decade in decades for step in steps)
-            values = [value for value in every if self.low <= value <= self.high]
+            values = [value for value in every if self.low <= value <= self.high] or values
             if len(values) <= most:
                 break
-        return [Mark(self(value), value) for value in values[:: len(values) // (most + 1) + 1]]
+        return [Mark(self(value), value) for value in values[:: math.ceil(len(values) / most)]]
 
 
 class Dot(NamedTuple):

@@ -5,7 +5,9 @@ const SHORTEST_PAUSE_MS = 1000;
 const FOCUSABLE = "a[href], button, input, summary, [tabindex]";
 
 const regionsOf = (page) => [...page.querySelectorAll("[data-region]")];
-const served = new Map(regionsOf(document).map((region) => [region.id, region.innerHTML]));
+// On a form, `.id` would be its input of that name.
+const idOf = (region) => region.getAttribute("id");
+const served = new Map(regionsOf(document).map((region) => [idOf(region), region.innerHTML]));
 
 function identity(control) {
   return [control.tagName, control.getAttribute("href"), control.value, control.getAttribute("aria-label")].join();
@@ -38,9 +40,9 @@ async function refresh() {
   }
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   for (const fresh of regionsOf(page)) {
-    const [region, html] = [document.getElementById(fresh.id), fresh.innerHTML];
-    if (!region || served.get(fresh.id) === html) continue;
-    served.set(fresh.id, html);
+    const [region, html] = [document.getElementById(idOf(fresh)), fresh.innerHTML];
+    if (!region || served.get(idOf(fresh)) === html) continue;
+    served.set(idOf(fresh), html);
     replaceRegion(region, fresh);
   }
   document.title = page.title;

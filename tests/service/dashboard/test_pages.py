@@ -56,7 +56,8 @@ def post(client, path, headers=None, files=None, **fields):
 
 def log_in_as(client, gateway, role):
     with gateway.service.database.write() as connection:
-        client.get("/login", params={"token": tokens.create(connection, role, role)})
+        token = tokens.create(connection, role, role)
+    client.get("/login", params={"token": token})
 
 
 def propose(gateway, run, number, verdict, **fields):
