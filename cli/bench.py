@@ -187,6 +187,8 @@ def _show_scores(scores: Scores, path: Path) -> None:
         )
     Console().print(table)
     print(", ".join(f"pass@{k} {share:.1%}" for k, share in scores.pass_at_k.items()))
+    if "built" in scores.statuses:
+        print("Samples that were only built count as failures. Judge them on a GPU for real scores.")
     if "infra_error" in scores.statuses:
         print("Samples with infra_error were not judged, and are left out. Run the same command to try them again.")
     print(f"Wrote {path}")

@@ -12,7 +12,7 @@ from typing import Literal
 
 from .candidate_hints import popcorn_header
 from .errors import ProblemError
-from .formats.gpumode_manifest import MANIFEST
+from .formats.gpumode_manifest import MANIFEST, parse_manifest
 from .problem_sets import GPUMODE_PREFIX, find_problem_set
 from .recognize import FolderFiles, recognize
 from .spec import Problem
@@ -92,7 +92,9 @@ def starting_point() -> str:
 
 
 def summary(problem: Problem) -> str:
-    """The first line of the problem's docstring, or of its model's."""
+    """The first line of the problem's docstring, its model's, or its task's description."""
+    if problem.format == "gpumode":
+        return parse_manifest(problem.files[MANIFEST].decode()).description.strip().partition("\n")[0]
     tree = parse_python(problem.source)
     if tree is None:
         return ""

@@ -13,6 +13,8 @@ from .storage import load_tensors, unpack
 
 class Capture:
     def __init__(self, folder: Path) -> None:
+        if not (folder / "capture.json").is_file():  # A candidate elsewhere that began as a copy of problem.py.
+            folder = Path(__file__).parents[1]
         self._folder = folder
         self._redrawers: dict[tuple[str, torch.device], list[Redraw]] = {}
         manifest = json.loads((folder / "capture.json").read_bytes())

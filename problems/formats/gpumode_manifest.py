@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from ..errors import ProblemError
 
@@ -23,6 +23,11 @@ class Manifest(BaseModel):
     benchmarks: list[dict[str, Any]] = []
     ranking_by: Literal["last", "mean", "geom"] = "last"
     multi_gpu: bool = False
+
+    @field_validator("tests", "benchmarks", mode="before")
+    @classmethod
+    def _all_commented_out(cls, cases: Any) -> Any:
+        return [] if cases is None else cases
 
     def task_files(self) -> list[TaskFile]:
         return [file for file in self.files if file.source != "@SUBMISSION@"]

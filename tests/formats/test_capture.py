@@ -84,6 +84,11 @@ def test_candidates_are_judged(captured, judge, source, status):
     assert verdict.status == status, verdict.feedback
 
 
+def test_a_candidate_may_begin_as_a_copy_of_the_problem(captured, judge):
+    verdict = judge(captured[0], (captured[0] / "problem.py").read_text() + "\nModelNew = Model\n")
+    assert verdict.status == "correct", verdict.feedback
+
+
 def test_a_function_of_a_script_with_objects_in_and_out(write, tmp_path, judge):
     command = [sys.executable, write("train.py", SCRIPT), tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True)
