@@ -46,6 +46,8 @@ def _case_lines(case: CaseResult, on_gpu: bool) -> list[str]:
     busy = sum(kernel.total_us for kernel in case.kernels)
     if on_gpu and 0 < busy < 0.6 * time:
         lines.append(f"Kernels fill only {busy / time:.0%} of the call. The rest is launching and host code.")
+    elif busy > 1.5 * time:
+        lines.append("The profiler slowed these down, so go by their shares.")
     floors = {"memory bandwidth": case.floor_us or 0.0, "arithmetic": case.compute_floor_us or 0.0}
     bound, floor = max(floors.items(), key=lambda item: item[1])
     if floor:

@@ -37,7 +37,7 @@ def mcp(
         sizes=size,
         backward=backward,
     )
-    with open_gateway(server, warm=True) as gateway:
+    with open_gateway(server, warm=True, device=options.device) as gateway:
         if problem is not None:
             gateway.find_problem(problem)  # A misspelt name fails at the start, where the user sees it.
         make_server(gateway, problem, options).run()

@@ -100,7 +100,7 @@ def optimize(
         )
         given |= {"start_from": _read(start_from)} if start_from else {}
         host = HostSettings(base_url, command, prompts)
-        with open_gateway(server, warm=True) as gateway:
+        with open_gateway(server, warm=True, device=options.device) as gateway:
             found = gateway.find_problem(problem)
             folder = _usable(out or Path("kernelloop-out", package_name(found.name)))
             run = run or (_latest_run(gateway, found) if resume else None)

@@ -28,6 +28,10 @@ class Model(torch.nn.Module):
 
 def get_inputs():
     return [torch.randn(size), torch.randn(size)]
+
+
+def get_init_inputs():
+    return []
 """
 
 

@@ -39,7 +39,7 @@ def test_an_agent_goes_from_a_problem_to_an_export_over_stdio(samples, direct, t
 
             second = await judged(client, file=str(samples / "direct.py"))
             assert (second["status"], second["parent"]) == ("correct", first["id"])
-            assert "parent was incorrect" in second["against_parent"] and "addmm" in str(second["profile"])
+            assert "parent was incorrect" in second["against_parent"] and "aten::linear" in str(second["profile"])
 
             best = await call(client, "get_attempt")
             assert best["status"] == "correct" and "class ModelNew" in best["source"]

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 from fast import accelerate
-from fast.problem.wasteful import Model
+from fast.problem.problem import Model
 
 warnings.simplefilter("ignore")
 
