@@ -85,7 +85,7 @@ def check(
 
 def _judge(name: str, source: str, options: Options, server: str | None, parent: str | None) -> tuple[str, Verdict]:
     problem = resolve_problem(name, source) if os.path.exists(name) else None  # noqa: PTH110 - takes any length
-    with Console(stderr=True).status("Starting") as status, open_gateway(server) as gateway:
+    with Console(stderr=True).status("Starting") as status, open_gateway(server, device=options.device) as gateway:
         attempt = gateway.judge(
             problem or gateway.find_problem(name),
             source,

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -53,6 +53,14 @@ class Evaluator:
         with self._lock:
             if kind not in self._forks:
                 self._forks[kind] = ForkServer(kind, self._root, warm=self._warm)
+                # Not for the CPU, whose first attempts would be timed beside the compiler.
+                if self._warm and kind == "cuda":
+                    threading.Thread(target=self._precompile_headers, daemon=True).start()
+
+    def _precompile_headers(self) -> None:
+        # The first build meets the same error, and reports it.
+        with suppress(ToolchainError, OSError):
+            self._builder.warm_up(cuda=True)
 
     def evaluate(
         self,

@@ -39,7 +39,6 @@ class Estimate:
 @dataclass(frozen=True)
 class StoppingRule:
     fewest_rounds: int = 8
-    fewest_slow_rounds: int = 4
     most_rounds: int = 60
     margin: float = 0.01
     """Enough for a near tie. A clear difference needs no more than three times this."""
@@ -51,7 +50,7 @@ class StoppingRule:
             found = estimate(baseline, candidate)
             precise = found.margin <= self.margin * (3 if abs(found.centre) > 0.15 else 1)
             return precise or elapsed > self.seconds or len(candidate) >= self.most_rounds
-        return len(candidate) >= self.fewest_slow_rounds and elapsed > 3 * self.seconds
+        return elapsed > (3 if len(candidate) > _FEWEST_QUIET else 10) * self.seconds
 
 
 def _quiet(turns: Sequence[Turn]) -> list[float]:

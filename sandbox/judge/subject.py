@@ -23,6 +23,7 @@ from .peer import Peer
 _CALIBRATION_CALLS = 4
 _CALLS_JUDGED_IN_FP64 = 2
 _PLAUSIBILITY_SAMPLES = 16
+_LARGEST_CHECKED_OUTPUT = 2**34
 
 
 @dataclass
@@ -72,8 +73,9 @@ class Subject:
         return answer
 
     def expect(self, call: Call) -> NativeResult | None:
-        """None where the problem's own checker decides, and the size of the output is known."""
-        if self.bench.task.checker and self.memory.output_bytes:
+        """None where the problem's own checker decides: the reference may be slow, and is not needed."""
+        if self.bench.task.checker and not self.stateful:
+            self.memory.output_bytes = self.memory.output_bytes or Layout(call.inputs, 0).end or 1
             return None
         native = self.run_reference(call)
         with self.bench.problem_code():
@@ -85,11 +87,19 @@ class Subject:
         with self.bench.problem_code():
             return self.oracle.run_native(call.inputs, call.seed)
 
-    def answer(self, call: Call, mode: CallMode = "plain", plan: Any = None) -> Answer:
+    def answer(self, call: Call, mode: CallMode = "plain", plan: Any = None, *, retried: bool = False) -> Answer:
         # A stateful model may keep its input, so it cannot be given the shared buffer itself.
         copy_inputs = self.stateful or self.peer.role == "sanitized"
         answer = self.bench.call(self.peer, call, self.memory.output_bytes, mode, copy_inputs=copy_inputs, plan=plan)
         self.memory.seconds = answer.seconds
+        if self.bench.task.checker and not self.stateful:
+            # The output's size was a guess. If it did not fit, make room and call again.
+            guessed, needed = self.memory.output_bytes, Layout(answer.output, 0).end
+            if needed > _LARGEST_CHECKED_OUTPUT:
+                raise Rejected("incorrect", "wrong_shape", f"The output takes {needed / 2**30:,.0f} GiB.")
+            self.memory.output_bytes = max(needed, 1)
+            if needed > guessed and not retried:
+                return self.answer(call, mode, plan, retried=True)
         return answer
 
     def pass_over(self, call: Call) -> None:

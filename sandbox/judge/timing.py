@@ -28,6 +28,7 @@ _MOST_STATEFUL_CALLS = 4
 _BATCH_BYTES = {"cpu": 2**27, "cuda": 2**30}
 _WAKING_SECONDS = 300e-6
 _EMPTY_BATCHES = 5
+_SLOW_SECONDS = 3
 
 
 @dataclass
@@ -86,9 +87,10 @@ class Race:
         input_seconds, self._bytes_moved = time.perf_counter() - start, byte_count(inputs)
         del inputs
         self._bytes_moved += self._subject.memory.output_bytes
-        if name != "candidate":
-            self._turn(name)
         seconds = self._turn(name).reply.results[0].nanoseconds / 1e9
+        # A baseline's first call loads or compiles its kernels. For eager that is not what takes seconds.
+        if name == "compile" or (name == "eager" and seconds < _SLOW_SECONDS):
+            seconds = self._turn(name).reply.results[0].nanoseconds / 1e9
         limits = [
             _MOST_STATEFUL_CALLS if self._subject.stateful else _MOST_CALLS,
             _BATCH_SECONDS / seconds,
