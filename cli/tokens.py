@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -46,11 +47,12 @@ def list_tokens() -> None:
 
 @app.command()
 def revoke(name: str) -> None:
-    """Stop a token from working, at once."""
+    """Stop a token from working. Once this returns, no server takes it."""
     from ..service.store import tokens
 
     with _transaction() as connection:
         tokens.revoke(connection, name)
+    time.sleep(tokens.TRUSTED_SECONDS)
     print(f"Revoked {name}.")
 
 

@@ -17,19 +17,24 @@ REQUESTS_PER_SECOND = 1000.0
 class Access:
     def __init__(self, database: Database, owner_tokens: Iterable[str], rate: float = REQUESTS_PER_SECOND) -> None:
         self._database = database
-        self._owner_digests = set(map(tokens.token_digest, owner_tokens))
+        self._known = {tokens.token_digest(token): (OWNER, math.inf) for token in owner_tokens}
         self._rate = rate
         self._allowances: dict[str, tuple[float, float]] = {}
 
-    def is_owner(self, token: str) -> bool:
-        return tokens.token_digest(token) in self._owner_digests
+    def recall(self, token: str) -> Caller | None:
+        """Its holder, if that is known without asking the database."""
+        caller, until = self._known.get(tokens.token_digest(token), (None, 0.0))
+        return caller if time.monotonic() < until else None
 
     def authenticate(self, token: str) -> Caller | None:
-        """Nothing is cached, so a revoked token stops working at once."""
-        if self.is_owner(token):
-            return OWNER
+        if caller := self.recall(token):
+            return caller
+        until = time.monotonic() + tokens.TRUSTED_SECONDS
         with self._database.read() as connection:
-            return tokens.holder(connection, token)
+            caller = tokens.holder(connection, token)
+        if caller is not None:
+            self._known[tokens.token_digest(token)] = (caller, until)
+        return caller
 
     def charge(self, caller: Caller) -> None:
         """Count one request. A token may use up two seconds' worth at once."""

@@ -1,11 +1,13 @@
 """What all callers in one process share: the database, the link to a worker, and the rules for taking on work."""
 
 import hashlib
+import json
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from pydantic import BaseModel
 from sqlalchemy import Connection
 
 from ..problems.errors import InvalidCandidate
@@ -13,10 +15,10 @@ from ..problems.text import clean_candidate
 from .changes import Changes
 from .errors import Refused
 from .placement import find_place
-from .records import AttemptSummary, Caller, DeviceState, Role, Submission
+from .records import AttemptSummary, Caller, DeviceState, ProblemSummary, Role, Submission
 from .store import intake, problems, queue
 from .store.database import Database
-from .store.intake import NewAttempt
+from .store.intake import KeyUse, NewAttempt
 
 MAX_QUEUE = 100_000
 _MAX_OPTIONS_BYTES = 16_384
@@ -44,39 +46,38 @@ class Service:
         self._counting = threading.Lock()
         self._queued, self._counted_at = 0, 0.0
 
-    def accept(self, submission: Submission, **origin: str | None) -> NewAttempt:
-        """Check a submission, and settle its problem, its place and the text that will be judged."""
+    def accept(self, submission: Submission, found: dict[str, ProblemSummary] | None = None) -> NewAttempt:
+        """Check a submission, and settle its problem, its place and the text that will be judged.
+
+        `found` spares the look-up of a problem that several submissions name.
+        """
         options = submission.options
-        if len(repr(options)) > _MAX_OPTIONS_BYTES:
+        if len(options.model_dump_json()) > _MAX_OPTIONS_BYTES:
             raise Refused(f"The options are larger than {_MAX_OPTIONS_BYTES} bytes.", "too_large", 413)
         devices = self.worker.devices()
         place = find_place(devices, options.device, submission.hardware)
         if options.device == "auto" and place.lane == "cpu" and any(device.kind == "cuda" for device in devices):
             options = options.model_copy(update={"device": "cpu"})
-        with self.database.read() as connection:
-            problem = problems.find(connection, submission.problem)
-        if problem.created_at is None:
-            with self.database.write() as connection:
-                problem = problems.find_stored(connection, problem.id)
+        found = {} if found is None else found
+        if submission.problem not in found:
+            found[submission.problem] = self._stored_problem(submission.problem)
         cleaned = submission.model_copy(update={"source": _text_to_judge(submission.source), "options": options})
-        return NewAttempt(cleaned, problem, place, **origin)
+        return NewAttempt(cleaned, found[submission.problem], place)
 
     def enqueue(self, connection: Connection, new: Sequence[NewAttempt], caller: Caller) -> list[AttemptSummary]:
         """Part of the caller's transaction. Wake the worker once that is committed."""
         self._make_room(connection, len(new))
         return intake.add(connection, new, caller.name, self.worker.pool)
 
-    def once(
-        self, caller: Caller, key: str | None, request: Callable[[], str], act: Callable[[Connection], str]
-    ) -> str:
+    def once(self, caller: Caller, key: str | None, request: object, act: Callable[[Connection], str]) -> str:
         """Do `act` in a transaction and return the id that it makes, unless `key` has been used for this before."""
-        digest = "" if key is None else hashlib.sha256(request().encode(errors="replace")).hexdigest()
+        digest = "" if key is None else request_digest(request)
         while True:
             with self.database.write() as connection:
                 if key is not None and (known := intake.recall(connection, caller.name, key, digest)):
                     return known
                 made = act(connection)
-                if key is not None and not intake.remember(connection, caller.name, key, digest, made):
+                if key is not None and not intake.remember(connection, [KeyUse(caller.name, key, digest, made)]):
                     connection.rollback()
                     continue
             self.worker.wake()
@@ -87,6 +88,14 @@ class Service:
         self.worker.wake()
         for job_id in job_ids:
             self.changes.announce(job_id)
+
+    def _stored_problem(self, reference: str) -> ProblemSummary:
+        with self.database.read() as connection:
+            problem = problems.find(connection, reference)
+        if problem.created_at is not None:
+            return problem
+        with self.database.write() as connection:
+            return problems.find_stored(connection, problem.id)
 
     def _make_room(self, connection: Connection, count: int) -> None:
         """Counting takes time, so between counts the queue is taken to have only grown."""
@@ -108,6 +117,12 @@ def require(caller: Caller, role: Role, to: str, *, unless_by: str | None = None
     """`unless_by` names the submitter, who needs no more than the right to submit."""
     if not caller.may("submit" if unless_by == caller.name else role):
         raise Refused(f"It takes a token with the role {role} to {to}.", "forbidden", 403)
+
+
+def request_digest(request: object) -> str:
+    """Equal for equal requests, whatever the order of their keys. A default that is added later changes nothing."""
+    text = json.dumps(request, sort_keys=True, default=lambda model: BaseModel.model_dump(model, exclude_defaults=True))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _text_to_judge(source: str) -> str:

@@ -1,11 +1,11 @@
 """The gateway that goes straight to the database. REST routes, pages and in-process commands all act through it."""
 
 import contextlib
-import json
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from sqlalchemy import Connection, select
@@ -58,14 +58,14 @@ class DirectGateway(Gateway):
 
     def enqueue(self, submission: Submission, key: str | None = None, verifies: str | None = None) -> AttemptSummary:
         require(self.caller, "submit", "submit attempts")
-        new = self.service.accept(submission, verifies=verifies)
+        new = replace(self.service.accept(submission), verifies=verifies)
         made: list[AttemptSummary] = []
 
         def act(connection: Connection) -> str:
             made[:] = self.service.enqueue(connection, [new], self.caller)
             return made[0].id
 
-        attempt_id = self.service.once(self.caller, key, lambda: _request_text([submission]), act)
+        attempt_id = self.service.once(self.caller, key, [verifies] if verifies else submission, act)
         return made[0] if made and made[0].id == attempt_id else self.summary(attempt_id)
 
     def summary(self, attempt_id: str) -> AttemptSummary:
@@ -123,14 +123,14 @@ class DirectGateway(Gateway):
         require(self.caller, "submit", "submit attempts")
         if not 0 < len(submissions) <= MAX_BATCH:
             raise Refused(f"A batch holds 1 to {MAX_BATCH} attempts.", "bad_batch")
-        batch_id = new_id()
-        new = [self._accept_item(index, each, batch_id) for index, each in enumerate(submissions)]
+        batch_id, found = new_id(), dict[str, ProblemSummary]()
+        new = [replace(self._accept_item(at, each, found), batch=batch_id) for at, each in enumerate(submissions)]
 
         def act(connection: Connection) -> str:
             self.service.enqueue(connection, new, self.caller)
             return batch_id
 
-        return self.batch(self.service.once(self.caller, key, lambda: "batch" + _request_text(submissions), act))
+        return self.batch(self.service.once(self.caller, key, list(submissions), act))
 
     def batch(self, batch_id: str) -> Batch:
         with self._database.read() as connection:
@@ -207,9 +207,9 @@ class DirectGateway(Gateway):
             return self.problem_summary(problem_id(problem)).id
         return self.add_problem(problem, register=False).id
 
-    def _accept_item(self, index: int, submission: Submission, batch_id: str) -> NewAttempt:
+    def _accept_item(self, index: int, submission: Submission, found: dict[str, ProblemSummary]) -> NewAttempt:
         try:
-            return self.service.accept(submission, batch=batch_id)
+            return self.service.accept(submission, found)
         except Refused as error:
             error.args = (f"attempts[{index}]: {error}",)
             raise
@@ -230,8 +230,3 @@ class DirectGateway(Gateway):
 
     def _attend(self, job_id: str) -> None:
         """Called while waiting on an unfinished job. A server's worker needs no prompting."""
-
-
-def _request_text(submissions: Sequence[Submission]) -> str:
-    """Equal for equal requests, whatever the order of their keys."""
-    return json.dumps([submission.model_dump() for submission in submissions], sort_keys=True)

@@ -46,7 +46,7 @@ class DirectRuns:
             stored = problems.find_stored(connection, problem)
             return runs.add(connection, stored.id, settings, model, self._caller.name, hosted)
 
-        return self.get(self._service.once(self._caller, key, lambda: repr((problem, settings, hardware, hosted)), act))
+        return self.get(self._service.once(self._caller, key, [problem, settings, hardware, hosted], act))
 
     def get(self, run_id: str) -> Run:
         with self._database.read() as connection:
@@ -118,7 +118,7 @@ class DirectRuns:
             parent=parent and parent.id,
             hardware=run.hardware,
         )
-        new = self._service.accept(submission, run=run_id)
+        new = dataclasses.replace(self._service.accept(submission), run=run_id)
         digest = hashlib.sha256(new.submission.source.encode()).hexdigest()
         if proposal.origin == "confirmation" and parent and _repeats(parent, new, digest):
             new = dataclasses.replace(new, verifies=parent.id)

@@ -16,6 +16,7 @@ from . import attempts, kernelgym, problems, runs
 from .context import Acting, Server, server_of
 from .errors import ErrorReply, handle_errors
 from .gate import NEEDS_BEARER, Gate
+from .grouping import GroupedIntake
 from .metrics import Metrics
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
@@ -41,6 +42,7 @@ def create_app(server: Server, worker_restarts: Callable[[], int] = lambda: 0) -
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.server, app.state.metrics = server, Metrics(server.service, worker_restarts)
+    app.state.intake = GroupedIntake(server.service)
     for router in (attempts.router, problems.router, runs.router, runs.driving, state, kernelgym.router):
         app.include_router(router, responses=_ERRORS)
     app.include_router(dashboard.router)

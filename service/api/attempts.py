@@ -26,10 +26,14 @@ class AttemptQuery(AttemptFilter):
 
 @router.post("/attempts", status_code=202)
 async def submit_attempt(
-    body: AttemptRequest, gateway: Acting, idempotency_key: IdempotencyKey = None
+    body: AttemptRequest, request: Request, gateway: Acting, idempotency_key: IdempotencyKey = None
 ) -> AttemptSummary:
     """The reply comes once the attempt is on disk. From then on it gets exactly one verdict."""
-    attempt = await run_in_threadpool(lambda: gateway.enqueue(body.submission(gateway), idempotency_key))
+    if isinstance(body.problem, str):
+        submission = body.submission(gateway)
+    else:
+        submission = await run_in_threadpool(body.submission, gateway)
+    attempt = await request.app.state.intake.submit(gateway.caller, submission, idempotency_key)
     log.info("attempt=%s accepted from %s", attempt.id, gateway.caller.name)
     return attempt
 

@@ -1,6 +1,7 @@
 """What requests carry. No field names a path on the server, an address or a command."""
 
 import base64
+import functools
 from typing import Annotated, Self
 
 from pydantic import Field, ValidationError, model_validator
@@ -14,6 +15,8 @@ from ..direct import DirectGateway
 from ..records import MAX_BATCH, Details, Line, Request, Submission
 
 DeviceName = Annotated[str, Options.model_fields["device"].metadata[0]]
+# A trainer sends the same few problems with every attempt.
+_recent_problem = functools.lru_cache(256)(catalog.problem_from_source)
 
 
 class InlineProblem(Request):
@@ -36,7 +39,8 @@ class InlineProblem(Request):
 
     def problem(self) -> Problem:
         if self.source is not None:
-            return catalog.problem_from_source(self.name, self.source)
+            is_small = len(self.source) < 100_000
+            return (_recent_problem if is_small else catalog.problem_from_source)(self.name, self.source)
         files = {path: _decode(path, content) for path, content in (self.files or {}).items()}
         if self.format is None:
             return catalog.problem_from_files(self.name, files)

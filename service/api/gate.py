@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import Refused, Unavailable
-from ..records import OWNER, Caller
+from ..records import Caller
 from .context import Server
 from .errors import error_response
 from .metrics import Metrics
@@ -58,7 +58,7 @@ class Gate:
         else:
             return None
         token = token.strip()
-        caller = OWNER if access.is_owner(token) else await run_in_threadpool(access.authenticate, token)
+        caller = access.recall(token) or await run_in_threadpool(access.authenticate, token)
         if caller is None:
             raise Refused("The token is unknown or has been revoked.", "unauthorized", 401)
         access.charge(caller)

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, insert, select
 
@@ -32,6 +32,15 @@ class NewAttempt:
     run: str | None = None
     batch: str | None = None
     verifies: str | None = None
+
+
+class KeyUse(NamedTuple):
+    """An idempotency key, the digest of the request that it came with, and the id of what that made."""
+
+    submitter: str
+    key: str
+    request: str
+    target: str
 
 
 def add(connection: Connection, new: Sequence[NewAttempt], submitter: str, pool: str) -> list[AttemptSummary]:
@@ -69,11 +78,10 @@ def recall(connection: Connection, submitter: str, key: str, request: str | None
     return row.target if row else None
 
 
-def remember(connection: Connection, submitter: str, key: str, request: str, target: str) -> bool:
-    """False if another request has taken the key since `recall`."""
-    row = {"submitter": submitter, "key": key, "request": request, "target": target}
+def remember(connection: Connection, uses: Sequence[KeyUse]) -> bool:
+    """False if any of the keys is taken."""
     added = insert_new(connection, idempotency_keys).returning(idempotency_keys.c.key)
-    return connection.scalar(added, row) is not None
+    return not uses or len(connection.scalars(added, [use._asdict() for use in sorted(uses)]).all()) == len(uses)
 
 
 def _check_parents(connection: Connection, parents: set[str]) -> None:

@@ -5,7 +5,7 @@ import re
 import time
 from typing import Any
 
-from sqlalchemy import Connection, Row, and_, func, insert, select
+from sqlalchemy import Connection, Row, and_, bindparam, func, insert, select
 
 from ...problems import catalog
 from ...problems.spec import Problem
@@ -21,6 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _SUMMARIES = select(problems, problem_contents.c.format, problem_contents.c.summary).join_from(
     problems, problem_contents
 )
+_BY_ID = _SUMMARIES.where(problems.c.id == bindparam("id"))
 
 
 def keep(connection: Connection, problem: Problem) -> ProblemSummary:
@@ -86,7 +87,7 @@ def versions(connection: Connection, name: str) -> list[ProblemSummary]:
 
 
 def _by_id(connection: Connection, reference: str) -> ProblemSummary | None:
-    row = connection.execute(_SUMMARIES.where(problems.c.id == reference)).first()
+    row = connection.execute(_BY_ID, {"id": reference}).first()
     return _summary(row) if row else None
 
 

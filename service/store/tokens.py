@@ -13,6 +13,8 @@ from ..records import OWNER, Caller, Role
 from .database import insert_new
 from .schema import tokens
 
+TRUSTED_SECONDS = 0.5
+"""How long a server goes on trusting a token before it looks it up again."""
 _LIVE = select(tokens.c.name, tokens.c.role).where(tokens.c.digest == bindparam("of"), tokens.c.revoked_at.is_(None))
 
 

@@ -135,6 +135,20 @@ def test_a_full_queue_and_a_hasty_token_are_told_when_to_retry(start_server):
         assert all(client.devices() for _ in range(3))
 
 
+def test_simultaneous_submissions_each_get_their_own_answer(paused, bearers):
+    def post(number):
+        body = ATTEMPT | {"source": f"x = {number % 30}", "parent": "nobody" if number % 30 == 7 else None}
+        headers = {"Idempotency-Key": f"together {number % 30}"} | (bearers["submit"] if number % 2 else {})
+        return paused.http.post("/v1/attempts", json=body, headers=headers).json().get("id")
+
+    with ThreadPoolExecutor(20) as pool:
+        ids = list(pool.map(post, range(60)))
+    assert ids[:30] == ids[30:] and len(set(ids)) == 30 and ids[7] is None
+    for number in set(range(30)) - {7}:
+        stored = paused.http.get(f"/v1/attempts/{ids[number]}", params={"include": "source"}).json()
+        assert (stored["source"], stored["submitter"]) == (f"x = {number}", "submit" if number % 2 else "owner")
+
+
 def test_a_folder_uploads_and_an_inline_problem_is_stored_once(paused, client):
     files = {"problem.py": f"from helper import SIZE\n{PROBLEM}".encode(), "helper.py": b"SIZE = 1\n"}
     folder = {"name": "level/1 é", "files": {path: base64.b64encode(data).decode() for path, data in files.items()}}

@@ -1,8 +1,10 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+from kernelloop.service.store import results
 from service_harness import PROBLEM, TOKEN
 
 CONFIG = """
@@ -19,7 +21,14 @@ parameters = {{ id = "{run}", number = 1 }}
 """
 
 
-def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(start_server, database_url, tmp_path):
+def end_whatever_could_be_waited_on(database, server):
+    with database.write() as connection:
+        results.cancel(connection)
+    for run in server.http.get("/v1/runs", params={"done": False}).json()["items"]:
+        server.http.post(f"/v1/runs/{run['id']}/finish", json={"ending": "stopped", "message": ""})
+
+
+def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(start_server, database, database_url, tmp_path):
     """`KERNELLOOP_TEST_EXAMPLES=200` makes it thorough."""
     pytest.importorskip("schemathesis")
     examples = os.environ.get("KERNELLOOP_TEST_EXAMPLES")
@@ -37,6 +46,10 @@ def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(start_serve
     command += ["--header", f"Authorization: Bearer {TOKEN}", "--seed", "1", "--max-examples", examples or "5"]
     command += ["--checks", "not_a_server_error,status_code_conformance,response_schema_conformance"]
     command += ["--phases", "coverage,fuzzing" if examples else "fuzzing", "--suppress-health-check", "all"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    with ThreadPoolExecutor(1) as pool:
+        fuzzing = pool.submit(subprocess.run, command, cwd=tmp_path, capture_output=True, text=True)
+        while not wait([fuzzing], 0.3).done:
+            end_whatever_could_be_waited_on(database, server)
+    result = fuzzing.result()
     print(result.stdout)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -163,9 +163,10 @@ def test_whatever_others_wrote_stays_text(client, gateway):
     said = {"label": HTML, "source": f"x = '''{HTML}'''", "prompt": HTML, "reply": HTML}
     first = propose(gateway, run, 1, WRONG.model_copy(update=texts), **said)
     second = propose(gateway, run, 2, correct(hardware=HTML).model_copy(update=texts), parent=first, label=HTML)
-    gateway.runs.save(run, Proposal(number=3, origin="model", label=HTML, skipped=HTML))
+    gateway.runs.save(run, Proposal(number=3, origin="model", skipped=HTML, **said))
     gateway.runs.finish(run, Outcome(ending="error", message=HTML))
-    details = [f"/attempts/{first}", f"/attempts/{second}", f"/runs/{run}", f"/problems/{problem}"]
+    details = [f"/attempts/{first}", f"/attempts/{second}", f"/runs/{run}", f"/runs/{run}/proposals/3"]
+    details.append(f"/problems/{problem}")
     for path in [*PAGES[:4], *details, f"/compare?id={first}&id={second}", f"/problems/{problem}?parent={first}"]:
         assert HTML in text_of(client, path), path
         assert not re.search("<blink|[\x1b\u202e]", client.get(path).text), path
