@@ -14,7 +14,8 @@ This file needs only torch and Triton, so that it can be exported with a kernel.
 
 # Triton kernels are not Python to a type checker.
 # pyright: reportMissingImports=false, reportInvalidTypeForm=false, reportArgumentType=false
-# pyright: reportAttributeAccessIssue=false, reportOptionalMemberAccess=false
+# pyright: reportAttributeAccessIssue=false, reportOptionalMemberAccess=false, reportOptionalOperand=false
+# pyright: reportCallIssue=false, reportGeneralTypeIssues=false, reportOperatorIssue=false
 
 import ctypes
 import functools

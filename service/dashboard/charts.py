@@ -110,7 +110,7 @@ class Strip(NamedTuple):
     name: str
     timing: Timing
     median: float
-    samples: list[tuple[float, float]]
+    samples: list[tuple[float, int]]
 
 
 class Distributions(NamedTuple):

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pygments.lexers.c_cpp import CppLexer
 from pygments.lexers.python import PythonLexer
@@ -113,6 +113,6 @@ def _cpp(source: str) -> Iterator[Piece]:
         yield Piece("keyword", piece.text) if _CUDA_WORD.fullmatch(piece.text) else piece
 
 
-def _styled(tokens: Iterator[tuple[int, object, str]]) -> Iterator[Piece]:
+def _styled(tokens: Iterator[tuple[int, Any, str]]) -> Iterator[Piece]:
     for _, token, text in tokens:
         yield Piece(next((style for family, style in _STYLES.items() if token in family), ""), text)

@@ -45,9 +45,9 @@ def problem_page(
 @router.post("/attempts")
 def submit(request: Request, visitor: Visiting, form: Posted) -> Response:
     def act(target: _Target, fields: Mapping[str, str]) -> str:
-        upload = form.get("file")
-        chosen = isinstance(upload, UploadFile) and upload.filename
-        source = decode_source(upload.file.read()) if chosen else fields.get("source")
+        source, upload = fields.get("source"), form.get("file")
+        if isinstance(upload, UploadFile) and upload.filename:
+            source = decode_source(upload.file.read())
         if source is None:
             raise Refused("Paste a candidate's source, or choose its file.", "no_source")
         options = Options(baselines=("eager", "compile")) if "compile" in fields else Options()

@@ -9,6 +9,7 @@ from fastapi.responses import HTMLResponse
 
 from ...agent.wording import BASELINE_NAMES
 from ...problems.draw_patterns import call_text
+from ..run_records import Step
 from . import charts, wording
 
 
@@ -21,6 +22,10 @@ def render(request: Request, template: str, status_code: int = 200, **values: ob
         visitor=getattr(request.state, "visitor", None), path=request.url.path, with_query=with_query, **values
     )
     return HTMLResponse(page.encode(errors="replace"), status_code)
+
+
+def _address(step: Step, run_id: str) -> str:
+    return f"/attempts/{step.attempt.id}" if step.attempt else f"/runs/{run_id}/proposals/{step.proposal.number}"
 
 
 def _finalize(value: object) -> object:
@@ -37,6 +42,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters |= {
+    "address": _address,
     "age": wording.age,
     "baseline": lambda name: BASELINE_NAMES.get(name, name),
     "call_text": call_text,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import Query, Request, Response
+from fastapi import Path, Query, Request, Response
 
 from ...agent.settings import RunSettings
 from ..api.context import Cursor, Id
@@ -14,6 +14,7 @@ from ..run_records import Run, Step
 from ..store import runs
 from .charts import history
 from .family import family_tree
+from .listing import highlight
 from .page_route import page_router, see
 from .rendering import render
 from .visitors import Posted, Visiting
@@ -54,6 +55,20 @@ def run_page(request: Request, visitor: Visiting, run_id: Id, page: Annotated[in
         page=page,
         pages=pages,
     )
+
+
+@router.get("/runs/{run_id}/proposals/{number}")
+def proposal_page(
+    request: Request, visitor: Visiting, run_id: Id, number: Annotated[int, Path(ge=1, lt=2**31)]
+) -> Response:
+    """For a proposal that has no attempt, such as a reply with no code in it."""
+    with visitor.gateway.service.database.read() as connection:
+        run = runs.header(connection, run_id)
+        proposal, attempt_id = runs.proposal(connection, run_id, number)
+    if attempt_id is not None:
+        return see(f"/attempts/{attempt_id}")
+    source = proposal.source and highlight(proposal.source)
+    return render(request, "proposal.html", run=run, proposal=proposal, source=source)
 
 
 @router.post("/runs/{run_id}/stop")

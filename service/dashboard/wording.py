@@ -37,7 +37,7 @@ def headline(attempt: Attempt) -> str:
         return f"Correct, and {figure(eager.ratio)} times as fast as eager."
     if 0 < eager.high < 1:
         return f"Correct, but it takes {figure(1 / eager.ratio)} times as long as eager."
-    return "Correct, and as fast as eager within the noise."
+    return "Correct, and neither faster nor slower than eager beyond the noise."
 
 
 def state_text(attempt: AttemptSummary) -> str:

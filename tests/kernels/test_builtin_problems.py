@@ -35,6 +35,13 @@ def test_cpu_starters_are_correct(evaluator, name, starter, sizes):
     assert (verdict.status, verdict.warnings) == ("correct", []), verdict.feedback
 
 
+@pytest.mark.nvcc
+@pytest.mark.parametrize(("name", "starter"), [each for each in on("cuda") if "cuda_sources" in each.values[1].source])
+def test_cuda_starters_compile(evaluator, name, starter):
+    verdict = evaluator.prebuild(builtin_problem(name), starter.source, Options(), "9.0")
+    assert (verdict.status, [build.ok for build in verdict.builds]) == ("built", [True]), verdict.feedback
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "starter"), on("cuda"))
 def test_gpu_starters_are_correct(evaluator, name, starter):
