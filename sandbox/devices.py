@@ -25,6 +25,7 @@ class Device:
     uuid: str | None = None
     bandwidth_gbps: float | None = None
     driver: str | None = None
+    clock_mhz: int | None = None
 
 
 @cache
@@ -105,9 +106,10 @@ def _list_gpus() -> list[Device]:
 
 
 def _describe_gpu(index: int, handle: Any) -> Device:
-    memory = bandwidth = None
+    memory = bandwidth = clock = None
     with suppress(nvml.NVMLError):
         memory = int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
+        clock = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_SM)
         megahertz = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
         bandwidth = 2 * megahertz * nvml.nvmlDeviceGetMemoryBusWidth(handle) / 8 / 1000
     return Device(
@@ -118,6 +120,7 @@ def _describe_gpu(index: int, handle: Any) -> Device:
         memory_bytes=memory,
         uuid=nvml.nvmlDeviceGetUUID(handle),
         bandwidth_gbps=bandwidth,
+        clock_mhz=clock,
         driver=nvml.nvmlSystemGetDriverVersion(),
     )
 

@@ -24,6 +24,7 @@ def environment_of(device: Device) -> Environment:
         memory_bytes=device.memory_bytes,
         cores=len(os.sched_getaffinity(0)) if device.kind == "cpu" else None,
         bandwidth_gbps=device.bandwidth_gbps,
+        clock_mhz=device.clock_mhz,
         software=software | ({"driver": device.driver} if device.driver else {}),
         isolation=active_layers(),
     )

@@ -21,7 +21,8 @@ from .fork_server import Child, ForkServer, InfraError, device_kind_env
 from .isolation.policy import GIB, Policy, make_policy
 from .locks import Cancelled
 from .messages import Job, Role, Setting
-from .options import Stage
+from .options import Baseline, Stage
+from .tools import wrapper_for
 from .verdict import Verdict
 
 _LONGEST_ATTEMPT_SECONDS = 4 * 3600
@@ -96,10 +97,8 @@ class Judge:
 
     @property
     def is_whole(self) -> bool:
-        ended = select.poll()
-        for child in (self._child, *(runner for runner, _ in self._runners.values())):
-            ended.register(child.process, select.POLLIN)
-        return not ended.poll(0)
+        children = (self._child, *(runner for runner, _ in self._runners.values()))
+        return not any(child.process.has_ended() for child in children)
 
     def run(self, job: Job, visit: Visit) -> str:
         """Returns the judge's result as JSON. After an exception, the judge must be closed."""
@@ -139,7 +138,7 @@ class Judge:
                 runner.hang_up()
             case {"ask": "end", "role": role} if role in self._runners:
                 runner, scratch = self._runners.pop(role)
-                finished = runner.stop()
+                finished = runner.process.stop(grace=message["grace"])
                 shutil.rmtree(scratch, ignore_errors=True)
                 if role == "candidate":
                     visit.on_candidate_output(finished.output)
@@ -152,12 +151,12 @@ class Judge:
                 raise InfraError(f"The judge made an unknown request: {str(message)[:200]}")
 
     def _start_runner(self, role: Role, visit: Visit) -> Child:
-        policy = self._policy([visit.builds.folder] if role in ("candidate", "sanitized") else [])
-        wrapper = []
-        if role == "sanitized":
-            wrapper = [_find_sanitizer(), "--tool", "memcheck", "--print-limit", "3", "--show-backtrace", "no"]
+        policy = self._policy([] if role in get_args(Baseline) else [visit.builds.folder])
+        if wrapper := wrapper_for(role):
             # torch's allocator would hide a tensor's end inside a larger block.
-            policy = replace(policy, gpu_in_children=True, env=policy.env | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+            env = policy.env | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+            readable = [*policy.readable, str(Path(wrapper[0]).resolve().parents[1]), "/opt/nvidia"]
+            policy = replace(policy, gpu_in_children=True, env=env, readable=readable)
         runner = self._forks.spawn(policy, wrapper=wrapper)
         self._runners[role] = (runner, Path(policy.scratch))
         return runner
@@ -176,13 +175,6 @@ class Judge:
             return InfraError(f"The judge was killed, or could not be confined.\n{said}".strip(), "killed")
         message = f"The process that runs the reference ended with status {finished.returncode}.\n{said}"
         return ProblemError(message.strip(), "reference_failed")
-
-
-def _find_sanitizer() -> str:
-    path = os.pathsep.join([os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"])
-    if found := shutil.which("compute-sanitizer", path=path):
-        return found
-    raise ProblemError("--sanitize needs compute-sanitizer, which comes with the CUDA toolkit.", "no_sanitizer")
 
 
 class WarmJudges:

@@ -10,8 +10,8 @@ from ..problems.spec import Format, Problem, ProblemSettings
 from .options import Options
 from .verdict import Environment, KernelTime
 
-Role = Literal["candidate", "sanitized", "eager", "compile"]
-CallMode = Literal["plain", "timed", "empty", "observed", "profiled"]
+Role = Literal["candidate", "sanitized", "counted", "eager", "compile"]
+CallMode = Literal["plain", "timed", "empty", "observed", "profiled", "counted"]
 """`empty` does all that `timed` does but call the model. `observed` records draws, and poisons and guards memory."""
 
 

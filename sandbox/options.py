@@ -29,6 +29,8 @@ class Options(ProblemSettings):
     """A candidate that runs no kernel of its own is `invalid`."""
     sanitize: bool = False
     """Also run the candidate under compute-sanitizer."""
+    counters: bool = False
+    """Also read Nsight Compute's main counters. That takes about ten seconds."""
 
     def problem_settings(self) -> ProblemSettings:
         return ProblemSettings(**{name: getattr(self, name) for name in ProblemSettings.model_fields})

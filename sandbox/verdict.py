@@ -71,7 +71,7 @@ class KernelTime(Record):
     registers: int | None = None
     shared_bytes: int | None = None
     counters: dict[str, float] = {}
-    """Nsight Compute's main counters, where it is installed."""
+    """Nsight Compute's main counters, if `Options.counters` asked for them."""
 
 
 class CaseResult(Record):
@@ -138,6 +138,7 @@ class Environment(Record):
     cores: int | None = None
     """Multiprocessors of a GPU, or cores of a CPU."""
     bandwidth_gbps: float | None = None
+    clock_mhz: int | None = None
     software: dict[str, str] = {}
     isolation: list[str] = []
 

@@ -1,7 +1,6 @@
 """Runs one command, such as a compiler, inside the sandbox."""
 
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -62,9 +61,7 @@ def run_under(
 
 def _wait(process: Confined, deadline: float, cancel: threading.Event | None) -> bool:
     """Returns whether the deadline passed."""
-    ended = select.poll()
-    ended.register(process, select.POLLIN)
-    while not ended.poll(100) and not (cancel and cancel.is_set()):
+    while not process.has_ended(within=0.1) and not (cancel and cancel.is_set()):
         if time.monotonic() > deadline:
             return True
     return False

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import threading
 from contextlib import suppress
@@ -49,13 +50,15 @@ class Confined:
         self._output = output
         self._finished: Finished | None = None
 
-    def fileno(self) -> int:
-        """Readable once the process has ended."""
-        return self._control.fileno()
+    def has_ended(self, within: float = 0) -> bool:
+        ended = select.poll()
+        ended.register(self._control, select.POLLIN)
+        return bool(ended.poll(within * 1000))
 
-    def stop(self) -> Finished:
-        """Kill whatever is left, and wait until all of it is gone."""
+    def stop(self, grace: float = 0) -> Finished:
+        """After `grace` seconds, kill whatever is left, and wait until all of it is gone."""
         if self._finished is None:
+            self.has_ended(grace)
             report = {}
             with self._control, suppress(OSError, ValueError):
                 with suppress(OSError):

@@ -95,10 +95,10 @@ class Peer:
     def thaw(self) -> None:
         self._signal(frozen=False)
 
-    def end(self) -> Finished:
+    def end(self, *, gently: bool = False) -> Finished:
         if self._finished is None:
-            self._finished = Finished(**self._worker.ask("end", role=self.role))
             self._channel.close()
+            self._finished = Finished(**self._worker.ask("end", role=self.role, grace=15 if gently else 0))
             self._turns.close()
         return self._finished
 

@@ -1,26 +1,20 @@
-"""Looks that come after the checks: other input ranges, and compute-sanitizer."""
+"""Tries a correct candidate on other signs and scales than the problem declares."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 
 from ...problems.errors import ProblemError
-from ...problems.task import Case, Inputs
+from ...problems.task import Inputs
 from ...problems.tree import input_tensors, map_tensors
-from .audit import Audit
-from .bench import Bench, Call
+from .bench import Call
 from .checks import has_time_for
 from .faults import Rejected
 from .subject import Subject
 
 _CLEARLY_WRONG = 30
 """Out of its range a problem may be ill-conditioned, so a near miss of the bound there says little."""
-_SANITIZER_SLOWDOWN = 5
-_SANITIZER_LINE = re.compile(
-    r"^========= +(Invalid .*|at .*|by thread .*|Address .*|Access .*|and is .*)$", re.MULTILINE
-)
 
 
 def probe_domain(subject: Subject) -> None:
@@ -84,25 +78,3 @@ def _complaint(subject: Subject, call: Call) -> str | None:
 
 def _has_no_nan(tensor: torch.Tensor) -> bool:
     return not tensor.is_floating_point() or tensor.element_size() == 1 or not bool(tensor.isnan().any())
-
-
-def sanitize(bench: Bench, audit: Audit, case: Case) -> None:
-    if bench.device.type != "cuda":
-        bench.warn("not_sanitized", "compute-sanitizer checks GPU kernels only, so it was not run.")
-        return
-    peer = bench.worker.start_runner("sanitized", _SANITIZER_SLOWDOWN * bench.job.options.timeout)
-    failure = None
-    try:
-        peer.ask("open", setting=bench.job.setting.model_dump(mode="json"), role="sanitized")
-        peer.ask("load", source=bench.job.source)
-        subject = audit.subject(bench, peer)
-        subject.start(case)
-        subject.check(bench.new_call(case, "sanitize"))
-    except Rejected as rejection:
-        failure = rejection
-    lines = _SANITIZER_LINE.findall(peer.end().output)
-    if any(line.startswith("Invalid") for line in lines):
-        report = "\n".join(line[:300] for line in lines[:5])
-        raise Rejected("incorrect", "invalid_memory_access", f"compute-sanitizer found a bad access:\n{report}")
-    if failure:
-        bench.warn("not_sanitized", f"It could not be run under compute-sanitizer. {failure.verdict.feedback}")

@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
@@ -13,13 +14,15 @@ from .audit import Audit, audit_problem
 from .bench import Bench
 from .checks import check_cases, check_under_watch
 from .faults import Rejected, problem_code
+from .floors import compute_floor_seconds
 from .peer import Peer, Worker
-from .probes import probe_domain, sanitize
+from .probes import probe_domain
 from .random_shapes import check_random_shapes
 from .report import custom_share, timed_verdict
 from .statistics import StoppingRule
 from .subject import Subject
 from .timing import BaselineFailed, CaseTimes, Race, build_baseline
+from .under_tools import sanitize, with_counters
 
 _START_SECONDS = 120
 _COMPILE_SECONDS = 600
@@ -32,6 +35,7 @@ class Session:
         self._audit: Audit | None = None
         self._baselines: dict[Role, Peer] = {}
         self._compile_failure: str | None = None
+        self._compute_floors: dict[str, float | None] = {}
 
     def judge(self, job: Job) -> Verdict:
         # Started first, so that its CUDA context is made while the judge gets ready.
@@ -130,6 +134,9 @@ class Session:
             bench.warn("no_fp64", f"It was compared with the native reference, as the fp64 run failed: {reason}.")
         if options.sanitize:
             sanitize(bench, audit, cases[0])
+        if options.counters:
+            name, case = next((case.name, case) for case in cases if case.name in profiles)
+            profiles[name] = with_counters(bench, audit, case, profiles[name] or [])
         subject.start(cases[0])
         probe_domain(subject)
         untimed = Verdict(status="correct", feedback="Correct. It was not timed.")
@@ -158,13 +165,16 @@ class Session:
         try:
             for peer in baselines.values():
                 build_baseline(subject, peer, case)
-            return Race(subject, baselines, case).run(rule)
+            times = Race(subject, baselines, case).run(rule)
         except BaselineFailed as failure:
             if failure.peer.role != "compile":
                 raise
             self._compile_failure = str(failure)
             baselines.pop("compile").end()
             return self._race(subject, baselines, case, rule)
+        if case.name not in self._compute_floors:
+            self._compute_floors[case.name] = compute_floor_seconds(subject)
+        return replace(times, compute_floor_seconds=self._compute_floors[case.name])
 
     def _explained_by_sanitizer(self, bench: Bench, audit: Audit, verdict: Verdict) -> Verdict:
         try:

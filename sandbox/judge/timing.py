@@ -44,6 +44,7 @@ class CaseTimes:
     contestants: dict[str, Contestant]
     confirmable_seconds: float
     bytes_moved: int
+    compute_floor_seconds: float | None = None
 
 
 class Race:

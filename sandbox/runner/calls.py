@@ -47,6 +47,7 @@ class Caller:
         recorder, guards = DrawRecorder(self._device, str(self._folder)), GuardedMemory(self._device)
         profile = KernelProfile(self._device)
         watchers = {"observed": [guards, recorder], "profiled": [profile]}.get(mode, [])
+        watchers += [torch.cuda.profiler.profile()] if mode == "counted" else []
         watchers += [NoiseReplay(noise)] if noise else []
         with torch.no_grad(), self._steady(mode in ("timed", "empty")):
             waited = _time_without_a_core()

@@ -1,0 +1,49 @@
+"""The least time in which a GPU could do the reference's matrix products and convolutions."""
+
+from typing import Any
+
+import torch
+
+from ...problems.dispatch import OperatorMode, name_of
+from ...problems.tree import tensors
+from .subject import Subject
+
+_FP32_PER_CYCLE = {(7, 0): 128, (7, 5): 128, (8, 0): 128}
+_HALF_PER_CYCLE = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
+"""Dense operations of one multiprocessor in one cycle. Other GPUs have 256 and 1024. TF32 is half the latter."""
+
+
+class _CycleCount(OperatorMode):
+    def __init__(self) -> None:
+        from torch.utils.flop_counter import flop_registry
+
+        super().__init__()
+        self.cycles = 0.0
+        self._formulas = flop_registry
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if formula := self._formulas.get(op.overloadpacket):
+            self.cycles += formula(*args, **kwargs, out_val=result) / _rate(name_of(op), *tensors(args).values())
+        return result
+
+
+def _rate(operator: str, operand: torch.Tensor, *_: torch.Tensor) -> float:
+    capability = torch.cuda.get_device_capability()
+    half = _HALF_PER_CYCLE.get(capability, 1024)
+    if operand.element_size() < 4:
+        return half * 2 / operand.element_size()
+    tf32 = torch.backends.cudnn.allow_tf32 if "conv" in operator else torch.backends.cuda.matmul.allow_tf32
+    return half / 2 if tf32 else _FP32_PER_CYCLE.get(capability, 256)
+
+
+def compute_floor_seconds(subject: Subject) -> float | None:
+    """None off the GPU, and where the reference has no such operator or cannot be called an extra time."""
+    bench = subject.bench
+    if not bench.job.environment.clock_mhz or subject.stateful or bench.task.checker:
+        return None
+    own = bench.new_call(subject.case, "floor").inputs
+    with bench.problem_code(), torch.no_grad(), _CycleCount() as count:
+        subject.oracle.model(*own.args, **own.kwargs)
+    multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
+    return count.cycles / multiprocessors / (bench.job.environment.clock_mhz * 1e6) or None
