@@ -59,7 +59,7 @@ def _import_roots() -> list[Path]:
     roots = []
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and "." not in name and Path(file).is_absolute():
+        if isinstance(file, str) and "." not in name and name != "kernelloop" and Path(file).is_absolute():
             roots.append(Path(file).parents[1 if Path(file).name == "__init__.py" else 0])
     roots += [Path(entry).absolute() for entry in sys.path]
     return [root for root in dict.fromkeys(roots) if not _is_installed(root)]

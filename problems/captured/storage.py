@@ -35,7 +35,7 @@ class _Packer(pickle.Pickler):
         return self._indices[id(obj)]
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type | FunctionType) or hasattr(obj, "__wrapped__"):
+        if isinstance(obj, type | FunctionType) or "__wrapped__" in getattr(obj, "__dict__", ()):
             self._definitions.append(obj)
         return NotImplemented
 

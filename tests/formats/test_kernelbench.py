@@ -1,5 +1,8 @@
+import textwrap
+
 import pytest
 import torch
+from kernelloop.problems.catalog import read_candidate
 from kernelloop.problems.errors import InvalidCandidate, ProblemError
 
 CPU = torch.device("cpu")
@@ -46,6 +49,14 @@ def test_a_smaller_size_other_precision_and_class_name_are_recorded(problem, jud
     verdict = judge(problem, NAMED_MODEL, sizes={"rows": 20}, precision="bf16", candidate_class="Model")
     assert verdict.status == "correct", verdict.feedback
     assert verdict.options.sizes == {"rows": 20}
+
+
+def test_a_reply_saved_on_windows_is_judged_like_the_clean_file(problem, judge, tmp_path):
+    code = textwrap.dedent(NAMED_MODEL).replace("class Model", "# größer, 快\nclass ModelNew").replace("    ", "\t")
+    saved = tmp_path / "my kernel.py"
+    saved.write_text(f"Here's one:\n```python\n{code}```\nEnjoy!", encoding="utf-16", newline="\r\n")
+    verdict = judge(problem, read_candidate(saved), sizes={"rows": 20})
+    assert verdict.status == "correct", verdict.feedback
 
 
 def test_derived_sizes_follow_and_indices_are_not_cast(problem, load):
