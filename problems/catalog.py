@@ -102,6 +102,14 @@ def summary(problem: Problem) -> str:
     return next((text.splitlines()[0] for node in [tree, *models] if (text := ast.get_docstring(node))), "")
 
 
+def own_timeout(problem: Problem) -> float | None:
+    """The seconds that the problem itself allows a candidate, if it says."""
+    if problem.format != "gpumode":
+        return None
+    manifest = parse_manifest(problem.files[MANIFEST].decode())
+    return manifest.test_timeout + manifest.benchmark_timeout
+
+
 def starters(problem: Problem) -> list[Starter]:
     """The starter kernels of the built-in problem with this content."""
     return [

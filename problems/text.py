@@ -5,6 +5,7 @@ import codecs
 import itertools
 import re
 import textwrap
+import threading
 import warnings
 
 from .errors import InvalidCandidate
@@ -28,6 +29,7 @@ _ENTRY_POINT = re.compile(
 _OPENS_AS_CODE = re.compile(r"\s*(?:import |from \S+ import |class |def |#include|#pragma|//|/\*|\"\"\")")
 _NATIVE_LINE = re.compile(r"^[ \t]*(?:#[ \t]*include[ \t]*[<\"]|PYBIND11_MODULE\b|__global__\b)", re.MULTILINE)
 _PYTHON_LINE = re.compile(r"^(?:import [\w., ]+$|from [\w.]+ import |def \w+\()", re.MULTILINE)
+_WARNING_FILTERS = threading.Lock()
 _PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
 
 
@@ -80,7 +82,7 @@ def clean_source(text: str) -> str:
 def parse_python(source: str) -> ast.Module | None:
     """The syntax tree, or None if `source` is not valid Python."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None

@@ -23,6 +23,8 @@ class Manifest(BaseModel):
     benchmarks: list[dict[str, Any]] = []
     ranking_by: Literal["last", "mean", "geom"] = "last"
     multi_gpu: bool = False
+    test_timeout: float = Field(default=180, gt=0)
+    benchmark_timeout: float = Field(default=180, gt=0)
 
     @field_validator("tests", "benchmarks", mode="before")
     @classmethod

@@ -84,6 +84,12 @@ def test_candidates_are_judged(captured, judge, source, status):
     assert verdict.status == status, verdict.feedback
 
 
+@pytest.mark.gpu
+def test_a_module_captured_on_the_cpu_is_judged_on_a_gpu(captured, judge):
+    verdict = judge(captured[0], BY_HAND, device="cuda")
+    assert verdict.status == "correct", verdict.feedback
+
+
 def test_a_candidate_may_begin_as_a_copy_of_the_problem(captured, judge):
     verdict = judge(captured[0], (captured[0] / "problem.py").read_text() + "\nModelNew = Model\n")
     assert verdict.status == "correct", verdict.feedback
