@@ -43,7 +43,7 @@ def restrict(*, signals_are_contained: bool) -> None:
     rules = lib.SyscallFilter(lib.ALLOW)
     refuse = lib.ERRNO(errno.EPERM)
 
-    def add(action: int, names: str, *conditions: object) -> None:
+    def add(action: int, names: str, *conditions: lib.Arg) -> None:
         for name in names.split():
             # An older libseccomp, or another architecture, may not have the call.
             if lib.resolve_syscall(lib.Arch.NATIVE, name) != -1:

@@ -105,14 +105,18 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
 
 def _watch(policy: Policy, child: int, control: socket.socket, turns: socket.socket | None) -> str | None:
     """Returns when the payload should end, with the limit that it passed, if any."""
-    ended = os.pidfd_open(child)
-    watched = [ended, control, *([turns] if turns else [])]
+    woken, waker = os.pipe2(os.O_NONBLOCK)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    watched = [woken, control, *([turns] if turns else [])]
     polled = disk_polled = time.monotonic()
     frozen = False
-    while True:
+    while not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         ready = select.select(watched, [], [], None if frozen else _POLL_SECONDS)[0]
-        if ended in ready or control in ready:
-            return None
+        if control in ready:
+            break
+        if woken in ready:
+            os.read(woken, 4096)
         if turns in ready and turns:
             try:
                 frozen = _take_turn(turns, child)
@@ -127,6 +131,7 @@ def _watch(policy: Policy, child: int, control: socket.socket, turns: socket.soc
             disk_polled = now
             if _disk_use(policy.scratch) > policy.disk_bytes:
                 return f"{policy.disk_bytes / GIB:.3g} GiB of files"
+    return None
 
 
 def _take_turn(turns: socket.socket, group: int) -> bool:

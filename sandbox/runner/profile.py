@@ -97,7 +97,7 @@ def _totals(launches: list[KernelTime]) -> list[KernelTime]:
     totals: dict[tuple[str, bool], KernelTime] = {}
 
     def add(name: str, part: KernelTime) -> None:
-        first = totals.get((name, part.custom)) or KernelTime(**part.model_dump() | {"launches": 0, "total_us": 0})
+        first = totals.get((name, part.custom)) or part.model_copy(update={"launches": 0, "total_us": 0})
         sums = {"name": name, "launches": first.launches + part.launches, "total_us": first.total_us + part.total_us}
         totals[name, part.custom] = first.model_copy(update=sums)
 
