@@ -1,7 +1,7 @@
 """Whether an error on the fast path is one that stock would give too. When in doubt, it is not."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,25 +37,27 @@ _CERTAIN = re.compile(
 )
 # g++ sees fewer conversions between torch's and CUDA's 16-bit types than nvcc does.
 _DIFFERS_IN_GCC = re.compile(r"c10::(Half|BFloat16).*__(half|nv_bfloat)|__(half|nv_bfloat).*c10::(Half|BFloat16)")
+_OPENS_A_LIBRARY = re.compile(r"\bnamespace\s+(::)?(std|at|c10|torch|py|pybind11|cuda|thrust|cub)\b")
 _OURS = re.compile(r"kernelloop|pybind11|IListRef|c10::List|IValue|incomplete type|torch::autograd")
 _ASSEMBLER = re.compile(
     r"(ptxas|nvcc) .*(error|fatal)|\S*(cc1plus|c\+\+|g\+\+|gcc): (fatal )?error: (unrecognized|bad)"
 )
 
-CouldSupply = Callable[[str, bool], bool]
-"""Whether stock's headers might declare a name. The second argument says that it may be in a namespace."""
+Cause = Literal["headers", "split"]
+Supplier = Callable[[str, bool], Cause | None]
+"""What may have kept a name from the compiler, if stock could know it. The flag says it may be in a namespace."""
 
 
 @dataclass(frozen=True)
 class Doubt:
-    about: Literal["headers", "split"]
+    about: Cause
     reason: str
 
 
 def doubt_about(
-    log: str, files: set[str], words: set[str], could_supply: CouldSupply, split: tuple[Split, Unit] | None = None
+    log: str, files: Mapping[str, str], supplier: Supplier, split: tuple[Split, Unit] | None = None
 ) -> Doubt | None:
-    """None if the first error is certainly the candidate's. `files` and `words` are the candidate's own."""
+    """None if the first error is certainly the candidate's. `files` are the candidate's own."""
     errors = parse_errors(log)
     if not errors:
         return Doubt("split" if split else "headers", "the compiler failed without a message that we know")
@@ -72,8 +74,8 @@ def doubt_about(
         name, qualified = missing
         if split and name in split[1].dropped_names:
             return Doubt("split", reason)
-        if could_supply(name, qualified or "using" in words):
-            return Doubt("headers", reason)
+        if cause := supplier(name, qualified or any(map(_OPENS_A_LIBRARY.search, files.values()))):
+            return Doubt(cause, reason)
         return None if not split or split[0].in_function_body(own[-1]) else Doubt("split", reason)
     if split and (_DIFFERS_IN_GCC.search(error.message) or not split[0].in_function_body(own[-1])):
         return Doubt("split", reason)

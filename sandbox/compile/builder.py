@@ -23,7 +23,7 @@ from .resources import kernel_resources, without_resources
 from .stock import build_stock
 from .support import prepare
 from .targets import DEFAULT_ARCH, choose_targets, pin_native, wrong_gpu
-from .toolchain import Toolchain, digest_files, digest_of, find_toolchain, public_headers
+from .toolchain import Toolchain, digest_files, digest_of, find_toolchain, native_digest, public_headers
 
 Mode = Literal["fast", "stock"]
 _RESULT = "result.json"
@@ -58,7 +58,7 @@ class Builder:
 
     @cached_property
     def _version(self) -> str:
-        return digest_of(digest_files(Path(__file__).parent.rglob("*.py")), public_headers())
+        return digest_of(digest_files(Path(__file__).parent.rglob("*.py")), native_digest("**/*"), public_headers())
 
     def warm_up(self, cuda: bool) -> None:
         """Prepares what every build needs, once for each toolchain. Raises `ToolchainError`."""

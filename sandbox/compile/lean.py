@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 
 from .source.headers import includes
@@ -97,10 +96,10 @@ def _is_torch_include(token: Token) -> bool:
 def _free_calls(tokens: Sequence[Token]) -> set[str]:
     """Names that are called, or qualified, other than as members."""
     flat = list(flatten(tokens))
-    names = {token.text for before, token in pairwise(flat) if before.text == "::" and token.kind == "word"}
-    triples = zip(flat, flat[1:], flat[2:], strict=False)
-    return names | {
-        name.text for before, name, after in triples if after.text == "(" and before.text not in (".", "->")
+    return {
+        name.text
+        for before, name, after in zip(flat, flat[1:], flat[2:], strict=False)
+        if (after.text == "(" and before.text not in (".", "->")) or (before.text == "::" and after.text != "::")
     }
 
 

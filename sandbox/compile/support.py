@@ -7,7 +7,7 @@ from pathlib import Path
 from .flags import processor_for
 from .job import Job, command
 from .plan import NeedsStock
-from .toolchain import NATIVE, digest_of
+from .toolchain import NATIVE, digest_of, native_digest
 from .vocabulary import stock_vocabulary
 
 BINDING = "kernelloop_binding"
@@ -27,7 +27,13 @@ def precompiled_header(job: Job, flags: list[str]) -> Path:
     toolchain = job.toolchain
     script = command(toolchain.cxx, *LEAN_INCLUDES, *toolchain.system_includes(False), *own, "-xc++-header", _HEADER)
     text = (NATIVE / _HEADER).read_text()
-    key = digest_of("header", toolchain.installation, own, processor_for(own))
+    key = digest_of(
+        "header",
+        toolchain.installation,
+        native_digest(_HEADER, "lean/ATen/*", "lean/torch/**/*"),
+        own,
+        processor_for(own),
+    )
     step = job.shared(key, script, {_HEADER: text}, [_HEADER, f"{_HEADER}.gch"])
     return step.folder / _HEADER if step.ok else NATIVE / _HEADER
 
@@ -40,7 +46,7 @@ def binding_library(job: Job) -> Path:
         *(*toolchain.system_includes(False), NATIVE / "binding.cpp", "-o", name, f"-Wl,-soname,{name}"),
         *("-Wl,--no-as-needed", *toolchain.libraries(False)),
     )
-    step = job.shared(digest_of("binding", toolchain.digest), script, {}, [name])
+    step = job.shared(digest_of("binding", toolchain.digest, native_digest("**/binding.*")), script, {}, [name])
     if not step.ok:
         first = next((line for line in step.log.splitlines() if "error" in line), "")
         raise NeedsStock(f"our binding library does not compile with this torch: {first[-200:]}")

@@ -9,7 +9,7 @@ import subprocess
 import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from .request import ToolchainError
@@ -85,8 +85,7 @@ class Toolchain:
         tools = [self.cxx, os.environ.get("CC", "gcc"), *([self.nvcc] if self.cuda_home else [])]
         libraries = sorted(path.name for path in self.torch.parent.glob("nvidia_*.dist-info"))
         system = [sysconfig.get_config_var("SOABI"), os.confstr("CS_GNU_LIBC_VERSION")]
-        ours = digest_files([*NATIVE.rglob("*.h"), *NATIVE.glob("*.cpp")])
-        return digest_of([_output(tool, "--version") for tool in tools], self.torch_version, libraries, system, ours)
+        return digest_of([_output(tool, "--version") for tool in tools], self.torch_version, libraries, system)
 
     @cached_property
     def installation(self) -> str:
@@ -155,6 +154,12 @@ def _output(*argv: str) -> str:
 
 def digest_of(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+@cache
+def native_digest(*patterns: str) -> str:
+    """Of our own C++ files. Each product names those it is made of, so that changing one rebuilds little."""
+    return digest_files(path for pattern in patterns for path in NATIVE.glob(pattern))
 
 
 def public_headers() -> dict[str, str]:

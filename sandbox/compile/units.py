@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from .blame import Doubt, doubt_about
+from .blame import Cause, Doubt, doubt_about
 from .job import Job, Step, command, include_flags
 from .lean import LeanSource, NeedsFullHeaders
 from .plan import NeedsStock, Plan
@@ -22,10 +22,11 @@ from .source import headers
 from .source.split import Split, Unit
 from .source.tokens import Unsplittable, included_path, tokenize, words_of
 from .support import LEAN_INCLUDES, precompiled_header
-from .toolchain import NATIVE, digest_of, public_headers
+from .toolchain import NATIVE, digest_of, native_digest, public_headers
 from .vocabulary import header_vocabulary, stock_vocabulary
 
 _OBJECT, _SYMBOLS = "unit.o", "symbols.txt"
+_ONLY_NVCC_KNOWS = re.compile(r"__\w+|(thread|block)Idx|(block|grid)Dim|warpSize|thrust|cuda|atomic[A-Z]\w+")
 _KNOWS_ITS_LINE = re.compile(r'__LINE__|\bassert\b|_ASSERT|TORCH_WARN|source_location|R"')
 
 
@@ -168,13 +169,14 @@ class SourceCompiler:
             return None
         cuda = self._plan.request.uses_cuda
 
-        def could_supply(name: str, qualified: bool) -> bool:
+        def supplier(name: str, qualified: bool) -> Cause | None:
             if stock_vocabulary(self._job, cuda).could_supply(name, qualified=qualified):
-                return True
+                return "split" if split and _ONLY_NVCC_KNOWS.fullmatch(name) else "headers"
             dropped = [path for path in (split[1].dropped_headers if split else []) if headers.adds_to_stock(path)]
-            return any(header_vocabulary(self._job, [h], cuda).could_supply(name, qualified=qualified) for h in dropped)
+            vocabularies = (header_vocabulary(self._job, [path], cuda) for path in dropped)
+            return "split" if any(each.could_supply(name, qualified=qualified) for each in vocabularies) else None
 
-        return doubt_about(step.log, {self._name, *self._own_headers}, self._words, could_supply, split)
+        return doubt_about(step.log, self._own_headers | {self._name: self._text}, supplier, split)
 
     def _gcc(self, text: str, flags: list[str], *, lean: bool) -> Step:
         own = LEAN_INCLUDES if lean else [f"-I{NATIVE}"]
@@ -182,7 +184,12 @@ class SourceCompiler:
         def first() -> list[str]:
             return ["-include", str(precompiled_header(self._job, flags))] if lean else []
 
-        return self._run(self._job.toolchain.cxx, text, [*own, *flags, "-fmax-errors=10", "-xc++"], first)
+        return self._run(
+            self._job.toolchain.cxx,
+            text,
+            [*own, *flags, "-fmax-errors=10", "-fno-diagnostics-show-caret", "-xc++"],
+            first,
+        )
 
     def _nvcc(self, text: str, extra: list[str]) -> Step:
         host_compiler = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
@@ -199,7 +206,14 @@ class SourceCompiler:
         # Editing a kernel moves the host code up or down the file. That must not cost a compile.
         content = text if _KNOWS_ITS_LINE.search(text) else re.sub(r"\n\s*\n", "\n\n", text)
         key = digest_of(
-            toolchain.digest, compiler, argv, self._plan.flags.machine, self._name, content, self._all_headers
+            toolchain.digest,
+            native_digest("**/*.h"),
+            compiler,
+            argv,
+            self._plan.flags.machine,
+            self._name,
+            content,
+            self._all_headers,
         )
         if self._plan.flags.cacheable and (found := self._job.lookup(key)):
             return found

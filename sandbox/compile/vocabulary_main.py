@@ -25,7 +25,8 @@ def declared_in(tokens: list[str]) -> dict[str, set[str]]:
     for index, token in enumerate(tokens):
         if token == "(":
             # `typedef void (*callback)(int)` declares a name inside parentheses.
-            scopes.append(scopes[-1] if "*" in tokens[index + 1 : index + 2] else "hidden")
+            is_pointer = tokens[index + 1 : index + 2] == ["*"] and "typedef" in statement
+            scopes.append(scopes[-1] if is_pointer else "hidden")
         elif token == "{":
             scopes.append(_scope_opened(scopes[-1], statement))
         elif token in ("}", ")"):

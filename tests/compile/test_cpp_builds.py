@@ -20,6 +20,7 @@ CALLS = [
     ("text",), ("text", "é"), ("text", b"bytes"), ("text", 1),
     ("lists", (1, 2), X.shape, [X]), ("lists", "12", [], []), ("lists", [1], [1.5], []),
     ("maybe",), ("maybe", X), ("maybe", X, None), ("several", X), ("undefined",),
+    ("area", (2, 3)), ("area", [2, 3]), ("area", (2,)), ("area", 2),
     ("make", torch.float64, torch.device("cpu"), True), ("make", torch.int32, torch.device("cpu"), True),
     ("make", torch.half, "cpu", False), ("overloaded", 1), ("overloaded", 1.0), ("overloaded", "1"),
     *((name, how) for name in ("fail", "fail_bare") for how in range(6)),

@@ -29,17 +29,38 @@ struct Call {
 namespace {
 
 template <class T>
+struct Slot {
+  void* load(py::handle source, bool convert) {
+    return caster.load(source, convert) ? &py::detail::cast_op<T&>(caster) : nullptr;
+  }
+
+  py::detail::make_caster<T> caster;
+};
+
+// A tuple's caster holds only the parts.
+template <class... T>
+struct Slot<std::tuple<T...>> {
+  void* load(py::handle source, bool convert) {
+    if (!caster.load(source, convert)) return nullptr;
+    value = py::detail::cast_op<std::tuple<T...>>(caster);
+    return &value;
+  }
+
+  py::detail::make_caster<std::tuple<T...>> caster;
+  std::tuple<T...> value;
+};
+
+template <class T>
 const Type* describe() {
   using Caster = py::detail::make_caster<T>;
   static constexpr auto name = Caster::name;
   static const Type type{
       name.text,
-      sizeof(Caster),
-      [](void* caster) { new (caster) Caster(); },
-      [](void* caster) { static_cast<Caster*>(caster)->~Caster(); },
+      sizeof(Slot<T>),
+      [](void* memory) { new (memory) Slot<T>(); },
+      [](void* memory) { static_cast<Slot<T>*>(memory)->~Slot(); },
       [](void* memory, py::handle source, bool convert) -> void* {
-        auto& caster = *static_cast<Caster*>(memory);
-        return caster.load(source, convert) ? &py::detail::cast_op<T&>(caster) : nullptr;
+        return static_cast<Slot<T>*>(memory)->load(source, convert);
       },
       [](const void* value) { return Caster::cast(*static_cast<const T*>(value), py::return_value_policy::copy, {}); },
   };
@@ -131,7 +152,7 @@ struct DescribedFunction : py::cpp_function {
 
 }  // namespace
 
-#define KERNELLOOP_DEFINE(T) template <> const Type* type_of<T>() { return describe<T>(); }
+#define KERNELLOOP_DEFINE(...) template <> const Type* type_of<__VA_ARGS__>() { return describe<__VA_ARGS__>(); }
 KERNELLOOP_BOUND_TYPES(KERNELLOOP_DEFINE)
 
 void* create_module(const char* name, void (*fill)(void* module)) {

@@ -9,6 +9,7 @@ std::string text(const std::string& word) { return word + "!"; }
 int64_t lists(std::vector<int64_t> a, at::IntArrayRef b, std::vector<torch::Tensor> c) { return a.size() + b.size() + c.size(); }
 std::optional<torch::Tensor> maybe(c10::optional<torch::Tensor> x, std::optional<int64_t> n) { return n ? x : std::nullopt; }
 std::tuple<torch::Tensor, int, std::string> several(torch::Tensor x) { return {torch::cat({x, x}), 2, "two"}; }
+int area(std::tuple<int, int> size) { return std::get<0>(size) * std::get<1>(size); }
 torch::Tensor undefined() { return {}; }
 
 torch::Tensor make(at::ScalarType dtype, at::Device device, bool grad) {
@@ -34,6 +35,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("lists", &lists);
   m.def("maybe", &maybe, py::arg("x") = py::none(), py::arg("n") = 1);
   m.def("several", &several);
+  m.def("area", &area);
   m.def("undefined", &undefined);
   m.def("make", &make);
   m.def("fail", torch::wrap_pybind_function(fail));

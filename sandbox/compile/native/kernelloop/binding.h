@@ -15,7 +15,8 @@
   X(bool) X(short) X(int) X(unsigned) X(long) X(unsigned long) X(long long) X(unsigned long long)     \
   X(float) X(double) X(std::string) X(at::Scalar) X(at::ScalarType) X(at::Device) X(at::IntArrayRef)  \
   X(std::vector<int>) X(std::vector<long>) X(std::vector<float>) X(std::vector<double>)               \
-  X(std::optional<long>) X(std::optional<double>) X(std::optional<at::Generator>)
+  X(std::optional<int>) X(std::optional<long>) X(std::optional<double>) X(std::optional<at::Generator>) \
+  X(std::tuple<int, int>) X(std::tuple<int, int, int>) X(std::tuple<long, long>) X(std::tuple<long, long, long>)
 
 #pragma GCC visibility push(default)
 namespace kernelloop::binding {
@@ -31,7 +32,7 @@ const Type* type_of() {
   return nullptr;
 }
 
-#define KERNELLOOP_DECLARE(T) template <> const Type* type_of<T>();
+#define KERNELLOOP_DECLARE(...) template <> const Type* type_of<__VA_ARGS__>();
 KERNELLOOP_BOUND_TYPES(KERNELLOOP_DECLARE)
 #undef KERNELLOOP_DECLARE
 

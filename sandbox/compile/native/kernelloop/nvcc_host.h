@@ -31,6 +31,8 @@
 // symbols list exactly what nvcc would have instantiated. The link then takes nvcc's definitions.
 #undef __global__
 #define __global__ __attribute__((used, noipa))
+#undef __launch_bounds__
+#define __launch_bounds__(...)
 #undef __cluster_dims__
 #define __cluster_dims__(...)
 #undef __maxnreg__
