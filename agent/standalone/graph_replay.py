@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch.utils import _pytree as pytree
 
@@ -10,13 +12,13 @@ class GraphReplay:
 
     MOST_GRAPHS = 32
 
-    def __init__(self):
-        self._graphs = {}
+    def __init__(self) -> None:
+        self._graphs: dict[Any, Any] = {}
 
-    def __deepcopy__(self, memo):
+    def __deepcopy__(self, memo: Any) -> "GraphReplay":
         return GraphReplay()
 
-    def __call__(self, function, *args, **kwargs):
+    def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         leaves, layout = pytree.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         key = (tuple(kwargs), *map(self._key, leaves))
@@ -37,11 +39,11 @@ class GraphReplay:
         return pytree.tree_map_only(torch.Tensor, torch.clone, output)
 
     @staticmethod
-    def _key(leaf):
+    def _key(leaf: Any) -> Any:
         return (leaf.shape, leaf.stride(), leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else repr(leaf)
 
     @staticmethod
-    def _capture(function, leaves, layout):
+    def _capture(function: Any, leaves: list[Any], layout: Any) -> tuple[Any, ...]:
         with torch.inference_mode(False):  # Only ordinary tensors count the writes to them.
             leaves = [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         held = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]

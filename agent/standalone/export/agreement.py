@@ -1,6 +1,7 @@
 """Whether the kernel's output agrees with the reference's. Looser than the verdict, which had an fp64 run to go by."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ from .loading import EVIDENCE, IS_FUNCTION, SETUP, problem
 _RELATIVE = {torch.float64: 1e-9, torch.float32: 4e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-def leaves(value, path):
+def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Each tensor or plain value with its path, such as `input[0]`. Other objects are taken by their attributes."""
     if isinstance(value, Mapping):
         for key, item in value.items():
@@ -23,7 +24,7 @@ def leaves(value, path):
         yield from leaves({name: item for name, item in vars(value).items() if name[:2] != "__"}, path)
 
 
-def disagreement(args, got, expected):
+def disagreement(args: tuple[Any, ...], got: Any, expected: Any) -> str | None:
     """What is wrong, or None. `args` are untouched inputs, for a problem that has a checker of its own."""
     if IS_FUNCTION:
         result = problem().check_implementation(args[0], got)
@@ -35,7 +36,7 @@ def disagreement(args, got, expected):
     return difference(got, expected)
 
 
-def difference(got, expected):
+def difference(got: Any, expected: Any) -> str | None:
     ours, theirs = (list(leaves(value, "output")) for value in (got, expected))
     if len(ours) != len(theirs):
         return f"there are {len(ours)} outputs, and the reference has {len(theirs)}"
@@ -47,7 +48,7 @@ def difference(got, expected):
 
 
 @torch.no_grad()
-def _leaf_difference(got, expected):
+def _leaf_difference(got: Any, expected: Any) -> str | None:
     if isinstance(got, float) and isinstance(expected, float):
         got, expected = torch.tensor(got), torch.tensor(expected)
     if not (isinstance(got, torch.Tensor) and isinstance(expected, torch.Tensor)):
@@ -72,12 +73,12 @@ def _leaf_difference(got, expected):
     return f"differs in {count} of {expected.numel()} elements" if count > flips else None
 
 
-def _verified_bound(dtype):
+def _verified_bound(dtype: torch.dtype) -> float:
     name = str(dtype).removeprefix("torch.")
     return max((float(error["bound"]) for error in EVIDENCE["verdict"]["errors"] if error["dtype"] == name), default=0)
 
 
-def _spread_difference(got, expected):
+def _spread_difference(got: Any, expected: Any) -> str | None:
     """Each side drew its own numbers, so only their level and spread can be compared."""
     if expected.isfinite().all() and not got.isfinite().all():
         return "is not finite"

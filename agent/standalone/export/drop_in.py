@@ -3,18 +3,23 @@
 import copy
 import re
 import warnings
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from . import loading, weights
 from .agreement import disagreement, leaves
 
+Leaves = list[tuple[str, Any]]
+Tensors = list[torch.Tensor]
+
 _PACKED = "['packed object']"
 _SIZES = re.compile(r"(?<=\w)\[([\d, ]*)\]$")
 _MOST_REMEMBERED = 1024
 
 
-def accelerate(model=None, *, any_shape=False):
+def accelerate(model: Any = None, *, any_shape: bool = False) -> Any:
     """Make `model` run the kernel, and return it. Its class, weights and `state_dict` stay as they are.
 
     With no `model`, a new reference is made. A function is returned wrapped, since it cannot be changed.
@@ -31,15 +36,16 @@ def accelerate(model=None, *, any_shape=False):
 class DropIn:
     """Stands in for a module's `forward`. `kernel_calls` counts the calls that the kernel served."""
 
-    def __init__(self, model, any_shape):
+    def __init__(self, model: Any, any_shape: bool) -> None:
         self.kernel_calls = 0
         self._model, self._any_shape = model, any_shape
-        self._state = None
+        self._state: Any = None
+        self._kernel: Any = None
 
-    def __reduce__(self):
+    def __reduce__(self) -> tuple[Any, ...]:
         return DropIn, (self._model, self._any_shape)
 
-    def __call__(self, *args, **kwargs):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._state is None or self._state != self._current_state():
             self._forget()
         given = [*leaves(args, "input"), *leaves(kwargs, "input")]
@@ -57,31 +63,36 @@ class DropIn:
         self._state = self._current_state()
         return output
 
-    def _reference(self, *args, **kwargs):
+    def _reference(self, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self._model, torch.nn.Module):
             return type(self._model).forward(self._model, *args, **kwargs)
         return self._model(*args, **kwargs)
 
-    def _forget(self):
+    def _forget(self) -> None:
         """The weights or the mode have changed, and the kernel may have kept something that it derived from them."""
         self._slots = list(weights.slots_of(self._model).values())
         self._modules = list(weights.modules_of(self._model).values())
         self._kernel, self._ties, self._trusted = None, [], {}
 
-    def _current_state(self):
+    def _current_state(self) -> Any:
         tensors = [holder.get(key) for holder, key in self._slots]
-        marks = [x is not None and (id(x), x.data_ptr(), x.is_inference() or x._version) for x in tensors]
+        marks = [x is not None and (id(x), x.data_ptr(), _writes_to(x)) for x in tensors]
         return marks, [module.training for module in self._modules]
 
-    def _needs_gradients(self, tensors):
+    def _needs_gradients(self, tensors: Tensors) -> bool:
         held = map(weights.tensor_in, self._slots)
         return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in [*tensors, *held])
 
-    def _first_call(self, key, given, tensors, args, kwargs):
+    def _first_call(self, key: Any, given: Leaves, tensors: Tensors, args: Any, kwargs: Any) -> Any:
         """The reference answers. The kernel is tried beside it, since these weights are not those that were judged."""
-        reason = _unverified(given, tensors, self._any_shape, needs_gradients=key[0]) or self._make_kernel(tensors)
-        if reason is None:
-            untouched, trial = _copied(args), self._trial(args, kwargs, tensors)
+        reason = _unverified(given, tensors, self._any_shape, needs_gradients=key[0])
+        untouched: Any = None
+        trial = None
+        try:
+            if not (reason := reason or self._make_kernel(tensors)):
+                untouched, trial = _copied(args), self._trial(args, kwargs, tensors)
+        except Exception as error:
+            reason = f"the kernel failed with {type(error).__name__}: {str(error)[-2000:]}"
         output = self._reference(*args, **kwargs)
         _rebind((theirs, ours) for ours, theirs in self._ties)
         if reason is None and (wrong := disagreement(untouched, trial, output)):
@@ -93,7 +104,7 @@ class DropIn:
         self._trusted[key] = reason is None
         return output
 
-    def _make_kernel(self, tensors):
+    def _make_kernel(self, tensors: Tensors) -> str | None:
         """Returns why there can be none."""
         if self._kernel is not None:
             return None
@@ -118,19 +129,26 @@ class DropIn:
             self._ties = weights.tie(self._kernel, twin, self._model)
         return None
 
-    def _trial(self, args, kwargs, tensors):
+    def _trial(self, args: Any, kwargs: Any, tensors: Tensors) -> Any:
         """A call of the kernel that leaves inputs, shared state and the random stream as they were."""
         state = [x for _, slot in self._ties if not isinstance(x := weights.tensor_in(slot), torch.nn.Parameter)]
         saved = [x.detach().clone() for x in state]
         args, kwargs = _copied((args, kwargs))
-        with _own_random_stream(tensors):
-            output = _copied(self._kernel(*args, **kwargs))
-        for tensor, before in zip(state, saved, strict=True):
-            tensor.data.copy_(before)
-        return output
+        try:
+            with _own_random_stream(tensors):
+                return _copied(self._kernel(*args, **kwargs))
+        finally:
+            for tensor, before in zip(state, saved, strict=True):
+                tensor.data.copy_(before)
 
 
-def _unverified(given, tensors, any_shape, *, needs_gradients):
+def _writes_to(tensor: torch.Tensor) -> int:
+    """A kernel whose gradients were verified reads the parameters themselves, so a training step is no change."""
+    trained = loading.SETUP["backward"] and tensor.requires_grad
+    return 0 if trained or tensor.is_inference() else tensor._version
+
+
+def _unverified(given: Leaves, tensors: Tensors, any_shape: bool, *, needs_gradients: bool) -> str | None:
     if needs_gradients and not loading.SETUP["backward"]:
         return "gradients were not verified. Call it under torch.no_grad() to get the kernel"
     if _autocasts():
@@ -138,7 +156,7 @@ def _unverified(given, tensors, any_shape, *, needs_gradients):
     if tensors and all(x.device.type != loading.SETUP["device"] for x in tensors):
         return f"the kernel was verified on {loading.SETUP['device']} only"
 
-    def general(lines):
+    def general(lines: Iterable[str]) -> list[str]:
         return [_SIZES.sub(lambda sizes: f" of rank {len(sizes[1].split())}", x) if any_shape else x for x in lines]
 
     lines = [f"{path}: {_describe(leaf)}" for path, leaf in given]
@@ -152,38 +170,46 @@ def _unverified(given, tensors, any_shape, *, needs_gradients):
     return f"the kernel was not verified on {'; '.join(lines)}"
 
 
-def _describe(leaf):
+def _describe(leaf: Any) -> str:
     if not isinstance(leaf, torch.Tensor):
         return repr(leaf)[:80]
     strides = "" if leaf.is_contiguous() else f" strides {list(leaf.stride())}"
     return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}{strides}"
 
 
-def _key(leaf):
+def _key(leaf: Any) -> Any:
     return (leaf.shape, leaf.stride(), leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else repr(leaf)
 
 
-def _autocasts():
+def _autocasts() -> bool:
     return torch.is_autocast_enabled(loading.SETUP["device"])
 
 
-def _rebind(pairs):
+def _rebind(pairs: Iterable[tuple[weights.Slot, weights.Slot]]) -> None:
     """A model may replace a tensor of its state, and not write to it. The other model follows."""
     for source, (holder, key) in pairs:
         holder[key] = weights.tensor_in(source)
 
 
-def _own_random_stream(tensors):
+def _own_random_stream(tensors: Tensors) -> Any:
     return torch.random.fork_rng(devices=list({x.device for x in tensors if x.is_cuda}))
 
 
-def _copied(value):
+def _copied(value: Any) -> Any:
     """`deepcopy` alone refuses tensors that are part of an autograd graph."""
     tensors = [leaf for _, leaf in leaves(value, "") if isinstance(leaf, torch.Tensor)]
-    return copy.deepcopy(value, {id(x): x.detach().clone() for x in tensors})
+    return copy.deepcopy(value, {id(x): _copy_of(x) for x in tensors})
 
 
-def _without_drop_in(model):
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """With its strides, which a kernel may depend on."""
+    if 0 in tensor.stride():
+        return tensor.detach().clone()
+    like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return like.copy_(tensor.detach())
+
+
+def _without_drop_in(model: Any) -> Any:
     """A copy. Hooks on the module itself run around the drop-in, so they must not run inside it too."""
     if not isinstance(model, torch.nn.Module):
         return model

@@ -9,8 +9,11 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
+
+Values = dict[str, Any]
 
 FOLDER = Path(__file__).resolve().parent
 EVIDENCE = json.loads((FOLDER / "evidence.json").read_text(encoding="utf-8"))
@@ -20,7 +23,7 @@ IS_FUNCTION = SETUP["format"] == "gpumode"
 
 
 @functools.cache
-def problem():
+def problem() -> Any:
     sys.path.insert(0, str(FOLDER / "problem"))
     try:
         with torch.random.fork_rng(devices=[]):
@@ -32,7 +35,7 @@ def problem():
 
 
 @functools.cache
-def kernel():
+def kernel() -> Any:
     """Builds the kernel, which takes a minute or two the first time. torch keeps the build."""
     if shutil.which("ninja") is None:
         _add_to_path("PATH", Path(sys.executable).parent)
@@ -44,13 +47,13 @@ def kernel():
     return _run(f"{__name__}_kernel", path, {} if IS_FUNCTION else names) if path.suffix == ".py" else _build(path)
 
 
-def cases():
+def cases() -> list[list[Values]]:
     """For each case that was checked: the keyword arguments of the constructor, and those that make its inputs."""
     shapes = getattr(problem(), "SHAPES", None) or [{}]
     return SETUP["cases"] or [[{}, {key: size for key, size in shape.items() if key != "weight"}] for shape in shapes]
 
 
-def new_reference(init):
+def new_reference(init: Values) -> Any:
     if IS_FUNCTION:
         return problem().ref_kernel
     if SETUP["format"] == "captured":
@@ -58,7 +61,7 @@ def new_reference(init):
     return _construct(problem().Model, init)
 
 
-def new_kernel(init, captured=None):
+def new_kernel(init: Values, captured: Any = None) -> Any:
     """The kernel of a captured problem is made from a module, which it may change."""
     if IS_FUNCTION:
         return kernel().custom_kernel
@@ -74,11 +77,11 @@ def new_kernel(init, captured=None):
     return model
 
 
-def placed(model, device):
+def placed(model: Any, device: Any) -> Any:
     return model.to(device, DTYPE) if isinstance(model, torch.nn.Module) else model
 
 
-def new_inputs(sizes):
+def new_inputs(sizes: Values) -> tuple[tuple[Any, ...], Values]:
     """Positional and keyword arguments, drawn by the problem's own functions."""
     if IS_FUNCTION:
         return (problem().generate_input(**sizes),), {}
@@ -86,32 +89,34 @@ def new_inputs(sizes):
     return tuple(problem().get_inputs(**_accepted(problem().get_inputs, sizes))), keywords
 
 
-def _construct(constructor, init):
+def _construct(constructor: Any, init: Values) -> Any:
     return constructor(*getattr(problem(), "get_init_inputs", list)(), **_accepted(problem().Model, init))
 
 
-def _accepted(function, values):
+def _accepted(function: Any, values: Values) -> Values:
     parameters = inspect.signature(function).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in values.items() if takes_any or name in parameters}
 
 
-def _run(name, path, predefined=None):
-    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, path))
+def _run(name: str, path: Path, predefined: Values | None = None) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
     vars(module).update(predefined or {})
     sys.modules[name] = module
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
 
 
-def _build(path):
+def _build(path: Path) -> Any:
     from torch.utils.cpp_extension import load
 
     named = re.search(r"^[ \t]*PYBIND11_MODULE\s*\(\s*(?!TORCH_EXTENSION_NAME)(\w+)", path.read_text("utf-8"), re.M)
     name = named[1] if named else f"kernel_{EVIDENCE['sha256'][:12]}"
-    flags = {"extra_cuda_cflags": ["-O3", "--use_fast_math"]} if path.suffix == ".cu" else {"extra_cflags": ["-O3"]}
-    return load(name, [str(path)], **flags)
+    if path.suffix == ".cu":
+        return load(name, [str(path)], extra_cuda_cflags=["-O3", "--use_fast_math"])
+    return load(name, [str(path)], extra_cflags=["-O3"])
 
 
-def _add_to_path(variable, folder):
+def _add_to_path(variable: str, folder: Path) -> None:
     os.environ[variable] = os.pathsep.join(filter(None, [os.environ.get(variable), str(folder)]))

@@ -8,12 +8,13 @@ import sys
 import unittest
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 # The folder may have any name and lie anywhere, so it is imported by its path.
-_spec = importlib.util.spec_from_file_location("exported", Path(__file__).resolve().with_name("__init__.py"))
+_spec: Any = importlib.util.spec_from_file_location("exported", Path(__file__).resolve().with_name("__init__.py"))
 exported = sys.modules["exported"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(exported)
 loading, agreement = (importlib.import_module(f"exported.{name}") for name in ("loading", "agreement"))
@@ -44,7 +45,7 @@ def run(model, call, seed):
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
     output = seeded(seed, model, *args, **kwargs)
     torch.manual_seed(seed + 1)
-    loss = sum((x * torch.randn(x.shape).to(x)).sum() for x in floating(output))
+    loss: Any = sum((x * torch.randn(x.shape).to(x)).sum() for x in floating(output))
     return output, torch.autograd.grad(loss, sources, materialize_grads=True)
 
 

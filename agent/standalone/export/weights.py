@@ -1,14 +1,18 @@
 """Makes the kernel's model use the very tensors of the caller's module, so that the two cannot drift apart."""
 
+from typing import Any
+
 import torch
 
+Slot = tuple[dict[str, Any], str]
+"""Where a parameter, buffer or plain tensor is kept: a dict, and its key there."""
 
-def modules_of(model):
+
+def modules_of(model: Any) -> dict[str, torch.nn.Module]:
     return dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
 
 
-def slots_of(model):
-    """By name, where each parameter, buffer and plain tensor is kept: a dict, and its key there."""
+def slots_of(model: Any) -> dict[str, Slot]:
     return {
         f"{path}.{key}".lstrip("."): (holder, key)
         for path, module in modules_of(model).items()
@@ -18,11 +22,11 @@ def slots_of(model):
     }
 
 
-def tensor_in(slot):
+def tensor_in(slot: Slot) -> torch.Tensor:
     return slot[0][slot[1]]
 
 
-def same_configuration(model, verified):
+def same_configuration(model: Any, verified: Any) -> bool:
     """Whether `model` has the weights' shapes and the plain settings, such as `eps`, of the one that was verified."""
     slots, modules = slots_of(model), modules_of(model)
     shapes_agree = all(
@@ -37,7 +41,7 @@ def same_configuration(model, verified):
     )
 
 
-def tie(kernel, twin, model):
+def tie(kernel: Any, twin: Any, model: Any) -> list[tuple[Slot, Slot]]:
     """`twin` is a reference whose weights the kernel's were made equal to. It shows which is which, whatever the names.
 
     Returns the pairs of slots, the kernel's first.
@@ -54,5 +58,5 @@ def tie(kernel, twin, model):
     return pairs
 
 
-def _equal(one, other):
+def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and one.dtype == other.dtype and torch.equal(one, other.to(one.device))
