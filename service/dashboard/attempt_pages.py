@@ -76,7 +76,7 @@ def attempt_page(request: Request, visitor: Visiting, attempt_id: Id) -> Respons
         draws=side_by_side(verdict.draws) if verdict and verdict.draws else [],
         parent=parent,
         hunks=parent and difference(highlight(parent.source or ""), source),
-        against_parent=comparison(verdict, parent.verdict) if verdict and parent and parent.verdict else "",
+        against_parent=_against(attempt, parent),
         children=gateway.attempts(AttemptFilter(parent=attempt_id), limit=1).items,
     )
 
@@ -133,8 +133,18 @@ def _by_line(notes: Iterable[T]) -> dict[int | None, list[T]]:
     return dict(found)
 
 
+def _against(attempt: Attempt, parent: Attempt | None) -> str:
+    if not (parent and parent.verdict and parent.ratio and attempt.verdict and attempt.ratio):
+        return ""
+    return comparison(attempt.verdict, parent.verdict) if _same_problem(attempt, parent) else ""
+
+
+def _same_problem(first: Attempt, second: Attempt) -> bool:
+    return (first.problem_id, first.variant) == (second.problem_id, second.variant)
+
+
 def _finding(first: Attempt, second: Attempt) -> str:
-    if (first.problem_id, first.variant) != (second.problem_id, second.variant):
+    if not _same_problem(first, second):
         return "They are for different problems or settings, so their times are not ranked."
     speedups = [each.verdict.speedup["eager"] for each in (first, second) if each.verdict and each.verdict.speedup]
     if len(speedups) < 2:

@@ -28,7 +28,7 @@ def overview(request: Request, visitor: Visiting) -> Response:
         live=True,
         queue=gateway.queue_state(),
         devices=[(device, _activity(device, devices, running[device.kind])) for device in devices],
-        runs=gateway.runs.page(limit=20, done=False).items,
+        runs=gateway.runs.page(limit=20, done=False).items + gateway.runs.page(limit=3, done=True).items,
         leaders=leaders,
         recent=gateway.attempts(limit=10).items,
     )

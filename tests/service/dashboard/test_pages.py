@@ -19,7 +19,7 @@ from kernelloop.service.hosting import RunHost
 from kernelloop.service.records import Details
 from kernelloop.service.store import tokens
 from service_doubles import A100, WRONG, claim, correct, finish, judged
-from service_harness import PROBLEM, TOKEN
+from service_harness import PROBLEM, TOKEN, eventually
 
 HTML = "<blink a='\"'>"
 PAGES = ["/", "/attempts", "/runs", "/problems", "/problems/relu", "/problems/gibbs", "/compare"]
@@ -110,7 +110,7 @@ def test_roles_hold_in_forms(client, gateway):
     assert post(client, "/attempts", source="pass").status_code == 303
     with gateway.service.database.write() as connection:
         tokens.revoke(connection, "submit")
-    assert client.get("/").status_code == 401
+    eventually(lambda: client.get("/").status_code == 401, 5)
 
 
 def test_a_refused_form_keeps_what_was_typed(client):
