@@ -91,10 +91,10 @@ def _load(server, name, make_request, seconds):
 def scaling(new_database):
     """The two databases take turns, so that a busy machine slows both alike."""
     small, large = (_operations(_filled(new_database(), count)) for count in (10_000, 100_000))
-    print(f"  {'median ms':28}{'10,000':>9}{'100,000':>9}{'ratio':>7}")
+    print(f"  {'ms, first decile of 101':28}{'10,000':>9}{'100,000':>9}{'ratio':>7}")
     for name in small:
         times = [[_timed(operations[name]) for operations in (small, large)] for _ in range(101)]
-        few, many = (statistics.median(column) * 1e3 for column in zip(*times, strict=True))
+        few, many = (statistics.quantiles(column, n=10)[0] * 1e3 for column in zip(*times, strict=True))
         print(f"  {name:28}{few:9.2f}{many:9.2f}{many / few:7.2f}")
 
 
@@ -129,7 +129,8 @@ def _filled(url, count):
 def _give_verdicts(database, sent, chance):
     """In bulk, and only what lists read. `dispatch` measures the real way."""
     statuses = chance.choices(["correct", "incorrect", "compile_error", "timeout"], [40, 30, 28, 2], k=len(sent))
-    rows = [{"of": each.id, "status": status, "hardware": H100} for each, status in zip(sent, statuses, strict=True)]
+    common = {"hardware": H100, "finished_at": time.time()}
+    rows = [{"of": each.id, "status": status, **common} for each, status in zip(sent, statuses, strict=True)]
     tags = [{"attempt": each.id, "tag": "shared-memory", "line": 1, "text": ""} for each in sent[::5]]
     with database.write() as connection:
         connection.execute(update(schema.attempts).where(schema.attempts.c.id == bindparam("of")), rows)
@@ -163,6 +164,7 @@ def _operations(gateway):
         "by tag and status": listing(tag="shared-memory", status="correct"),
         "by label": listing(label=["step=2"]),
         "by label and status": listing(label=["job=train"], status="correct"),
+        "by two labels": listing(label=["job=train", "step=2"]),
         "by batch": listing(batch=old.batch),
         "by token": listing(submitter="token1"),
         "claim a job": claim,

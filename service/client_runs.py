@@ -16,7 +16,7 @@ class RemoteRuns:
 
     def create(self, problem: str, settings: RunSettings, hardware: str | None = None, *, hosted: bool = False) -> Run:
         """With `hosted`, the server runs the loop, with its own model key."""
-        body = settings.model_dump() | {"problem": problem, "hardware": hardware, "hosted": hosted}
+        body = settings.model_dump(exclude_defaults=True) | {"problem": problem, "hardware": hardware, "hosted": hosted}
         return self._http.post(Run, "/v1/runs", body, key=secrets.token_hex(16))
 
     def get(self, run_id: str) -> Run:
@@ -38,7 +38,9 @@ class RemoteRuns:
         return self._http.post(Run, _path(run_id, "/stop"))
 
     def reopen(self, run_id: str, settings: RunSettings | None) -> Run:
-        return self._http.post(Run, _path(run_id, "/reopen"), {"settings": settings and settings.model_dump()})
+        return self._http.post(
+            Run, _path(run_id, "/reopen"), {"settings": settings and settings.model_dump(exclude_defaults=True)}
+        )
 
     def entries(self, run_id: str, after: int = 0, limit: int = 100) -> list[Entry]:
         return self._http.get(Page[Entry], _path(run_id, "/proposals"), cursor=after, limit=limit).items
@@ -47,7 +49,9 @@ class RemoteRuns:
         self._http.post(Pulse, _path(run_id, "/proposals"), proposal.model_dump())
 
     def submit(self, run_id: str, number: int, options: Options) -> str:
-        return self._http.post(AttemptSummary, _path(run_id, f"/proposals/{number}/attempt"), options.model_dump()).id
+        return self._http.post(
+            AttemptSummary, _path(run_id, f"/proposals/{number}/attempt"), options.model_dump(exclude_defaults=True)
+        ).id
 
     def heartbeat(self, run_id: str) -> bool:
         return self._http.post(Pulse, _path(run_id, "/heartbeat")).stop_requested

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import BaseModel, ValidationError
+from pydantic import VERSION, BaseModel, ValidationError
 
 from .discovery import running_server
 from .errors import NotFound, Refused, Unavailable
@@ -16,6 +16,8 @@ from .errors import NotFound, Refused, Unavailable
 M = TypeVar("M", bound=BaseModel)
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LENIENT: dict[str, Any] = {"extra": "ignore"} if int(VERSION.split(".")[1]) >= 12 else {}
+"""A newer server may know options that this client does not."""
 _LASTING = ("disk_full", "device_sick", "internal_error")
 
 
@@ -64,7 +66,7 @@ class Transport:
         while True:
             try:
                 response = self._send(method, path, body, key, query)
-                return reply.model_validate_json(response.content)
+                return reply.model_validate_json(response.content, **_LENIENT)
             except ValidationError:
                 raise Unavailable(f"{self.url} does not answer like this version of kernelloop.", "bad_reply") from None
             except (Refused, Unavailable) as error:

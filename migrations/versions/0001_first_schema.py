@@ -9,8 +9,8 @@ down_revision = None
 ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 
-def _index_where_set(table: str, columns: list[str]) -> None:
-    is_set = sa.text(f"{columns[0]} IS NOT NULL")
+def _index_where_set(table: str, columns: list[str], given: str | None = None) -> None:
+    is_set = sa.text(f"{given or columns[0]} IS NOT NULL")
     op.create_index(f"ix_{table}_{columns[0]}", table, columns, sqlite_where=is_set, postgresql_where=is_set)
 
 
@@ -174,6 +174,7 @@ def upgrade() -> None:
     )
     _index_where_set("attempts", ["batch", "id"])
     _index_where_set("attempts", ["board", "low"])
+    _index_where_set("attempts", ["id"], given="finished_at")
     op.create_index("ix_attempts_digest", "attempts", ["digest", "id"])
     _index_where_set("attempts", ["hardware", "id"])
     _index_where_set("attempts", ["parent", "id"])

@@ -19,9 +19,10 @@ from .context import MAX_WAIT_SECONDS, server_of
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
+_EVENT = {"type": "object", "properties": {"event": {"enum": ["progress", "done"]}, "data": {"type": "string"}}}
 EVENT_STREAM: dict[str, Any] = {
     "response_class": StreamingResponse,
-    "responses": {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}},
+    "responses": {200: {"content": {"text/event-stream": {"schema": _EVENT}}}},
 }
 _KEEP_ALIVE_SECONDS = 15.0
 

@@ -1,14 +1,15 @@
-"""Reading attempts. Each list is served by an index that ends in the id, so its cost does not grow with the table."""
+"""Reading attempts."""
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, select
+from sqlalchemy import Connection, Row, Select, bindparam, select
 
 from ...sandbox.options import Options
 from ...sandbox.verdict import Verdict
 from ..errors import NotFound
 from ..records import Attempt, AttemptFilter, AttemptSummary, Batch, Page, Technique, Verification
-from .schema import attempts, boards, jobs, labels, problems, sources, techniques, verdicts
+from .filters import matching_ids
+from .schema import attempts, boards, jobs, labels, sources, techniques, verdicts
 
 SUMMARIES = select(attempts, jobs.c.state, jobs.c.stage).outerjoin_from(attempts, jobs, jobs.c.id == attempts.c.id)
 
@@ -46,12 +47,9 @@ def verifications(connection: Connection, attempt_id: str) -> list[Verification]
 
 
 def page(connection: Connection, where: AttemptFilter, cursor: str | None, limit: int) -> Page[AttemptSummary]:
-    query, order = _filtered(connection, where)
-    if cursor is not None:
-        query = query.where(order < cursor)
-    rows = connection.execute(query.order_by(order.desc()).limit(limit + 1)).all()
-    items = [as_summary(row) for row in rows[:limit]]
-    return Page[AttemptSummary](items=items, next=items[-1].id if len(rows) > limit else None)
+    ids = matching_ids(connection, where, cursor, limit + 1)
+    rows = connection.execute(SUMMARIES.where(attempts.c.id.in_(ids[:limit])).order_by(attempts.c.id.desc()))
+    return Page[AttemptSummary](items=[as_summary(row) for row in rows], next=ids[limit - 1] if ids[limit:] else None)
 
 
 def batch(connection: Connection, batch_id: str) -> Batch:
@@ -105,27 +103,3 @@ def _row(connection: Connection, attempt_id: str) -> Row[Any]:
 
 def _fields(row: Row[Any]) -> dict[str, Any]:
     return dict(zip(row._fields, row, strict=True)) | {"state": row.state or "done"}
-
-
-def _filtered(connection: Connection, where: AttemptFilter) -> tuple[Select[Any], ColumnElement[str]]:
-    """The query, and the copy of the id to order it by: the one in the index that should drive it."""
-    query, order = SUMMARIES, attempts.c.id
-    narrow = any(getattr(where, name) for name in ("run", "batch", "parent", "digest"))
-    for name in ("status", "hardware", "run", "batch", "parent", "digest", "submitter"):
-        if (value := getattr(where, name)) is not None:
-            query = query.where(attempts.c[name] == value)
-    if where.problem is not None:
-        is_id = connection.scalar(select(problems.c.id).where(problems.c.id == where.problem))
-        query = query.where((attempts.c.problem_id if is_id else attempts.c.problem) == where.problem)
-    if where.tag is not None:
-        query, order = query.join(techniques).where(techniques.c.tag == where.tag), techniques.c.attempt
-    for label in where.label:
-        key, _, value = label.partition("=")
-        copy = labels.alias()
-        query = query.join(copy, copy.c.attempt == attempts.c.id).where(copy.c.key == key, copy.c.value == value)
-        order = copy.c.attempt
-    if where.state == "done":
-        query = query.where(jobs.c.id.is_(None))
-    elif where.state is not None:
-        query, order = query.where(jobs.c.state == where.state), jobs.c.id
-    return query, attempts.c.id if narrow else order

@@ -33,9 +33,9 @@ metadata = MetaData(
 Id = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-def _index_where_set(*columns: str) -> Index:
+def _index_where_set(*columns: str, given: str | None = None) -> Index:
     """Leaves out rows that have no value, which keeps a submission's writes few."""
-    is_set = text(f"{columns[0]} IS NOT NULL")
+    is_set = text(f"{given or columns[0]} IS NOT NULL")
     return Index(None, *columns, sqlite_where=is_set, postgresql_where=is_set)
 
 
@@ -151,6 +151,7 @@ attempts = Table(
     *(Index(None, column, "id") for column in ("problem_id", "problem", "digest", "submitter")),
     *(_index_where_set(column, "id") for column in ("parent", "run", "batch", "verifies", "status", "hardware")),
     _index_where_set("board", "low"),
+    _index_where_set("id", given="finished_at"),
 )
 
 verdicts = Table("verdicts", metadata, _attempt_key(), Column("verdict", Text, nullable=False))

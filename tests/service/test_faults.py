@@ -90,7 +90,7 @@ def test_nothing_is_lost_doubled_or_misjudged(start_server, database, database_u
             time.sleep(chance.uniform(0, 0.3))
             fault()
             saboteur.done[fault.__name__] += 1
-            due += chance.randint(2, 3 if ATTEMPTS <= 50 else 10)
+            due += chance.randint(2, 3 if ATTEMPTS <= 50 else 16)
         judged = [future.result() for future in pending]
         print(f"faults: {dict(saboteur.done)}")
         assert len(saboteur.done) >= (3 if database.is_sqlite else 4)

@@ -10,6 +10,16 @@ from service_harness import PROBLEM, TOKEN
 CONFIG = """
 [parameters]
 token = "{token}"
+"query.problem" = "relu"
+
+[[operations]]
+include-path-regex = "^/v1/(attempts|audits|runs)$"
+include-method = "POST"
+parameters = {{ "body.problem" = "relu", "body.device" = "cpu" }}
+
+[[operations]]
+include-path-regex = "^/v1/batches/"
+parameters = {{ id = "{batch}" }}
 
 [[operations]]
 include-path-regex = "^/v1/attempts/.id.$|/verify$"
@@ -38,10 +48,10 @@ def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(start_serve
         "--slots", "0", env={"KERNELLOOP_DATABASE_URL": database_url, "OPENAI_API_KEY": "", "ANTHROPIC_API_KEY": ""}
     )
     server.http.post("/v1/problems", json={"name": "relu", "source": PROBLEM})
-    attempt = server.http.post("/v1/attempts", json={"problem": "relu", "source": "pass"}).json()["id"]
-    server.http.post(f"/v1/attempts/{attempt}/cancel")
+    batch = server.http.post("/v1/batches", json={"attempts": [{"problem": "relu", "source": "pass"}]}).json()
+    attempt = batch["attempts"][0]["id"]
     run = server.http.post("/v1/runs", json={"problem": "relu", "hosted": False}).json()["id"]
-    (tmp_path / "schemathesis.toml").write_text(CONFIG.format(token=TOKEN, attempt=attempt, run=run))
+    (tmp_path / "schemathesis.toml").write_text(CONFIG.format(token=TOKEN, attempt=attempt, run=run, batch=batch["id"]))
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {TOKEN}", "--seed", "1", "--max-examples", examples or "5"]
     command += ["--checks", "not_a_server_error,status_code_conformance,response_schema_conformance"]

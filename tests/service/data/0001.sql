@@ -38,10 +38,10 @@ CREATE TABLE attempts (
 	CONSTRAINT fk_attempts_run FOREIGN KEY(run) REFERENCES runs (id),
 	CONSTRAINT fk_attempts_verifies FOREIGN KEY(verifies) REFERENCES attempts (id) ON DELETE SET NULL
 );
-INSERT INTO "attempts" VALUES('1map0x73trhwtczp','0eedfd7d2fe71191c559','relu','06b49a940ccb6c57ee58998528c66a2ecec1521b6e048275e4184786769d5316','{}','','MIT',NULL,NULL,NULL,NULL,'owner',1.79818296844263243675e+09,1.79818296847410917277e+09,'correct',NULL,'NVIDIA H100 80GB',10.0,3.0,2.94,3.06,'verified','fba99fb6cd41e3f436d2',NULL,NULL);
-INSERT INTO "attempts" VALUES('1map0x74y9brh8wy','0eedfd7d2fe71191c559','relu','06b49a940ccb6c57ee58998528c66a2ecec1521b6e048275e4184786769d5316','{"device":"cuda"}','','MIT',NULL,NULL,NULL,'1map0x73trhwtczp','owner',1.79818296847904086107e+09,1.7981829684868049622e+09,'correct',NULL,'NVIDIA H100 80GB',10.0,3.0,2.94,3.06,'reproducible',NULL,1,'It is correct again, at 3.00x (2.94 to 3.06), against 3.00x before.');
-INSERT INTO "attempts" VALUES('1map0x79fpypacp4','477ed8dbbaf5dd03fcc2','relu','d74ff0ee8da3b9806b18c877dbf29bbde50b5bd8e4dad7a3a725000feb82e8f1','{}','',NULL,NULL,'1map0x78nsgc9b4s',NULL,NULL,'owner',1.79818296862365460393e+09,1.79818296863473916051e+09,'incorrect','mismatch',NULL,NULL,NULL,NULL,NULL,'reported',NULL,NULL,NULL);
-INSERT INTO "attempts" VALUES('1map0x7abrs5me7v','0eedfd7d2fe71191c559','relu','aeeda31db0ada43d344c849934a908dd3335b9fdca46bfc3e285e7a7cce2dfe0','{}','',NULL,NULL,NULL,NULL,NULL,'owner',1.79818296865163540837e+09,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempts" VALUES('1map2by5911rbfz8','0eedfd7d2fe71191c559','relu','06b49a940ccb6c57ee58998528c66a2ecec1521b6e048275e4184786769d5316','{}','','MIT',NULL,NULL,NULL,NULL,'owner',1.79818449936995530128e+09,1.79818449940938091275e+09,'correct',NULL,'NVIDIA H100 80GB',10.0,3.0,2.94,3.06,'verified','fba99fb6cd41e3f436d2',NULL,NULL);
+INSERT INTO "attempts" VALUES('1map2by6p8vwe9my','0eedfd7d2fe71191c559','relu','06b49a940ccb6c57ee58998528c66a2ecec1521b6e048275e4184786769d5316','{"device":"cuda"}','','MIT',NULL,NULL,NULL,'1map2by5911rbfz8','owner',1.79818449941422128682e+09,1.79818449941694808013e+09,'correct',NULL,'NVIDIA H100 80GB',10.0,3.0,2.94,3.06,'reproducible',NULL,1,'It is correct again, at 3.00x (2.94 to 3.06), against 3.00x before.');
+INSERT INTO "attempts" VALUES('1map2byara8x1qht','477ed8dbbaf5dd03fcc2','relu','d74ff0ee8da3b9806b18c877dbf29bbde50b5bd8e4dad7a3a725000feb82e8f1','{}','',NULL,NULL,'1map2by9x95s773s',NULL,NULL,'owner',1.79818449954428625104e+09,1.79818449955885052682e+09,'incorrect','mismatch',NULL,NULL,NULL,NULL,NULL,'reported',NULL,NULL,NULL);
+INSERT INTO "attempts" VALUES('1map2bybkqphshka','0eedfd7d2fe71191c559','relu','aeeda31db0ada43d344c849934a908dd3335b9fdca46bfc3e285e7a7cce2dfe0','{}','',NULL,NULL,NULL,NULL,NULL,'owner',1.79818449957157778735e+09,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE audits (
 	id TEXT NOT NULL,
 	problem_id TEXT NOT NULL,
@@ -52,7 +52,7 @@ CREATE TABLE audits (
 	CONSTRAINT pk_audits PRIMARY KEY (id),
 	CONSTRAINT fk_audits_problem_id FOREIGN KEY(problem_id) REFERENCES problems (id)
 );
-INSERT INTO "audits" VALUES('52f936550aaa6b38f264','0eedfd7d2fe71191c559','a7c51fa9e206f34eb7a1bfbd68ba7fddbbec75248ff2fb85aae9a4e0a783ef51','{"device":"cuda"}',NULL,1.7981829686610839367e+09);
+INSERT INTO "audits" VALUES('52f936550aaa6b38f264','0eedfd7d2fe71191c559','a7c51fa9e206f34eb7a1bfbd68ba7fddbbec75248ff2fb85aae9a4e0a783ef51','{"device":"cuda"}',NULL,1.79818449957828402517e+09);
 CREATE TABLE boards (
 	id TEXT NOT NULL,
 	problem_digest TEXT NOT NULL,
@@ -68,7 +68,7 @@ CREATE TABLE idempotency_keys (
 	target TEXT NOT NULL,
 	CONSTRAINT pk_idempotency_keys PRIMARY KEY (submitter, "key")
 );
-INSERT INTO "idempotency_keys" VALUES('owner','key','edd5ca52bcaca354852269803a2c777c61f5975ea0d4f4b88645654e774f6c63','1map0x7abrs5me7v');
+INSERT INTO "idempotency_keys" VALUES('owner','key','044eb8e7fc9a2b2fd8d46fbd7c307c53d6c480043290d4c12067773489011187','1map2bybkqphshka');
 CREATE TABLE jobs (
 	id TEXT NOT NULL,
 	kind TEXT NOT NULL,
@@ -88,7 +88,7 @@ CREATE TABLE jobs (
 	lease_until DOUBLE,
 	CONSTRAINT pk_jobs PRIMARY KEY (id)
 );
-INSERT INTO "jobs" VALUES('1map0x7abrs5me7v','attempt','queued','','cuda',NULL,'owner',0,1,0.0,0,0,NULL,NULL,NULL,NULL);
+INSERT INTO "jobs" VALUES('1map2bybkqphshka','attempt','queued','','cuda',NULL,'owner',0,1,0.0,0,0,NULL,NULL,NULL,NULL);
 INSERT INTO "jobs" VALUES('52f936550aaa6b38f264','audit','queued','','cuda','NVIDIA H100 80GB','owner',-101,1,0.0,0,0,NULL,NULL,NULL,NULL);
 CREATE TABLE labels (
 	attempt TEXT NOT NULL,
@@ -97,7 +97,7 @@ CREATE TABLE labels (
 	CONSTRAINT pk_labels PRIMARY KEY (attempt, "key"),
 	CONSTRAINT fk_labels_attempt FOREIGN KEY(attempt) REFERENCES attempts (id) ON DELETE CASCADE
 );
-INSERT INTO "labels" VALUES('1map0x73trhwtczp','step','1');
+INSERT INTO "labels" VALUES('1map2by5911rbfz8','step','1');
 CREATE TABLE problem_contents (
 	digest TEXT NOT NULL,
 	format TEXT NOT NULL,
@@ -125,8 +125,8 @@ CREATE TABLE problems (
 	CONSTRAINT fk_problems_digest FOREIGN KEY(digest) REFERENCES problem_contents (digest),
 	CONSTRAINT uq_problems_name UNIQUE (name, version)
 );
-INSERT INTO "problems" VALUES('0eedfd7d2fe71191c559','relu',1,'a7c51fa9e206f34eb7a1bfbd68ba7fddbbec75248ff2fb85aae9a4e0a783ef51',1.79818296841934847831e+09);
-INSERT INTO "problems" VALUES('477ed8dbbaf5dd03fcc2','relu',NULL,'a7c51fa9e206f34eb7a1bfbd68ba7fddbbec75248ff2fb85aae9a4e0a783ef51',1.79818296859348392482e+09);
+INSERT INTO "problems" VALUES('0eedfd7d2fe71191c559','relu',1,'a7c51fa9e206f34eb7a1bfbd68ba7fddbbec75248ff2fb85aae9a4e0a783ef51',1.7981844993475694656e+09);
+INSERT INTO "problems" VALUES('477ed8dbbaf5dd03fcc2','relu',NULL,'a7c51fa9e206f34eb7a1bfbd68ba7fddbbec75248ff2fb85aae9a4e0a783ef51',1.79818449951338648791e+09);
 CREATE TABLE proposals (
 	run TEXT NOT NULL,
 	number INTEGER NOT NULL,
@@ -139,7 +139,7 @@ CREATE TABLE proposals (
 	CONSTRAINT fk_proposals_attempt FOREIGN KEY(attempt) REFERENCES attempts (id) ON DELETE SET NULL,
 	CONSTRAINT fk_proposals_run FOREIGN KEY(run) REFERENCES runs (id) ON DELETE CASCADE
 );
-INSERT INTO "proposals" VALUES('1map0x78nsgc9b4s',1,'1map0x79fpypacp4',0,NULL,'{"number": 1, "origin": "model", "label": "first", "parent": null, "skipped": null, "input_tokens": 0, "output_tokens": 0, "cost": null, "seconds": 0.0}','{"prompt": "A prompt.", "reply": "A reply.", "source": "pass"}');
+INSERT INTO "proposals" VALUES('1map2by9x95s773s',1,'1map2byara8x1qht',0,NULL,'{"number": 1, "origin": "model", "label": "first", "parent": null, "skipped": null, "input_tokens": 0, "output_tokens": 0, "cost": null, "seconds": 0.0}','{"source": "pass", "prompt": "A prompt.", "reply": "A reply."}');
 CREATE TABLE runs (
 	id TEXT NOT NULL,
 	problem_id TEXT NOT NULL,
@@ -155,7 +155,7 @@ CREATE TABLE runs (
 	CONSTRAINT pk_runs PRIMARY KEY (id),
 	CONSTRAINT fk_runs_problem_id FOREIGN KEY(problem_id) REFERENCES problems (id)
 );
-INSERT INTO "runs" VALUES('1map0x78nsgc9b4s','477ed8dbbaf5dd03fcc2','NVIDIA H100 80GB','owner',0,0,1.79818296859789896009e+09,1.79818296859789896009e+09,1.79818296864594221115e+09,'{"ending":"attempts","message":"No gain found.","best":null,"seconds":0.0}','{"options":{"rng":null,"tolerances":{},"allow_tf32":null,"precision":null,"sizes":{},"backward":false,"candidate_class":"ModelNew","device":"auto","timeout":180.0,"seed":null,"baselines":["eager","compile"],"build":"fast","stop_after":null,"require_custom_kernel":false,"sanitize":false},"model":null,"backend":null,"start_from":null,"attempts":null,"seconds":null,"tokens":null,"dollars":null,"target":null,"plateau":null,"parallel":3,"beam":3,"repairs":2,"input_price":null,"output_price":null,"reply_tokens":16000,"reply_tokens_field":null,"prompt_tokens":24000,"reply_seconds":900.0,"temperature":null,"effort":null}');
+INSERT INTO "runs" VALUES('1map2by9x95s773s','477ed8dbbaf5dd03fcc2','NVIDIA H100 80GB','owner',0,0,1.79818449951770544048e+09,1.79818449951770544048e+09,1.79818449956316089629e+09,'{"ending":"attempts","message":"No gain found.","best":null,"seconds":0.0}','{"options":{"rng":null,"tolerances":{},"allow_tf32":null,"precision":null,"sizes":{},"backward":false,"candidate_class":"ModelNew","device":"auto","timeout":180.0,"seed":null,"baselines":["eager","compile"],"build":"fast","stop_after":null,"require_custom_kernel":false,"sanitize":false,"counters":false},"model":null,"backend":null,"start_from":null,"attempts":null,"seconds":null,"tokens":null,"dollars":null,"target":null,"plateau":null,"parallel":3,"beam":3,"repairs":2,"input_price":null,"output_price":null,"reply_tokens":16000,"reply_tokens_field":null,"prompt_tokens":24000,"reply_seconds":900.0,"temperature":null,"effort":null}');
 CREATE TABLE sources (
 	digest TEXT NOT NULL,
 	content BLOB NOT NULL,
@@ -173,8 +173,8 @@ CREATE TABLE techniques (
 	CONSTRAINT pk_techniques PRIMARY KEY (attempt, tag),
 	CONSTRAINT fk_techniques_attempt FOREIGN KEY(attempt) REFERENCES attempts (id) ON DELETE CASCADE
 );
-INSERT INTO "techniques" VALUES('1map0x73trhwtczp','shared-memory',NULL,1,'__shared__ float tile[8];');
-INSERT INTO "techniques" VALUES('1map0x74y9brh8wy','shared-memory',NULL,1,'__shared__ float tile[8];');
+INSERT INTO "techniques" VALUES('1map2by5911rbfz8','shared-memory',NULL,1,'__shared__ float tile[8];');
+INSERT INTO "techniques" VALUES('1map2by6p8vwe9my','shared-memory',NULL,1,'__shared__ float tile[8];');
 CREATE TABLE tokens (
 	name TEXT NOT NULL,
 	role TEXT NOT NULL,
@@ -184,16 +184,16 @@ CREATE TABLE tokens (
 	CONSTRAINT pk_tokens PRIMARY KEY (name),
 	CONSTRAINT uq_tokens_digest UNIQUE (digest)
 );
-INSERT INTO "tokens" VALUES('ci','read','a102261eeefe5b610db4c25d9e0a9149045ae6e61e8ffac4f259cb92ba19266c',1.79818296867005395891e+09,NULL);
+INSERT INTO "tokens" VALUES('ci','read','f2bc423a9a5c0c40a65bb65eb925cd8516e1b19333147389548ff322672a31d3',1.79818449958272981643e+09,NULL);
 CREATE TABLE verdicts (
 	attempt TEXT NOT NULL,
 	verdict TEXT NOT NULL,
 	CONSTRAINT pk_verdicts PRIMARY KEY (attempt),
 	CONSTRAINT fk_verdicts_attempt FOREIGN KEY(attempt) REFERENCES attempts (id) ON DELETE CASCADE
 );
-INSERT INTO "verdicts" VALUES('1map0x73trhwtczp','{"status":"correct","code":null,"feedback":"Correct.","warnings":[],"speedup":{"eager":{"ratio":3.0,"low":2.94,"high":3.06}},"time_us":10.0,"cases":[],"custom_share":null,"checked_inputs":[],"errors":[],"diagnostics":[],"draws":null,"builds":[],"output":"","seed":1,"options":null,"environment":{"device":"cuda:0","hardware":"NVIDIA H100 80GB","arch":null,"memory_bytes":null,"cores":null,"bandwidth_gbps":null,"software":{},"isolation":[]},"seconds":{},"checker_version":1}');
-INSERT INTO "verdicts" VALUES('1map0x74y9brh8wy','{"status":"correct","code":null,"feedback":"Correct.","warnings":[],"speedup":{"eager":{"ratio":3.0,"low":2.94,"high":3.06}},"time_us":10.0,"cases":[],"custom_share":null,"checked_inputs":[],"errors":[],"diagnostics":[],"draws":null,"builds":[],"output":"","seed":1,"options":null,"environment":{"device":"cuda:0","hardware":"NVIDIA H100 80GB","arch":null,"memory_bytes":null,"cores":null,"bandwidth_gbps":null,"software":{},"isolation":[]},"seconds":{},"checker_version":1}');
-INSERT INTO "verdicts" VALUES('1map0x79fpypacp4','{"status":"incorrect","code":"mismatch","feedback":"Wrong.","warnings":[],"speedup":null,"time_us":null,"cases":[],"custom_share":null,"checked_inputs":[],"errors":[],"diagnostics":[],"draws":null,"builds":[],"output":"","seed":null,"options":null,"environment":null,"seconds":{},"checker_version":1}');
+INSERT INTO "verdicts" VALUES('1map2by5911rbfz8','{"status":"correct","code":null,"feedback":"Correct.","warnings":[],"speedup":{"eager":{"ratio":3.0,"low":2.94,"high":3.06}},"time_us":10.0,"cases":[],"custom_share":null,"checked_inputs":[],"errors":[],"diagnostics":[],"draws":null,"builds":[],"output":"","seed":1,"options":null,"environment":{"device":"cuda:0","hardware":"NVIDIA H100 80GB","arch":null,"memory_bytes":null,"cores":null,"bandwidth_gbps":null,"clock_mhz":null,"software":{},"isolation":[]},"seconds":{},"checker_version":1}');
+INSERT INTO "verdicts" VALUES('1map2by6p8vwe9my','{"status":"correct","code":null,"feedback":"Correct.","warnings":[],"speedup":{"eager":{"ratio":3.0,"low":2.94,"high":3.06}},"time_us":10.0,"cases":[],"custom_share":null,"checked_inputs":[],"errors":[],"diagnostics":[],"draws":null,"builds":[],"output":"","seed":1,"options":null,"environment":{"device":"cuda:0","hardware":"NVIDIA H100 80GB","arch":null,"memory_bytes":null,"cores":null,"bandwidth_gbps":null,"clock_mhz":null,"software":{},"isolation":[]},"seconds":{},"checker_version":1}');
+INSERT INTO "verdicts" VALUES('1map2byara8x1qht','{"status":"incorrect","code":"mismatch","feedback":"Wrong.","warnings":[],"speedup":null,"time_us":null,"cases":[],"custom_share":null,"checked_inputs":[],"errors":[],"diagnostics":[],"draws":null,"builds":[],"output":"","seed":null,"options":null,"environment":null,"seconds":{},"checker_version":1}');
 CREATE TABLE workers (
 	id TEXT NOT NULL,
 	pool TEXT NOT NULL,
@@ -210,6 +210,7 @@ CREATE INDEX ix_audits_problem_digest ON audits (problem_digest);
 CREATE INDEX ix_runs_finished_at ON runs (finished_at);
 CREATE INDEX ix_attempts_batch ON attempts (batch, id) WHERE batch IS NOT NULL;
 CREATE INDEX ix_attempts_board ON attempts (board, low) WHERE board IS NOT NULL;
+CREATE INDEX ix_attempts_id ON attempts (id) WHERE finished_at IS NOT NULL;
 CREATE INDEX ix_attempts_digest ON attempts (digest, id);
 CREATE INDEX ix_attempts_hardware ON attempts (hardware, id) WHERE hardware IS NOT NULL;
 CREATE INDEX ix_attempts_parent ON attempts (parent, id) WHERE parent IS NOT NULL;

@@ -1,0 +1,58 @@
+"""Turns a filter into a page of attempt ids, at a cost that does not grow with the table.
+
+Each condition has an index that ends in the id. One of them is walked, newest first, and the others are looked up.
+"""
+
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Select, exists, select, true
+
+from ..records import AttemptFilter
+from .schema import attempts, jobs, labels, problems, techniques
+
+_COLUMNS = ("status", "hardware", "run", "batch", "parent", "digest", "submitter")
+_COPIES = {name: attempts.alias(f"by_{name}").c for name in (*_COLUMNS, "problem", "state", "age")}
+_WAITING = jobs.alias("by_job").c
+_SAMPLE = 200
+
+
+class _Condition(NamedTuple):
+    id: ColumnElement[str]
+    holds: ColumnElement[bool]
+
+    def newest_first(self, cursor: str | None) -> Select[Any]:
+        return select(self.id).where(self.holds, self.id < cursor if cursor else true()).order_by(self.id.desc())
+
+
+def matching_ids(connection: Connection, where: AttemptFilter, cursor: str | None, limit: int) -> list[str]:
+    conditions = _conditions(connection, where) or [_Condition(_COPIES["age"].id, true())]
+    if len(conditions) == 1:
+        return list(connection.scalars(conditions[0].newest_first(cursor).limit(limit)))
+    # SQLite keeps no statistics, so a sample of each index shows which is sparsest, and where matches can begin.
+    samples = [connection.scalars(each.newest_first(cursor).limit(_SAMPLE)).all() for each in conditions]
+    if not all(samples):
+        return []
+    reach = [sample[-1] if len(sample) == _SAMPLE else "" for sample in samples]
+    walked = conditions.pop(reach.index(min(reach)))
+    lookups = [exists().where(each.id == walked.id, each.holds) for each in conditions]
+    newest = min(sample[0] for sample in samples)
+    return list(connection.scalars(walked.newest_first(None).where(walked.id <= newest, *lookups).limit(limit)))
+
+
+def _conditions(connection: Connection, where: AttemptFilter) -> list[_Condition]:
+    given = {name: value for name in _COLUMNS if (value := getattr(where, name)) is not None}
+    found = [_Condition(_COPIES[name].id, _COPIES[name][name] == value) for name, value in given.items()]
+    if where.problem is not None:
+        is_id = connection.scalar(select(problems.c.id).where(problems.c.id == where.problem))
+        copy = _COPIES["problem"]
+        found.append(_Condition(copy.id, (copy.problem_id if is_id else copy.problem) == where.problem))
+    if where.tag is not None:
+        found.append(_Condition(techniques.c.attempt, techniques.c.tag == where.tag))
+    for key, _, value in (label.partition("=") for label in where.label):
+        copy = labels.alias().c
+        found.append(_Condition(copy.attempt, (copy.key == key) & (copy.value == value)))
+    if where.state == "done":
+        found.append(_Condition(_COPIES["state"].id, _COPIES["state"].finished_at.is_not(None)))
+    elif where.state is not None:
+        found.append(_Condition(_WAITING.id, (_WAITING.state == where.state) & (_WAITING.kind == "attempt")))
+    return found
