@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from ..agent.guidance import comparison
 from ..problems.catalog import read_candidate, resolve_problem
 from ..problems.errors import InvalidCandidate, ProblemError
 from ..sandbox.options import Options
@@ -95,8 +96,12 @@ def _judge(name: str, source: str, options: Options, server: str | None, parent:
             Details(parent=parent),
             on_stage=lambda stage: status.update(_STAGES[stage]),
         )
-    assert attempt.verdict
-    return attempt.id, attempt.verdict
+        earlier = gateway.get(parent).verdict if parent else None
+    verdict = attempt.verdict
+    assert verdict
+    if earlier:
+        verdict = verdict.model_copy(update={"feedback": f"{verdict.feedback}\n{comparison(verdict, earlier)}"})
+    return attempt.id, verdict
 
 
 def _show(verdict: Verdict, attempt_id: str | None, show_output: bool) -> None:

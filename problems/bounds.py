@@ -66,7 +66,11 @@ def calibrate(native: torch.Tensor, truth: torch.Tensor) -> Calibration:
     finite = rough.isfinite() & exact.isfinite()
     rough, exact = rough[finite], exact[finite]
     size, error = exact.abs(), (rough - exact).abs()
-    scale = _typical_size(size)
+    # Where terms cancel exactly, as in some gradients, the native run holds nothing but their rounding noise.
+    cancelled = (size > 0) & (size < 1e-6 * rough.abs())
+    scale = _typical_size(size[~cancelled])
+    if cancelled.sum() > cancelled.numel() // 2:
+        scale = max(scale, _typical_size(rough[cancelled].abs()) / torch.finfo(native.dtype).eps)
     gross = error > _GROSS * (size + scale)
     excess = (error - 4 * torch.finfo(native.dtype).eps * size)[~gross].clamp_min(0)
     worst = excess.max().item() if excess.numel() else 0.0

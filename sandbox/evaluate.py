@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from ..problems.candidate_hints import header_warning, implies_backward
+from ..problems.catalog import own_timeout
 from ..problems.errors import InvalidCandidate, ProblemError
 from ..problems.spec import Problem
 from ..problems.text import clean_candidate
@@ -107,6 +108,8 @@ class Evaluator:
             source = clean_candidate(source)
             if implies_backward(problem, source):
                 options = options.model_copy(update={"backward": True})
+            if options.timeout == Options().timeout and (allowed := own_timeout(problem)):
+                options = options.model_copy(update={"timeout": min(allowed, 3600)})
             devices = find_devices()
             with self._attempt(problem, options, devices, cancel, on_stage) as attempt:
                 verdict = attempt.evaluate(source)

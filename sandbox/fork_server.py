@@ -59,6 +59,8 @@ class ForkServer:
         ours, theirs = socket.socketpair()
         read_end, write_end = os.pipe()
         env = clean_env() | device_kind_env(self._kind) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        # Enough to bridge the gap between two operators. On a busy machine the default costs milliseconds for each.
+        env["GOMP_SPINCOUNT"] = "10000"
         command = [sys.executable, "-P", "-u", "-m", f"{__package__}.zygote", str(theirs.fileno()), self._folder]
         with theirs, os.fdopen(write_end) as output:
             self._process = subprocess.Popen(

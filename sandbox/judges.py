@@ -66,7 +66,7 @@ def device_policy(device: Device, scratch: Path, readable: list[Path]) -> Policy
         "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
         # Inductor's pool of compilers would need shared memory outside the scratch folder.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "KINETO_LOG_LEVEL": "5",
+        "KINETO_LOG_LEVEL": "6",
     }
     return make_policy(scratch, readable, env, gpu=device.kind == "cuda")
 

@@ -5,7 +5,7 @@ from statistics import median
 
 from ..verdict import CaseResult, KernelTime, Speedup, Timing, Verdict
 from .bench import Bench
-from .statistics import Estimate, combine, estimate, process_noise, to_speedup, usable_seconds
+from .statistics import Estimate, combine, estimate, process_noise, to_speedup, typical_seconds
 from .timing import CaseTimes
 
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile"}
@@ -61,7 +61,7 @@ def _noise(bench: Bench, timed: list[CaseTimes], baseline: str) -> float:
 def _case_result(bench: Bench, times: CaseTimes, kernels: list[KernelTime] | None) -> CaseResult:
     timings = {
         name: Timing(
-            median_us=median(usable_seconds(contestant.turns)) * 1e6,
+            median_us=typical_seconds(contestant.turns) * 1e6,
             calls=len(contestant.turns) * contestant.batch_size,
             samples_us=[round(turn.seconds * 1e6, 3) for turn in contestant.turns],
         )
@@ -85,7 +85,7 @@ def _case_result(bench: Bench, times: CaseTimes, kernels: list[KernelTime] | Non
 def _overall_speedup(bench: Bench, timed: list[CaseTimes], baseline: str) -> Speedup:
     estimates, weights = [_estimate(times, baseline) for times in timed], [times.case.weight for times in timed]
     if bench.task.ranking == "mean":
-        weights = [times.case.weight * median(usable_seconds(times.contestants["candidate"].turns)) for times in timed]
+        weights = [times.case.weight * typical_seconds(times.contestants["candidate"].turns) for times in timed]
         ratio = sum(weight * math.exp(one.centre) for weight, one in zip(weights, estimates, strict=True)) / sum(
             weights
         )

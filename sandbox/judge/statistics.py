@@ -57,10 +57,10 @@ def _quiet(turns: Sequence[Turn]) -> list[float]:
     return [turn.seconds for turn in turns if turn.waiting_share <= _QUIET_WAITING_SHARE]
 
 
-def usable_seconds(turns: Sequence[Turn]) -> list[float]:
-    """Of the turns in which no other process took its cores, if there are enough."""
+def typical_seconds(turns: Sequence[Turn]) -> float:
+    """The median of the turns in which no other process took its cores. Without enough of those, the quickest."""
     quiet = _quiet(turns)
-    return quiet if len(quiet) >= _FEWEST_QUIET else [turn.seconds for turn in turns]
+    return median(quiet) if len(quiet) >= _FEWEST_QUIET else min(turn.seconds for turn in turns)
 
 
 def estimate(baseline: Sequence[Turn], candidate: Sequence[Turn]) -> Estimate:
@@ -71,7 +71,8 @@ def estimate(baseline: Sequence[Turn], candidate: Sequence[Turn]) -> Estimate:
     best = [min(turns, key=lambda turn: turn.seconds) for turns in (baseline, candidate)]
     spread = _trimmed_mean([math.log(b.seconds / c.seconds) for b, c in zip(baseline, candidate, strict=True)]).margin
     doubt = max(-math.log(max(1 - turn.waiting_share, 0.05)) for turn in best)
-    return Estimate(math.log(best[0].seconds / best[1].seconds), spread + 2 * doubt, disturbed=True)
+    centre = math.log(typical_seconds(baseline) / typical_seconds(candidate))
+    return Estimate(centre, spread + 1.5 * doubt, disturbed=True)
 
 
 def _trimmed_mean(ratios: list[float]) -> Estimate:
