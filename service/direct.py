@@ -189,8 +189,12 @@ class DirectGateway(Gateway):
     def describe(
         self, problem: ProblemRef, options: Options | None = None, hardware: str | None = None
     ) -> ProblemReport:
-        audit_id = self.request_audit(problem, options or Options(), hardware).id
-        return next(audit.report for audit in self._watch(audit_id, self.audit, None) if audit.report)
+        while True:
+            audit_id = self.request_audit(problem, options or Options(), hardware).id
+            report = next(audit.report for audit in self._watch(audit_id, self.audit, None) if audit.report)
+            # Another command may have asked first, and then exited.
+            if report.error is None or report.error.code != "cancelled":
+                return report
 
     def devices(self) -> list[DeviceState]:
         return self.service.worker.devices()

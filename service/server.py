@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import logging
 import os
+import resource
 import signal
 import socket
 import time
@@ -44,6 +45,7 @@ class ServeSettings:
 def serve(settings: ServeSettings, on_ready: Callable[[str, str], None]) -> None:
     """Until a signal ends it. `on_ready` gets the URL and a token of the owner's."""
     token, local_token, changes = owner_token(), new_token(), Changes()
+    _allow_many_connections()
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(settings, token))
         database = stack.enter_context(contextlib.closing(Database()))
@@ -89,6 +91,13 @@ class _Web(uvicorn.Server):
                 self._server.closing.set()
                 return True
         return await super().on_tick(counter)
+
+
+def _allow_many_connections() -> None:
+    """Each waiting client holds one, and the usual limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
 
 
 def _listen(settings: ServeSettings, token: str) -> socket.socket:

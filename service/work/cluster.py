@@ -8,6 +8,7 @@ import logging
 import math
 import random
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -53,8 +54,9 @@ class RayBackend:
 
     def __init__(self, address: str) -> None:
         try:
+            _knock(address)
             ray.init(address=address, log_to_driver=False, logging_level=logging.WARNING)
-        except (ConnectionError, ValueError, RuntimeError, RayError) as error:
+        except (OSError, ValueError, RuntimeError, RayError) as error:
             raise Unavailable(f"Cannot join the Ray cluster at {address}: {error}", "no_cluster") from None
         self._members: dict[tuple[str, str], _Member] = {}
         self._lock = threading.Lock()
@@ -173,6 +175,15 @@ class RayBackend:
         for answer in ray.wait(list(asked), num_returns=len(asked), timeout=patience)[0] if asked else []:
             _hear(asked[answer])
         self._members = members
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try a wrong address for many minutes."""
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        if not port.isdecimal() or int(port) > 65535 or "/" in host:
+            raise ValueError("give the head's HOST:PORT, or auto")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
 def _start_member(node: dict[str, Any], place: Place, *, builds: bool) -> _Member:

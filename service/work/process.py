@@ -63,12 +63,13 @@ def _backend(ray_address: str | None, *, warm_up: bool) -> Backend:
 
 
 def _obey(link: socket.socket, worker: Worker, send: Callable[[str], None]) -> None:
-    draining, ticked_at = False, None
+    draining, ticked_at, arrivals = False, None, select.poll()
+    arrivals.register(link, select.POLLIN)
     while not (draining and worker.is_idle):
         if worker.ticked_at != ticked_at:
             ticked_at = worker.ticked_at
             send("")
-        if not select.select([link], [], [], 0.1 if draining else 1.0)[0]:
+        if not arrivals.poll(100 if draining else 1000):
             continue
         try:
             orders = link.recv(65536)

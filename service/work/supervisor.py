@@ -85,7 +85,10 @@ class Supervisor:
         pause = 0.0
         while not self._ending.wait(pause):
             began = time.monotonic()
-            status = self._run_once()
+            try:
+                status = self._run_once()
+            except OSError as error:
+                status, self._failure = None, f"The worker cannot be started: {error}"
             if not self._started.is_set():
                 self._ending.set()
             elif not self._ending.is_set():
@@ -114,9 +117,10 @@ class Supervisor:
 
     def _listen(self, link: socket.socket) -> None:
         """Until the worker exits or hangs."""
-        pending = b""
+        pending, arrivals = b"", select.poll()
+        arrivals.register(link, select.POLLIN)
         with contextlib.suppress(OSError):
-            while select.select([link], [], [], _HUNG_SECONDS)[0] and (received := link.recv(65536)):
+            while arrivals.poll(_HUNG_SECONDS * 1000) and (received := link.recv(65536)):
                 *lines, pending = (pending + received).split(b"\n")
                 for line in map(bytes.decode, lines):
                     if line.startswith("!"):

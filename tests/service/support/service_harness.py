@@ -18,7 +18,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-KERNELLOOP = [sys.executable, "-c", "from kernelloop.cli.main import main; main()"]
+KERNELLOOP = [sys.executable, "-P", "-c", "from kernelloop.cli.main import main; main()"]
 TOKEN = "the-owners-token-for-tests"
 
 PROBLEM = """import torch
