@@ -7,6 +7,7 @@ from typing import Literal
 
 from .diagnostics import CompilerError, parse_errors
 from .source.split import Split, Unit
+from .toolchain import NATIVE
 
 _MISSING_NAME = [
     r"'(?P<name>\w+)' was not declared in this scope",
@@ -33,11 +34,13 @@ _CERTAIN = re.compile(
     r"|no instance of overloaded function \"(min|max|atomic\w+|__\w+|nvcuda::.+)\"|a reference of type"
     r"|(no suitable|more than one) (constructor|conversion|user-defined).+\"(const )?(__half|__nv_bfloat16|float\d)"
     r"|the address of .+ cannot be taken|return value type does not match|return-statement with"
+    r"|a __global__ function |a (host|__device__) function call cannot be configured"
     r"|macro \".+\" (passed|requires) \d+ arguments|unterminated argument list|no match for 'operator\[\]'"
 )
 # g++ sees fewer conversions between torch's and CUDA's 16-bit types than nvcc does.
 _DIFFERS_IN_GCC = re.compile(r"c10::(Half|BFloat16).*__(half|nv_bfloat)|__(half|nv_bfloat).*c10::(Half|BFloat16)")
 _OPENS_A_LIBRARY = re.compile(r"\bnamespace\s+(::)?(std|at|c10|torch|py|pybind11|cuda|thrust|cub)\b")
+_LIBRARY = re.compile(r"::|\b(AT|C10|TORCH|PYBIND11|CUDA)_|\bPy[A-Z_]|\b(cu|CU)[a-zA-Z]|incomplete|class or namespace")
 _OURS = re.compile(r"kernelloop|pybind11|IListRef|c10::List|IValue|incomplete type|torch::autograd")
 _ASSEMBLER = re.compile(
     r"(ptxas|nvcc) .*(error|fatal)|\S*(cc1plus|c\+\+|g\+\+|gcc): (fatal )?error: (unrecognized|bad)"
@@ -58,30 +61,41 @@ def doubt_about(
     log: str, files: Mapping[str, str], supplier: Supplier, split: tuple[Split, Unit] | None = None
 ) -> Doubt | None:
     """None if the first error is certainly the candidate's. `files` are the candidate's own."""
+    default: Cause = "split" if split else "headers"
+    if lacking := re.search(r"#error kernelloop lacks (\w+)", log):
+        return Doubt("headers", f"the lean headers lack {lacking[1]}")
     errors = parse_errors(log)
     if not errors:
-        return Doubt("split" if split else "headers", "the compiler failed without a message that we know")
+        return Doubt(default, "the compiler failed without a message that we know")
     error = errors[0]
-    reason = error.message[:160]
-    if _ASSEMBLER.match(error.message) or re.search(r": No such file or directory$", error.message):
+    if _ASSEMBLER.match(error.message) or error.message.endswith(": No such file or directory"):
         return None
-    own = [line for file, line in error.places if file in files]
-    if lacking := re.search(r"kernelloop lacks (\w+)", log):
-        return Doubt("headers", f"the lean headers lack {lacking[1]}")
-    if not own or _OURS.search(error.message) or (error.places[0][0] not in files and "native/" in error.places[0][0]):
-        return Doubt("headers", reason)
-    if missing := _missing_name(error):
-        name, qualified = missing
-        if split and name in split[1].dropped_names:
-            return Doubt("split", reason)
-        if cause := supplier(name, qualified or any(map(_OPENS_A_LIBRARY.search, files.values()))):
-            return Doubt(cause, reason)
-        return None if not split or split[0].in_function_body(own[-1]) else Doubt("split", reason)
-    if split and (_DIFFERS_IN_GCC.search(error.message) or not split[0].in_function_body(own[-1])):
-        return Doubt("split", reason)
-    if _CERTAIN.match(error.message):
+    cause = _cause(error, files, supplier, split)
+    return cause and Doubt(cause, error.message[:160])
+
+
+def _cause(
+    error: CompilerError, files: Mapping[str, str], supplier: Supplier, split: tuple[Split, Unit] | None
+) -> Cause | None:
+    own = [(file, line) for file, line in error.places if file in files]
+    if not own or _OURS.search(error.message) or error.places[0][0].startswith(str(NATIVE)):
+        return "headers"
+    opens_a_library = any(map(_OPENS_A_LIBRARY.search, files.values()))
+    missing = _missing_name(error)
+    if missing and split and missing[0] in split[1].dropped_names:
+        return "split"
+    if missing and (cause := supplier(missing[0], missing[1] or opens_a_library)):
+        return cause
+    if split and (_DIFFERS_IN_GCC.search(error.message) or not any(split[0].in_function_body(n) for _, n in own)):
+        return "split"
+    if missing or _CERTAIN.match(error.message):
         return None
-    return Doubt("split" if split else "headers", reason)
+    # The compiler is stock's own, and neither the message nor the line involves a header that we left out.
+    lines = [text for file, line in own for text in files[file].split("\n")[line - 1 : line]]
+    involved = opens_a_library or _LIBRARY.search(" ".join([error.message, *error.details, *lines]))
+    if not (split and split[1] is split[0].host) and len(own) == len(error.places) and not involved:
+        return None
+    return "split" if split else "headers"
 
 
 def _missing_name(error: CompilerError) -> tuple[str, bool] | None:

@@ -42,11 +42,11 @@ def binding_library(job: Job) -> Path:
     """It names torch's libraries as its own dependencies, which spares each extension the slow link with them."""
     toolchain, name = job.toolchain, f"lib{BINDING}.so"
     script = command(
-        *(toolchain.cxx, toolchain.standard, "-O1", "-fPIC", "-fvisibility=hidden", "-shared", "-s", f"-I{NATIVE}"),
+        *(toolchain.cxx, toolchain.standard, "-O1", "-fPIC", "-shared", "-s", f"-I{NATIVE}"),
         *(*toolchain.system_includes(False), NATIVE / "binding.cpp", "-o", name, f"-Wl,-soname,{name}"),
         *("-Wl,--no-as-needed", *toolchain.libraries(False)),
     )
-    step = job.shared(digest_of("binding", toolchain.digest, native_digest("**/binding.*")), script, {}, [name])
+    step = job.shared(digest_of("binding library", toolchain.digest, native_digest("**/binding.*")), script, {}, [name])
     if not step.ok:
         first = next((line for line in step.log.splitlines() if "error" in line), "")
         raise NeedsStock(f"our binding library does not compile with this torch: {first[-200:]}")

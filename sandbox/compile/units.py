@@ -204,7 +204,7 @@ class SourceCompiler:
         macros = ["-DTORCH_API_INCLUDE_EXTENSION_H", *([f"-DTORCH_EXTENSION_NAME={request.name}"] if named else [])]
         argv = [*macros, *include_flags(request, "."), *toolchain.system_includes(request.uses_cuda), *flags]
         # Editing a kernel moves the host code up or down the file. That must not cost a compile.
-        content = text if _KNOWS_ITS_LINE.search(text) else re.sub(r"\n\s*\n", "\n\n", text)
+        content = text if _KNOWS_ITS_LINE.search(text) else re.sub(r"(?<!\\)\n\s*\n", "\n", text)
         key = digest_of(
             toolchain.digest,
             native_digest("**/*.h"),

@@ -89,18 +89,18 @@ def test_resources_are_reported(build, cuda_request):
 
 
 def test_a_change_to_one_side_compiles_that_side_alone(build, cuda_request, monkeypatch):
-    assert build(cuda_request(KERNEL + RUN)).reply.ok
     scripts, run = [], job.Job.run
     monkeypatch.setattr(job.Job, "run", lambda self, script, *rest: scripts.append(script) or run(self, script, *rest))
-    number = uuid.uuid4().int % 10**9
+    new = uuid.uuid4().int % 10**9
 
-    def compilers(source):
+    def compilers(value, blocks):
         scripts.clear()
-        assert build(cuda_request(source)).reply.ok
+        assert build(cuda_request(KERNEL.replace("= 1", value) + RUN.replace("<1,", f"<{blocks},"))).reply.ok
         return ["nvcc" if "/nvcc " in script else "c++" for script in scripts if " -c " in script]
 
-    assert compilers(KERNEL.replace("= 1;", f"=\n\n{number};") + RUN) == ["nvcc"]
-    assert compilers(KERNEL + RUN.replace("<1,", f"<{number},")) == ["c++"]
+    assert set(compilers(f"= {new}", new)) == {"nvcc", "c++"}
+    assert compilers(f"=\n\n-{new}", new) == ["nvcc"]
+    assert compilers(f"= {new}", new + 1) == ["c++"]
 
 
 @pytest.mark.parametrize(
