@@ -64,7 +64,7 @@ def _kernel_line(kernel: KernelTime) -> str:
         facts.append("the candidate's own")
         facts += [f"{kernel.registers} registers"] if kernel.registers else []
         facts += [f"{kernel.shared_bytes} B shared"] if kernel.shared_bytes else []
-    facts += [f"{name} {value:.3g}" for name, value in kernel.counters.items()]
+    facts += [f"{name} {value:,.0f}" for name, value in kernel.counters.items()]
     return f"- {kernel.name[:100]}: {', '.join(facts)}"
 
 

@@ -27,7 +27,7 @@ class RunSettings(BaseModel):
     """The source of a candidate to start from."""
 
     attempts: int | None = Field(default=None, ge=1, le=100_000)
-    """The most proposals to make. With no limit of any kind, a default for the proposer and device applies."""
+    """The most proposals to make. With no other limit, a model gets 20."""
     seconds: float | None = Field(default=None, gt=0)
     """Time for the search. Confirming the winner comes after it."""
     tokens: int | None = Field(default=None, ge=1, le=2**53)

@@ -104,7 +104,8 @@ class Workbench:
             self.judge(proposal)
 
     def _options(self, proposal: Proposal) -> Options:
-        change = {"build": "stock"} if proposal.origin == "confirmation" else {"baselines": ("eager",)}
+        confirming = proposal.origin == "confirmation"
+        change = {"build": "stock", "counters": False} if confirming else {"baselines": ("eager",)}
         return self.ledger.settings.options.model_copy(update=change)
 
     def _write(self, label: str, write: Callable[[threading.Event], Draft]) -> Draft:

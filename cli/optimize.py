@@ -65,6 +65,7 @@ def optimize(
     parallel: Annotated[int | None, _flag(_SEARCH, "Proposals underway at once. Default: 3.")] = None,
     beam: Annotated[int | None, _flag(_SEARCH, "How many of the best are refined. Default: 3.")] = None,
     repairs: Annotated[int | None, _flag(_SEARCH, "Tries at repairing one failure. Default: 2.")] = None,
+    counters: Annotated[bool, _flag(_SEARCH, "Show the model Nsight Compute's counters.", "--counters")] = False,
     reply_tokens: Annotated[int | None, _flag(_REQUESTS, "The cap on one reply. Default: 16000.")] = None,
     reply_tokens_field: Annotated[str | None, _flag(_REQUESTS, "max_tokens or max_completion_tokens.")] = None,
     prompt_tokens: Annotated[int | None, _flag(_REQUESTS, "Shorten prompts to this. Default: 24000.")] = None,
@@ -90,6 +91,7 @@ def optimize(
             timeout=timeout,
             baselines=["eager"] if eager_only else ["eager", "compile"],
             require_custom_kernel=require_custom_kernel,
+            counters=counters,
             rng=rng,
             tolerances=tolerance,
             allow_tf32=allow_tf32,
@@ -141,12 +143,13 @@ def _resumed(
     run = gateway.runs.get(run_id)
     if run.problem_id != gateway.problem_id(problem) and gateway.problem(run.problem_id).digest != problem.digest:
         raise ProblemError(f"Run {run.id} is about another problem: {run.problem}.")
-    asked = options.model_dump(exclude_defaults=True, exclude={"baselines", "timeout", "device"})
+    asked = options.model_dump(exclude_defaults=True, exclude={"baselines", "timeout", "device", "counters"})
     if changed := [name for name in asked if getattr(options, name) != getattr(run.settings.options, name)]:
         raise ProblemError(f"Run {run.id} was judged with another {changed[0]}. Start a new run to change that.")
     kept = dict(run.settings) | ({"model": None} if host.command else {})
     free: dict[str, Any] = {"timeout": options.timeout} if options.timeout != flags.DEFAULT_TIMEOUT else {}
     free |= {"baselines": options.baselines} if "compile" not in options.baselines else {}
+    free |= {"counters": True} if options.counters else {}
     kept["options"] = run.settings.options.model_copy(update=free)
     settings = _settings(kept | given)
     if run.tokens and settings.model is None and host.command is None:

@@ -61,13 +61,15 @@ class Tools:
         ] = None,
         against_compile: Annotated[bool, Field(description="Also time torch.compile. Slow the first time.")] = False,
         sanitize: Annotated[bool, Field(description="Also run under compute-sanitizer.")] = False,
+        counters: Annotated[bool, Field(description="Also read Nsight Compute's counters. Takes 10 s.")] = False,
     ) -> AttemptResult:
         """Build a candidate, check it against the reference and time it. Returns the verdict, or an id to wait on."""
         started = time.monotonic()
         if bool(kernel_code) == bool(file):
             raise ProblemError("Give either kernel_code or file.")
         found = self._problem(problem)
-        asked = {"stop_after": stop_after, "sanitize": sanitize, "baselines": against_compile and ("eager", "compile")}
+        asked: dict[str, Any] = {"stop_after": stop_after, "sanitize": sanitize, "counters": counters}
+        asked["baselines"] = against_compile and ("eager", "compile")
         options = self._options.model_copy(update={name: value for name, value in asked.items() if value})
         details = Details(parent=parent or self._latest.get(found.digest))
         attempt = self._gateway.submit(found, _read(file) if file else kernel_code, options, details)
