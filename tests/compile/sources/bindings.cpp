@@ -2,7 +2,7 @@
 #include <torch/extension.h>
 
 torch::Tensor same(torch::Tensor x) { return x; }
-torch::Tensor& add_in_place(torch::Tensor& x, const at::Scalar& amount) { return x.add_(amount); }
+torch::Tensor& add_in_place(torch::Tensor& x, double amount) { return x.add_(amount); }
 void nothing() {}
 double numbers(int a, int64_t b, float c, double d, bool e, size_t f) { return a + b + c + d + e + f; }
 std::string text(const std::string& word) { return word + "!"; }
