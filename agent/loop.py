@@ -98,8 +98,9 @@ def _search(bench: Workbench, proposers: Sequence[Proposer], limits: Limits, sto
             return ending or Stop("exhausted", "Everything that there was to try has been tried.")
         for verdict in (entry.verdict for entry in bench.collect() if entry.verdict):
             faults = faults + 1 if verdict.status in ("infra_error", "problem_error") else 0
-            if faults >= MOST_FAULTS or (faults and not bench.history.ranking() and verdict.exit_code == 2):
-                return Stop("refused" if verdict.exit_code == 2 else "error", verdict.feedback)
+            # Until something has been judged correct, such a fault is likely to meet every candidate.
+            if faults >= (MOST_FAULTS if bench.history.ranking() else 1):
+                return Stop("refused" if verdict.status == "problem_error" else "error", verdict.feedback)
     return STOPPED
 
 
@@ -127,7 +128,7 @@ def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Ou
     history = bench.history
     leaders = [entry for entry in history.beam(MOST_CONFIRMATIONS) if least_speedup(entry) > 1]
     contenders = [*leaders, *(entry for entry in history.gains() if entry not in leaders)][:MOST_CONFIRMATIONS]
-    result = _no_gain(history.ranking())
+    result = "" if ending.ending in ("refused", "error") else _no_gain(history.ranking())
     for contender in contenders:
         confirmation = _confirm(bench, contender, stopped)
         if confirmation is None:

@@ -1,6 +1,7 @@
 """Candidates that run the reference itself in a faster way. Each is one file that holds the reference's source."""
 
 import ast
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class Wrapper:
 
 def wrappers(brief: Brief) -> list[Wrapper]:
     """Cheapest to try first."""
-    reference = source_with_sizes(brief.sources[brief.reference_file], brief.options.sizes)
+    reference = _copy_of_reference(brief)
 
     def source(**how: Any) -> str:
         return render_file(TEMPLATES / "wrapper.py.j2", brief=brief, reference=reference, **how)
@@ -47,6 +48,14 @@ def wrappers(brief: Brief) -> list[Wrapper]:
     for mode, options in _MODES[brief.device_kind].items():
         found.append(Wrapper(f"torch.compile {mode}", source(replay=None, options=options | keep_stream), True))
     return found
+
+
+def _copy_of_reference(brief: Brief) -> str | None:
+    """None for a reference that reads files beside itself, as a captured one does. It is then used where it is."""
+    source = source_with_sizes(brief.sources[brief.reference_file], brief.options.sizes)
+    if "__file__" in source:
+        return None
+    return re.sub(r"\bModel\b", "Reference", source) if brief.entry_point == "Model" else source
 
 
 def source_with_sizes(source: str, sizes: dict[str, int | list[int]]) -> str:

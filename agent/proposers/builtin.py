@@ -49,7 +49,7 @@ class Wrappers:
         self._one_at_a_time = brief.device_kind == "cpu"
 
     def plan(self, history: History, underway: Sequence[Plan]) -> Plan | None:
-        if self._one_at_a_time and any(map(needs_judging, history.tries)):
+        if self._one_at_a_time and any(needs_judging(entry) and not entry.verdict for entry in history.tries):
             return None
         for wrapper in self._wrappers:
             tried = history.first_with(wrapper.source)

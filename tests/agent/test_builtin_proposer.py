@@ -55,6 +55,19 @@ def test_wrappers_are_distinct_files_that_define_the_entry_point(samples, sample
     assert all(brief.entry_point in compile(source, "", "exec").co_names for source in sources)
 
 
+@pytest.mark.parametrize("change", ["candidate_class", "own_files"])
+def test_a_wrapper_fits_a_problem_that_cannot_just_be_copied(evaluator, change):
+    source = AWKWARD.replace("super()", "super(Model, self)")
+    source += "\nassert __file__.endswith('problem.py')\n" * (change == "own_files")
+    options = Options(
+        device="cpu", stop_after="check", candidate_class="ModelNew" if change == "own_files" else "Model"
+    )
+    problem = problem_from_source("awkward", source)
+    graph = wrappers(brief_of(problem, "cuda:0", options))[0]  # With no GPU it just calls the reference.
+    verdict = evaluator.evaluate(problem, graph.source, options)
+    assert verdict.status == "correct", verdict.feedback
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("place", [0, 2], ids=["graph", "reduce-overhead"])
 def test_graphs_keep_state_writes_and_the_stream(evaluator, place):

@@ -4,11 +4,12 @@ import threading
 
 import pytest
 from kernelloop.agent.history import History
-from kernelloop.agent.ledger import Proposal
+from kernelloop.agent.ledger import Progress, Proposal
 from kernelloop.agent.loop import run_loop
 from kernelloop.agent.settings import HostSettings, RunSettings
 from kernelloop.problems.catalog import problem_from_source
 from kernelloop.sandbox.options import Options
+from kernelloop.sandbox.verdict import Verdict
 
 NO_CODE = "I would fuse it."
 
@@ -120,6 +121,14 @@ def test_a_lucky_timing_does_not_win(gateway, wasteful, entry):
     ledger.entries = lambda: [lucky]
     outcome = run_loop(ledger)
     assert outcome.best is None and "did not hold up" in outcome.message
+
+
+def test_a_fault_of_ours_is_not_reported_as_no_gain(gateway, wasteful, direct):
+    ledger = gateway.start_run(wasteful, RunSettings(options=Options(device="cpu"), start_from=direct))
+    fault = Verdict(status="infra_error", code="toolchain", feedback="There is no compiler.")
+    ledger.submit, ledger.wait = lambda *_: "attempt", lambda *_: Progress(None, fault)
+    outcome = run_loop(ledger)
+    assert outcome.ending == "error" and outcome.message == "There is no compiler."
 
 
 def test_a_saved_reply_is_judged_on_resuming(gateway, wasteful, endpoint):
