@@ -56,3 +56,34 @@ def test_a_right_forward_is_not_enough(write, judge, right, wrong, status, messa
     verdict = judge(write("problem.py", PROBLEM), CANDIDATE.replace(right, wrong), backward=True)
     assert verdict.status == status, verdict.feedback
     assert message in verdict.feedback
+
+
+NORMALISED = """
+    import torch
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.norm = torch.nn.Linear(6, 8), torch.nn.BatchNorm1d(8)
+
+        def forward(self, x): return self.norm(self.linear(x)).tanh()
+
+    def get_inputs(): return [torch.randn(300, 6)]
+    def get_init_inputs(): return []
+"""
+BY_HAND = """
+    class ModelNew(Model):
+        def forward(self, x):
+            y = self.linear(x)
+            variance, mean = torch.var_mean(y, 0, correction=0)
+            return ((y - mean) * (variance + 1e-5).rsqrt() * self.norm.weight + self.norm.bias).tanh()
+"""
+
+
+def test_a_gradient_that_cancels_to_zero_passes_with_other_rounding_and_only_so(write, judge):
+    """A bias before a batch norm has no effect, so its gradient is nothing but rounding noise."""
+    problem = write("problem.py", NORMALISED)
+    right = judge(problem, BY_HAND, backward=True)
+    assert right.status == "correct", right.feedback
+    leaking = BY_HAND.replace("(y - mean)", "(y - mean + self.linear.bias - self.linear.bias.detach())")
+    assert "gradient of linear.bias" in judge(problem, leaking, backward=True).feedback
