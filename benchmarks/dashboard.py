@@ -52,7 +52,8 @@ def seconds_to_open(page: Page, url: str, dots: int) -> float:
     page.goto(url)
     page.evaluate(PAINTED)
     seconds = time.perf_counter() - started
-    assert page.locator(".history circle").count() == dots
+    merged = "".join(path.get_attribute("d") or "" for path in page.locator(".crowd .dots").all())
+    assert page.locator(".history circle").count() + merged.count("M") == dots
     return seconds
 
 

@@ -10,6 +10,8 @@ from ..run_records import Step
 
 _PLOT_TOP, _PLOT_BOTTOM, _FAILURE_ROW = 4.0, 86.0, 95.0
 _MOST_SAMPLES = 200
+_MOST_LINKED_DOTS = 1000
+_CROWD_KINDS = ("correct", "failed", "skipped")
 
 
 class Mark(NamedTuple):
@@ -58,9 +60,18 @@ class Dot(NamedTuple):
     interval: tuple[float, float] | None = None
 
 
+class Crowd(NamedTuple):
+    """The dots of one kind as two paths, which a browser draws far sooner than thousands of links."""
+
+    kind: str
+    dots: str
+    intervals: str
+
+
 @dataclass(frozen=True)
 class History:
     dots: list[Dot]
+    crowds: list[Crowd]
     best_path: str
     speedups: list[Mark]
     numbers: list[Mark]
@@ -91,13 +102,20 @@ def history(steps: Sequence[Step], baselines: Mapping[str, float]) -> History:
         dots.append(Dot(step, kind, x, y_of(attempt.ratio), (y_of(attempt.low), y_of(attempt.high))))
 
     spacing = next(each * 10**power for power in range(10) for each in (1, 2, 5) if last / (each * 10**power) <= 8)
+    merged = _CROWD_KINDS if len(dots) > _MOST_LINKED_DOTS else ()
     return History(
-        dots=dots,
+        dots=[dot for dot in dots if dot.kind not in merged],
+        crowds=[_crowd(kind, [dot for dot in dots if dot.kind == kind]) for kind in merged],
         best_path=f"{path}H{dots[-1].x}" if dots else "",
         speedups=y_of.ticks(8),
         numbers=[Mark(x_of(number), number) for number in range(spacing, last + 1, spacing)],
         baselines={name: Mark(y_of(ratio), ratio) for name, ratio in baselines.items()},
     )
+
+
+def _crowd(kind: str, dots: Sequence[Dot]) -> Crowd:
+    intervals = (f"M{dot.x} {dot.interval[0]}V{dot.interval[1]}" for dot in dots if dot.interval)
+    return Crowd(kind, "".join(f"M{dot.x} {dot.y}h0" for dot in dots), "".join(intervals))
 
 
 def _untimed_kind(step: Step) -> str:

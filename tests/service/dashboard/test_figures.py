@@ -1,10 +1,12 @@
 import re
+from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
 from kernelloop.problems.findings import Draw, DrawReport
-from kernelloop.service.dashboard.charts import LogScale
+from kernelloop.service.dashboard.charts import LogScale, history
 from kernelloop.service.dashboard.draws import side_by_side
+from kernelloop.service.dashboard.family import family_tree
 from kernelloop.service.dashboard.listing import MOST_LINES, Piece, difference, highlight
 
 FRAGMENTS = [
@@ -75,3 +77,18 @@ def test_draws_are_marked_where_they_part():
     rows = side_by_side(DrawReport(reference=[draw(3), draw(9, count=64), draw(2)], candidate=[draw(3), draw(64, 9)]))
     assert [row.differs for row in rows] == [False, True, True]
     assert (rows[1].reference.repeats, rows[2].candidate) == (64, None)
+
+
+def test_a_long_line_of_descent_loses_no_dot_and_no_branch():
+    def step(number):
+        ratio = None if number % 2 else 2 + number % 7
+        attempt = SimpleNamespace(id=number, status="any", ratio=ratio, low=ratio, high=ratio)
+        return SimpleNamespace(
+            proposal=SimpleNamespace(number=number, origin="model", parent=number - 1), attempt=attempt
+        )
+
+    steps = [step(number) for number in range(1, 5001)]
+    chart = history(steps, {"eager": 1.0})
+    assert [dot.step.attempt.ratio for dot in chart.dots] == [4, 6, 8]
+    assert [crowd.dots.count("M") for crowd in chart.crowds] == [2497, 2500, 0]
+    assert [relative.depth for relative in family_tree(steps)] == list(range(5000))
