@@ -23,9 +23,13 @@ def serve(
 ) -> None:
     """Serve the API and the dashboard, and judge what is submitted on all of this machine's devices."""
     from ..service import server
+    from ..service.errors import unwritable_home
     from ..service.logs import start_logging
 
-    start_logging("server")
+    try:
+        start_logging("server")
+    except OSError as error:
+        raise unwritable_home(error) from None
     server.serve(server.ServeSettings(host, port, slots, ray, max_queue, rate, drain), _greet)
     # Hosted runs have been handed over, and their threads would otherwise keep the process alive.
     logging.shutdown()

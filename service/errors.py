@@ -23,3 +23,8 @@ class Unavailable(Exception):
     def __init__(self, message: str, code: str = "unavailable") -> None:
         super().__init__(message)
         self.code = code
+
+
+def unwritable_home(error: OSError) -> Unavailable:
+    message = f"Cannot write to {error.filename}: {error.strerror}. Set KERNELLOOP_HOME to a writable folder."
+    return Unavailable(message, "unwritable_home")

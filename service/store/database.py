@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Engine, Insert, Table, create_engine, event, exc, inspect, make_url, text
 
 from ...sandbox.folders import home_folder
-from ..errors import Refused, Unavailable
+from ..errors import Refused, Unavailable, unwritable_home
 from .schema import REVISION
 
 
@@ -99,8 +99,7 @@ def _parse(given: str | None) -> URL:
         try:
             return URL.create("sqlite", database=str(home_folder() / "kernelloop.db"))
         except OSError as error:
-            message = f"Cannot create {error.filename}: {error.strerror}. Set KERNELLOOP_HOME to a writable folder."
-            raise Unavailable(message, "database_unavailable") from None
+            raise unwritable_home(error) from None
     with contextlib.suppress(exc.ArgumentError, ValueError):
         url = make_url(given)
         if url.get_backend_name() in ("postgres", "postgresql"):

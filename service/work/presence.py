@@ -5,15 +5,19 @@ from pathlib import Path
 
 from ...sandbox.folders import home_folder
 from ..discovery import is_locked
+from ..errors import unwritable_home
 
 
 class Presence:
     """A file that stays locked for as long as its process lives."""
 
     def __init__(self, worker_id: str) -> None:
-        self._path = _folder() / f"{worker_id}.alive"
-        unlocked = self._path.with_suffix(".new")
-        self._file = unlocked.open("w")
+        try:
+            self._path = _folder() / f"{worker_id}.alive"
+            unlocked = self._path.with_suffix(".new")
+            self._file = unlocked.open("w")
+        except OSError as error:
+            raise unwritable_home(error) from None
         fcntl.flock(self._file, fcntl.LOCK_EX)
         unlocked.rename(self._path)
 
