@@ -108,7 +108,14 @@ class Attempt:
         )
         scratch = self._subfolder("first-pass")
         failure = run_first_pass(
-            self._workshop.forks, setting, source, self._device, self._builds, scratch, self._cancel
+            self._workshop.forks,
+            setting,
+            source,
+            self._device,
+            self._builds,
+            scratch,
+            self._options.timeout,
+            self._cancel,
         )
         if failure and self._builds.reports and not self._builds.reports[-1].ok and failure.code == "build_failed":
             return self._builds.compile_error(source)

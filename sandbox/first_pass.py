@@ -29,13 +29,14 @@ def run_first_pass(
     device: Device,
     builds: AttemptBuilds,
     scratch: Path,
+    timeout: float,
     cancel: threading.Event,
 ) -> Failure | None:
     """Returns what the candidate raised, if anything. That may be no more than its wish for a GPU."""
     hidden = replace(device, uuid=None)
     policy = replace(device_policy(hidden, scratch, [setting.folder, builds.folder]), gpu=False, cores=spare_cores())
     runner = forks.spawn(policy)
-    deadline = time.monotonic() + _MOST_SECONDS - builds.seconds
+    deadline = time.monotonic() + min(timeout, _MOST_SECONDS) - builds.seconds
     try:
         request = {"setting": setting.model_dump(mode="json"), "source": source, "arch": device.arch}
         runner.channel.send({"do": "first_pass", **request}, timeout=_MOST_SECONDS)

@@ -48,6 +48,8 @@ class Peer:
         self._channel = channel
         self._turns = turns
         self._frozen = False
+        self.built_for: dict[str, Any] | None = None
+        """The `init` of the case for which it holds a model."""
         self.allow(seconds)
 
     @property

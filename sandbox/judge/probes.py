@@ -59,7 +59,7 @@ def _changed(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor]) -> 
 def _complaint(subject: Subject, call: Call) -> str | None:
     try:
         native = subject.expect(call)
-    except (ProblemError, torch.OutOfMemoryError):
+    except ProblemError:
         return None
     assert native
     # Where the reference itself breaks down, the problem was never meant to go.
@@ -69,10 +69,9 @@ def _complaint(subject: Subject, call: Call) -> str | None:
         subject.rule(call, native, subject.answer(call))
     except Rejected as rejection:
         errors = rejection.verdict.errors
-        if not errors or not all(error.error < _CLEARLY_WRONG * error.bound for error in errors):
+        near_miss = errors and all(error.error < _CLEARLY_WRONG * error.bound for error in errors)
+        if not near_miss and rejection.verdict.code != "out_of_memory":
             return rejection.verdict.feedback
-    except torch.OutOfMemoryError:
-        pass
     return None
 
 

@@ -80,7 +80,7 @@ class Session:
         for peer in self._baselines.values():
             with suppress(Rejected):
                 if peer.alive:
-                    peer.ask("rest")
+                    peer.built_for = peer.built_for if peer.ask("rest") else None
                     peer.freeze()
         gc.collect()
         if torch.cuda.is_initialized():
@@ -138,7 +138,8 @@ class Session:
             name, case = next((case.name, case) for case in cases if case.name in profiles)
             profiles[name] = with_counters(bench, audit, case, profiles[name] or [])
         subject.start(cases[0])
-        probe_domain(subject)
+        with suppress(torch.OutOfMemoryError):
+            probe_domain(subject)
         untimed = Verdict(status="correct", feedback="Correct. It was not timed.")
         verdict = timed_verdict(bench, times, profiles) if times else untimed
         found = {"errors": list(subject.worst.values())[:32], "custom_share": share, "checked_inputs": checked}

@@ -63,7 +63,7 @@ class Subject:
             if not self.bench.task.checker and not self.by_distribution:
                 self.oracle.prepare_fp64()
             self.peer.receive()
-            self._built_for = case.init
+            self._built_for = self.peer.built_for = case.init
 
     def check(self, call: Call, mode: CallMode = "plain", plan: Any = None) -> Answer:
         """Raises `Rejected` unless the runner's answer to this call is right."""

@@ -172,8 +172,11 @@ class BaselineFailed(ProblemError):
 
 
 def build_baseline(subject: Subject, peer: Peer, case: Case) -> None:
+    """A baseline's outputs are not compared, so the weights of an earlier attempt will do. Its state will not."""
     try:
-        peer.ask("build", case=asdict(case), seed=subject.bench.weight_seed)
+        if subject.stateful or peer.built_for != case.init:
+            peer.ask("build", case=asdict(case), seed=subject.bench.weight_seed)
+            peer.built_for = case.init
     except Rejected as rejection:
         raise BaselineFailed(peer, rejection) from None
 

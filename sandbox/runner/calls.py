@@ -29,6 +29,7 @@ class Caller:
         # Bound before the candidate loads. That stops accidents; the judge's own clock stops the rest.
         self._clock = time.perf_counter_ns
         self._join_all_streams = torch._C._cuda_synchronize if device.type == "cuda" else lambda: None
+        self._loan_bytes = 0
         self.rest()
 
     def rest(self) -> None:
@@ -49,7 +50,7 @@ class Caller:
         watchers = {"observed": [guards, recorder], "profiled": [profile]}.get(mode, [])
         watchers += [torch.cuda.profiler.profile()] if mode == "counted" else []
         watchers += [NoiseReplay(noise)] if noise else []
-        with torch.no_grad(), self._steady(mode in ("timed", "empty")):
+        with torch.no_grad(), self._memory_on_loan(), self._steady(mode in ("timed", "empty")):
             waited = _time_without_a_core()
             results = [self._call(model, arena, request, mode, copy_inputs, watchers) for request in requests]
             waited = max(_time_without_a_core() - waited, 0)
@@ -123,6 +124,20 @@ class Caller:
             self._cache_filler = torch.zeros(size // 4, device=self._device)
         # Reading leaves the cache cold and clean. Writing would charge the next kernel for the write-back.
         self._cache_filler.amax()
+
+    @contextmanager
+    def _memory_on_loan(self) -> Iterator[None]:
+        """Large problems fit only if each process frees its memory between turns. It is taken back before the timer."""
+        if self._loan_bytes:
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(self._loan_bytes, dtype=torch.uint8, device=self._device)
+        yield
+        if self._device.type == "cuda":
+            reserved, self._loan_bytes = torch.cuda.memory_reserved(), 0
+            if reserved - torch.cuda.memory_allocated() > torch.cuda.get_device_properties(0).total_memory // 16:
+                torch.cuda.empty_cache()
+                needed = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+                self._loan_bytes = min(reserved - torch.cuda.memory_reserved(), needed + needed // 2)
 
     @contextmanager
     def _steady(self, timed: bool) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib
 import os
 import sys
 import threading
@@ -11,8 +12,10 @@ from typing import Any
 
 import torch
 
+from ...problems.oracle import model_state
 from ...problems.seeds import seed_all
 from ...problems.task import Case, Model
+from ...problems.tree import byte_count
 from ..arena import Arena
 from ..channel import Channel, ChannelClosed
 from ..compile import intercept
@@ -24,6 +27,7 @@ from .failures import describe_failure
 from .first_pass import find_builds
 from .weights import adopt_weights
 
+_LARGEST_KEPT_MODEL = 2**27
 _INCLUDE = Path(__file__).parents[1] / "include"
 
 
@@ -35,6 +39,7 @@ class Runner:
         self._one_build_at_a_time = threading.Lock()
         self.folder = Path.cwd()
         self._module: ModuleType | None = None
+        self._model: Model | None = None
         self._arena: Arena | None = None
 
     def do_open(self, setting: dict[str, Any], role: Role) -> None:
@@ -63,20 +68,24 @@ class Runner:
         else:
             self._model = self._task.build_reference(self._case, self._device)
             if self._role == "compile":
+                # Past its limit of shapes, dynamo would silently run eager.
+                importlib.import_module("torch._dynamo").config.recompile_limit = 256
                 self._model = torch.compile(self._model, dynamic=False)
 
     def do_attach(self, size: int) -> None:
         self._close_arena()
         self._arena = Arena(size, self._device, *self._channel.take_descriptors())
 
-    def do_rest(self) -> None:
-        """Between attempts, a baseline holds no more memory than it must."""
+    def do_rest(self) -> bool:
+        """Between attempts, a baseline holds little memory. Returns whether it kept its model."""
         self._close_arena()
-        self._model = None
+        if byte_count(model_state(self._model)) > _LARGEST_KEPT_MODEL:
+            self._model = None
         self._caller.rest()
         gc.collect()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
+        return self._model is not None
 
     def do_call(
         self, calls: list[dict[str, Any]], mode: CallMode, copy_inputs: bool, plan: dict[str, Any] | None

@@ -177,6 +177,7 @@ def get_init_inputs():
 
 def test_only_calling_torch_is_marked_or_refused(judge):
     verdict = judge("return x * 2", "return x + x")
+    assert verdict.output == ""
     assert (verdict.custom_share, [warning.code for warning in verdict.warnings]) == (0, ["no_custom_kernel"])
     verdict = judge("return x * 2", "return x + x", require_custom_kernel=True)
     assert (verdict.status, verdict.code) == ("invalid", "no_custom_kernel")
