@@ -45,6 +45,13 @@ class NativeResult:
     def tensors(self) -> dict[str, torch.Tensor]:
         return {path: leaf for path, leaf in self.outputs.items() if isinstance(leaf, torch.Tensor)} | self.written
 
+    def uncalibrated_bound(self, tensor: torch.Tensor) -> Bound:
+        """For a comparison with one of these outputs, where there is no fp64 run."""
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return EXACT
+        floor = relative_floor(tensor.dtype, self.longest_reduction, self.tf32)
+        return make_bound(tensor.dtype, calibrate(tensor, tensor), floor)
+
 
 @dataclass
 class Oracle:

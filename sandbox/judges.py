@@ -89,6 +89,7 @@ class Judge:
     ) -> None:
         self._forks = forks
         self._device = device
+        self._fit = True
         self._folder = Path(tempfile.mkdtemp(prefix="judge-", dir=root))
         self._runners: dict[str, tuple[Child, Path]] = {}
         self.setting = write_problem(problem, settings, device, self._folder / "problem")
@@ -98,7 +99,7 @@ class Judge:
     @property
     def is_whole(self) -> bool:
         children = (self._child, *(runner for runner, _ in self._runners.values()))
-        return not any(child.process.has_ended() for child in children)
+        return self._fit and not any(child.process.has_ended() for child in children)
 
     def run(self, job: Job, visit: Visit) -> str:
         """Returns the judge's result as JSON. After an exception, the judge must be closed."""
@@ -109,6 +110,7 @@ class Judge:
             while True:
                 message = await_message(channel, min(patience, give_up - time.monotonic()), visit.cancel)
                 if message["ask"] == "done":
+                    self._fit = message["fit"]
                     return message["result"]
                 if message["ask"] == "patience":
                     patience += message["seconds"]

@@ -142,7 +142,8 @@ class Bench:
 
     def close(self) -> None:
         if self._arena:
-            self._arena.close()
+            with suppress(torch.AcceleratorError):
+                self._arena.close()
         self._arena = None
         self._attached.clear()
 

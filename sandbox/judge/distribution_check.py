@@ -3,8 +3,7 @@
 import torch
 
 from ...problems import distribution
-from ...problems.bounds import calibrate, make_bound, relative_floor
-from ...problems.compare import EXACT, Target, form_fault, worst_error
+from ...problems.compare import Target, form_fault, worst_error
 from ...problems.error_patterns import error_text
 from ...problems.oracle import NativeResult
 from ...problems.tree import leaves
@@ -48,11 +47,7 @@ def _check_fixed_elements(path: str, reference: torch.Tensor, candidate: torch.T
         raise Rejected("incorrect", "wrong_distribution", f"{path} has NaN or inf, which the reference never gave.")
     fixed = distribution.fixed_elements(reference)
     wanted, got, dtype = reference[0][fixed], candidate[:, fixed].median(dim=0).values, native.tensors[path].dtype
-    bound = EXACT
-    if dtype.is_floating_point:
-        bound = make_bound(
-            dtype, calibrate(wanted, wanted), 2 * relative_floor(dtype, native.longest_reduction, native.tf32)
-        )
+    bound = native.uncalibrated_bound(wanted.to(dtype))
     error = worst_error(f"The part of {path} that is not random", got, Target(wanted, wanted, bound))
     if error.wrong:
         raise Rejected("incorrect", "mismatch", error_text(error))

@@ -30,8 +30,7 @@ def serve(channel: Channel) -> None:
                 # The worker ends this judge, since its state can no longer be trusted.
                 worker.tell("failed", verdict=_failure(error).model_dump_json())
                 return
-            session.rest()
-            worker.tell("done", result=result.model_dump_json())
+            worker.tell("done", result=result.model_dump_json(), fit=session.rest())
 
 
 def _failure(error: Exception) -> Verdict:

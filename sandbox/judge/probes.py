@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from ...problems.compare import Target, form_fault, worst_error
 from ...problems.errors import ProblemError
+from ...problems.oracle import NativeResult
 from ...problems.task import Inputs
-from ...problems.tree import input_tensors, map_tensors
+from ...problems.tree import input_tensors, leaves, map_tensors
 from .bench import Call
 from .checks import has_time_for
 from .faults import Rejected
@@ -23,7 +26,6 @@ def probe_domain(subject: Subject) -> None:
     if bench.task.checker or subject.by_distribution or not has_time_for(subject, calls=10):
         return
     call = bench.new_call(case, "domain")
-    declared_worst = dict(subject.worst)
     # Fixed bounds are meant for the declared scale.
     subject.oracle.rules = replace(subject.oracle.rules, tolerances={})
     for name, change in _other_domains(call.inputs):
@@ -31,8 +33,7 @@ def probe_domain(subject: Subject) -> None:
         subject.start(replace(case, name=f"{case.name}, {name}"))
         if complaint := _complaint(subject, Call(_changed(call.inputs, change), call.seed)):
             bench.warn("narrow_domain", f"It is right on the declared inputs, but not {name}. {complaint}")
-            break
-    subject.worst = declared_worst
+            return
 
 
 def _other_domains(inputs: Inputs) -> Iterator[tuple[str, Callable[[torch.Tensor], torch.Tensor]]]:
@@ -66,13 +67,25 @@ def _complaint(subject: Subject, call: Call) -> str | None:
     if not subject.stateful and not all(map(_has_no_nan, native.tensors.values())):
         return None
     try:
-        subject.rule(call, native, subject.answer(call))
+        answer = subject.answer(call)
+        if subject.stateful or not _near_the_reference(dict(leaves(answer.output, "output")), native):
+            subject.rule(call, native, answer)
     except Rejected as rejection:
         errors = rejection.verdict.errors
         near_miss = errors and all(error.error < _CLEARLY_WRONG * error.bound for error in errors)
         if not near_miss and rejection.verdict.code != "out_of_memory":
             return rejection.verdict.feedback
     return None
+
+
+def _near_the_reference(outputs: dict[str, Any], native: NativeResult) -> bool:
+    """Spares the fp64 run where there is plainly nothing to warn of."""
+    if native.written or form_fault(outputs, native.outputs):
+        return False
+    return not any(
+        worst_error(path, outputs[path], Target(tensor, tensor, native.uncalibrated_bound(tensor))).wrong
+        for path, tensor in native.tensors.items()
+    )
 
 
 def _has_no_nan(tensor: torch.Tensor) -> bool:

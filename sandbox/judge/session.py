@@ -75,16 +75,21 @@ class Session:
             kernels=kernels,
         )
 
-    def rest(self) -> None:
-        """Between attempts, hold no more memory than is needed to stay warm."""
+    def rest(self) -> bool:
+        """Between attempts, hold no more memory than is needed to stay warm. Returns whether it can judge again."""
         for peer in self._baselines.values():
             with suppress(Rejected):
                 if peer.alive:
                     peer.built_for = peer.built_for if peer.ask("rest") else None
                     peer.freeze()
         gc.collect()
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        try:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+        except RuntimeError:
+            return False
+        return True
 
     def _start(self, job: Job, role: Role) -> Peer:
         peer = self._worker.start_runner(role, _START_SECONDS)
@@ -137,12 +142,14 @@ class Session:
         if options.counters:
             name, case = next((case.name, case) for case in cases if case.name in profiles)
             profiles[name] = with_counters(bench, audit, case, profiles[name] or [])
+        errors = list(subject.worst.values())[:32]
         subject.start(cases[0])
-        with suppress(torch.OutOfMemoryError):
+        # Out of its range the reference may trip an assertion on the GPU. The verdict stands, and this judge retires.
+        with suppress(torch.OutOfMemoryError, torch.AcceleratorError):
             probe_domain(subject)
         untimed = Verdict(status="correct", feedback="Correct. It was not timed.")
         verdict = timed_verdict(bench, times, profiles) if times else untimed
-        found = {"errors": list(subject.worst.values())[:32], "custom_share": share, "checked_inputs": checked}
+        found = {"errors": errors, "custom_share": share, "checked_inputs": checked}
         return verdict.model_copy(update=found)
 
     def _time(self, subject: Subject, cases: list[Case]) -> list[CaseTimes]:

@@ -138,6 +138,13 @@ def test_narrow_domain(judge, reference, candidate, warned):
     assert ("narrow_domain" in [warning.code for warning in verdict.warnings]) == warned
 
 
+def test_a_reference_that_refuses_other_inputs_costs_no_verdict(judge, device):
+    loss = "return F.binary_cross_entropy(x, x.flip(0), reduction='none')"
+    for _ in range(2):
+        verdict = judge(loss, loss, "torch.rand(40, 50)", device=device)
+        assert (verdict.status, [warning.code for warning in verdict.warnings]) == ("correct", ["no_custom_kernel"])
+
+
 def test_a_reference_without_fp64_is_still_judged(judge):
     reference = "assert x.dtype == torch.float32, 'fp32 only'; return x * 1.1"
     verdict = judge(reference, "return x * 1.1")
