@@ -41,9 +41,13 @@ _CERTAIN = re.compile(
 _DIFFERS_IN_GCC = re.compile(r"c10::(Half|BFloat16).*__(half|nv_bfloat)|__(half|nv_bfloat).*c10::(Half|BFloat16)")
 _OPENS_A_LIBRARY = re.compile(r"\bnamespace\s+(::)?(std|at|c10|torch|py|pybind11|cuda|thrust|cub)\b")
 _LIBRARY = re.compile(r"::|\b(AT|C10|TORCH|PYBIND11|CUDA)_|\bPy[A-Z_]|\b(cu|CU)[a-zA-Z]|incomplete|class or namespace")
-_OURS = re.compile(r"kernelloop|pybind11|IListRef|c10::List|IValue|incomplete type|torch::autograd")
-_ASSEMBLER = re.compile(
+_OURS = re.compile(
+    r"kernelloop|pybind11|brace-enclosed|::index|IListRef|c10::List|IValue|incomplete type|torch::autograd"
+)
+_CERTAIN_ANYWHERE = re.compile(
     r"(ptxas|nvcc) .*(error|fatal)|\S*(cc1plus|c\+\+|g\+\+|gcc): (fatal )?error: (unrecognized|bad)"
+    r"|.*: No such file or directory$|redefinition of 'void\* PyInit_"
+    r"|no matching function for call to 'wrap_pybind_function\(<unresolved overloaded"
 )
 
 Cause = Literal["headers", "split"]
@@ -68,7 +72,7 @@ def doubt_about(
     if not errors:
         return Doubt(default, "the compiler failed without a message that we know")
     error = errors[0]
-    if _ASSEMBLER.match(error.message) or error.message.endswith(": No such file or directory"):
+    if _CERTAIN_ANYWHERE.match(error.message):
         return None
     cause = _cause(error, files, supplier, split)
     return cause and Doubt(cause, error.message[:160])

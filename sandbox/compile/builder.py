@@ -1,5 +1,6 @@
 """Builds what a runner asks for: from the cache, by the fast path, or with torch's own code."""
 
+import re
 import shutil
 import tempfile
 import threading
@@ -129,7 +130,9 @@ class Builder:
             built = _compile(job, plan, mode)
         for library in built.libraries:
             link_or_copy(library, products / library.name)
-        own_key = key if plan.flags.cacheable else None
+        # A file that is missing today may be installed tomorrow.
+        lasting = built.libraries or not re.search("No such file or directory|cannot find -l", built.log)
+        own_key = key if plan.flags.cacheable and lasting else None
         result = _Result(ok=bool(built.libraries), path=built.path, reason=built.reason, log=built.log, key=own_key)
         if own_key:
             (products / _RESULT).write_text(result.model_dump_json(), encoding="utf-8")

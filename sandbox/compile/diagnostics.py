@@ -30,7 +30,12 @@ _HINTS = {
     r"not supported on \.target|requires \.target": (
         "The instruction needs another GPU, or this one's own features: add a flag such as `-arch=sm_90a`."
     ),
-    r"multiple definition of .PyInit": "The module is defined twice. Keep `functions=[...]` or PYBIND11_MODULE.",
+    r"(multiple |re)definition of .*(PyInit|pybind11_)": (
+        "The module is defined twice. Keep `functions=[...]` or PYBIND11_MODULE."
+    ),
+    r"No such file or directory|cannot find -l": (
+        "That file is not on the judging machine. Check its name, or do without the library."
+    ),
     r"DeprecatedTypeProperties": "Pass `x.scalar_type()` to the dispatch macro, not `x.type()`.",
     r"(conversion|operator|constructor).*(__half|__nv_bfloat16)": (
         "torch turns off half operators and conversions. Use intrinsics such as `__half2float` and `__hadd`."

@@ -34,10 +34,8 @@ def build_fast(job: Job, plan: Plan) -> Built:
     _refuse_the_unusual(plan)
     several = sum(map(is_cuda_file, plan.request.sources)) > 1
     built = _compile_and_link(job, plan, "there are several .cu files" if several else None)
-    return built if isinstance(built, Built) else _require(_compile_and_link(job, plan, built))
-
-
-def _require(built: Built | str) -> Built:
+    if isinstance(built, str):
+        built = _compile_and_link(job, plan, built)
     if isinstance(built, str):
         raise NeedsStock(built)
     return built
@@ -129,4 +127,4 @@ def _link(job: Job, plan: Plan, results: list[Compiled], binding: Path) -> Step:
     ours = ["-Wl,--no-as-needed", f"-L{binding.parent}", f"-l{BINDING}", "-Wl,-rpath,$ORIGIN"]
     folders = [f"-L{toolchain.torch / 'lib'}", *([f"-L{toolchain.cuda_lib}", "-lcudart"] if request.uses_cuda else [])]
     link = command(toolchain.cxx, *objects, "-shared", *plan.flags.link, *ours, *folders, "-o", f"{request.name}.so")
-    return job.run(f"{link} && {list_symbols(request)}", job.new_folder(), library_env(job))
+    return job.run(f"{link} && {list_symbols(request)}", job.new_folder(), library_env(job, request))

@@ -2,25 +2,33 @@
 
 import os
 import re
+import sysconfig
+from pathlib import Path
 
 from .job import Job, Step, command
 from .request import BuildRequest
 
 _SYMBOLS = "symbols.txt"
+_DRIVER_FOLDERS = [Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or ""), Path("/usr/lib64")]
 _LIBRARY_NAMESPACES = {"std", "at", "c10", "c10d", "torch", "caffe2", "pybind11", "kernelloop", "operator"}
 
 
-def library_env(job: Job) -> dict[str, str]:
-    """pip's NVIDIA packages have `libcublas.so.13` but no `libcublas.so`, which `-lcublas` looks for."""
+def library_env(job: Job, request: BuildRequest) -> dict[str, str]:
+    """Lets `-lcublas` and `-lcuda` be found: pip's packages and the driver have only `libNAME.so.VERSION`."""
     toolchain, links = job.toolchain, job.new_folder()
-    for package in toolchain.pip_packages:
-        for library in package.glob("lib/lib*.so.*"):
-            link = links / f"{library.name.partition('.so.')[0]}.so"
-            if not link.is_symlink():
-                link.symlink_to(library)
-    folders = [links, *([toolchain.cuda_lib / "stubs"] if toolchain.cuda_home else [])]
-    drivers = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    return {"LIBRARY_PATH": os.pathsep.join([*map(str, folders), *filter(None, drivers)])}
+    wanted = set(re.findall(r"(?<!\S)-l\s*(\w+)", " ".join(request.ldflags)))
+    folders = [package / "lib" for package in toolchain.pip_packages]
+    folders += [toolchain.cuda_lib / "stubs"] if toolchain.cuda_home else []
+    folders += [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
+    for name in sorted(wanted)[:32]:
+        places = [*folders, *_DRIVER_FOLDERS] if name == "cuda" else folders
+        if library := next((path for folder in places for path in sorted(folder.glob(f"lib{name[:200]}.so*"))), None):
+            (links / f"lib{name}.so").symlink_to(library)
+        elif name == "cuda":
+            # Without a driver, an empty library of the same name lets the result load on a machine that has one.
+            stub = command(toolchain.cxx, "-shared", "-xc++", "/dev/null", "-Wl,-soname,libcuda.so.1", "-o", "stub.so")
+            (links / "libcuda.so").symlink_to(job.run(stub, job.new_folder()).product("stub.so"))
+    return {"LIBRARY_PATH": str(links)}
 
 
 def list_symbols(request: BuildRequest) -> str:

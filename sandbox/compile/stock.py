@@ -20,7 +20,10 @@ def build_stock(job: Job, plan: Plan, reason: str) -> Built:
     files = {f"src/{name}": text for name, text in request.files.items()}
     folder = job.new_folder(files | {"request.json": request.model_dump_json(exclude={"files"})})
     build = command(sys.executable, "-P", Path(__file__).with_name("stock_main.py"))
-    env = library_env(job) | {"TORCH_CUDA_ARCH_LIST": plan.targets.arch_list, "NVCC_APPEND_FLAGS": "--resource-usage"}
+    env = library_env(job, request) | {
+        "TORCH_CUDA_ARCH_LIST": plan.targets.arch_list,
+        "NVCC_APPEND_FLAGS": "--resource-usage",
+    }
     step = job.run(f"{build} && {list_symbols(request)}", folder, env)
     fault = import_fault(request, step) if step.ok else None
     libraries = [step.product(f"{request.name}.so")] if step.ok and not fault else []

@@ -20,7 +20,7 @@ from .plan import NeedsStock, Plan
 from .request import is_cuda_file
 from .source import headers
 from .source.split import Split, Unit
-from .source.tokens import Unsplittable, included_path, tokenize, words_of
+from .source.tokens import Unsplittable, included_path, tokenize
 from .support import LEAN_INCLUDES, precompiled_header
 from .toolchain import NATIVE, digest_of, native_digest, public_headers
 from .vocabulary import header_vocabulary, stock_vocabulary
@@ -52,29 +52,31 @@ class SourceCompiler:
         self._job, self._plan, self._name = job, plan, name
         self._text = plan.request.files[name]
         self._cuda = is_cuda_file(name) and plan.request.uses_cuda
-        tokens = tokenize(self._text)
-        included = {PurePosixPath(path).name for token in tokens if (path := included_path(token))}
+        included = {PurePosixPath(path).name for path in _includes(self._text)}
         others = {path: text for path, text in plan.request.files.items() if path != name}
         self._own_headers = others if any(PurePosixPath(path).name in included for path in others) else {}
         self._all_headers = self._own_headers | (public_headers() if "kernelloop/" in self._text else {})
-        self._words = words_of(tokens).union(*(words_of(tokenize(text)) for text in self._all_headers.values()))
+        reached = (path for text in (self._text, *self._own_headers.values()) for path in _includes(text))
+        self._includes_torch = any(path.startswith(("torch/", "ATen/", "c10/")) for path in reached)
 
     def compile(self, unsplittable: str | None = None) -> Compiled:
         """Raises `NeedsStock` when no way is sure."""
         if not self._cuda:
             return self._compile_cpp()
+        if not self._includes_torch:  # There is nothing to spare nvcc, so this is stock's own command.
+            return Compiled("full", [self._nvcc(self._text, [])], f"{self._name} does not include torch")
         try:
             if unsplittable or self._own_headers:
                 raise Unsplittable(unsplittable or "it includes headers of its own")
             result = self._compile_split(Split(self._text))
-        except Unsplittable as refusal:
+        except (Unsplittable, RecursionError) as refusal:
             result = Doubt("split", str(refusal))
         return result if isinstance(result, Compiled) else self._compile_whole(f"not split: {result.reason}")
 
     def _compile_cpp(self) -> Compiled:
         flags = self._plan.flags.cxx
         try:
-            step = self._gcc(self._with_lean(self._text, self._words), flags, lean=True)
+            step = self._gcc(self._with_lean(self._text, self._lean.words), flags, lean=True)
             doubt = self._doubt(step)
             if not doubt:
                 return Compiled("lean", [step])
@@ -87,10 +89,8 @@ class SourceCompiler:
         )
 
     def _compile_whole(self, reason: str) -> Compiled:
-        if "torch" not in self._words | {path.partition("/")[0] for path in self._included}:
-            return Compiled("full", [self._nvcc(self._text, [])], reason)  # Stock's own command.
         try:
-            step = self._nvcc(self._with_lean(self._text, self._words), LEAN_INCLUDES)
+            step = self._nvcc(self._with_lean(self._text, self._lean.words), LEAN_INCLUDES)
         except NeedsFullHeaders as need:
             raise NeedsStock(f"{reason}; {need}") from None
         if doubt := self._doubt(step):
@@ -127,42 +127,27 @@ class SourceCompiler:
             doubt = Doubt("headers", str(need))
         if doubt.about == "split" or device_failed():
             return doubt
-        step = self._gcc(nvcc_gives + self._numbered(unit.text), flags, lean=False)
+        step = self._gcc(nvcc_gives + _numbered(unit.text), flags, lean=False)
         reason = f"the host code needs full headers: {doubt.reason}"
         return self._doubt(step, (split, unit)) or Compiled("full", [step], reason)
 
     def _device(self, split: Split, host_symbols: list[str]) -> Compiled | Doubt:
         unit = split.device(host_symbols)
-        start, end = self._macro_checks(unit.words)
-        prelude = headers.device_prelude(unit.words) if self._includes_torch else ""
+        start, end = self._lean.macro_checks(unit.words)
+        prelude = headers.device_prelude(unit.words)
         flags = ["-DKERNELLOOP_DEVICE_UNIT", *self._job.toolchain.shared_stub_flags]
-        step = self._nvcc(prelude + start + self._numbered(unit.text) + end, flags)
+        step = self._nvcc(prelude + start + _numbered(unit.text) + end, flags)
         return self._doubt(step, (split, unit)) or Compiled("split", [step])
-
-    @cached_property
-    def _included(self) -> set[str]:
-        texts = [self._text, *self._own_headers.values()]
-        return {path for text in texts for token in tokenize(text) if (path := included_path(token))}
-
-    @property
-    def _includes_torch(self) -> bool:
-        return any(path.startswith(("torch/", "ATen/", "c10/")) for path in self._included)
 
     @cached_property
     def _lean(self) -> LeanSource:
         stock = stock_vocabulary(self._job, self._plan.request.uses_cuda)
         return LeanSource(self._text, self._all_headers, self._job.toolchain.torch, stock)
 
-    def _macro_checks(self, words: set[str]) -> tuple[str, str]:
-        return self._lean.macro_checks(words) if self._includes_torch else ("", "")
-
     def _with_lean(self, text: str, words: set[str]) -> str:
         prelude = self._lean.prelude(words)
-        start, end = self._macro_checks(words)
-        return prelude + start + self._numbered(text) + end
-
-    def _numbered(self, text: str) -> str:
-        return f"#line 1\n{text}\n\n"
+        start, end = self._lean.macro_checks(words)
+        return prelude + start + _numbered(text) + end
 
     def _doubt(self, step: Step, split: tuple[Split, Unit] | None = None) -> Doubt | None:
         if step.ok:
@@ -205,22 +190,22 @@ class SourceCompiler:
         argv = [*macros, *include_flags(request, "."), *toolchain.system_includes(request.uses_cuda), *flags]
         # Editing a kernel moves the host code up or down the file. That must not cost a compile.
         content = text if _KNOWS_ITS_LINE.search(text) else re.sub(r"(?<!\\)\n\s*\n", "\n", text)
-        key = digest_of(
-            toolchain.digest,
-            native_digest("**/*.h"),
-            compiler,
-            argv,
-            self._plan.flags.machine,
-            self._name,
-            content,
-            self._all_headers,
-        )
+        tools = (toolchain.digest, native_digest("**/*.h"), self._plan.flags.machine, compiler, argv)
+        key = digest_of(tools, self._name, content, self._all_headers)
         if self._plan.flags.cacheable and (found := self._job.lookup(key)):
             return found
         build = command(compiler, *first(), *argv, "-c", self._name, "-o", f"../{_OBJECT}")
         files = {f"src/{path}": file for path, file in (self._own_headers | {self._name: text}).items()}
         script = f"cd src && {build} && nm -C ../{_OBJECT} >../{_SYMBOLS}"
         return self._job.cached(key if self._plan.flags.cacheable else None, script, files, [_OBJECT, _SYMBOLS])
+
+
+def _includes(text: str) -> list[str]:
+    return [path for token in tokenize(text) if (path := included_path(token))]
+
+
+def _numbered(text: str) -> str:
+    return f"#line 1\n{text}\n\n"
 
 
 def _succeeded(result: Compiled | Doubt) -> bool:

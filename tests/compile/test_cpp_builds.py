@@ -34,6 +34,21 @@ def modules(build, source_request, import_built):
     return import_built(fast), import_built(stock)
 
 
+@pytest.fixture
+def reports():
+    return []
+
+
+@pytest.fixture
+def load_inline(install, build, reports):
+    def ask(request):
+        outcome = build(request)
+        reports.append(outcome.report)
+        return outcome.reply
+
+    return install(ask).load_inline
+
+
 def observe(module, name, *args):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -63,8 +78,7 @@ def test_tensors_keep_their_identity_and_are_released(modules):
     assert x.tolist() == [2, 2] and x._use_count() == 1
 
 
-def test_load_inline_twice_under_one_name(install, build):
-    load_inline = install(lambda request: build(request).reply).load_inline
+def test_load_inline_twice_under_one_name(load_inline):
     first, again, second = (
         load_inline("twice", f"int f() {{ return {n}; }}", functions="f", extra_cflags=[""]) for n in (1, 1, 2)
     )
@@ -95,24 +109,33 @@ def test_a_stand_in_cannot_be_caught_as_an_exception(install):
     [
         ("int f() { return cuont; }", ["f"], "'cuont' was not declared"),
         ("int f(int); int f(long) = delete;", None, "no Python module"),
+        ("int f(int); int f(float);", ["f"], "unresolved overloaded"),
+        ("int f(); PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}", ["f"], "redefinition of"),
         ("int f(int);", ["f"], r"undefined symbol: f\(int\)"),
     ],
 )
-def test_failures_raise_as_runtime_errors(install, build, source, functions, message):
-    outcomes = []
-    load_inline = install(lambda request: outcomes.append(build(request)) or outcomes[0].reply).load_inline
+def test_failures_raise_as_runtime_errors(load_inline, reports, source, functions, message):
     with pytest.raises(RuntimeError, match=message):
         load_inline("broken", source, functions=functions)
-    assert outcomes[0].report.path == "lean"
+    assert reports[0].path == "lean"
 
 
-def test_what_the_lean_headers_lack_steps_down(install, build):
+def test_operators_indexing_and_threads_need_no_full_headers(load_inline, reports):
+    source = """torch::Tensor f(torch::Tensor x, torch::Tensor order) {
+      auto y = torch::relu(x).index({order}).contiguous();
+      float* data = y.data_ptr<float>();
+      at::parallel_for(0, y.numel(), 1, [&](int64_t i, int64_t end) { for (; i < end; ++i) data[i] += 1; });
+      return y;
+    }"""
+    assert load_inline("ops", source, functions="f").f(X - 1, torch.tensor([2, 0])).tolist() == [2, 1]
+    assert reports[0].path == "lean", reports[0].reason
+
+
+def test_what_the_lean_headers_lack_steps_down(load_inline, reports):
     """With the operator's header alone, the 1 in `var(x, 1)` would silently mean `unbiased`."""
-    outcomes = []
-    load_inline = install(lambda request: outcomes.append(build(request)) or outcomes[0].reply).load_inline
     module = load_inline("rows", "at::Tensor f(at::Tensor x) { return at::var(x, 1); }", functions="f")
     assert module.f(torch.eye(3)).shape == (3,)
-    assert outcomes[0].report.path == "full" and "var" in outcomes[0].report.reason
+    assert reports[0].path == "full" and "var" in reports[0].reason
 
 
 def bare_library(**fields):

@@ -141,6 +141,11 @@ def test_what_cannot_be_split_is_built_whole(build, cuda_request):
     assert (report.ok, report.path, len(report.kernels)) == (True, "lean", 1) and "lambda" in report.reason
 
 
+def test_the_driver_library_links_without_a_driver(build, cuda_request):
+    report = build(cuda_request("void run(torch::Tensor x) { cuInit(0); }", ldflags=["-lcuda"])).report
+    assert (report.ok, report.path) == (True, "split"), report.reason
+
+
 def test_our_header_is_on_the_include_path(build, cuda_request):
     source = (
         "#include <kernelloop/rng.cuh>\n"

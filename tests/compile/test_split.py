@@ -78,6 +78,7 @@ def test_instances_come_from_the_host_objects_symbols():
         ("__global__ void k() {}\nvoid f() { k(); }", "without <<<"),
         ("void k() {}\nvoid f() { k<<<1, 1>>>(); }", "not a kernel"),
         ("void f() {", "balance"),
+        ("#undef __CUDA_NO_HALF_OPERATORS__\n#include <torch/extension.h>", "changes what headers declare"),
     ],
 )
 def test_refuses_what_it_cannot_be_sure_of(source, reason):

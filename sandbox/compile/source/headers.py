@@ -1,6 +1,9 @@
 """Which compiler needs which header."""
 
 import re
+from collections.abc import Sequence
+
+from .tokens import Token, Unsplittable, included_path
 
 _DEVICE_ONLY = re.compile(
     r"(mma|cooperative_groups|cuda_pipeline\w*|cuda_awbarrier\w*|curand_(kernel|normal|uniform|philox\w*)"
@@ -43,6 +46,17 @@ _TORCH_BY_NAME = {
     "c10/util/Float8_e5m2.h": ["Float8_e5m2"],
     "ATen/core/TensorAccessor.h": ["PackedTensorAccessor32", "PackedTensorAccessor64", "GenericPackedTensorAccessor"],
 }
+
+
+def check_switches(tokens: Sequence[Token]) -> None:
+    """The device unit reads CUDA's headers first, and torch's not at all, so a macro meant for them would miss."""
+    before_torch = True
+    for token in tokens:
+        before_torch = before_torch and not _TORCH.fullmatch(included_path(token) or "")
+        if token.text in ("#define", "#undef") and token.parts:
+            macro = token.parts[0].text
+            if macro == "NDEBUG" or (before_torch and re.match("_|CUDA_", macro)):
+                raise Unsplittable(f"it sets {macro}, which changes what headers declare")
 
 
 def host_needs(path: str) -> bool:

@@ -10,6 +10,8 @@ from .launches import Edit, launch_edits
 from .tokens import Token, Unsplittable, closing, flatten, included_path, tokenize, words_of
 
 _NEVER_SPLIT = re.compile(r"__managed__|__CUDACC\w*|__NVCC\w*|__CUDA_ARCH_LIST__|__COUNTER__|__INCLUDE_LEVEL__")
+# The worker does the splitting, and some of it takes quadratic time.
+_MOST_CHARACTERS, _MOST_DECLARATIONS = 500_000, 1500
 _DEVICE_WORDS = {"__device__", "__shared__", "__constant__", "__global__"}
 _DEVICE_NAMESPACES = {"nvcuda", "wmma", "cooperative_groups", "cub", "cute", "cutlass", "thrust"}
 _DEVICE_KINDS = (Kind.KERNEL, Kind.DEVICE_FUNCTION, Kind.DEVICE_VARIABLE)
@@ -29,11 +31,16 @@ class Split:
     """The device unit depends on the host one: only compiled host code shows which kernel templates it needs."""
 
     def __init__(self, source: str) -> None:
+        if len(source) > _MOST_CHARACTERS:
+            raise Unsplittable("it is too long")
         self._source = source
         tokens = tokenize(source)
+        headers.check_switches(tokens)
         check_conditionals(tokens)
         self._macros = Macros(tokens)
         self._all = list(parse(tokens, self._macros))
+        if len(self._all) > _MOST_DECLARATIONS:
+            raise Unsplittable("it has too many declarations")
         self._words = [self._macros.expand(words_of(found.tokens)) for found in self._all]
         self._refuse_the_unknown(tokens)
         self._kernels = self._names(Kind.KERNEL)
