@@ -16,9 +16,9 @@ from ..agent.export import kernel_file_name, package_name
 from ..agent.ledger import Entry, Ledger, Outcome
 from ..agent.loop import check_can_run, run_loop
 from ..agent.settings import HostSettings, RunSettings
-from ..problems.errors import ProblemError
+from ..problems.catalog import read_candidate
+from ..problems.errors import InvalidCandidate, ProblemError
 from ..problems.spec import Problem
-from ..problems.text import MAX_SOURCE_BYTES, decode_source
 from ..sandbox.options import Options
 from ..service.errors import Unavailable
 from ..service.gateway import Gateway, open_gateway
@@ -178,11 +178,9 @@ def _settings(values: dict[str, Any]) -> RunSettings:
 
 def _read(path: Path) -> str:
     try:
-        if path.stat().st_size > MAX_SOURCE_BYTES:
-            raise ProblemError(f"{path} is larger than {MAX_SOURCE_BYTES // 10**6} MB.")
-        return decode_source(path.read_bytes())
-    except OSError as error:
-        raise ProblemError(f"Cannot read {path}: {error.strerror}.", "no_such_file") from None
+        return read_candidate(path)
+    except InvalidCandidate as error:
+        raise ProblemError(f"Cannot start from {path}. {error}", error.code) from None
 
 
 def _usable(folder: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -22,7 +23,6 @@ from ..agent.settings import Backend
 from ..problems import catalog
 from ..problems.errors import InvalidCandidate, ProblemError
 from ..problems.spec import Problem
-from ..problems.text import MAX_SOURCE_BYTES, decode_source
 from ..sandbox.options import Options
 from .errors import Unavailable
 from .exporting import best_attempt, files_of
@@ -193,11 +193,6 @@ def _in_time(tool: Callable[..., Any], seconds: float) -> Callable[..., Awaitabl
 
 def _read(file: str) -> str:
     path = Path(file).expanduser()
-    try:
-        if not path.is_file():
-            raise ProblemError(f"There is no file {path.absolute()}.")
-        if path.stat().st_size > 2 * MAX_SOURCE_BYTES:  # UTF-16 takes twice the room.
-            raise ProblemError(f"{path} is larger than {MAX_SOURCE_BYTES // 10**6} MB.")
-        return decode_source(path.read_bytes())
-    except OSError as error:
-        raise ProblemError(f"Cannot read {path}: {error.strerror}.") from None
+    if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+        raise ProblemError(f"There is no file {path.absolute()}.")
+    return catalog.read_candidate(path)

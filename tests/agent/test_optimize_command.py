@@ -1,9 +1,11 @@
 """`kernelloop optimize`, as a user runs it."""
 
 import json
+import re
 import signal
 import time
 
+import httpx
 import pytest
 from kernelloop.service.local import LocalGateway
 
@@ -48,6 +50,36 @@ def test_resuming_does_not_pay_for_a_reply_twice(
     assert (result["run"], result["tokens"], len(endpoint.requests)) == (run, 1100, 1)
     assert result["attempts"] == [result["best"]] and result["best"]["verdict"]["options"]["build"] == "stock"
     assert (tmp_path / "out/kernel.py").read_text() == direct
+
+
+def test_runs_in_a_server_and_through_it(command, serve_api, samples, direct, tmp_path, monkeypatch):
+    endpoint = serve_api("openai")
+    endpoint.script = ["No code.", endpoint.hang, direct]
+    monkeypatch.setenv("KERNELLOOP_TOKEN", "a-token-for-this-test-only")
+    monkeypatch.setenv("KERNELLOOP_HOME", str(tmp_path / "server"))
+    monkeypatch.setenv("OPENAI_BASE_URL", endpoint.url)
+    server = command("serve", "--port", 0)
+    url = re.search(r"http://[\d.:]+", server.stdout.readline())[0]
+    with httpx.Client(base_url=url, headers={"Authorization": "Bearer a-token-for-this-test-only"}, timeout=60) as http:
+        http.post("/v1/problems", json={"name": "wasteful", "source": (samples / "wasteful.py").read_text()})
+        run = http.post("/v1/runs", json={"problem": "wasteful", "model": endpoint.model, "parallel": 1}).json()
+        while len(endpoint.requests) < 2:
+            assert http.get(f"/v1/runs/{run['id']}").json()["state"] == "running"
+            time.sleep(0.2)
+        http.post(f"/v1/runs/{run['id']}/stop").raise_for_status()
+        while (run := http.get(f"/v1/runs/{run['id']}").json())["state"] != "done":
+            time.sleep(0.2)
+    assert (run["outcome"]["ending"], run["tokens"]) == ("stopped", 1100)
+
+    monkeypatch.setenv("KERNELLOOP_HOME", str(tmp_path / "laptop"))
+    flags = ["--server", url, "--model", endpoint.model, "--attempts", 1, "--eager-only"]
+    output, _ = finish(command("optimize", "wasteful", *flags))
+    assert "is confirmed" in output and f"{url}/runs/" in output
+    finish(command("export", "wasteful", "fast", "--server", url))
+    assert (tmp_path / "fast/kernel.py").read_text() == (tmp_path / "kernelloop-out/wasteful/kernel.py").read_text()
+    assert json.loads((tmp_path / "fast/evidence.json").read_text())["confirmed"]
+    server.terminate()
+    server.communicate()
 
 
 @pytest.mark.parametrize(
