@@ -135,7 +135,7 @@ def _give_verdicts(database, sent, chance):
     with database.write() as connection:
         connection.execute(update(schema.attempts).where(schema.attempts.c.id == bindparam("of")), rows)
         connection.execute(insert(schema.techniques), tags)
-        connection.execute(delete(schema.jobs).where(schema.jobs.c.id.between(sent[0].id, sent[-1].id)))
+        connection.execute(delete(schema.jobs).where(schema.jobs.c.id <= sent[-1].id))
 
 
 def _operations(gateway):

@@ -58,8 +58,8 @@ class GroupedIntake:
         service, found, stored = self._service, dict[str, ProblemSummary](), dict[int, AttemptSummary]()
         new = [service.accept(sent.submission, found) for sent in group]
         with service.database.write() as connection:
-            for caller in sorted({sent.caller for sent in group}, key=lambda caller: caller.name):
-                places = [place for place, sent in enumerate(group) if sent.caller == caller]
+            for caller in {sent.caller.name: sent.caller for sent in group}.values():
+                places = [place for place, sent in enumerate(group) if sent.caller.name == caller.name]
                 stored |= zip(places, service.enqueue(connection, [new[at] for at in places], caller), strict=True)
             keys = [
                 intake.KeyUse(sent.caller.name, sent.key, request_digest(sent.submission), stored[place].id)

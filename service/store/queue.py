@@ -50,6 +50,9 @@ _NEXT = (
     .with_for_update(skip_locked=True)
 )
 _CLAIM = update(jobs).where(jobs.c.id == _NEXT.correlate(None).scalar_subquery()).returning(jobs)
+_leased = (jobs.c.id == bindparam("job")) & (jobs.c.lease == bindparam("held"))
+_UPDATE_LEASED = update(jobs).where(_leased)
+_DELETE_LEASED = delete(jobs).where(_leased)
 
 
 def enqueue(connection: Connection, kind: Kind, new: Sequence[tuple[str, Place, int]], who: str, pool: str) -> None:
@@ -92,19 +95,19 @@ def renew(connection: Connection, held: Collection[Job]) -> set[str]:
 
 
 def set_stage(connection: Connection, job: Job, stage: Stage) -> None:
-    connection.execute(update(jobs).where(_leased(job)).values(stage=stage))
+    connection.execute(_UPDATE_LEASED, {"job": job.id, "held": job.lease, "stage": stage})
 
 
 def complete(connection: Connection, job: Job) -> bool:
     """Remove the job, in the transaction that stores its result. False if the lease was lost: the result is late."""
-    return connection.execute(delete(jobs).where(_leased(job))).rowcount == 1
+    return connection.execute(_DELETE_LEASED, {"job": job.id, "held": job.lease}).rowcount == 1
 
 
 def put_back(connection: Connection, job: Job, *, retry_in: float | None = None, lost: bool = False) -> None:
     """Give up the lease. The job keeps its turn."""
     counts = {"retries": job.retries + (retry_in is not None), "losses": job.losses + lost}
     values = _UNLEASED | counts | {"not_before": time.time() + (retry_in or 0)}
-    connection.execute(update(jobs).where(_leased(job)).values(values))
+    connection.execute(_UPDATE_LEASED, {"job": job.id, "held": job.lease, **values})
 
 
 def withdraw(connection: Connection, *conditions: ColumnElement[bool]) -> list[tuple[str, Kind]]:
@@ -140,10 +143,6 @@ def places_wanted(connection: Connection, pool: str) -> list[Place]:
 def size(connection: Connection) -> QueueState:
     counts = {row[0]: row[1] for row in connection.execute(select(jobs.c.state, func.count()).group_by("state"))}
     return QueueState(queued=counts.get("queued", 0), running=counts.get("running", 0))
-
-
-def _leased(job: Job) -> ColumnElement[bool]:
-    return (jobs.c.id == job.id) & (jobs.c.lease == job.lease)
 
 
 def _job(row: Row[Any]) -> Job:

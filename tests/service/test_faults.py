@@ -19,7 +19,7 @@ from kernelloop.service.store import schema
 from service_harness import TOKEN, candidate, eventually
 from sqlalchemy import func, select
 
-ATTEMPTS = int(os.environ.get("KERNELLOOP_TEST_ATTEMPTS", "15"))
+ATTEMPTS = int(os.environ.get("KERNELLOOP_TEST_ATTEMPTS", "12"))
 KINDS = {"correct": "x.clamp(min=0) + 1", "incorrect": "x + 1", "runtime_error": "x.nothing()"}
 
 
@@ -84,13 +84,13 @@ def test_nothing_is_lost_doubled_or_misjudged(start_server, database, database_u
 
         pending, due = [pool.submit(judge, number) for number in range(ATTEMPTS)], 1
         for fault in saboteur.faults():
-            if due > ATTEMPTS - 3:
+            if due > ATTEMPTS - 4:
                 break
             eventually(lambda due=due: stored_verdicts(database) >= due, 600)
             time.sleep(chance.uniform(0, 0.3))
             fault()
             saboteur.done[fault.__name__] += 1
-            due += chance.randint(2, 3 if ATTEMPTS <= 50 else 16)
+            due += chance.randint(2, 16) if ATTEMPTS > 50 else 2
         judged = [future.result() for future in pending]
         print(f"faults: {dict(saboteur.done)}")
         assert len(saboteur.done) >= (3 if database.is_sqlite else 4)

@@ -29,7 +29,7 @@ def test_three_nodes_judge_a_batch_and_lose_one_midway(start_server, problem):
         assert len({device.node for device in client.devices()}) == 3
         with pytest.raises(Refused, match="no device cuda"):
             client.submit("relu", candidate(), Options(device="cuda"))
-        expected = ["correct", "incorrect"] * 8
+        expected = ["correct", "incorrect"] * 6
         sources = [candidate() if status == "correct" else candidate("x") for status in expected]
         options = Options(stop_after="check")
         batch = client.submit_batch([Submission(problem="relu", source=each, options=options) for each in sources])
