@@ -16,8 +16,8 @@ Fault = Literal["transient", "too_long", "deadline", "given_up", "refused", "una
 
 
 def estimate_tokens(text: str) -> int:
-    """On the high side: code runs at 3 to 4 characters a token."""
-    return -(-len(text) // 3)
+    """On the high side: code runs at 3 to 4 characters a token, and this takes 2.7."""
+    return -(-len(text) * 3 // 8)
 
 
 @dataclass(frozen=True)
