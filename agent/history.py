@@ -7,6 +7,8 @@ from functools import lru_cache
 from ..problems.text import parse_python
 from .ledger import Entry
 
+LIKELY_GAIN = 1.2
+
 
 def speedup(entry: Entry) -> float:
     """Over eager. It is 0 for anything that was not correct."""
@@ -108,6 +110,13 @@ class History:
     def gains(self) -> list[Entry]:
         """The candidates whose whole interval lies above eager, fastest first."""
         return [entry for entry in self.ranking() if least_speedup(entry) > 1]
+
+    def contenders(self, most: int) -> list[Entry]:
+        """What is worth a second measurement: gains, different ones first, or else a likely one that noise hid."""
+        gains = self.gains()
+        leaders = [entry for entry in self.beam(most) if entry in gains]
+        likely = [entry for entry in self.ranking()[:1] if speedup(entry) > LIKELY_GAIN]
+        return [*leaders, *(entry for entry in gains if entry not in leaders)][:most] or likely
 
     def tries_since_gain(self) -> int:
         """Finished proposals since one last beat eager and the best before it, by more than its noise."""

@@ -32,7 +32,7 @@ class Limits:
         """Work that is underway is given up."""
         if self.settings.seconds and seconds >= self.settings.seconds:
             return Stop("seconds", f"The limit of {self.settings.seconds:g} s was reached.")
-        if self.seconds_with_gain and seconds >= self.seconds_with_gain and history.gains():
+        if self.seconds_with_gain and seconds >= self.seconds_with_gain and history.contenders(1):
             return Stop("seconds", f"The search stopped at its default of {self.seconds_with_gain:g} s.")
         return None
 

@@ -126,10 +126,8 @@ def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Ou
     if ending is STOPPED:
         return outcome(STOPPED)
     history = bench.history
-    leaders = [entry for entry in history.beam(MOST_CONFIRMATIONS) if least_speedup(entry) > 1]
-    contenders = [*leaders, *(entry for entry in history.gains() if entry not in leaders)][:MOST_CONFIRMATIONS]
     result = "" if ending.ending in ("refused", "error") else _no_gain(history.ranking())
-    for contender in contenders:
+    for contender in history.contenders(MOST_CONFIRMATIONS):
         confirmation = _confirm(bench, contender, stopped)
         if confirmation is None:
             return outcome(STOPPED)
@@ -137,6 +135,8 @@ def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Ou
         if least_speedup(confirmation) > 1:
             return outcome(ending, f"{name} is confirmed: {speedups_of(confirmation)}.", confirmation.attempt)
         result = f"No gain found. {name} did not hold up when judged again: {outcome_of(confirmation)}."
+        warnings = confirmation.verdict.warnings if confirmation.verdict else []
+        result += "".join(f" {warning.message}" for warning in warnings if warning.code in ("cpu_shared", "gpu_shared"))
         if needs_judging(confirmation):
             return outcome(Stop("error", f"{name} could not be confirmed: {outcome_of(confirmation)}."))
     return outcome(ending, result)

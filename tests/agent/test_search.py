@@ -109,6 +109,13 @@ def test_the_default_time_ends_only_a_search_that_has_a_gain(entry):
     assert limits.out_of_time(History([entry(1, 1.5)]), 1000).ending == "seconds"
 
 
+def test_a_gain_that_noise_hid_is_measured_again(entry):
+    wide = {"eager": records.Speedup(ratio=19, low=0.4, high=900)}
+    hidden = entry(2).model_copy(update={"verdict": records.Verdict(status="correct", feedback="", speedup=wide)})
+    assert History([entry(1, 1.01), hidden]).contenders(3) == [hidden]
+    assert History([entry(1, 1.01)]).contenders(3) == []
+
+
 def test_feedback_on_a_correct_kernel_says_where_the_time_goes(entry):
     kernel = records.KernelTime(name="fused", launches=3, total_us=10, custom=True, counters={"DRAM %": 41.0})
     times = {"candidate": records.Timing(median_us=40, calls=9, samples_us=[40])}
