@@ -91,17 +91,22 @@ def _load(server, name, make_request, seconds):
 def scaling(new_database):
     """The two databases take turns, so that a busy machine slows both alike."""
     small, large = (_operations(_filled(new_database(), count)) for count in (10_000, 100_000))
-    print(f"  {'ms, first decile of 101':28}{'10,000':>9}{'100,000':>9}{'ratio':>7}")
+    compare(small, large)
+
+
+def compare(small, large):
+    print(f"  {'ms, median of 51':24}{'10,000':>8}{'100,000':>8}{'ratio':>7}   the same in this process's CPU time")
     for name in small:
-        times = [[_timed(operations[name]) for operations in (small, large)] for _ in range(101)]
-        few, many = (statistics.quantiles(column, n=10)[0] * 1e3 for column in zip(*times, strict=True))
-        print(f"  {name:28}{few:9.2f}{many:9.2f}{many / few:7.2f}")
+        rounds = [(*_timed(small[name]), *_timed(large[name])) for _ in range(51)]
+        wall, cpu, more_wall, more_cpu = (statistics.median(column) * 1e3 for column in zip(*rounds, strict=True))
+        pairs = (f"{few:8.2f}{many:8.2f}{many / few:7.2f}" for few, many in ((wall, more_wall), (cpu, more_cpu)))
+        print(f"  {name:24}{''.join(pairs)}", flush=True)
 
 
 def _timed(operation):
-    began = time.perf_counter()
+    wall, cpu = time.perf_counter(), time.thread_time()
     operation()
-    return time.perf_counter() - began
+    return time.perf_counter() - wall, time.thread_time() - cpu
 
 
 def _gateway(url):

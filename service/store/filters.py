@@ -34,8 +34,9 @@ def matching_ids(connection: Connection, where: AttemptFilter, cursor: str | Non
         return []
     reach = [sample[-1] if len(sample) == _SAMPLE else "" for sample in samples]
     walked = conditions.pop(reach.index(min(reach)))
-    lookups = [exists().where(each.id == walked.id, each.holds) for each in conditions]
     newest = min(sample[0] for sample in samples)
+    # PostgreSQL may merge the indexes, so each needs the bound.
+    lookups = [exists().where(each.id == walked.id, each.id <= newest, each.holds) for each in conditions]
     return list(connection.scalars(walked.newest_first(None).where(walked.id <= newest, *lookups).limit(limit)))
 
 
