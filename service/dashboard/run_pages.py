@@ -20,7 +20,7 @@ from .rendering import render
 from .visitors import Posted, Visiting
 from .wording import state_text
 
-_ROWS = 200
+_ROWS = 100
 _DEEPEST_INDENT = 8
 
 router = page_router()
