@@ -97,7 +97,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     # A stride could fall in step with a dimension, and see a single column.
     generator = torch.Generator(tensor.device).manual_seed(0)
     index = torch.randint(tensor.numel(), (_SAMPLE,), generator=generator, device=tensor.device)
-    return tensor.reshape(-1)[index].double()
+    return tensor.take(index).double()
 
 
 def _typical_size(size: torch.Tensor) -> float:

@@ -91,6 +91,11 @@ def wrong_elements(got: torch.Tensor, target: Target) -> torch.Tensor:
     return mask.reshape(got.shape)
 
 
+def count_true(mask: torch.Tensor) -> int:
+    """In chunks, since a sum widens the whole mask to int64."""
+    return sum(int(chunk.sum()) for chunk in mask.reshape(-1).split(_CHUNK))
+
+
 def _shares_of_bound(got: torch.Tensor, target: Target) -> Iterator[tuple[int, torch.Tensor]]:
     flat = [tensor.reshape(-1) for tensor in (got, target.truth)]
     flat.append(flat[1] if target.native is target.truth else target.native.reshape(-1))

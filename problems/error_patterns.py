@@ -2,7 +2,7 @@
 
 import torch
 
-from .compare import Target, wrong_elements
+from .compare import Target, count_true, wrong_elements
 from .findings import OutputError
 
 _PICTURE = (32, 64)
@@ -34,7 +34,7 @@ def _place(wrong: torch.Tensor) -> str | None:
         others = tuple(other for other in range(wrong.ndim) if other != axis)
         hit = wrong.any(dim=others) if others else wrong
         first, last = int(hit.byte().argmax()), length - 1 - int(hit.flip(0).byte().argmax())
-        count, span = int(hit.count_nonzero()), last - first + 1
+        count, span = count_true(hit), last - first + 1
         where = f" of dimension {axis}" if others else ""
         if span == length:
             if count == 2 < length - 2:

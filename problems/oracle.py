@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .bounds import PRECISION_NAMES, Bound, Calibration, calibrate, make_bound, relative_floor
-from .compare import EXACT, Target, wrong_elements
+from .compare import EXACT, Target, count_true, wrong_elements
 from .precise import NativeRun, Nudge, PreciseRun, RandomCall, widen, widened_copy
 from .seeds import GeneratorState, generator_state, seed_all
 from .spec import Tolerance
@@ -15,6 +15,7 @@ from .task import Inputs, Model
 from .tree import byte_count, clone_tensors, input_tensors, leaves, map_tensors
 
 _MODULE_INTERNALS = {"_modules", "_parameters", "_buffers", "_flat_weights"}
+_ROOM_TO_COMPARE = 2**31
 _FLIP_TRIALS = 64
 _FRUITLESS_TRIALS = 20
 _FP64_MEMORY_FACTOR = 8
@@ -87,6 +88,8 @@ class Oracle:
     def targets(self, inputs: Inputs, seed: int, native: NativeResult, group: str) -> dict[str, Target]:
         """Calls of one `group` have like outputs, and share what is learnt of their scale."""
         precise = self._run_precise(inputs, seed, native) or {}
+        if self.device.type == "cuda" and precise and _free_bytes() < _ROOM_TO_COMPARE:
+            precise, self.fp64_refusal = {}, "it does not fit in memory"
         targets = {}
         for path, rough in native.tensors.items():
             truth = precise.pop(path, rough)
@@ -100,8 +103,7 @@ class Oracle:
                 self.fp64_refusal = f"in fp64 the reference gives quite another {path}"
                 truth, calibration = rough, calibrate(rough, rough)
             calibration = self._seen[group, path] = calibration.joined(self._seen.get((group, path), calibration))
-            stored = truth.float() if truth.dtype == torch.float64 != rough.dtype else truth
-            targets[path] = Target(rough, stored, self._bound(rough.dtype, calibration, native))
+            targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native))
         return targets
 
     def _bound(self, dtype: torch.dtype, calibration: Calibration, native: NativeResult) -> Bound:
@@ -116,7 +118,7 @@ class Oracle:
         unexplained = {path: wrong_elements(tensor, targets[path]) for path, tensor in got.items()}
         floats = [t.dtype for t in (input_tensors(inputs) | native.tensors).values() if t.is_floating_point()]
         size = max(relative_floor(dtype, native.longest_reduction, native.tf32) for dtype in floats or [torch.float32])
-        left, last_progress = sum(int(mask.sum()) for mask in unexplained.values()), 0
+        left, last_progress = sum(map(count_true, unexplained.values())), 0
         if left > max(sum(mask.numel() for mask in unexplained.values()) // 2, _FLIP_TRIALS):
             return False
         for trial in range(_FLIP_TRIALS):
@@ -127,7 +129,7 @@ class Oracle:
             for path, mask in unexplained.items():
                 if path in nudged and nudged[path].shape == mask.shape:
                     mask &= wrong_elements(got[path], Target(nudged[path], nudged[path], targets[path].bound))
-            if (now := sum(int(mask.sum()) for mask in unexplained.values())) == 0:
+            if (now := sum(map(count_true, unexplained.values()))) == 0:
                 return True
             if now < left:
                 left, last_progress = now, trial
@@ -163,6 +165,10 @@ class Oracle:
         except Exception as error:
             self.fp64_refusal = (str(error).splitlines() or [type(error).__name__])[0][:200]
         return None
+
+
+def _free_bytes() -> int:
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -51,6 +51,8 @@ class Task(ABC):
     """How the times of several cases become one."""
     random_rounds: int = 0
     """How many times `random_case` is drawn from for each attempt."""
+    vector_for_scalar: bool = False
+    """Shape [1] may stand for a scalar, as the format's own checker allows."""
     checker: Callable[[Inputs, Any], str | None] | None = None
     """Decides in place of the comparison. It gets untouched inputs and the output, and returns what is wrong."""
 

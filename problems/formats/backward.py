@@ -21,6 +21,7 @@ class BackwardTask(Task):
     """Gradients are compared with autograd's, so a checker of the forward task has no say."""
 
     def __init__(self, forward: Task) -> None:
+        self.vector_for_scalar = forward.vector_for_scalar
         self._forward = forward
         self.cases = forward.cases
         self.rng = forward.rng

@@ -27,6 +27,8 @@ _MODULE_NAME = re.compile(r"^[ \t]*PYBIND11_MODULE\s*\(\s*(\w+)", re.MULTILINE)
 class SakanaTask(KernelBenchTask):
     """The AI CUDA Engineer's dialect. The candidate is a bare CUDA or C++ file, or Python."""
 
+    vector_for_scalar = True
+
     function_name = "forward"
 
     def import_candidate(self, source: str, folder: Path) -> ModuleType:

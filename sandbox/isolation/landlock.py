@@ -27,7 +27,7 @@ def abi_version() -> int:
         return 0
 
 
-def restrict(policy: Policy, *, proc_is_sealed: bool) -> None:
+def restrict(policy: Policy) -> None:
     abi = abi_version()
     handled = (1 << _RIGHTS_KNOWN_TO_ABI.get(abi, 16)) - 1
     attributes = struct.pack("QQQ", handled, 0, _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= SCOPED_ABI else 0)
@@ -37,9 +37,9 @@ def restrict(policy: Policy, *, proc_is_sealed: bool) -> None:
     if policy.gpu:
         # The driver names its threads through /proc/self. The descriptor stays open, which pins that folder's inode.
         os.open("/proc/self", os.O_PATH)
-        devices += ["/proc" if proc_is_sealed else "/proc/self", "/dev/dxg", *map(str, Path("/dev").glob("nvidia*"))]
+        devices += ["/proc/self", "/dev/dxg", *map(str, Path("/dev").glob("nvidia*"))]
     rules = dict.fromkeys(policy.readable, _READ) | dict.fromkeys(devices, _DEVICE)
-    rules[policy.scratch] = handled & ~(_MAKE_CHAR | _MAKE_BLOCK)
+    rules |= dict.fromkeys([policy.scratch, *policy.writable], handled & ~(_MAKE_CHAR | _MAKE_BLOCK))
     for path, rights in rules.items():
         _allow(ruleset, path, rights & handled)
     libc.call("syscall", _RESTRICT_SELF, ruleset, 0)

@@ -31,12 +31,14 @@ def memory_limit() -> int:
 @dataclass(frozen=True)
 class Policy:
     scratch: str
-    """The only writable folder."""
+    """The only writable folder of the machine."""
     readable: list[str]
     env: dict[str, str]
+    writable: list[str] = field(default_factory=list)
+    """Private folders that namespaces have provided."""
     gpu: bool = False
-    gpu_in_children: bool = False
-    """Its child processes can use the GPU too. That takes the namespaces layer."""
+    for_tool: bool = False
+    """For a GPU tool, which talks to its child over sockets. Where namespaces can contain that, it is allowed."""
     memory_bytes: int = field(default_factory=memory_limit)
     disk_bytes: int | None = 4 * GIB
     """For each file, and for the scratch folder as a whole."""
@@ -59,7 +61,7 @@ def make_policy(
     software = [str(part) for root in _software_roots() for part in _without(root, private)]
     folders = {"HOME": str(scratch), "TMPDIR": str(scratch)}
     return Policy(
-        str(scratch), software + [str(path) for path in readable], clean_env() | folders | dict(env or {}), gpu
+        str(scratch), software + [str(path) for path in readable], clean_env() | folders | dict(env or {}), gpu=gpu
     )
 
 

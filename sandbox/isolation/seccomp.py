@@ -7,15 +7,17 @@ import socket
 from contextlib import suppress
 
 _REFUSED = {
-    "reach a server, even by a Unix socket's path": "connect",
     "read or steer another process": "ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd kcmp",
     "slow another process": "setpriority ioprio_set sched_setattr sched_setparam",
     "do I/O that this filter does not see": "io_uring_setup io_uring_enter io_uring_register",
     "change what the process sees of the machine": "mount umount2 pivot_root chroot unshare setns open_by_handle_at",
     "read the user's keyring": "keyctl add_key request_key",
     "widen the kernel's attack surface": "bpf perf_event_open userfaultfd",
-    "leave memory behind, or read that of others": "shmget shmat msgget msgsnd msgrcv semget mq_open",
     "shorten a file, which older Landlock allows": "truncate",
+}
+_REFUSED_UNLESS_CONTAINED = {
+    "reach a server, even by a Unix socket's path": "connect",
+    "leave memory behind, or read that of others": "shmget shmat msgget msgsnd msgrcv semget mq_open",
 }
 # These succeed and do nothing: compilers and ninja call them, and would stop on an error.
 _IGNORED = {
@@ -37,7 +39,7 @@ def available() -> bool:
     return True
 
 
-def restrict(*, signals_are_contained: bool) -> None:
+def restrict(*, signals_are_contained: bool, sockets_are_contained: bool) -> None:
     import pyseccomp as lib
 
     rules = lib.SyscallFilter(lib.ALLOW)
@@ -52,10 +54,15 @@ def restrict(*, signals_are_contained: bool) -> None:
 
     add(refuse, " ".join(_REFUSED.values()))
     add(lib.ERRNO(0), " ".join(_IGNORED.values()))
-    # The CUDA driver needs Unix sockets. A datagram one could send without connecting.
-    add(refuse, "socket", lib.Arg(0, lib.NE, socket.AF_UNIX))
-    for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
-        add(refuse, "socket socketpair", lib.Arg(1, lib.MASKED_EQ, _SOCKET_TYPE_MASK, kind))
+    if sockets_are_contained:
+        # Some later families, such as a virtual machine's, pass a network namespace.
+        add(refuse, "socket", lib.Arg(0, lib.GT, socket.AF_NETLINK))
+    else:
+        add(refuse, " ".join(_REFUSED_UNLESS_CONTAINED.values()))
+        # The CUDA driver needs Unix sockets. A datagram one could send without connecting.
+        add(refuse, "socket", lib.Arg(0, lib.NE, socket.AF_UNIX))
+        for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
+            add(refuse, "socket socketpair", lib.Arg(1, lib.MASKED_EQ, _SOCKET_TYPE_MASK, kind))
     add(refuse, "prlimit64", lib.Arg(0, lib.NE, 0))
     if not signals_are_contained:
         add(refuse, "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", lib.Arg(0, lib.NE, os.getpid()))

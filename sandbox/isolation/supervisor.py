@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -84,9 +85,11 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     if "namespaces" in layers:
-        namespaces.mount_own_proc()
-    if sealed := policy.gpu_in_children and "namespaces" in layers:
-        namespaces.seal_proc()
+        namespaces.mount_own_folders()
+        policy = replace(policy, writable=["/dev/shm"])
+    if walled_in := policy.for_tool and "namespaces" in layers:
+        namespaces.wall_in(policy)
+        policy = replace(policy, writable=[*policy.writable, "/proc"])
     if policy.cores:
         os.sched_setaffinity(0, policy.cores)
     os.chdir(policy.scratch)
@@ -98,9 +101,9 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
     libc.drop_capabilities()
     if "seccomp" in layers:
         contained = "namespaces" in layers or landlock.abi_version() >= landlock.SCOPED_ABI
-        seccomp.restrict(signals_are_contained=contained)
+        seccomp.restrict(signals_are_contained=contained, sockets_are_contained=walled_in)
     if "landlock" in layers:
-        landlock.restrict(policy, proc_is_sealed=sealed)
+        landlock.restrict(policy)
 
 
 def _watch(policy: Policy, child: int, control: socket.socket, turns: socket.socket | None) -> str | None:

@@ -37,7 +37,7 @@ def _check_case(subject: Subject, audit: Audit, case: Case, calls: int) -> list[
         try:
             subject.check(call)
         except Rejected as rejection:
-            raise diagnose(subject, audit, call, rejection) from None
+            raise diagnose(subject, audit, call, rejection.without_frames()) from None
     if audit.by_distribution:
         check_distribution(subject)
     return described
@@ -49,7 +49,7 @@ def check_under_watch(subject: Subject, audit: Audit) -> None:
     try:
         answer = subject.check(call, "observed")
     except Rejected as rejection:
-        raise diagnose(subject, audit, call, rejection, watched=True) from None
+        raise diagnose(subject, audit, call, rejection.without_frames(), watched=True) from None
     by_luck = audit.stochastic and not audit.by_distribution and subject.case == subject.bench.task.cases[0]
     if by_luck and answer.draws and subject.bench.device.type == "cpu" and first_difference(audit.draws, answer.draws):
         subject.bench.warn(

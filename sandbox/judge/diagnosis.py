@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...problems.compare import Target, worst_error
+from ...problems.compare import Target, count_true, worst_error
 from ...problems.draw_diagnosis import Stream, diagnose_draws
 from ...problems.draw_plans import Plan
 from ...problems.findings import DrawReport
@@ -27,7 +27,7 @@ def diagnose(subject: Subject, audit: Audit, call: Call, rejection: Rejected, *,
         return rejection
     right_before = subject.memory.right_calls
     # A candidate that fails in some other way while it is examined is still wrong as first found.
-    with suppress(Rejected):
+    with suppress(Rejected, torch.OutOfMemoryError):
         if subject.memory.seconds * 8 < subject.peer.seconds_left:
             return _examine(subject, audit, call, rejection, right_before, watched)
     return rejection
@@ -78,7 +78,7 @@ def _unwritten(output: Any) -> str | None:
     for path, tensor in tensors(output, "output").items():
         if tensor.numel() and tensor.is_floating_point():
             poisoned = (tensor.reshape(-1, 1).contiguous().view(torch.uint8) == POISON).all(dim=1)
-            if count := int(poisoned.count_nonzero()):
+            if count := count_true(poisoned):
                 return (
                     f"{count:,} elements of {path} are never written, or come from memory that was never written. "
                     "Check that the grid covers the whole tensor, and that sums start from zero."
@@ -110,12 +110,12 @@ def _draws_at_fault(subject: Subject, call: Call, rejection: Rejected, answer: A
     if right and rejection.verdict.code == "mismatch":
         message = (
             "Run without torch.compile, it is right: compiled code draws other random numbers. "
-            'Compile with options={"fallback_random": True} to keep torch\'s stream.'
+            'options={"fallback_random": True} keeps torch\'s stream, unless the compiler also reorders the draws.'
         )
         return (
             rejection
             if _try_again(subject, call, "plain")[1]
-            else rejection.amended(after=message, code="rng_generator")
+            else rejection.amended(before=message, code="rng_generator")
         )
     bench, seeded = subject.bench, subject.seeded_state(call)
     draws = record_draws(bench, bench.new_oracle(subject.case), call)

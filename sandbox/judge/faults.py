@@ -19,6 +19,10 @@ class Rejected(Exception):
         super().__init__(feedback)
         self.verdict = Verdict(status=status, code=code, feedback=feedback, **evidence)
 
+    def without_frames(self) -> "Rejected":
+        """The frames of a failed comparison hold its tensors, which may fill the device."""
+        return self.with_traceback(None)
+
     def amended(self, *, before: str = "", after: str = "", **changes: Any) -> "Rejected":
         feedback = "\n".join(part for part in (before, self.verdict.feedback, after) if part)
         self.verdict = self.verdict.model_copy(update={"feedback": feedback, **changes})

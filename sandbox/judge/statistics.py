@@ -39,17 +39,18 @@ class Estimate:
 @dataclass(frozen=True)
 class StoppingRule:
     fewest_rounds: int = 8
-    most_rounds: int = 60
+    most_rounds: int = 100
     margin: float = 0.01
     """Enough for a near tie. A clear difference needs no more than three times this."""
     seconds: float = 1.5
-    """After this long, a narrower interval is not worth its time. Slow or disturbed rounds get three times as long."""
+    """After this long, a narrower interval is not worth its time. Slow, disturbed or noisy rounds get three times as long."""
 
     def is_met(self, baseline: Sequence[Turn], candidate: Sequence[Turn], elapsed: float) -> bool:
         if min(len(_quiet(baseline)), len(_quiet(candidate))) >= self.fewest_rounds:
             found = estimate(baseline, candidate)
             precise = found.margin <= self.margin * (3 if abs(found.centre) > 0.15 else 1)
-            return precise or elapsed > self.seconds or len(candidate) >= self.most_rounds
+            rough = found.margin > max(2 * self.margin, abs(found.centre) / 4)
+            return precise or elapsed > self.seconds * (3 if rough else 1) or len(candidate) >= self.most_rounds
         return elapsed > (3 if len(candidate) > _FEWEST_QUIET else 10) * self.seconds
 
 

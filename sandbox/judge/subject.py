@@ -146,6 +146,11 @@ class Subject:
 
     def _of_right_form(self, call: Call, native: NativeResult, answer: Answer) -> dict[str, torch.Tensor]:
         outputs = dict(leaves(answer.output, "output"))
+        if self.bench.task.vector_for_scalar:
+            for path, tensor in tensors(answer.output, "output").items():
+                if tensor.shape == (1,) and path in native.tensors and native.tensors[path].ndim == 0:
+                    outputs[path] = tensor[0]
+                    self.bench.warn("scalar_shape", f"{path} has the shape [1], where the reference's is a scalar.")
         if fault := form_fault(outputs, native.outputs, values=not self.by_distribution):
             raise Rejected("incorrect", fault.code, fault.message)
         for path, before in input_tensors(call.inputs).items():

@@ -41,4 +41,6 @@ def _cause(error: BaseException) -> tuple[str, str]:
     if "illegal memory access" in str(error) or "misaligned address" in str(error):
         advice = "A kernel used a bad address; the line above is only where that was noticed. --sanitize finds it."
         return "illegal_memory_access", advice
+    if "too many resources requested for launch" in str(error):
+        return "exception", "A block may use 65,536 registers. Use fewer threads, or give the kernel __launch_bounds__."
     return "exception", ""

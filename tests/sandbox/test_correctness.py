@@ -236,3 +236,24 @@ def test_the_sanitizer_finds_a_read_past_the_end(evaluator, request):
     problem = problem_from_source("gelu", (folder / "problem.py").read_text())
     verdict = evaluator.evaluate(problem, source, Options(device="cuda", stop_after="check", sanitize=True, timeout=10))
     assert verdict.code == "invalid_memory_access" and "read" in verdict.feedback, verdict.warnings
+
+
+def test_only_sakanas_format_lets_a_vector_stand_for_a_scalar(judge, evaluator):
+    assert judge("return x.sum()", "return x.sum()[None]").code == "wrong_shape"
+    source = """
+import torch
+def module_fn(x):
+    return x.sum()
+class Model(torch.nn.Module):
+    def forward(self, x, fn=module_fn):
+        return fn(x)
+def get_inputs():
+    return [torch.randn(99)]
+def get_init_inputs():
+    return []
+"""
+    options = Options(device="cpu", stop_after="check")
+    verdict = evaluator.evaluate(
+        problem_from_source("sum", source), "def forward(x):\n    return x.sum()[None]", options
+    )
+    assert verdict.status == "correct" and verdict.warnings[0].code == "scalar_shape", verdict.feedback

@@ -76,6 +76,24 @@ def test_no_server_can_be_reached(run, tmp_path, monkeypatch, family, kind):
         assert "PermissionError" in run(f"socket.socket(socket.{family}, socket.{kind}).{action}").output
 
 
+def test_a_tool_may_use_sockets_only_inside_its_own_walls(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as network, socket.socket(socket.AF_UNIX) as local:
+        local.bind("server")
+        local.listen()
+        code = f"""
+def reaches(family, address):
+    try:
+        return socket.socket(family).connect_ex(address) == 0
+    except OSError:
+        return False
+print(reaches(socket.AF_INET, {network.getsockname()}), reaches(socket.AF_UNIX, "../server"), flush=True)
+print(reaches(socket.AF_INET, (own := socket.create_server(("127.0.0.1", 0))).getsockname()))"""
+        output = run(code, for_tool=True).output
+    assert output.startswith("False False\n"), output
+    assert output.endswith("True\n") == ("namespaces" in confine.active_layers())
+
+
 def test_another_process_cannot_be_signalled_or_read(run):
     with subprocess.Popen(["sleep", "60"], env={"KEY": "hidden"}) as other:
         try:

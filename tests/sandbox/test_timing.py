@@ -81,7 +81,7 @@ def test_noise_decides_when_to_stop():
     rule, steady = StoppingRule(), [Turn(1)] * 8
     noisy = [Turn(math.exp(0.1 * (-1) ** number)) for number in range(8)]
     assert rule.is_met(steady, steady, elapsed=0) and not rule.is_met(steady[:7], steady[:7], elapsed=0)
-    assert not rule.is_met(noisy, steady, elapsed=0) and rule.is_met(noisy, steady, elapsed=2)
+    assert not rule.is_met(noisy, steady, elapsed=0) and rule.is_met(noisy, steady, elapsed=5)
 
 
 def test_the_compiled_baseline_is_timed_on_request(judge, device):
