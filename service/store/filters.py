@@ -20,7 +20,7 @@ class _Condition(NamedTuple):
     id: ColumnElement[str]
     holds: ColumnElement[bool]
 
-    def newest_first(self, cursor: str | None) -> Select[Any]:
+    def newest_first(self, cursor: str | None = None) -> Select[Any]:
         return select(self.id).where(self.holds, self.id < cursor if cursor else true()).order_by(self.id.desc())
 
 
@@ -28,16 +28,17 @@ def matching_ids(connection: Connection, where: AttemptFilter, cursor: str | Non
     conditions = _conditions(connection, where) or [_Condition(_COPIES["age"].id, true())]
     if len(conditions) == 1:
         return list(connection.scalars(conditions[0].newest_first(cursor).limit(limit)))
-    # SQLite keeps no statistics, so a sample of each index shows which is sparsest, and where matches can begin.
-    samples = [connection.scalars(each.newest_first(cursor).limit(_SAMPLE)).all() for each in conditions]
-    if not all(samples):
+    firsts = [connection.scalar(each.newest_first(cursor).limit(1)) for each in conditions]
+    if None in firsts:
         return []
-    reach = [sample[-1] if len(sample) == _SAMPLE else "" for sample in samples]
-    walked = conditions.pop(reach.index(min(reach)))
-    newest = min(sample[0] for sample in samples)
-    # PostgreSQL may merge the indexes, so each needs the bound.
-    lookups = [exists().where(each.id == walked.id, each.id <= newest, each.holds) for each in conditions]
-    return list(connection.scalars(walked.newest_first(None).where(walked.id <= newest, *lookups).limit(limit)))
+    # No match is newer than this. Every index gets the bound, since PostgreSQL may merge them.
+    newest = min(filter(None, firsts))
+    bounded = [_Condition(each.id, each.holds & (each.id <= newest)) for each in conditions]
+    # SQLite keeps no statistics. The index whose sample reaches furthest back is the sparsest.
+    reach = [connection.scalar(each.newest_first().offset(_SAMPLE).limit(1)) or "" for each in bounded]
+    walked = bounded.pop(reach.index(min(reach)))
+    lookups = [exists().where(each.id == walked.id, each.holds) for each in bounded]
+    return list(connection.scalars(walked.newest_first().where(*lookups).limit(limit)))
 
 
 def _conditions(connection: Connection, where: AttemptFilter) -> list[_Condition]:

@@ -2,8 +2,6 @@
 
 from types import SimpleNamespace
 
-NVML_CLOCK_MEM = NVML_MEMORY_ERROR_TYPE_UNCORRECTED = NVML_VOLATILE_ECC = 0
-
 
 class NVMLError(Exception):
     pass
@@ -20,6 +18,8 @@ _ANSWERS = {
 
 
 def __getattr__(name):
+    if name.startswith("NVML_"):
+        return 0
     if not name.startswith("nvml"):
         raise AttributeError(name)
     return lambda *_: _ANSWERS.get(name, 0)
