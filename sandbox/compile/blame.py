@@ -82,6 +82,8 @@ def _cause(
     error: CompilerError, files: Mapping[str, str], supplier: Supplier, split: tuple[Split, Unit] | None
 ) -> Cause | None:
     own = [(file, line) for file, line in error.places if file in files]
+    if "kernelloop::device_only" in error.message:
+        return "split"
     if not own or _OURS.search(error.message) or error.places[0][0].startswith(str(NATIVE)):
         return "headers"
     opens_a_library = any(map(_OPENS_A_LIBRARY.search, files.values()))
