@@ -16,9 +16,8 @@ from ..problems.errors import ProblemError
 from ..problems.spec import Problem, ProblemSettings
 from .builds import AttemptBuilds
 from .channel import Channel, ChannelClosed
-from .devices import Device, spare_cores, timing_core
+from .devices import Device, timing_core
 from .fork_server import Child, ForkServer, InfraError, device_kind_env
-from .isolation.layers import active_layers
 from .isolation.policy import GIB, Policy, make_policy
 from .locks import Cancelled
 from .messages import Job, Role, Setting
@@ -61,14 +60,12 @@ def write_problem(problem: Problem, settings: ProblemSettings, device: Device, f
 
 
 def device_policy(device: Device, scratch: Path, readable: list[Path]) -> Policy:
-    # Inductor's pool of compilers needs /dev/shm, and only namespaces can give it a private one.
-    pooled = device.kind == "cuda" and "namespaces" in active_layers()
-    compilers = min(max(len(spare_cores()) - 2, 1), 12) if pooled else 1
     env = device_kind_env(device.kind) | {
         "CUDA_VISIBLE_DEVICES": device.uuid or "",
         "TRITON_CACHE_DIR": str(scratch / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
-        "TORCHINDUCTOR_COMPILE_THREADS": str(compilers),
+        # Inductor's pool of compilers needs /dev/shm and a writable /proc, which the base layers cannot give.
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "KINETO_LOG_LEVEL": "6",
     }
     return make_policy(scratch, readable, env, gpu=device.kind == "cuda")

@@ -28,7 +28,7 @@ def own_traceback(error: BaseException, folder: Path) -> str:
     # Triton's errors keep the reason in their cause.
     if (cause := error.__cause__) is not None and str(cause) not in message:
         message += f"\nCaused by {_message(cause)}"
-    return "\n".join([*lines, message]).replace(f"{folder}/", "")
+    return "\n".join([*lines, message]).replace(f"{folder}/", "").encode(errors="backslashreplace").decode()
 
 
 def _message(error: BaseException) -> str:

@@ -39,15 +39,16 @@ def mount_own_folders() -> None:
     libc.call("mount", b"tmpfs", b"/dev/shm", b"tmpfs", 0, b"size=256m")
 
 
-def wall_in(policy: Policy) -> None:
-    """Leaves nothing to connect to: a root that holds only what the policy allows, and a loopback of its own.
-
-    All of /proc becomes read-only, but for the folders of the sandbox's own processes.
-    """
+def seal_proc() -> None:
+    """Makes all of /proc read-only, but for the folders of the sandbox's own processes."""
     for entry in Path("/proc").iterdir():
         if not entry.name.isdigit() and not entry.is_symlink():
             libc.call("mount", bytes(entry), bytes(entry), None, _BIND | _RECURSIVE, None)
             libc.call("mount", None, bytes(entry), None, _BIND | _REMOUNT | _READ_ONLY | _NOSUID_NODEV_NOEXEC, None)
+
+
+def wall_in(policy: Policy) -> None:
+    """Leaves nothing to connect to: a root that holds only what the policy allows, and a loopback of its own."""
     root = Path(policy.scratch, "root")
     root.mkdir()
     libc.call("mount", b"tmpfs", bytes(root), b"tmpfs", 0, b"size=1m")

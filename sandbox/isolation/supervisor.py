@@ -87,9 +87,12 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
     if "namespaces" in layers:
         namespaces.mount_own_folders()
         policy = replace(policy, writable=["/dev/shm"])
+        if policy.gpu:
+            # The driver writes to /proc/self, in child processes too.
+            namespaces.seal_proc()
+            policy = replace(policy, writable=["/dev/shm", "/proc"])
     if walled_in := policy.for_tool and "namespaces" in layers:
         namespaces.wall_in(policy)
-        policy = replace(policy, writable=[*policy.writable, "/proc"])
     if policy.cores:
         os.sched_setaffinity(0, policy.cores)
     os.chdir(policy.scratch)

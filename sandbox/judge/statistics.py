@@ -43,7 +43,7 @@ class StoppingRule:
     margin: float = 0.01
     """Enough for a near tie. A clear difference needs no more than three times this."""
     seconds: float = 1.5
-    """After this long, a narrower interval is not worth its time. Slow, disturbed or noisy rounds get three times as long."""
+    """After this long, a narrower interval is not worth its time. Slow or noisy rounds get three times as long."""
 
     def is_met(self, baseline: Sequence[Turn], candidate: Sequence[Turn], elapsed: float) -> bool:
         if min(len(_quiet(baseline)), len(_quiet(candidate))) >= self.fewest_rounds:

@@ -4,7 +4,7 @@ import gc
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,9 @@ class Caller:
         watchers = {"observed": [guards, recorder], "profiled": [profile]}.get(mode, [])
         watchers += [torch.cuda.profiler.profile()] if mode == "counted" else []
         watchers += [NoiseReplay(noise)] if noise else []
-        with torch.no_grad(), self._memory_on_loan(), self._steady(mode in ("timed", "empty")):
+        # An empty batch needs no memory, and must not make the next real one forget its own need.
+        loan = nullcontext() if mode == "empty" else self._memory_on_loan()
+        with torch.no_grad(), loan, self._steady(mode in ("timed", "empty")):
             waited = _time_without_a_core()
             results = [self._call(model, arena, request, mode, copy_inputs, watchers) for request in requests]
             waited = max(_time_without_a_core() - waited, 0)

@@ -65,6 +65,7 @@ def test_wrong_kernels_fail(judge, device, name):
         ("return x.new_empty(10_000, 10_000)", "wrong_shape", "[10000, 10000]"),
         ("return (x * 2).as_subclass(type('Lazy', (torch.Tensor,), {}))", "unsupported_output", "Lazy"),
         ("return x.no_such_thing", "exception", "candidate.py:6, in forward"),
+        ("raise ValueError(chr(0xD800))", "exception", "ValueError: \\ud800"),
         ("import no_such_package", "missing_package", "no_such_package"),
         ("return (x", "syntax_error", "never closed"),
     ],
