@@ -7,7 +7,6 @@ import argparse
 from collections.abc import Callable
 
 import torch
-
 from kernelloop.problems import distribution
 
 Sampler = Callable[[tuple[int, ...]], torch.Tensor]
