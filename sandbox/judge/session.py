@@ -126,7 +126,7 @@ class Session:
         subject.peer.ask("load", source=bench.job.source)
         checked = check_cases(subject, audit)
         checked += check_random_shapes(subject)
-        times = [] if options.stop_after else self._time(subject, timed_cases)
+        times = [] if options.stop_after or not timed_cases else self._time(subject, timed_cases)
         self._worker.tell("stage", stage="check")
         # Watching and profiling disturb a process, so they follow the timing.
         profiles = {}

@@ -129,4 +129,4 @@ def _postgresql_engine(url: URL) -> Engine:
     try:
         return create_engine(url, pool_size=12, max_overflow=8, pool_pre_ping=True, connect_args=arguments)
     except ImportError:
-        raise Unavailable("PostgreSQL needs psycopg: pip install 'kernelloop[postgres]'", "missing_package") from None
+        raise Unavailable("PostgreSQL needs psycopg: pip install 'psycopg[binary]'", "missing_package") from None

@@ -58,7 +58,7 @@ def _backend(ray_address: str | None, *, warm_up: bool) -> Backend:
     try:
         from .cluster import RayBackend
     except ModuleNotFoundError as error:
-        raise Unavailable(f"--ray needs {error.name}: pip install 'kernelloop[ray]'", "missing_package") from None
+        raise Unavailable(f"--ray needs {error.name}: pip install ray", "missing_package") from None
     return RayBackend(ray_address)
 
 

@@ -18,7 +18,7 @@ from service_harness import PROBLEM, PostgreSQL, Served
 
 @pytest.fixture(scope="session")
 def postgresql():
-    pytest.importorskip("psycopg", reason="needs psycopg: pip install 'kernelloop[postgres]'")
+    pytest.importorskip("psycopg", reason="needs psycopg: pip install '.[postgres]'")
     if PostgreSQL.binaries is None:
         pytest.skip("needs PostgreSQL's server programs")
     with contextlib.closing(PostgreSQL()) as cluster:

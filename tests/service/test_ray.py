@@ -9,7 +9,7 @@ from kernelloop.service.errors import Refused
 from kernelloop.service.records import Details, Submission
 from service_harness import TOKEN, RayCluster, candidate, eventually
 
-pytest.importorskip("ray", reason="needs Ray: pip install 'kernelloop[ray]'")
+pytest.importorskip("ray", reason="needs Ray: pip install '.[ray]'")
 
 CUDA = (Path(__file__).with_name("data") / "relu_cuda.py").read_text()
 
