@@ -72,7 +72,7 @@ def bench(
     samples = find_samples(run, level)
     out = out or run
     journal = _open_journal(out)
-    with open_gateway(server, warm=True) as gateway:
+    with open_gateway(server, warm=True, device=device) as gateway:
         problems, level_size = _problems_of(samples, kernelbench or run.resolve().parent.parent, gateway)
         every_job = _jobs(samples, problems, options, gateway)
         settled = journal.settled()

@@ -1,6 +1,7 @@
 """The `kernelloop` command. Each subcommand's module is imported only when it runs, so that `--help` is quick."""
 
 import importlib
+import signal
 import sys
 
 import typer
@@ -30,6 +31,10 @@ def main() -> None:
         _overview()([name, *arguments], prog_name="kernelloop")
         return
     app = importlib.import_module(f".{COMMANDS[name][0]}", __package__).app
+    # Like Ctrl-C, so that a command stopped by a scheduler cancels its attempts and removes its scratch folders.
+    # Not `mcp`, which would go on waiting for its standard input to close.
+    if name != "mcp":
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(arguments, prog_name=f"kernelloop {name}")
     except (ProblemError, Unavailable) as error:

@@ -60,7 +60,8 @@ def test_a_new_problem_passes_its_audit_and_is_never_overwritten(kernelloop, tmp
     assert "nothing wrong" in audit.stdout
 
 
-def test_a_run_folder_is_judged_across_an_interruption(kernelloop, checkout, write):
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_folder_is_judged_across_an_interruption(kernelloop, checkout, write, how):
     sources = {1: RIGHT, 2: RIGHT.replace("x + x", "x + 1"), 3: ""}
     for number, source in sources.items():
         write(f"my checkout/runs/r/level_1_problem_{number}_sample_0_kernel.py", source)
@@ -68,7 +69,7 @@ def test_a_run_folder_is_judged_across_an_interruption(kernelloop, checkout, wri
     arguments = ["bench", str(run), "--device", "cpu", "--jobs", "1", "--json"]
     with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as first:
         assert "L1-1 sample 0: correct" in first.stderr.readline()
-        first.send_signal(signal.SIGINT)
+        first.send_signal(how)
         assert first.wait() == 130
 
     second = kernelloop(*arguments)
