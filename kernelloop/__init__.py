@@ -10,13 +10,31 @@ if TYPE_CHECKING:
     from .sandbox.options import Options
     from .sandbox.verdict import Verdict
     from .service.client import Client
+    from .service.errors import Refused, Unavailable
     from .service.library import check
+    from .service.records import AttemptFilter, Details, Submission
 
-__all__ = ["Client", "Options", "Verdict", "capture", "check"]
+__all__ = [
+    "AttemptFilter",
+    "Client",
+    "Details",
+    "Options",
+    "Refused",
+    "Submission",
+    "Unavailable",
+    "Verdict",
+    "capture",
+    "check",
+]
 
 _HOMES = {
+    "AttemptFilter": ".service.records",
     "Client": ".service.client",
+    "Details": ".service.records",
     "Options": ".sandbox.options",
+    "Refused": ".service.errors",
+    "Submission": ".service.records",
+    "Unavailable": ".service.errors",
     "Verdict": ".sandbox.verdict",
     "capture": ".problems.capture",
     "check": ".service.library",
