@@ -1,13 +1,14 @@
 """What the worker, the judge and the runners say to each other. Each message is checked on arrival."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from ..problems.findings import Draw
 from ..problems.spec import Format, Problem, ProblemSettings
 from .options import Options
+from .tracebacks import shortened
 from .verdict import Environment, KernelTime
 
 Role = Literal["candidate", "sanitized", "counted", "eager", "compile"]
@@ -79,5 +80,5 @@ class Failure(BaseModel):
 
     status: Literal["compile_error", "runtime_error", "invalid"]
     code: str = Field(pattern=r"^[a-z_]{1,40}$")
-    message: str = Field(max_length=8000)
+    message: Annotated[str, AfterValidator(lambda text: shortened(text, 8000))]
     line: int | None = None

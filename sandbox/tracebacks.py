@@ -5,6 +5,7 @@ from pathlib import Path
 
 _MOST_FRAMES = 6
 _LONGEST_MESSAGE = 1800
+_GAP = "\n[...]\n"
 _NOISE = (
     "CUDA kernel errors might be",
     "For debugging consider",
@@ -33,6 +34,10 @@ def own_traceback(error: BaseException, folder: Path) -> str:
 
 def _message(error: BaseException) -> str:
     lines = "".join(traceback.format_exception_only(error)).splitlines()
-    text = "\n".join(line for line in lines if line.strip() and not line.startswith(_NOISE))
-    half = _LONGEST_MESSAGE // 2
-    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]}\n[...]\n{text[-half:]}"
+    return shortened("\n".join(line for line in lines if line.strip() and not line.startswith(_NOISE)))
+
+
+def shortened(text: str, longest: int = _LONGEST_MESSAGE) -> str:
+    """Keeps both ends."""
+    half = (longest - len(_GAP)) // 2
+    return text if len(text) <= longest else f"{text[:half]}{_GAP}{text[-half:]}"

@@ -258,3 +258,9 @@ def get_init_inputs():
         problem_from_source("sum", source), "def forward(x):\n    return x.sum()[None]", options
     )
     assert verdict.status == "correct" and verdict.warnings[0].code == "scalar_shape", verdict.feedback
+
+
+def test_a_huge_message_is_shortened_and_keeps_its_cause(judge):
+    verdict = judge("return x", "return type('Odd' * 9000, (), {})()")
+    assert (verdict.status, verdict.code) == ("invalid", "unsupported_output")
+    assert len(verdict.feedback) <= 8000
