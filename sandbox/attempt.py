@@ -137,7 +137,7 @@ class Attempt:
             self._enter("check")
             key = (self._problem.digest, settings.model_dump_json(), self._device.name)
             judge = workshop.judges.take(key) or Judge(
-                workshop.forks, workshop.root, self._problem, settings, self._device
+                workshop.forks, workshop.root, workshop.builder.cache, self._problem, settings, self._device
             )
             job = Job(
                 setting=judge.setting,

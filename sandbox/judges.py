@@ -16,6 +16,8 @@ from ..problems.errors import ProblemError
 from ..problems.spec import Problem, ProblemSettings
 from .builds import AttemptBuilds
 from .channel import Channel, ChannelClosed
+from .compile.cache import Cache
+from .compiled_baseline import INDUCTOR_FOLDER, CompiledBaseline
 from .devices import Device, timing_core
 from .fork_server import Child, ForkServer, InfraError, device_kind_env
 from .isolation.policy import GIB, Policy, make_policy
@@ -63,7 +65,7 @@ def device_policy(device: Device, scratch: Path, readable: list[Path]) -> Policy
     env = device_kind_env(device.kind) | {
         "CUDA_VISIBLE_DEVICES": device.uuid or "",
         "TRITON_CACHE_DIR": str(scratch / "triton"),
-        "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch / INDUCTOR_FOLDER),
         # Inductor's pool of compilers needs /dev/shm and a writable /proc, which the base layers cannot give.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "KINETO_LOG_LEVEL": "6",
@@ -85,11 +87,13 @@ def await_message(channel: Channel, seconds: float, cancel: threading.Event) -> 
 
 class Judge:
     def __init__(
-        self, forks: ForkServer, root: Path, problem: Problem, settings: ProblemSettings, device: Device
+        self, forks: ForkServer, root: Path, cache: Cache, problem: Problem, settings: ProblemSettings, device: Device
     ) -> None:
         self._forks = forks
         self._device = device
         self._fit = True
+        self._at_rest = False
+        self._compiled = CompiledBaseline(cache, problem, settings, device)
         self._folder = Path(tempfile.mkdtemp(prefix="judge-", dir=root))
         self._runners: dict[str, tuple[Child, Path]] = {}
         self.setting = write_problem(problem, settings, device, self._folder / "problem")
@@ -104,13 +108,13 @@ class Judge:
     def run(self, job: Job, visit: Visit) -> str:
         """Returns the judge's result as JSON. After an exception, the judge must be closed."""
         patience, give_up = 2 * job.options.timeout + 30, time.monotonic() + _LONGEST_ATTEMPT_SECONDS
-        channel = self._child.channel
+        channel, self._at_rest = self._child.channel, False
         try:
             channel.send({"job": job.model_dump_json()})
             while True:
                 message = await_message(channel, min(patience, give_up - time.monotonic()), visit.cancel)
                 if message["ask"] == "done":
-                    self._fit = message["fit"]
+                    self._fit, self._at_rest = message["fit"], True
                     return message["result"]
                 if message["ask"] == "patience":
                     patience += message["seconds"]
@@ -125,6 +129,9 @@ class Judge:
     def close(self) -> None:
         for child in (*(runner for runner, _ in self._runners.values()), self._child):
             child.stop()
+        # A judge that was cut short may have compiled only a part.
+        if self._at_rest and "compile" in self._runners:
+            self._compiled.save(self._runners["compile"][1])
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _serve(self, message: dict[str, Any], visit: Visit) -> None:
@@ -154,6 +161,8 @@ class Judge:
 
     def _start_runner(self, role: Role, visit: Visit) -> Child:
         policy = self._policy([] if role in get_args(Baseline) else [visit.builds.folder])
+        if role == "compile":
+            self._compiled.restore(Path(policy.scratch))
         if wrapper := wrapper_for(role):
             # torch's allocator would hide a tensor's end inside a larger block.
             env = policy.env | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

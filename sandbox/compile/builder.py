@@ -51,7 +51,7 @@ class Builder:
     """Thread-safe, and safe beside other processes that use the same cache."""
 
     def __init__(self, cache: Path) -> None:
-        self._cache = build_cache(cache)
+        self.cache = build_cache(cache)
 
     @cached_property
     def _toolchain(self) -> Toolchain:
@@ -65,8 +65,8 @@ class Builder:
         """Prepares what every build needs, once for each toolchain. Raises `ToolchainError`."""
         if cuda:
             self._toolchain.require_cuda()
-        with self._cache.workspace() as folder:
-            prepare(Job(self._toolchain, self._cache, folder), cuda)
+        with self.cache.workspace() as folder:
+            prepare(Job(self._toolchain, self.cache, folder), cuda)
 
     def build(
         self,
@@ -87,8 +87,8 @@ class Builder:
         if request.uses_cuda:
             self._toolchain.require_cuda()
         try:
-            with self._cache.workspace() as folder:
-                job = Job(self._toolchain, self._cache, folder, cancel)
+            with self.cache.workspace() as folder:
+                job = Job(self._toolchain, self.cache, folder, cancel)
                 products = job.new_folder()
                 result, cached = self._obtain(job, request, arch, mode, products, on_compile)
                 delivered = _deliver(products, into) if result.ok else ""
@@ -124,7 +124,7 @@ class Builder:
         if request.uses_cuda and arch and (fault := wrong_gpu(request, targets, arch)):
             return _Result(ok=False, path="none", log=fault), False
         key = digest_of(job.toolchain.digest, self._version, request, targets, plan.flags.machine, mode)
-        if plan.flags.cacheable and self._cache.fetch(key, products):
+        if plan.flags.cacheable and self.cache.fetch(key, products):
             return _Result.model_validate_json((products / _RESULT).read_bytes()), True
         with on_compile():
             built = _compile(job, plan, mode)
@@ -136,7 +136,7 @@ class Builder:
         result = _Result(ok=bool(built.libraries), path=built.path, reason=built.reason, log=built.log, key=own_key)
         if own_key:
             (products / _RESULT).write_text(result.model_dump_json(), encoding="utf-8")
-            self._cache.publish(key, list(products.iterdir()))
+            self.cache.publish(key, list(products.iterdir()))
         return result, False
 
 

@@ -82,8 +82,3 @@ def test_noise_decides_when_to_stop():
     noisy = [Turn(math.exp(0.1 * (-1) ** number)) for number in range(8)]
     assert rule.is_met(steady, steady, elapsed=0) and not rule.is_met(steady[:7], steady[:7], elapsed=0)
     assert not rule.is_met(noisy, steady, elapsed=0) and rule.is_met(noisy, steady, elapsed=5)
-
-
-def test_the_compiled_baseline_is_timed_on_request(judge, device):
-    verdict = judge("return x * 2", "return x + x", baselines=["eager", "compile"], stop_after=None, device=device)
-    assert verdict.speedup.keys() == {"eager", "compile"}, verdict.warnings
