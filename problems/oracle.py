@@ -87,7 +87,7 @@ class Oracle:
 
     def targets(self, inputs: Inputs, seed: int, native: NativeResult, group: str) -> dict[str, Target]:
         """Calls of one `group` have like outputs, and share what is learnt of their scale."""
-        precise = self._run_precise(inputs, seed, native) or {}
+        precise = self.run_precise(inputs, seed, native) or {}
         if self.device.type == "cuda" and precise and _free_bytes() < _ROOM_TO_COMPARE:
             precise, self.fp64_refusal = {}, "it does not fit in memory"
         targets = {}
@@ -123,7 +123,7 @@ class Oracle:
             return False
         for trial in range(_FLIP_TRIALS):
             nudge = Nudge(size / 2, trial, self.device)
-            nudged = self._run_precise(inputs, seed, native, nudge)
+            nudged = self.run_precise(inputs, seed, native, nudge)
             if nudged is None or not nudge.used or trial - last_progress >= _FRUITLESS_TRIALS:
                 return False
             for path, mask in unexplained.items():
@@ -135,7 +135,7 @@ class Oracle:
                 left, last_progress = now, trial
         return False
 
-    def _run_precise(
+    def run_precise(
         self, inputs: Inputs, seed: int, native: NativeResult, nudge: Nudge | None = None
     ) -> dict[str, torch.Tensor] | None:
         needed = _FP64_MEMORY_FACTOR * (byte_count(inputs) + byte_count(native.outputs))

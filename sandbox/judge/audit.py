@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...problems.compare import form_fault, worst_error
+from ...problems.compare import Target, form_fault, worst_error
 from ...problems.draws import DrawRecorder
 from ...problems.errors import ProblemError
 from ...problems.findings import Draw
@@ -17,6 +17,8 @@ from .bench import Bench, Call
 from .faults import Rejected
 from .peer import Peer
 from .subject import Subject
+
+_COMPARED_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,8 @@ def audit_problem(bench: Bench, baseline: Peer) -> Audit:
         for _ in range(2 if audit.stateful else 1):
             subject.check(bench.new_call(subject.case, "audit"))
     except Rejected as rejection:
-        message = (
-            "The reference fails against itself, run in another process with the same seeds. Look for randomness "
-            f"that torch's, numpy's or Python's global seed does not control.\n{rejection.verdict.feedback}"
-        )
         code = "killed" if rejection.verdict.code == "killed" else "unrepeatable_reference"
-        raise ProblemError(message, code) from None
+        raise _unrepeatable("in another process", rejection.verdict.feedback, code) from None
     return audit
 
 
@@ -82,6 +80,11 @@ def _survey(bench: Bench, case: Case) -> Audit:
     by_distribution = stochastic and (bench.job.options.rng or bench.task.rng) == "distribution"
     if stateful and by_distribution:
         raise ProblemError("A stateful problem cannot be judged by distribution: its calls are not independent.")
+    if not (bench.task.checker or by_distribution):
+        with bench.problem_code():
+            repeats = not stateful and _repeats(oracle, call, native)
+        if not repeats:
+            _require_only_rounding_to_vary(bench, case, call)
     weakness = None if bench.task.checker else _weakness(bench, case, call, native, stochastic)
     return Audit(
         stateful=stateful,
@@ -101,10 +104,48 @@ def _is_stateful(oracle: Oracle, call: Call, first: NativeResult, before: dict[s
     if any(not isinstance(before.get(name), torch.Tensor) for name in changed):
         # A counter or a cache may come to matter only after many calls.
         return True
-    if not changed:
-        return False
+    return bool(changed) and not _repeats(oracle, call, first)
+
+
+def _repeats(oracle: Oracle, call: Call, first: NativeResult) -> bool:
     again = oracle.run_native(call.inputs, call.seed).tensors
-    return not all(_same(tensor, again.get(path)) for path, tensor in first.tensors.items())
+    return all(_same(tensor, again.get(path)) for path, tensor in first.tensors.items())
+
+
+def _require_only_rounding_to_vary(bench: Bench, case: Case, call: Call) -> None:
+    """Noise that no seed controls would pass for the reference's rounding error, and widen every bound.
+
+    Two fp64 runs tell them apart: the order of atomic additions hardly shows there, and noise keeps its size.
+    """
+    first, second = (_fp64_sample(bench, case, call) for _ in range(2))
+    for path, target in first.items():
+        if path in second and second[path].truth.shape == target.truth.shape:
+            error = worst_error(path, second[path].truth, target)
+            if error.wrong:
+                detail = f"{path} differs by up to {error.error:.3g} between two runs in fp64."
+                raise _unrepeatable("twice", detail, "unrepeatable_reference")
+
+
+def _fp64_sample(bench: Bench, case: Case, call: Call) -> dict[str, Target]:
+    """From a new model. Empty if there is no fp64 run, for then no bound is widened."""
+    oracle = bench.new_oracle(case)
+    oracle.prepare_fp64()
+    with bench.problem_code():
+        native = oracle.run_native(call.inputs, call.seed)
+    found = {}
+    for path, truth in (oracle.run_precise(call.inputs, call.seed, native) or {}).items():
+        if truth.is_floating_point() or truth.is_complex():
+            sample = truth.reshape(-1)[:: truth.numel() // _COMPARED_ELEMENTS + 1].clone()
+            found[path] = Target(sample, sample, native.uncalibrated_bound(native.tensors[path]))
+    return found
+
+
+def _unrepeatable(how: str, detail: str, code: str) -> ProblemError:
+    return ProblemError(
+        f"The reference fails against itself, run {how} with the same seeds. Look for randomness "
+        f"that torch's, numpy's or Python's global seed does not control.\n{detail}",
+        code,
+    )
 
 
 def _same(left: object, right: object) -> bool:

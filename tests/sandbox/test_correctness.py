@@ -4,10 +4,17 @@ from kernelloop.sandbox.options import Options
 
 SERIAL_SUM = "return torch.from_numpy(x.cpu().numpy().cumsum(axis=-1, dtype='float32')[..., -1].copy()).to(x.device)"
 MASKED = "(x * 0.7).masked_fill(torch.ones_like(x).triu().bool(), -1e9)"
+UNSEEDED = "torch.from_numpy(__import__('numpy').random.default_rng().random(x.shape)).to(x)"
+OWN_GENERATOR = "torch.Generator().manual_seed(int.from_bytes(os.urandom(7)))"
 
 RIGHT = {
     "serial sum": ("return x.sum(1)", SERIAL_SUM, "torch.rand(8, 100_000)"),
     "serial sum to one number that cancels": ("return x.sum()", SERIAL_SUM, "torch.randn(50_000)"),
+    "the reference sums in a new order each time": (
+        "return x[:, torch.from_numpy(__import__('numpy').random.default_rng().permutation(x.shape[1]))].sum(1)",
+        "return x.sum(1)",
+        "torch.randn(100, 20_000)",
+    ),
     "more accurate": ("return x @ x.T", "return (x.double() @ x.double().T).float()", "torch.randn(30, 4000)"),
     "fast-math error": ("return x.tanh() * x", "return (x.tanh() + 8e-6 * x.sin()) * x", "torch.randn(9000) * 3"),
     "near ties flip": (
@@ -156,7 +163,10 @@ def test_a_reference_without_fp64_is_still_judged(judge):
 @pytest.mark.parametrize(
     ("reference", "code"),
     [
-        ("return x + os.urandom(4)[0] * x.roll(os.urandom(1)[0])", "unrepeatable_reference"),
+        (f"return x + 9 * {UNSEEDED}", "unrepeatable_reference"),
+        (f"return x + 0.01 * {UNSEEDED}", "unrepeatable_reference"),
+        (f"self.calls = getattr(self, 'calls', 0) + 1; return x + 0.01 * {UNSEEDED}", "unrepeatable_reference"),
+        (f"return x + 0.01 * torch.randn(x.shape, generator={OWN_GENERATOR})", "unrepeatable_reference"),
         ("1 / 0", "reference_failed"),
     ],
 )
