@@ -17,7 +17,7 @@ run: install
 	@$(BIN)/kernelloop optimize gibbs
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

@@ -20,6 +20,18 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` has two lanes. The compilers' tests run beside the service's, which mostly wait and time nothing."""
+
+    def folder(item):
+        return item.path.relative_to(Path(__file__).parent).parts[0]
+
+    items.sort(key=lambda item: {"service": 0, "formats": 1}.get(folder(item), 2))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("compilers" if folder(item) == "compile" else "judges"))
+
+
 @functools.cache
 def has_gpu():
     from kernelloop.sandbox.devices import list_devices
