@@ -7,9 +7,6 @@ from typing import Annotated
 
 import typer
 
-from ..agent.export import package_name, write_export
-from ..service.exporting import files_of, find_attempt
-from ..service.gateway import open_gateway
 from .judging_options import AsJson, Server
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -24,6 +21,10 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a kernel, a drop-in module, a test and the evidence to a folder that works without kernelloop."""
+    from ..agent.export import package_name, write_export
+    from ..service.exporting import files_of, find_attempt
+    from ..service.gateway import open_gateway
+
     with open_gateway(server) as gateway:
         attempt = find_attempt(gateway, target)
         folder = folder or out or Path(f"{package_name(attempt.problem)}_kernel")

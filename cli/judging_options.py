@@ -1,12 +1,14 @@
 """The command-line form of `Options`, shared by the commands that judge."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from pydantic import ValidationError
 
 from ..problems.errors import ProblemError
-from ..sandbox.options import Options
+from ..sandbox.defaults import TIMEOUT_SECONDS
+
+if TYPE_CHECKING:
+    from ..sandbox.options import Options
 
 _PROBLEM = "How the problem is read"
 
@@ -43,11 +45,15 @@ Tolerances = Annotated[
     ),
 ]
 
-DEFAULT_TIMEOUT: float = Options.model_fields["timeout"].default
+DEFAULT_TIMEOUT = TIMEOUT_SECONDS
 
 
-def make_options(*, sizes: list[str] | None = None, tolerances: list[str] | None = None, **others: Any) -> Options:
+def make_options(*, sizes: list[str] | None = None, tolerances: list[str] | None = None, **others: Any) -> "Options":
     """Takes the flags' values under the names of `Options`. Raises `ProblemError` for a bad one."""
+    from pydantic import ValidationError
+
+    from ..sandbox.options import Options
+
     bounds = {name: {"atol": parts[0], "rtol": parts[-1]} for name, parts in _pairs(tolerances, "--tolerance").items()}
     shapes = {
         name: parts[0] if len(parts) == 1 else [*filter(None, parts)] for name, parts in _pairs(sizes, "--size").items()

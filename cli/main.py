@@ -1,4 +1,7 @@
-"""The `kernelloop` command. Each subcommand's module is imported only when it runs, so that `--help` is quick."""
+"""The `kernelloop` command.
+
+So that `--help` is quick, a subcommand's module only declares it, and imports what does the work when it runs.
+"""
 
 import importlib
 import signal

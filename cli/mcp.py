@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-from ..service.gateway import open_gateway
-from ..service.mcp_server import make_server
 from . import judging_options as flags
 
 app = typer.Typer(add_completion=False)
@@ -26,6 +24,9 @@ def mcp(
     backward: flags.Backward = False,
 ) -> None:
     """Give a coding agent compile_kernel and other tools, over the Model Context Protocol."""
+    from ..service.gateway import open_gateway
+    from ..service.mcp_server import make_server
+
     options = flags.make_options(
         device=device,
         timeout=timeout,

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from ..problems.spec import ProblemSettings
+from .defaults import TIMEOUT_SECONDS
 
 Baseline = Literal["eager", "compile"]
 Stage = Literal["build", "wait", "check", "time"]
@@ -15,7 +16,7 @@ class Options(ProblemSettings):
 
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
-    timeout: float = Field(default=180.0, gt=0, le=3600)
+    timeout: float = Field(default=TIMEOUT_SECONDS, gt=0, le=3600)
     """Seconds that the candidate may run. Building and waiting for the device do not count."""
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     """The `seed` of an earlier verdict, to replay it. Unset, inputs are new and secret."""

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from kernelloop.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
@@ -32,4 +33,10 @@ def test_only_judges_and_runners_import_torch():
     modules += ["problems.catalog", "sandbox.verdict", "sandbox.evaluate", "agent.loop", "service.local"]
     modules += [f"cli.{path.stem}" for path in (ROOT / "cli").glob("[a-z]*.py")]
     script = "".join(f"import kernelloop.{name}\n" for name in modules) + "import sys; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-P", "-c", script], check=True)
+
+
+def test_help_imports_nothing_slow():
+    script = "".join(f"import kernelloop.cli.{module}\n" for module, _ in COMMANDS.values())
+    script += "import sys; sys.exit(', '.join({'pydantic', 'httpx', 'sqlalchemy', 'jinja2'} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-P", "-c", script], check=True)
