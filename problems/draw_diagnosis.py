@@ -76,11 +76,17 @@ def both_patterns(reference: list[Draw], candidate: list[Draw]) -> str:
 
 def _other_order(plan: Plan, both: str) -> DrawFinding:
     where = f" at line {', '.join(map(str, plan.lines))}" if plan.lines else ""
+    names = ", ".join(f"`{name}`" for name in plan.new_names)
+    advice = (
+        f"Draw like this first, and use {names} in place of the random calls{where}."
+        if names
+        else f"In place of the draws{where}, use this."
+    )
     rows = " In a loop, use row i for the i-th draw." if any(row is not None for _, row in plan.noise) else ""
     return DrawFinding(
         "rng_order",
         "The arithmetic is right: on the reference's noise, the output matches. Only the order of the draws differs.\n"
-        f"{both}\nIn place of the draws{where}, use this.{rows}\n{textwrap.indent(plan.code, '    ')}\n{FUSING_HINT}",
+        f"{both}\n{advice}{rows}\n{textwrap.indent(plan.code, '    ')}\n{FUSING_HINT}",
         plan.code,
     )
 

@@ -5,6 +5,7 @@ drew. Replay runs that very code, so the suggestion in the feedback has been see
 """
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice, permutations, product
@@ -24,6 +25,8 @@ class Plan:
     """For each draw of the candidate: a variable of `code`, and which row of it if the draw is in a loop."""
     lines: list[int]
     """Where the candidate's draws are."""
+    new_names: list[str]
+    """Variables of `code` that the candidate must use in place of a call. The others replace whole assignments."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,11 @@ class _Noise:
 def plans(reference: list[Draw], candidate: list[Draw], candidate_source: str) -> list[Plan]:
     """The likeliest first. Empty where the draws cannot be replayed."""
     ours, theirs = fold(reference), fold(candidate)
-    sources, targets = _stacked(ours, "drawn"), _stacked(theirs, "noise")
+    sources = _stacked(ours, _unused("drawn", candidate_source))
+    targets = _stacked(theirs, _unused("noise", candidate_source))
     if not targets or max(len(sources), len(targets)) > _MOST_TENSORS or not all(_call(s.draw) for s in sources):
         return []
-    targets = _named_as_in_source(targets, theirs, candidate_source)
+    unnamed, targets = targets, _named_as_in_source(targets, theirs, candidate_source)
     kinds = sorted({noise.draw.distribution for noise in sources + targets})
     groups = [(_of_kind(sources, kind), _of_kind(targets, kind)) for kind in kinds]
     choices = [list(islice(_arrangements(*group), _MOST_PLANS)) for group in groups]
@@ -53,7 +57,15 @@ def plans(reference: list[Draw], candidate: list[Draw], candidate_source: str) -
     order = _noise_order(theirs, targets)
     lines = sorted({target.draw.line for target in targets if target.draw.line})
     codes = ("\n".join(drawing + [line for part in parts for line in part]) for parts in product(*choices))
-    return [Plan(code, order, lines) for code in dict.fromkeys(islice(codes, _MOST_PLANS))]
+    new_names = [target.name for target in targets if target in unnamed]
+    return [Plan(code, order, lines, new_names) for code in dict.fromkeys(islice(codes, _MOST_PLANS))]
+
+
+def _unused(stem: str, source: str) -> str:
+    """Pasted code must not overwrite a variable of the candidate's."""
+    while re.search(rf"\b{stem}(_\d+)?\b", source):
+        stem = f"new_{stem}"
+    return stem
 
 
 def _of_kind(noise: list[_Noise], distribution: str) -> list[_Noise]:

@@ -1,3 +1,4 @@
+import re
 import textwrap
 
 import pytest
@@ -37,6 +38,14 @@ def test_right_arithmetic_in_another_order(judge, device, name):
     if "=" in candidate.splitlines()[0].partition("(")[0]:
         pasted = f"{verdict.draws.suggestion}\n{candidate.splitlines()[-1]}"
         assert judge(reference, pasted, device=device).status == "correct"
+
+
+def test_a_draw_inside_an_expression_gets_a_name_that_the_candidate_does_not_use(judge):
+    candidate = "drawn = x\nnoise = {}.t() * 1.0\nreturn drawn + noise"
+    verdict = judge(LOOP, candidate.format("torch.randn(50, 40)"))
+    name = re.search(r"use `(\w+)` in place of the random calls at line 7", verdict.feedback)[1]
+    pasted = candidate.format(name).replace("\n", f"\n{verdict.draws.suggestion}\n", 1)
+    assert judge(LOOP, pasted).status == "correct"
 
 
 def test_both_patterns_and_their_lines_are_shown(judge):
