@@ -7,6 +7,7 @@ from .findings import OutputError
 
 _PICTURE = (32, 64)
 _LARGEST_STUDIED = 2**28
+_TILES = [2**power for power in range(1, 13)]
 
 
 def with_pattern(error: OutputError, got: torch.Tensor, target: Target) -> OutputError:
@@ -36,7 +37,9 @@ def _place(wrong: torch.Tensor) -> str | None:
         first, last = int(hit.byte().argmax()), length - 1 - int(hit.flip(0).byte().argmax())
         count, span = count_true(hit), last - first + 1
         where = f" of dimension {axis}" if others else ""
-        if span == length:
+        if count < span and (periodic := _in_every_tile(hit, count, where)):
+            notes.append(periodic)
+        elif span == length:
             if count == 2 < length - 2:
                 notes.append(f"the first and last index{where}")
         elif span > 0.9 * length and count < span:
@@ -48,6 +51,20 @@ def _place(wrong: torch.Tensor) -> str | None:
         elif count > 0.4 * span:
             notes.append(f"indices {first:,} to {last:,} of {length:,}{where}")
     return f"The errors lie only at {'; '.join(notes)}." if notes else None
+
+
+def _in_every_tile(hit: torch.Tensor, count: int, where: str) -> str | None:
+    """Errors that recur at the same few places of each tile, as when some lanes or threads are left out."""
+    for tile in _TILES if len(hit) <= _LARGEST_STUDIED else []:
+        if (tiles := len(hit) // tile) < 4:
+            break
+        padded = torch.cat([hit, hit.new_zeros(-len(hit) % tile)])
+        offsets = padded.reshape(-1, tile).any(dim=0).nonzero().flatten().tolist()
+        in_one_piece = offsets[-1] - offsets[0] + 1 == len(offsets)
+        if in_one_piece and len(offsets) < tile and count >= 0.9 * tiles * len(offsets):
+            places = f"offset {offsets[0]}" if len(offsets) == 1 else f"offsets {offsets[0]} to {offsets[-1]}"
+            return f"{places} in every {tile} indices{where}"
+    return None
 
 
 def _transposed(got: torch.Tensor, target: Target) -> str | None:

@@ -8,6 +8,7 @@ from kernelloop.problems import compare, distribution
 from kernelloop.problems.bounds import Bound, calibrate, make_bound, relative_floor
 from kernelloop.problems.compare import Target, worst_error, wrong_elements
 from kernelloop.problems.draw_patterns import fold, identity, unrolled
+from kernelloop.problems.error_patterns import with_pattern
 from kernelloop.problems.findings import Draw
 
 scales = st.integers(-25, 25).map(lambda power: 10.0**power)
@@ -82,3 +83,20 @@ def test_the_distribution_test_keeps_its_level(shape):
 def test_the_distribution_test_names_what_differs(change, feature):
     ours, theirs = (normal(seed, distribution.CALLS, 50, 40) for seed in (1, 2))
     assert feature in [one.feature for one in distribution.differences(ours, change(theirs), level=5e-4)]
+
+
+@pytest.mark.parametrize(
+    ("is_wrong", "words"),
+    [
+        (lambda index: index % 64 >= 62, "offsets 62 to 63 in every 64 indices of dimension 0"),
+        (lambda index: index % 2 == 1, "offset 1 in every 2 indices of dimension 0"),
+        (lambda index: index % 32 > 0, "offsets 1 to 31 in every 32 indices of dimension 0"),
+        (lambda index: index >= 990, "the tail: the last 10 of 1,000"),
+        (lambda index: (index * index) % 7 == 1, None),
+    ],
+)
+def test_errors_that_recur_in_every_tile_are_named(is_wrong, words):
+    truth = torch.randn(1000, 5, generator=torch.Generator().manual_seed(0))
+    got, target = truth + is_wrong(torch.arange(1000))[:, None], Target(truth, truth, Bound(1e-4, 0))
+    pattern = with_pattern(worst_error("output", got, target), got, target).pattern
+    assert words in pattern if words else "lie only" not in pattern
