@@ -42,7 +42,7 @@ class Limits:
         if target and any(least_speedup(entry) >= target for entry in history.tries):
             return Stop("target", f"The target of {target:g}x was reached.")
         if self.attempts and len(history.tries) + writing >= self.attempts:
-            return Stop("attempts", f"The limit of {self.attempts} attempt(s) was reached.")
+            return Stop("attempts", f"The limit of {self.attempts} attempt{'s' * (self.attempts > 1)} was reached.")
         if plateau and history.tries_since_gain() >= plateau:
             return Stop("plateau", f"{plateau} attempts in a row brought no gain.")
         return None

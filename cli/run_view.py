@@ -35,7 +35,7 @@ class RunView(Observer):
 
     def __enter__(self) -> Self:
         made = len(self._history.tries)
-        resumed = f", resumed after {made} attempt(s)" if made else ""
+        resumed = f", resumed after {made} attempt{'s' * (made > 1)}" if made else ""
         self._say(f"Optimizing {self._ledger.problem.name}: run {self._ledger.run_id}{resumed}", "bold")
         if self._console.is_terminal:
             self._live.start(refresh=True)

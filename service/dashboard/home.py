@@ -20,6 +20,7 @@ def overview(request: Request, visitor: Visiting) -> Response:
     gateway = visitor.gateway
     with gateway.service.database.read() as connection:
         leaders = attempts.leaders(connection)
+        again = attempts.measured_again(connection, leaders)
         running = Counter(connection.scalars(select(jobs.c.lane).where(jobs.c.state == "running")))
     devices = gateway.devices()
     return render(
@@ -30,6 +31,7 @@ def overview(request: Request, visitor: Visiting) -> Response:
         devices=[(device, _activity(device, devices, running[device.kind])) for device in devices],
         runs=gateway.runs.page(limit=20, done=False).items + gateway.runs.page(limit=3, done=True).items,
         leaders=leaders,
+        again=again,
         recent=gateway.attempts(limit=10).items,
     )
 

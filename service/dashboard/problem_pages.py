@@ -14,7 +14,7 @@ from ...sandbox.options import Options
 from ..api.context import Id, server_of
 from ..errors import Refused
 from ..records import Details, Line, Submission
-from ..store import audits
+from ..store import attempts, audits
 from .listing import highlight
 from .page_route import FAULTS, explain, page_router, see
 from .rendering import render
@@ -96,12 +96,14 @@ def _page(
     gateway = visitor.gateway
     summary = gateway.problem_summary(reference)
     problem = gateway.problem(summary.id, entry_only=True)
+    ranked = gateway.leaderboard(summary.id)
     with gateway.service.database.read() as connection:
+        again = attempts.measured_again(connection, ranked)
         its_audits = audits.of_problem(connection, summary.digest)
     kinds = {device.kind for device in gateway.devices()}
     its_starters = [starter for starter in starters(problem) if starter.device in kinds]
     chosen = next((starter.source for starter in its_starters if starter.name == form.get("starter")), "")
-    boards = groupby(gateway.leaderboard(summary.id), lambda leader: (leader.hardware, leader.variant))
+    boards = groupby(ranked, lambda leader: (leader.hardware, leader.variant))
     return render(
         request,
         "problem.html",
@@ -111,6 +113,7 @@ def _page(
         entry=problem.entry,
         source=highlight(problem.source.replace("\r\n", "\n")),
         boards=[(key, list(leaders)) for key, leaders in boards],
+        again=again,
         runs=gateway.runs.page(limit=3, problem_digest=summary.digest).items,
         audits=its_audits,
         pattern_text=pattern_text,

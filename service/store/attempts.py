@@ -46,6 +46,12 @@ def verifications(connection: Connection, attempt_id: str) -> list[Verification]
     return [Verification(attempt=row.id, held=row.held, reason=row.held_reason) for row in rows]
 
 
+def measured_again(connection: Connection, originals: list[AttemptSummary]) -> dict[str, AttemptSummary]:
+    """The latest timed verification of each that has one, by the original's id."""
+    timed = SUMMARIES.where(attempts.c.verifies.in_([each.id for each in originals]), attempts.c.ratio.is_not(None))
+    return {row.verifies: as_summary(row) for row in connection.execute(timed.order_by(attempts.c.id))}
+
+
 def page(connection: Connection, where: AttemptFilter, cursor: str | None, limit: int) -> Page[AttemptSummary]:
     ids = matching_ids(connection, where, cursor, limit + 1)
     rows = connection.execute(SUMMARIES.where(attempts.c.id.in_(ids[:limit])).order_by(attempts.c.id.desc()))

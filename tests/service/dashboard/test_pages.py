@@ -214,3 +214,12 @@ def test_filters_carry_over_to_the_next_page(client, gateway):
 )
 def test_a_comparison_claims_only_what_was_measured(client, gateway, second, finding):
     assert finding in text_of(client, f"/compare?id={judged(gateway, correct(2))}&id={judged(gateway, second)}")
+
+
+def test_a_leader_is_shown_with_its_second_measurement(client, gateway):
+    attempt = judged(gateway, correct(3.5))
+    assert "not yet" in text_of(client, "/problems/relu")
+    gateway.verify(attempt)
+    finish(gateway, claim(gateway), correct(3.25))
+    for path in ("/", "/problems/relu"):
+        assert re.search(r"Measured again.* 3\.50\S \S+ 3\.25", text_of(client, path)), path
