@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .channel import Channel, ChannelClosed
+from .heap import KEEPING_ENV
 from .isolation.handle import CappedOutput, Confined, Finished
 from .isolation.layers import active_layers
 from .isolation.policy import Policy, clean_env
@@ -61,6 +62,7 @@ class ForkServer:
         env = clean_env() | device_kind_env(self._kind) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         # Enough to bridge the gap between two operators. On a busy machine the default costs milliseconds for each.
         env["GOMP_SPINCOUNT"] = "10000"
+        env |= KEEPING_ENV if self._kind == "cpu" else {}
         command = [sys.executable, "-P", "-u", "-m", f"{__package__}.zygote", str(theirs.fileno()), self._folder]
         with theirs, os.fdopen(write_end) as output:
             self._process = subprocess.Popen(

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from ...problems.task import Case, Task
+from ..heap import release_free_memory
 from ..messages import Job, Role
 from ..torch_setup import open_device, open_task
 from ..verdict import KernelTime, ProblemReport, Verdict
@@ -85,6 +86,7 @@ class Session:
                     peer.built_for = peer.built_for if peer.ask("rest") else None
                     peer.freeze()
         gc.collect()
+        release_free_memory()
         try:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()

@@ -64,6 +64,7 @@ class Race:
             contestant.peer.freeze()
         for name in list(self._contestants):
             self._warm_up(name)
+        self._match_batches()
         start, rounds = time.monotonic(), 0
         while not self._is_over(rule, rounds, time.monotonic() - start):
             for name in list(self._contestants)[:: -1 if rounds % 2 else 1]:
@@ -101,6 +102,14 @@ class Race:
         contestant.batch_size = max(int(min(limits)), 1)
         if contestant.batch_size > 1:
             self._turn(name)
+
+    def _match_batches(self) -> None:
+        """A longer batch spreads its cold start wider and walks more memory, which would tilt a near tie."""
+        ours = self._contestants["candidate"].batch_size
+        alike = [each for each in self._contestants.values() if ours / 4 <= each.batch_size <= ours * 4]
+        size = min(each.batch_size for each in alike)
+        for each in alike:
+            each.batch_size = size
 
     def _turn(self, name: str) -> Batch:
         contestant = self._contestants[name]

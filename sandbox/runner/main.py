@@ -20,6 +20,7 @@ from ..arena import Arena
 from ..channel import Channel, ChannelClosed
 from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest
+from ..heap import release_free_memory
 from ..messages import CallMode, CallRequest, Role, Setting
 from ..torch_setup import open_device, open_task
 from .calls import Caller, noise_from
@@ -83,6 +84,7 @@ class Runner:
             self._model = None
         self._caller.rest()
         gc.collect()
+        release_free_memory()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
         return self._model is not None

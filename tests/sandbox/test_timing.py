@@ -82,3 +82,17 @@ def test_noise_decides_when_to_stop():
     noisy = [Turn(math.exp(0.1 * (-1) ** number)) for number in range(8)]
     assert rule.is_met(steady, steady, elapsed=0) and not rule.is_met(steady[:7], steady[:7], elapsed=0)
     assert not rule.is_met(noisy, steady, elapsed=0) and rule.is_met(noisy, steady, elapsed=5)
+
+
+def test_freed_memory_is_used_again_without_page_faults(judge):
+    candidate = """
+        import resource
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            [b"x" * 2**24 for _ in range(12)]
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        assert min(faults() for _ in range(3)) < 1000, "the memory was faulted in again"
+        return x * 2
+    """
+    verdict = judge("return x * 2", candidate)
+    assert verdict.status == "correct", verdict.feedback
