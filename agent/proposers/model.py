@@ -16,6 +16,7 @@ from .base import Draft, Plan, Stop
 
 NEW_IDEA_EVERY = 5
 MOST_FAILED_CALLS = 5
+MOST_FRUITLESS_REPLIES = 25
 RECENT_BY_ROOM = {2: 8, 1: 4, 0: 2}
 """A prompt is rendered with less and less room until it fits. This is how many recent attempts each one lists."""
 
@@ -25,12 +26,19 @@ class ModelProposer:
         self._model, self._prompts, self._brief, self._settings = model, prompts, brief, settings
         self._prompt_tokens, self._reply_tokens = settings.prompt_tokens, settings.reply_tokens
         self._failed_calls = 0
+        self._asked_before: int | None = None
+        """A resumed run gets a fresh chance."""
         self._stop: Stop | None = None
 
     def plan(self, history: History, underway: Sequence[Plan]) -> Plan | Stop | None:
         if self._stop is not None:
             return self._stop
-        turn = sum(entry.proposal.origin == "model" for entry in history.tries) + len(underway)
+        asked = [entry.proposal for entry in history.tries if entry.proposal.origin == "model"]
+        self._asked_before = len(asked) if self._asked_before is None else self._asked_before
+        latest = asked[self._asked_before :][-MOST_FRUITLESS_REPLIES:]
+        if sum(proposal.skipped is not None for proposal in latest) == MOST_FRUITLESS_REPLIES:
+            return Stop("plateau", f"The last {MOST_FRUITLESS_REPLIES} replies held no new candidate.")
+        turn = len(asked) + len(underway)
         if parent := self._to_repair(history, underway):
             kind, label = "repair", f"repair of {parent.proposal.number}"
         elif (turn + 1) % NEW_IDEA_EVERY and (parent := self._to_refine(history, underway)):

@@ -144,3 +144,9 @@ def test_a_broken_problem_or_backend_is_refused_before_a_model_is_asked(run, ser
     for outcome, cause in [(run(endpoint, broken)[0], "missing"), (run(endpoint, backend="cuda")[0], "needs a GPU")]:
         assert outcome.ending == "refused" and cause in outcome.message
     assert not endpoint.requests
+
+
+def test_a_model_that_brings_nothing_new_does_not_use_up_the_budget(run, endpoint):
+    endpoint.script = [NO_CODE]
+    outcome, _ = run(endpoint, tokens=10_000_000, parallel=1)
+    assert (outcome.ending, len(endpoint.requests)) == ("plateau", 25) and "no new candidate" in outcome.message
