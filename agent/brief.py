@@ -10,6 +10,11 @@ from ..sandbox.verdict import ProblemReport
 from .settings import Backend
 
 
+def require_cpu_backend(backend: Backend | None) -> None:
+    if backend in ("cuda", "triton"):
+        raise ProblemError(f"The {backend} backend needs a GPU, and the device is the CPU. Its backend is cpp.")
+
+
 @dataclass(frozen=True)
 class Brief:
     problem: Problem
@@ -24,8 +29,8 @@ class Brief:
         if report.error is not None:
             raise ProblemError(report.error.message, report.error.code)
         on_gpu = report.environment is not None and report.environment.device.startswith("cuda")
-        if backend in ("cuda", "triton") and not on_gpu:
-            raise ProblemError(f"The {backend} backend needs a GPU, and the device is the CPU. Its backend is cpp.")
+        if not on_gpu:
+            require_cpu_backend(backend)
         if backend == "cpp" and on_gpu:
             raise ProblemError("The cpp backend is for the CPU, and the device is a GPU. Choose the device cpu.")
         return cls(problem, report, options, "cuda" if on_gpu else "cpu", backend or ("cuda" if on_gpu else "cpp"))

@@ -48,7 +48,18 @@ def _case_lines(case: CaseResult, on_gpu: bool) -> list[str]:
         lines.append(f"Kernels fill only {busy / time:.0%} of the call. The rest is launching and host code.")
     elif busy > 1.5 * time:
         lines.append("The profiler slowed these down, so go by their shares.")
-    floors = {"memory bandwidth": case.floor_us or 0.0, "arithmetic": case.compute_floor_us or 0.0}
+    return lines + _floor_lines(case, time)
+
+
+def _floor_lines(case: CaseResult, time: float) -> list[str]:
+    lines, arithmetic = [], case.compute_floor_us or 0.0
+    if time < 0.9 * arithmetic:
+        lines.append(f"It avoids arithmetic that the reference does, which alone would take {time_text(arithmetic)}.")
+        arithmetic = 0.0
+    floors = {
+        "reading the inputs and writing the outputs, weights aside,": case.floor_us or 0.0,
+        "arithmetic on tensor cores" if case.floor_needs_tensor_cores else "arithmetic": arithmetic,
+    }
     bound, floor = max(floors.items(), key=lambda item: item[1])
     if floor:
         advice = " Little is left to gain." if time < 1.3 * floor else ""
@@ -65,7 +76,7 @@ def _kernel_line(kernel: KernelTime) -> str:
         facts += [f"{kernel.registers} registers"] if kernel.registers else []
         facts += [f"{kernel.shared_bytes} B shared"] if kernel.shared_bytes else []
     facts += [f"{name} {value:,.0f}" for name, value in kernel.counters.items()]
-    return f"- {kernel.name[:100]}: {', '.join(facts)}"
+    return f"- {kernel.label[:100]}: {', '.join(facts)}"
 
 
 def _resource_line(kernel: KernelResources) -> str:

@@ -40,7 +40,7 @@ def show_report(report: ProblemReport) -> None:
         "Outputs": report.outputs,
         "State": ["changes from call to call"] if report.stateful else [],
         "Draws": [*draws, f"judged by {report.rng}"] if report.rng else [],
-        "Profile": [f"{each.total_us:,.1f} us in {each.launches} x {each.name[:70]}" for each in slowest],
+        "Profile": [f"{each.total_us:,.1f} us in {each.launches} x {each.label[:70]}" for each in slowest],
     }
     table = Table.grid(padding=(0, 2))
     for label, lines in rows.items():

@@ -34,7 +34,7 @@ def _kernel_table(verdict: Verdict) -> Table:
     table = Table("us", "launches", "own", "kernel", box=None, header_style="dim", padding=(0, 1))
     table.columns[0].justify = table.columns[1].justify = "right"
     for kernel in verdict.cases[0].kernels[:_KERNELS_SHOWN]:
-        table.add_row(f"{kernel.total_us:,.1f}", str(kernel.launches), "yes" * kernel.custom, plain(kernel.name[:50]))
+        table.add_row(f"{kernel.total_us:,.1f}", str(kernel.launches), "yes" * kernel.custom, plain(kernel.label[:50]))
     return table
 
 
@@ -42,7 +42,7 @@ def _details(verdict: Verdict) -> list[str]:
     lines = []
     if len(verdict.cases) > 1:
         for case in verdict.cases:
-            names = ", ".join(kernel.name[:40] for kernel in case.kernels[:3])
+            names = ", ".join(kernel.label[:40] for kernel in case.kernels[:3])
             lines.append(f"{case.name}: {case.custom_share or 0:.0%} in its own kernels; {names}")
     if verdict.status == "correct":
         lines += [

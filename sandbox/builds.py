@@ -1,5 +1,7 @@
 """The worker's part in one attempt's builds: it answers a runner's requests, and keeps the true record of them."""
 
+import os
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -47,8 +49,15 @@ class AttemptBuilds:
     def built_cuda(self) -> bool:
         return any(report.ok and report.cuda for report in self.reports)
 
-    def answer(self, text: Any) -> dict[str, str]:
-        return {"reply": self._reply(str(text)).model_dump_json()}
+    def answer(self, text: Any, readable: Path) -> dict[str, str]:
+        """The library is put under `readable`, a folder that the runner may read."""
+        reply = self._reply(str(text))
+        if reply.ok:
+            delivered = readable / Path(reply.folder).name
+            if not delivered.exists():
+                shutil.copytree(reply.folder, delivered, copy_function=os.link)
+            reply = reply.model_copy(update={"folder": str(delivered)})
+        return {"reply": reply.model_dump_json()}
 
     def _reply(self, text: str) -> BuildReply:
         if text not in self._done:

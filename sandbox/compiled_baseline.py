@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from .compile.cache import Cache
 from .devices import Device
 
 INDUCTOR_FOLDER = "inductor"
+TRITON_FOLDER = f"{INDUCTOR_FOLDER}/triton"
 _ARCHIVE = "inductor.zip"
 _LARGEST_BYTES = 2**29
 
@@ -31,6 +33,7 @@ class CompiledBaseline:
             if self._cache.fetch(self._key, workspace):
                 with ZipFile(workspace / _ARCHIVE) as archive:
                     archive.extractall(scratch)
+                _point_groups_here(scratch / TRITON_FOLDER)
                 self._restored = True
 
     def save(self, scratch: Path) -> None:
@@ -44,6 +47,14 @@ class CompiledBaseline:
                     for path in files:
                         archive.write(path, path.relative_to(scratch))
                 self._cache.publish(self._key, [workspace / _ARCHIVE])
+
+
+def _point_groups_here(folder: Path) -> None:
+    """Triton lists the files of a kernel by their full paths, and compiles it again if one is missing."""
+    for group in folder.glob("*/__grp__*"):
+        with suppress(ValueError, KeyError, TypeError):
+            paths = {name: str(group.parent / name) for name in json.loads(group.read_text())["child_paths"]}
+            group.write_text(json.dumps({"child_paths": paths}))
 
 
 def _plain_files(folder: Path) -> list[Path]:

@@ -41,7 +41,7 @@ def run_first_pass(
         request = {"setting": setting.model_dump(mode="json"), "source": source, "arch": device.arch}
         runner.channel.send({"do": "first_pass", **request}, timeout=_MOST_SECONDS)
         while "build" in (reply := await_message(runner.channel, deadline + builds.seconds - time.monotonic(), cancel)):
-            runner.channel.send(builds.answer(reply["build"]), timeout=_MOST_SECONDS)
+            runner.channel.send(builds.answer(reply["build"], builds.folder), timeout=_MOST_SECONDS)
         return None if "done" in reply else Failure.model_validate(reply.get("failure"))
     except (ChannelClosed, TimeoutError, ValidationError):
         return Failure(status="runtime_error", code="crash", message="The candidate crashed or hung on import.")

@@ -13,9 +13,10 @@ from .channel import Channel, ChannelClosed
 from .heap import KEEPING_ENV
 from .isolation.handle import CappedOutput, Confined, Finished
 from .isolation.layers import active_layers
-from .isolation.policy import Policy, clean_env
+from .isolation.policy import GIB, Policy, clean_env, memory_limit
 
 _OUTPUT_CAP = 16_000
+_MOST_COMPILERS = 16
 _WARM_IMPORTS = ("torch._dynamo", "torch._inductor.config", "triton", "triton.language", "scipy.stats")
 
 
@@ -44,8 +45,17 @@ class Child:
 
 
 def device_kind_env(kind: str) -> dict[str, str]:
-    # Without a GPU, Triton can still be checked, in its interpreter. It reads this on import.
-    return {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"} if kind == "cpu" else {}
+    """Settings that are read on import, so the fork parent needs them as well as its children."""
+    # Without a GPU, Triton can still be checked, in its interpreter.
+    env = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"} if kind == "cpu" else {}
+    return env | {"TORCHINDUCTOR_COMPILE_THREADS": str(_inductor_compilers())}
+
+
+def _inductor_compilers() -> int:
+    """Its pool needs /dev/shm and a writable /proc, which only namespaces give. Each one takes memory."""
+    if "namespaces" not in active_layers():
+        return 1
+    return max(min(len(os.sched_getaffinity(0)), memory_limit() // (2 * GIB), _MOST_COMPILERS), 1)
 
 
 class ForkServer:

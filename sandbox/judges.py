@@ -17,7 +17,7 @@ from ..problems.spec import Problem, ProblemSettings
 from .builds import AttemptBuilds
 from .channel import Channel, ChannelClosed
 from .compile.cache import Cache
-from .compiled_baseline import INDUCTOR_FOLDER, CompiledBaseline
+from .compiled_baseline import INDUCTOR_FOLDER, TRITON_FOLDER, CompiledBaseline
 from .devices import Device, timing_core
 from .fork_server import Child, ForkServer, InfraError, device_kind_env
 from .isolation.policy import GIB, Policy, make_policy
@@ -28,8 +28,8 @@ from .tools import wrapper_for
 from .verdict import Verdict
 
 _LONGEST_ATTEMPT_SECONDS = 4 * 3600
-_WARM_BYTES = int(1.5 * GIB)
-"""What an idle judge and its baseline hold, on the host and again on a GPU."""
+_WARM_BYTES = 2 * GIB
+"""What an idle judge, its baseline and its spare runner hold, on the host and again on a GPU."""
 
 
 class JudgeFailed(Exception):
@@ -64,10 +64,8 @@ def write_problem(problem: Problem, settings: ProblemSettings, device: Device, f
 def device_policy(device: Device, scratch: Path, readable: list[Path]) -> Policy:
     env = device_kind_env(device.kind) | {
         "CUDA_VISIBLE_DEVICES": device.uuid or "",
-        "TRITON_CACHE_DIR": str(scratch / "triton"),
+        "TRITON_CACHE_DIR": str(scratch / TRITON_FOLDER),
         "TORCHINDUCTOR_CACHE_DIR": str(scratch / INDUCTOR_FOLDER),
-        # Inductor's pool of compilers needs /dev/shm and a writable /proc, which the base layers cannot give.
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "KINETO_LOG_LEVEL": "6",
     }
     return make_policy(scratch, readable, env, gpu=device.kind == "cuda")
@@ -95,6 +93,8 @@ class Judge:
         self._at_rest = False
         self._compiled = CompiledBaseline(cache, problem, settings, device)
         self._folder = Path(tempfile.mkdtemp(prefix="judge-", dir=root))
+        self._libraries = self._folder / "libraries"
+        self._libraries.mkdir()
         self._runners: dict[str, tuple[Child, Path]] = {}
         self.setting = write_problem(problem, settings, device, self._folder / "problem")
         # The arena counts as a file.
@@ -125,6 +125,10 @@ class Judge:
             raise ProblemError(message, "reference_timeout") from None
         except ChannelClosed:
             raise self._death() from None
+        finally:
+            # The next candidate can read this folder.
+            for delivered in self._libraries.iterdir():
+                shutil.rmtree(delivered)
 
     def close(self) -> None:
         for child in (*(runner for runner, _ in self._runners.values()), self._child):
@@ -140,11 +144,13 @@ class Judge:
             case {"ask": "stage", "stage": stage} if stage in get_args(Stage):
                 visit.on_stage(stage)
             case {"ask": "build", "request": request}:
-                channel.send(visit.builds.answer(request))
+                channel.send(visit.builds.answer(request, self._libraries))
             case {"ask": "runner", "role": role} if role in get_args(Role) and role not in self._runners:
-                runner = self._start_runner(role, visit)
+                runner = self._start_runner(role)
                 channel.send({}, [runner.channel.fileno(), runner.turns.fileno()])
                 runner.hang_up()
+            case {"ask": "promote"} if "spare" in self._runners and "candidate" not in self._runners:
+                self._runners["candidate"] = self._runners.pop("spare")
             case {"ask": "end", "role": role} if role in self._runners:
                 runner, scratch = self._runners.pop(role)
                 finished = runner.process.stop(grace=message["grace"])
@@ -159,8 +165,8 @@ class Judge:
             case _:
                 raise InfraError(f"The judge made an unknown request: {str(message)[:200]}")
 
-    def _start_runner(self, role: Role, visit: Visit) -> Child:
-        policy = self._policy([] if role in get_args(Baseline) else [visit.builds.folder])
+    def _start_runner(self, role: Role) -> Child:
+        policy = self._policy([] if role in get_args(Baseline) else [self._libraries])
         if role == "compile":
             self._compiled.restore(Path(policy.scratch))
         if wrapper := wrapper_for(role):

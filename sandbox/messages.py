@@ -11,7 +11,8 @@ from .options import Options
 from .tracebacks import shortened
 from .verdict import Environment, KernelTime
 
-Role = Literal["candidate", "sanitized", "counted", "eager", "compile"]
+Role = Literal["candidate", "spare", "sanitized", "counted", "eager", "compile"]
+"""A `spare` becomes the next attempt's `candidate`."""
 CallMode = Literal["plain", "timed", "empty", "observed", "profiled", "counted"]
 """`empty` does all that `timed` does but call the model. `observed` records draws, and poisons and guards memory."""
 

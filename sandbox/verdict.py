@@ -72,6 +72,14 @@ class KernelTime(Record):
     shared_bytes: int | None = None
     counters: dict[str, float] = {}
     """Nsight Compute's main counters, if `Options.counters` asked for them."""
+    operator: str | None = None
+    """The torch operator that launched it on a GPU."""
+
+    @property
+    def label(self) -> str:
+        """For where a name is cut short: torch's kernels differ only after a hundred characters."""
+        name = self.name.replace("at::native::", "").replace("(anonymous namespace)::", "")
+        return f"{self.operator} -> {name}" if self.operator else name
 
 
 class CaseResult(Record):
@@ -88,6 +96,7 @@ class CaseResult(Record):
     """The time to read the inputs and write the outputs once, at the device's peak bandwidth."""
     compute_floor_us: float | None = None
     """The time for the reference's matrix products and convolutions, at the device's peak rate."""
+    floor_needs_tensor_cores: bool = False
     kernels: list[KernelTime] = []
     custom_share: float | None = None
 
@@ -193,6 +202,8 @@ class ProblemReport(Record):
     """Of the first case, such as `input[0]: float32[4096, 64]`."""
     outputs: list[str] = []
     stateful: bool = False
+    tf32: bool = False
+    """Whether the bound allows for TF32."""
     rng: str | None = None
     """The contract, for a stochastic problem."""
     draws: list[Draw] = []

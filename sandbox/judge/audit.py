@@ -27,6 +27,7 @@ class Audit:
     """A call changes what later calls return."""
     stochastic: bool
     by_distribution: bool
+    tf32: bool
     draws: list[Draw]
     inputs: list[str]
     outputs: list[str]
@@ -90,6 +91,7 @@ def _survey(bench: Bench, case: Case) -> Audit:
         stateful=stateful,
         stochastic=stochastic,
         by_distribution=by_distribution,
+        tf32=native.tf32,
         draws=record_draws(bench, oracle, call) if stochastic else [],
         inputs=describe_inputs(call),
         outputs=[f"{path}: {describe(leaf)}" for path, leaf in native.outputs.items()],

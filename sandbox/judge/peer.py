@@ -11,11 +11,12 @@ from pydantic import BaseModel, ValidationError
 from ..channel import Channel, ChannelClosed
 from ..isolation.handle import Finished
 from ..isolation.supervisor import FREEZE, THAW
-from ..messages import Failure, Role
+from ..messages import Failure, Role, Setting
 from ..verdict import Diagnostic
 from .faults import Rejected
 
 Reply = TypeVar("Reply", bound=BaseModel)
+_START_SECONDS = 120
 _SIGNAL_HINTS = {
     signal.SIGSEGV: "It used an invalid address: check pointers and indices, and that host code reads no GPU memory.",
     signal.SIGFPE: "Look for an integer division by zero.",
@@ -34,10 +35,13 @@ class Worker:
     def tell(self, what: str, **details: Any) -> None:
         self.channel.send({"ask": what, **details})
 
-    def start_runner(self, role: Role, seconds: float) -> "Peer":
+    def open_runner(self, role: Role, setting: Setting, seconds: float = _START_SECONDS) -> "Peer":
+        """Returns at once. The runner's first reply says that it has the device and the problem."""
         self.ask("runner", role=role)
         channel, turns = self.channel.take_descriptors()
-        return Peer(self, role, Channel.from_descriptor(channel), socket.socket(fileno=turns), seconds)
+        peer = Peer(self, role, Channel.from_descriptor(channel), socket.socket(fileno=turns), seconds)
+        peer.send("open", setting=setting.model_dump(mode="json"), role=role)
+        return peer
 
 
 class Peer:

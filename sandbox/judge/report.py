@@ -76,7 +76,8 @@ def _case_result(bench: Bench, times: CaseTimes, kernels: list[KernelTime] | Non
         speedup={name: to_speedup(_estimate(times, name), _noise(bench, [times], name)) for name in baselines},
         confirmable_us=times.confirmable_seconds * 1e6,
         floor_us=times.bytes_moved / bandwidth / 1e3 if bandwidth else None,
-        compute_floor_us=times.compute_floor_seconds and times.compute_floor_seconds * 1e6,
+        compute_floor_us=times.compute_floor.seconds and times.compute_floor.seconds * 1e6,
+        floor_needs_tensor_cores=times.compute_floor.needs_tensor_cores,
         kernels=kernels or [],
         custom_share=custom_share(kernels),
     )

@@ -15,17 +15,17 @@ from .audit import Audit, audit_problem
 from .bench import Bench
 from .checks import check_cases, check_under_watch
 from .faults import Rejected, problem_code
-from .floors import compute_floor_seconds
+from .floors import ComputeFloor, compute_floor
 from .peer import Peer, Worker
 from .probes import probe_domain
 from .random_shapes import check_random_shapes
 from .report import custom_share, timed_verdict
+from .spare import Spare
 from .statistics import StoppingRule
 from .subject import Subject
 from .timing import BaselineFailed, CaseTimes, Race, build_baseline
 from .under_tools import sanitize, with_counters
 
-_START_SECONDS = 120
 _COMPILE_SECONDS = 600
 _MARGINS = {"cuda": 0.01, "cpu": 0.03}
 """More rounds would add little: the variation between processes is about as large."""
@@ -38,14 +38,19 @@ class Session:
         self._audit: Audit | None = None
         self._baselines: dict[Role, Peer] = {}
         self._compile_failure: str | None = None
-        self._compute_floors: dict[str, float | None] = {}
+        self._compute_floors: dict[str, ComputeFloor] = {}
+        self._spare = Spare(worker)
+        self._visits = 0
 
     def judge(self, job: Job) -> Verdict:
+        spare = self._spare.take()
         # Started first, so that its CUDA context is made while the judge gets ready.
-        candidate = self._start(job, "candidate")
+        candidate = spare or self._worker.open_runner("candidate", job.setting)
         bench, audit = self._prepare(job)
         try:
-            self._await_start(candidate, job.options.timeout)
+            if not spare:
+                _await_start(candidate)
+            candidate.allow(job.options.timeout)
             verdict = self._run_stages(bench, audit, audit.subject(bench, candidate))
         except Rejected as rejection:
             verdict = rejection.verdict
@@ -53,6 +58,7 @@ class Session:
                 verdict = self._explained_by_sanitizer(bench, audit, verdict)
         finally:
             bench.close()
+        self._expect_more(job)
         candidate.end()
         return verdict.model_copy(update={"warnings": [*audit.warnings, *bench.warnings.values()]})
 
@@ -73,6 +79,7 @@ class Session:
             inputs=audit.inputs,
             outputs=audit.outputs,
             stateful=audit.stateful,
+            tf32=audit.tf32,
             rng=("distribution" if audit.by_distribution else "stream") if audit.stochastic else None,
             draws=audit.draws[:200],
             kernels=kernels,
@@ -87,6 +94,7 @@ class Session:
                     peer.freeze()
         gc.collect()
         release_free_memory()
+        self._spare.settle()
         try:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
@@ -95,27 +103,21 @@ class Session:
             return False
         return True
 
-    def _start(self, job: Job, role: Role) -> Peer:
-        peer = self._worker.start_runner(role, _START_SECONDS)
-        peer.send("open", setting=job.setting.model_dump(mode="json"), role=role)
-        return peer
-
-    def _await_start(self, peer: Peer, seconds: float) -> None:
-        try:
-            peer.receive()
-        except Rejected as rejection:
-            raise RuntimeError(f"A runner could not start. {rejection.verdict.feedback}") from None
-        peer.allow(seconds)
+    def _expect_more(self, job: Job) -> None:
+        """A problem that has come twice is likely to come again."""
+        if self._visits > 1:
+            self._spare.start(job.setting)
 
     def _prepare(self, job: Job) -> tuple[Bench, Audit]:
+        self._visits += 1
         self._baselines = {role: peer for role, peer in self._baselines.items() if peer.alive}
-        fresh = None if "eager" in self._baselines else self._start(job, "eager")
+        fresh = None if "eager" in self._baselines else self._worker.open_runner("eager", job.setting)
         device = open_device(job.setting.device)
         if self._task is None:
             with problem_code(job.setting.folder):
                 self._task = open_task(job.setting, device)
         if fresh:
-            self._await_start(fresh, _START_SECONDS)
+            _await_start(fresh)
             self._baselines["eager"] = fresh
         self._baselines["eager"].allow(max(4 * job.options.timeout, _COMPILE_SECONDS))
         bench = Bench(job, self._task, device, self._worker)
@@ -130,6 +132,7 @@ class Session:
         checked += check_random_shapes(subject)
         times = [] if options.stop_after or not timed_cases else self._time(subject, timed_cases)
         self._worker.tell("stage", stage="check")
+        self._expect_more(bench.job)
         # Watching and profiling disturb a process, so they follow the timing.
         profiles = {}
         for case in cases:
@@ -162,8 +165,8 @@ class Session:
         baselines = {"eager": self._baselines["eager"]}
         if "compile" in job.options.baselines and not self._compile_failure:
             if "compile" not in self._baselines:
-                self._baselines["compile"] = self._start(job, "compile")
-                self._await_start(self._baselines["compile"], _COMPILE_SECONDS)
+                self._baselines["compile"] = self._worker.open_runner("compile", job.setting)
+                _await_start(self._baselines["compile"])
             baselines["compile"] = self._baselines["compile"]
             baselines["compile"].allow(_COMPILE_SECONDS)
             self._worker.tell("patience", seconds=_COMPILE_SECONDS)
@@ -185,8 +188,8 @@ class Session:
             baselines.pop("compile").end()
             return self._race(subject, baselines, case, rule)
         if case.name not in self._compute_floors:
-            self._compute_floors[case.name] = compute_floor_seconds(subject)
-        return replace(times, compute_floor_seconds=self._compute_floors[case.name])
+            self._compute_floors[case.name] = compute_floor(subject)
+        return replace(times, compute_floor=self._compute_floors[case.name])
 
     def _explained_by_sanitizer(self, bench: Bench, audit: Audit, verdict: Verdict) -> Verdict:
         try:
@@ -194,6 +197,13 @@ class Session:
         except Rejected as rejection:
             return verdict.model_copy(update={"feedback": rejection.verdict.feedback})
         return verdict
+
+
+def _await_start(peer: Peer) -> None:
+    try:
+        peer.receive()
+    except Rejected as rejection:
+        raise RuntimeError(f"A runner could not start. {rejection.verdict.feedback}") from None
 
 
 def _profile(subject: Subject, case: Case) -> list[KernelTime] | None:

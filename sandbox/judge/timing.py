@@ -17,6 +17,7 @@ from ..messages import CallMode
 from .bench import Batch, Call
 from .diagnosis import after_right_calls
 from .faults import Rejected
+from .floors import ComputeFloor
 from .peer import Peer
 from .statistics import StoppingRule, Turn, batch_mean
 from .subject import Subject
@@ -44,7 +45,7 @@ class CaseTimes:
     contestants: dict[str, Contestant]
     confirmable_seconds: float
     bytes_moved: int
-    compute_floor_seconds: float | None = None
+    compute_floor: ComputeFloor = field(default_factory=ComputeFloor)
 
 
 class Race:
@@ -85,13 +86,16 @@ class Race:
     def _warm_up(self, name: str) -> None:
         """Also chooses the size of its batches."""
         contestant, start = self._contestants[name], time.perf_counter()
-        inputs = self._bench.new_call(self._case, "timing").inputs
-        input_seconds, self._bytes_moved = time.perf_counter() - start, byte_count(inputs)
-        del inputs
+        call = self._bench.new_call(self._case, "timing")
+        input_seconds, self._bytes_moved = time.perf_counter() - start, byte_count(call.inputs)
+        if name == "compile":
+            # In a timed call, its compilers would be kept to the one core that launches.
+            self._baseline_batch(contestant.peer, [call], "plain")
+        del call
         self._bytes_moved += self._subject.memory.output_bytes
         seconds = self._turn(name).reply.results[0].nanoseconds / 1e9
-        # A baseline's first call loads or compiles its kernels. For eager that is not what takes seconds.
-        if name == "compile" or (name == "eager" and seconds < _SLOW_SECONDS):
+        # Eager's first call loads its kernels, but that is not what takes seconds.
+        if name == "eager" and seconds < _SLOW_SECONDS:
             seconds = self._turn(name).reply.results[0].nanoseconds / 1e9
         limits = [
             _MOST_STATEFUL_CALLS if self._subject.stateful else _MOST_CALLS,

@@ -35,9 +35,9 @@ def _call_under_tool(
         return "", "It works on GPU kernels only."
     seconds = _SLOWDOWN * bench.job.options.timeout
     bench.worker.tell("patience", seconds=seconds)
-    peer, failure = bench.worker.start_runner(role, seconds), None
+    peer, failure = bench.worker.open_runner(role, bench.job.setting, seconds), None
     try:
-        peer.ask("open", setting=bench.job.setting.model_dump(mode="json"), role=role)
+        peer.receive()
         peer.ask("load", source=bench.job.source)
         subject = audit.subject(bench, peer)
         subject.start(case)

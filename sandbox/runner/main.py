@@ -71,7 +71,9 @@ class Runner:
             if self._role == "compile":
                 # Past its limit of shapes, dynamo would silently run eager.
                 importlib.import_module("torch._dynamo").config.recompile_limit = 256
-                self._model = torch.compile(self._model, dynamic=False)
+                # A bundled kernel remembers its folder, and the cache is restored into another.
+                options: dict[str, Any] = {"bundle_triton_into_fx_graph_cache": False}
+                self._model = torch.compile(self._model, dynamic=False, options=options)
 
     def do_attach(self, size: int) -> None:
         self._close_arena()
@@ -93,6 +95,9 @@ class Runner:
         self, calls: list[dict[str, Any]], mode: CallMode, copy_inputs: bool, plan: dict[str, Any] | None
     ) -> dict[str, Any]:
         assert self._arena and self._model is not None
+        if mode == "timed" and (inductor := sys.modules.get("torch._inductor.async_compile")):
+            # Its pool of compilers may still be starting, on the cores of the calls to be timed.
+            inductor.shutdown_compile_workers()
         requests = [CallRequest(**call) for call in calls]
         noise = noise_from(plan["code"], plan["noise"], requests[0].seed, self._device) if plan else None
         return self._caller.run(self._model, self._arena, requests, mode, copy_inputs, noise).model_dump()

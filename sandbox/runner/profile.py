@@ -60,7 +60,11 @@ class KernelProfile:
 
 
 def _gpu_kernels(events: list[dict[str, Any]]) -> list[KernelTime]:
-    operators = {event["args"].get("External id") for event in events if event["name"].startswith("aten::")} - {None}
+    operators = {
+        event["args"]["External id"]: event["name"]
+        for event in events
+        if event["name"].startswith("aten::") and "External id" in event["args"]
+    }
     return [
         KernelTime(
             name=event["name"].removeprefix("void ")[:200],
@@ -71,6 +75,7 @@ def _gpu_kernels(events: list[dict[str, Any]]) -> list[KernelTime]:
             and not _LIBRARY_KERNEL.search(event["name"]),
             registers=event["args"].get("registers per thread"),
             shared_bytes=event["args"].get("shared memory"),
+            operator=operators.get(event["args"].get("External id")),
         )
         for event in events
         if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")
@@ -94,15 +99,17 @@ def _cpu_operators(events: list[dict[str, Any]]) -> list[KernelTime]:
 
 
 def _totals(launches: list[KernelTime]) -> list[KernelTime]:
-    totals: dict[tuple[str, bool], KernelTime] = {}
+    totals = _summed(launches)
+    others = [minor.model_copy(update={"name": "(others)", "operator": None}) for minor in totals[_MOST_KERNELS:]]
+    return _summed(totals[:_MOST_KERNELS] + others)
 
-    def add(name: str, part: KernelTime) -> None:
-        first = totals.get((name, part.custom)) or part.model_copy(update={"launches": 0, "total_us": 0})
-        sums = {"name": name, "launches": first.launches + part.launches, "total_us": first.total_us + part.total_us}
-        totals[name, part.custom] = first.model_copy(update=sums)
 
-    for launch in launches:
-        add(launch.name, launch)
-    for minor in sorted(totals.values(), key=lambda kernel: -kernel.total_us)[_MOST_KERNELS:]:
-        add("(others)", totals.pop((minor.name, minor.custom)))
+def _summed(parts: list[KernelTime]) -> list[KernelTime]:
+    """The slowest first."""
+    totals: dict[tuple[str, str | None, bool], KernelTime] = {}
+    for part in parts:
+        key = (part.name, part.operator, part.custom)
+        first = totals.get(key) or part.model_copy(update={"launches": 0, "total_us": 0})
+        sums = {"launches": first.launches + part.launches, "total_us": first.total_us + part.total_us}
+        totals[key] = first.model_copy(update=sums)
     return sorted(totals.values(), key=lambda kernel: -kernel.total_us)

@@ -62,7 +62,10 @@ def test_a_slow_verdict_gives_an_id_and_mistakes_are_explained(gateway, samples)
                 result = await call(client, "wait_for_verdict", id=result["id"])
             assert result["status"] == "correct"
 
+            failing = (samples / "double.py").read_text().replace("return", "return 1 / 0 +", 1)
+            await call(client, "add_problem", name="never_run", source=failing)
             for tool, arguments, cause in [
+                ("read_problem", {"problem": "never_run", "backend": "cuda"}, "needs a GPU"),
                 ("compile_kernel", {"kernel_code": "x"}, "Name a problem"),
                 ("compile_kernel", {"kernel_code": "x", "problem": "gibs"}, "Did you mean gibbs"),
                 ("compile_kernel", {"problem": "mine"}, "either kernel_code or file"),

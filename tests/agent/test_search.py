@@ -116,6 +116,21 @@ def test_a_gain_that_noise_hid_is_measured_again(entry):
     assert History([entry(1, 1.01)]).contenders(3) == []
 
 
+@pytest.mark.parametrize(
+    ("floors", "said", "unsaid"),
+    [
+        ({"compute_floor_us": 38}, "Little is left", "tensor cores"),
+        ({"compute_floor_us": 10, "floor_needs_tensor_cores": True}, "on tensor cores is 10.0 us", "Little is left"),
+        ({"compute_floor_us": 2000}, "weights aside, is 5.0 us", "Little is left"),
+    ],
+)
+def test_a_floor_is_given_only_with_what_it_assumes(entry, floors, said, unsaid):
+    times = {"candidate": records.Timing(median_us=40, calls=9, samples_us=[40])}
+    case = records.CaseResult(name="a", weight=1, times=times, speedup={}, confirmable_us=1, floor_us=5, **floors)
+    text = "\n".join(profile_lines(entry(1, 2.0).verdict.model_copy(update={"cases": [case], "environment": GPU})))
+    assert said in text and unsaid not in text
+
+
 def test_feedback_on_a_correct_kernel_says_where_the_time_goes(entry):
     kernel = records.KernelTime(name="fused", launches=3, total_us=10, custom=True, counters={"DRAM %": 41.0})
     times = {"candidate": records.Timing(median_us=40, calls=9, samples_us=[40])}

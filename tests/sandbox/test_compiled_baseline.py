@@ -1,7 +1,10 @@
+import shutil
+from pathlib import Path
+
 import pytest
 from kernelloop.problems.catalog import problem_from_source
 from kernelloop.sandbox.compile.cache import Cache
-from kernelloop.sandbox.compiled_baseline import INDUCTOR_FOLDER, CompiledBaseline
+from kernelloop.sandbox.compiled_baseline import INDUCTOR_FOLDER, TRITON_FOLDER, CompiledBaseline
 from kernelloop.sandbox.devices import matching_devices
 from kernelloop.sandbox.evaluate import Evaluator
 from kernelloop.sandbox.options import Options
@@ -52,6 +55,19 @@ def test_another_problem_gets_none_of_it(tmp_path):
     baseline(tmp_path / "cache").restore(tmp_path / "same")
     baseline(tmp_path / "cache", PROBLEM.replace("2", "3")).restore(tmp_path / "other")
     assert (files_in(tmp_path / "same"), files_in(tmp_path / "other")) == (["graph"], [])
+
+
+def test_triton_finds_its_kernels_in_the_new_folder(tmp_path, monkeypatch):
+    def tritons_cache(scratch):
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / scratch / TRITON_FOLDER))
+        return pytest.importorskip("triton.runtime.cache").FileCacheManager("key")
+
+    old = tritons_cache("old")
+    old.put_group("kernel.json", {"kernel.cubin": old.put(b"code", "kernel.cubin")})
+    baseline(tmp_path / "cache").save(tmp_path / "old")
+    shutil.rmtree(tmp_path / "old")
+    baseline(tmp_path / "cache").restore(tmp_path / "new")
+    assert Path(tritons_cache("new").get_group("kernel.json")["kernel.cubin"]).read_bytes() == b"code"
 
 
 @pytest.mark.parametrize("link", ["", "folder", "file"])
