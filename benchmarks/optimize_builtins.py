@@ -38,7 +38,8 @@ def optimize(gateway, name, arguments, stop):
     problem = builtin_problem(name)
     # Where there is a starter, it comes first, and torch.compile is measured as a baseline in any case.
     attempts = arguments.attempts or (1 if starters(problem) else 2)
-    options = Options(device=arguments.device, baselines=("eager", "compile"))
+    compiles = arguments.compile is None or name in arguments.compile
+    options = Options(device=arguments.device, baselines=("eager", "compile") if compiles else ("eager",))
     ledger = gateway.start_run(problem, RunSettings(options=options, attempts=attempts))
     outcome = run_loop(ledger, stop=stop, observer=Log(name))
     history = History(ledger.entries())
@@ -61,9 +62,10 @@ def print_table(rows):
         print(f"| {row['problem']} | {row['attempts']} | {' | '.join(cells)} |")
     won = [row for row in rows if "verdict" in row]
     for baseline in ("eager", "compile"):
-        gains = [row for row in won if (ratio := row["verdict"].speedup.get(baseline)) and ratio.is_gain]
+        timed = [row for row in won if baseline in row["verdict"].speedup]
+        gains = [row for row in timed if row["verdict"].speedup[baseline].is_gain]
         by_starter = sum(row["origin"] == "starter" for row in gains)
-        print(f"Beats {baseline} on {len(gains)} of {len(rows)} problems, {by_starter} of them with a starter kernel.")
+        print(f"Beats {baseline} on {len(gains)} of {len(timed)} timed against it, {by_starter} with a starter kernel.")
     hardware = won[0]["verdict"].environment.hardware if won else "this device"
     print(f"{time.monotonic() - STARTED:.0f} s on {hardware}.")
 
@@ -73,6 +75,7 @@ def main():
     parser.add_argument("problems", nargs="*", default=builtin_names())
     parser.add_argument("--device", default="auto")
     parser.add_argument("--attempts", type=int, help="for each problem; default 1 with a starter and 2 without")
+    parser.add_argument("--compile", nargs="*", metavar="PROBLEM", help="time torch.compile on these alone")
     parser.add_argument("--limit", type=float, default=420, help="seconds after which unfinished runs are stopped")
     parser.add_argument("--json", type=Path, help="also write the rows, with their verdicts, to this file")
     arguments = parser.parse_args()
