@@ -24,6 +24,7 @@ from ..heap import release_free_memory
 from ..messages import CallMode, CallRequest, Role, Setting
 from ..torch_setup import open_device, open_task
 from .calls import Caller, noise_from
+from .compilers import stop_compilers
 from .failures import describe_failure
 from .first_pass import find_builds
 from .weights import adopt_weights
@@ -95,9 +96,8 @@ class Runner:
         self, calls: list[dict[str, Any]], mode: CallMode, copy_inputs: bool, plan: dict[str, Any] | None
     ) -> dict[str, Any]:
         assert self._arena and self._model is not None
-        if mode == "timed" and (inductor := sys.modules.get("torch._inductor.async_compile")):
-            # Its pool of compilers may still be starting, on the cores of the calls to be timed.
-            inductor.shutdown_compile_workers()
+        if mode == "timed":
+            stop_compilers()
         requests = [CallRequest(**call) for call in calls]
         noise = noise_from(plan["code"], plan["noise"], requests[0].seed, self._device) if plan else None
         return self._caller.run(self._model, self._arena, requests, mode, copy_inputs, noise).model_dump()
