@@ -125,18 +125,28 @@ class Bench:
         layouts, requests, arena = self._lay_out(peer, calls, output_bytes)
         copies = [pair for layout in layouts for pair in layout.copies(arena)]
         self._release_memory()
-        peer.thaw()
+        # An empty batch needs no memory, and must not make the next real one forget its own need.
+        peer.ask("begin_turn", with_memory=mode != "empty")
         start = time.perf_counter()
         for destination, source in copies:
             destination.copy_(source)
         reply = self._ask(peer, requests, mode, copy_inputs, None)
+
+        def take(index: int) -> Answer:
+            answer = self._answer(arena, requests[index], reply, index)
+            with suppress(torch.OutOfMemoryError):
+                return _taken(answer, written)
+            peer.ask("end_turn")
+            return _taken(answer, written)
+
         with self._decoding(peer):
-            sampled = {sample: _taken(self._answer(arena, requests[sample], reply, sample), written)}
+            sampled = {sample: take(sample)}
             synchronize(self.device)
             wall = time.perf_counter() - start
             times = [result.nanoseconds for result in reply.results]
             if min(times) < 0.5 * sum(times) / len(times) and (quickest := times.index(min(times))) != sample:
-                sampled[quickest] = _taken(self._answer(arena, requests[quickest], reply, quickest), written)
+                sampled[quickest] = take(quickest)
+        peer.ask("end_turn")
         peer.freeze()
         return Batch(reply, wall, sampled)
 

@@ -18,6 +18,7 @@ from ...problems.tree import input_tensors, map_tensors, span
 from ..arena import Arena, Layout
 from ..messages import CallMode, CallReply, CallRequest, CallResult
 from .guards import GuardedMemory
+from .loan import MemoryLoan
 from .profile import KernelProfile
 
 
@@ -29,7 +30,7 @@ class Caller:
         # Bound before the candidate loads. That stops accidents; the judge's own clock stops the rest.
         self._clock = time.perf_counter_ns
         self._join_all_streams = torch._C._cuda_synchronize if device.type == "cuda" else lambda: None
-        self._loan_bytes = 0
+        self.loan = MemoryLoan(device)
         self.rest()
 
     def rest(self) -> None:
@@ -50,9 +51,8 @@ class Caller:
         watchers = {"observed": [guards, recorder], "profiled": [profile]}.get(mode, [])
         watchers += [torch.cuda.profiler.profile()] if mode == "counted" else []
         watchers += [NoiseReplay(noise)] if noise else []
-        # An empty batch needs no memory, and must not make the next real one forget its own need.
-        loan = nullcontext() if mode == "empty" else self._memory_on_loan()
-        with torch.no_grad(), loan, self._steady(mode in ("timed", "empty")):
+        timed = mode in ("timed", "empty")
+        with torch.no_grad(), nullcontext() if timed else self.loan.held(), self._steady(timed):
             waited = _time_without_a_core()
             results = [self._call(model, arena, request, mode, copy_inputs, watchers) for request in requests]
             waited = max(_time_without_a_core() - waited, 0)
@@ -126,20 +126,6 @@ class Caller:
             self._cache_filler = torch.zeros(size // 4, device=self._device)
         # Reading leaves the cache cold and clean. Writing would charge the next kernel for the write-back.
         self._cache_filler.amax()
-
-    @contextmanager
-    def _memory_on_loan(self) -> Iterator[None]:
-        """Large problems fit only if each process frees its memory between turns. It is taken back before the timer."""
-        if self._loan_bytes:
-            with suppress(torch.OutOfMemoryError):
-                torch.empty(self._loan_bytes, dtype=torch.uint8, device=self._device)
-        yield
-        if self._device.type == "cuda":
-            reserved, self._loan_bytes = torch.cuda.memory_reserved(), 0
-            if reserved - torch.cuda.memory_allocated() > torch.cuda.get_device_properties(0).total_memory // 16:
-                torch.cuda.empty_cache()
-                needed = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-                self._loan_bytes = min(reserved - torch.cuda.memory_reserved(), needed + needed // 2)
 
     @contextmanager
     def _steady(self, timed: bool) -> Iterator[None]:

@@ -92,12 +92,19 @@ class Runner:
             torch.cuda.empty_cache()
         return self._model is not None
 
+    def do_begin_turn(self, with_memory: bool) -> None:
+        """This and `end_turn` are outside the judge's clock."""
+        stop_compilers()
+        if with_memory:
+            self._caller.loan.take()
+
+    def do_end_turn(self) -> None:
+        self._caller.loan.give_back()
+
     def do_call(
         self, calls: list[dict[str, Any]], mode: CallMode, copy_inputs: bool, plan: dict[str, Any] | None
     ) -> dict[str, Any]:
         assert self._arena and self._model is not None
-        if mode == "timed":
-            stop_compilers()
         requests = [CallRequest(**call) for call in calls]
         noise = noise_from(plan["code"], plan["noise"], requests[0].seed, self._device) if plan else None
         return self._caller.run(self._model, self._arena, requests, mode, copy_inputs, noise).model_dump()
