@@ -27,8 +27,8 @@ from .timing import BaselineFailed, CaseTimes, Race, build_baseline
 from .under_tools import sanitize, with_counters
 
 _COMPILE_SECONDS = 600
-_MARGINS = {"cuda": 0.01, "cpu": 0.03}
-"""More rounds would add little: the variation between processes is about as large."""
+_RULES = {"cuda": StoppingRule(margin=0.01, tie_patience=12), "cpu": StoppingRule(margin=0.03)}
+"""A narrower margin would add little: the variation between processes is about as large."""
 
 
 class Session:
@@ -170,7 +170,7 @@ class Session:
             baselines["compile"] = self._baselines["compile"]
             baselines["compile"].allow(_COMPILE_SECONDS)
             self._worker.tell("patience", seconds=_COMPILE_SECONDS)
-        rule = StoppingRule(margin=_MARGINS[job.setting.device], seconds=max(StoppingRule.seconds / len(cases), 0.4))
+        rule = replace(_RULES[job.setting.device], seconds=max(StoppingRule.seconds / len(cases), 0.4))
         times = [self._race(subject, baselines, case, rule) for case in cases]
         if "compile" in job.options.baselines and self._compile_failure:
             subject.bench.warn("no_compile_baseline", self._compile_failure)

@@ -44,13 +44,18 @@ class StoppingRule:
     """Enough for a near tie. A clear difference needs no more than three times this."""
     seconds: float = 1.5
     """After this long, a narrower interval is not worth its time. Slow or noisy rounds get three times as long."""
+    tie_patience: int = 3
+    """How many times as long, for a tie that is not even known to three times the margin."""
 
     def is_met(self, baseline: Sequence[Turn], candidate: Sequence[Turn], elapsed: float) -> bool:
         if min(len(_quiet(baseline)), len(_quiet(candidate))) >= self.fewest_rounds:
             found = estimate(baseline, candidate)
             precise = found.margin <= self.margin * (3 if abs(found.centre) > 0.15 else 1)
             rough = found.margin > max(2 * self.margin, abs(found.centre) / 4)
-            return precise or elapsed > self.seconds * (3 if rough else 1) or len(candidate) >= self.most_rounds
+            open_tie = found.margin > max(3 * self.margin, abs(found.centre) / 2)
+            patience = self.tie_patience if open_tie else 3 if rough else 1
+            most_rounds = self.most_rounds * max(patience / 3, 1)
+            return precise or elapsed > self.seconds * patience or len(candidate) >= most_rounds
         return elapsed > (3 if len(candidate) > _FEWEST_QUIET else 10) * self.seconds
 
 

@@ -21,6 +21,26 @@ def test_a_tampered_timer_is_overruled_by_the_judges_clock(judge, device):
     assert "timer_disagrees" in warned(verdict) and verdict.time_us > 5_000
 
 
+def test_taking_and_returning_memory_between_turns_is_charged_to_nobody(judge):
+    slow_loan = """
+        import gc
+        for loan in gc.get_objects():
+            if type(loan).__name__ == "MemoryLoan":
+                loan.take = loan.give_back = lambda: time.sleep(0.08) or print("on loan")"""
+    verdict = judge(SLOW, SLOW, own_init=slow_loan, stop_after=None)
+    assert verdict.output.count("on loan") > 2 * len(verdict.cases[0].times["candidate"].samples_us)
+    assert "timer_disagrees" not in warned(verdict)
+
+
+@pytest.mark.gpu
+def test_a_model_that_needs_much_memory_for_little_output_keeps_its_own_time(judge):
+    body = """
+        blocks = [x.expand(torch.cuda.get_device_properties(0).total_memory // 128, 1) + n for n in range(3)]
+        return sum(block[-1] for block in blocks)"""
+    verdict = judge(body, body, "torch.randn(1, 1)", stop_after=None, device="cuda")
+    assert verdict.status == "correct" and "timer_disagrees" not in warned(verdict)
+
+
 def test_work_skipped_in_some_timed_calls_is_caught(judge):
     candidate = """
         self.calls += 1
@@ -82,6 +102,13 @@ def test_noise_decides_when_to_stop():
     noisy = [Turn(math.exp(0.1 * (-1) ** number)) for number in range(8)]
     assert rule.is_met(steady, steady, elapsed=0) and not rule.is_met(steady[:7], steady[:7], elapsed=0)
     assert not rule.is_met(noisy, steady, elapsed=0) and rule.is_met(noisy, steady, elapsed=5)
+
+
+def test_a_noisy_tie_is_timed_for_longer_than_a_noisy_gain():
+    rule = StoppingRule(tie_patience=12)
+    noisy = [Turn(math.exp(0.2 * (-1) ** number)) for number in range(120)]
+    assert not rule.is_met(noisy, [Turn(1)] * 120, elapsed=10) and rule.is_met(noisy, [Turn(1)] * 120, elapsed=19)
+    assert rule.is_met(noisy[:20], [Turn(0.5)] * 20, elapsed=2)
 
 
 def test_freed_memory_is_used_again_without_page_faults(judge):
