@@ -17,7 +17,7 @@ from ...problems.task import Case, Inputs, Model, Task
 from ...problems.tree import clone_tensors, input_tensors, map_tensors
 from ..arena import GAP, POISON, Arena, Layout
 from ..messages import CallMode, CallReply, CallRequest, Job
-from ..torch_setup import synchronize
+from ..torch_setup import synchronize, unused_cache_bytes
 from ..verdict import KernelTime, Notice
 from .faults import problem_code
 from .peer import Peer, Worker
@@ -76,7 +76,7 @@ class Bench:
         return derive_seed(self.job.secret, purpose, next(self._counters.setdefault(purpose, count())))
 
     def new_call(self, case: Case, purpose: str) -> Call:
-        self.worker.tell("alive")
+        self.worker.show_life()
         seed_all(self.next_seed(f"{purpose} inputs"), self.device)
         with self.problem_code(), torch.no_grad():
             return Call(self.task.make_inputs(case, self.device), self.next_seed(f"{purpose} call"))
@@ -187,7 +187,7 @@ class Bench:
         """What the reference needed for a large problem, the runner now needs."""
         if self.device.type == "cuda":
             total = self.job.environment.memory_bytes or 0
-            if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > total // 8:
+            if unused_cache_bytes() > total // 8:
                 torch.cuda.empty_cache()
             torch.cuda.synchronize()
 

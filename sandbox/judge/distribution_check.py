@@ -19,7 +19,7 @@ def check_distribution(subject: Subject) -> None:
     theirs: dict[str, list[torch.Tensor]] = {}
     native = None
     for _ in range(distribution.CALLS):
-        bench.worker.tell("alive")
+        bench.worker.show_life()
         native = subject.run_reference(Call(inputs, bench.next_seed("samples")))
         answer = subject.answer(Call(inputs, bench.next_seed("samples")))
         outputs = dict(leaves(answer.output, "output"))

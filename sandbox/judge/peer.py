@@ -27,6 +27,7 @@ _SIGNAL_HINTS = {
 class Worker:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
+        self._last_shown = 0.0
 
     def ask(self, what: str, **details: Any) -> dict[str, Any]:
         self.channel.send({"ask": what, **details})
@@ -34,6 +35,12 @@ class Worker:
 
     def tell(self, what: str, **details: Any) -> None:
         self.channel.send({"ask": what, **details})
+
+    def show_life(self) -> None:
+        """The worker gives up on a judge that is silent for too long. A verdict may call this thousands of times."""
+        if (now := time.monotonic()) > self._last_shown + 1:
+            self._last_shown = now
+            self.tell("alive")
 
     def open_runner(self, role: Role, setting: Setting, seconds: float = _START_SECONDS) -> "Peer":
         """Returns at once. The runner's first reply says that it has the device and the problem."""

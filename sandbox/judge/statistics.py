@@ -11,6 +11,7 @@ _Z_95 = 1.96
 _TRIMMED = 0.2
 _QUIET_WAITING_SHARE = 0.1
 _FEWEST_QUIET = 3
+_CLEAR = 0.15
 
 
 @dataclass(frozen=True)
@@ -44,19 +45,27 @@ class StoppingRule:
     """Enough for a near tie. A clear difference needs no more than three times this."""
     seconds: float = 1.5
     """After this long, a narrower interval is not worth its time. Slow or noisy rounds get three times as long."""
-    tie_patience: int = 3
+    tie_patience: float = 3
     """How many times as long, for a tie that is not even known to three times the margin."""
+    clear_patience: float = 1
+    """How many times as long, for a clear difference."""
 
     def is_met(self, baseline: Sequence[Turn], candidate: Sequence[Turn], elapsed: float) -> bool:
         if min(len(_quiet(baseline)), len(_quiet(candidate))) >= self.fewest_rounds:
             found = estimate(baseline, candidate)
-            precise = found.margin <= self.margin * (3 if abs(found.centre) > 0.15 else 1)
-            rough = found.margin > max(2 * self.margin, abs(found.centre) / 4)
-            open_tie = found.margin > max(3 * self.margin, abs(found.centre) / 2)
-            patience = self.tie_patience if open_tie else 3 if rough else 1
+            precise = found.margin <= self.margin * (3 if abs(found.centre) > _CLEAR else 1)
+            patience = self._patience(found)
             most_rounds = self.most_rounds * max(patience / 3, 1)
             return precise or elapsed > self.seconds * patience or len(candidate) >= most_rounds
         return elapsed > (3 if len(candidate) > _FEWEST_QUIET else 10) * self.seconds
+
+    def _patience(self, found: Estimate) -> float:
+        difference = abs(found.centre)
+        if found.margin > max(3 * self.margin, difference / 2):
+            return self.tie_patience
+        if found.margin > max(2 * self.margin, difference / 4):
+            return 3
+        return self.clear_patience if difference > _CLEAR else 1
 
 
 def _quiet(turns: Sequence[Turn]) -> list[float]:

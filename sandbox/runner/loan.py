@@ -5,6 +5,8 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from ..torch_setup import unused_cache_bytes
+
 
 class MemoryLoan:
     """Taking or returning gigabytes costs more than a call, so in a timed batch the judge asks for each by itself."""
@@ -25,11 +27,11 @@ class MemoryLoan:
         held, self._held = self._held, False
         if not held or self._device.type != "cuda":
             return
-        reserved, self._bytes = torch.cuda.memory_reserved(), 0
-        if reserved - torch.cuda.memory_allocated() > torch.cuda.get_device_properties(0).total_memory // 16:
+        unused, self._bytes = unused_cache_bytes(), 0
+        if unused > torch.cuda.get_device_properties(0).total_memory // 16:
             torch.cuda.empty_cache()
             needed = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-            self._bytes = min(reserved - torch.cuda.memory_reserved(), needed + needed // 2)
+            self._bytes = min(unused - unused_cache_bytes(), needed + needed // 2)
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -105,10 +105,11 @@ def test_noise_decides_when_to_stop():
 
 
 def test_a_noisy_tie_is_timed_for_longer_than_a_noisy_gain():
-    rule = StoppingRule(tie_patience=12)
+    rule = StoppingRule(tie_patience=12, clear_patience=2 / 3)
     noisy = [Turn(math.exp(0.2 * (-1) ** number)) for number in range(120)]
     assert not rule.is_met(noisy, [Turn(1)] * 120, elapsed=10) and rule.is_met(noisy, [Turn(1)] * 120, elapsed=19)
-    assert rule.is_met(noisy[:20], [Turn(0.5)] * 20, elapsed=2)
+    gain = (noisy[:30], [Turn(0.4)] * 30)
+    assert not rule.is_met(*gain, elapsed=0.9) and rule.is_met(*gain, elapsed=1.1)
 
 
 def test_freed_memory_is_used_again_without_page_faults(judge):
