@@ -38,6 +38,11 @@ class Calibration:
     agrees: bool
     """False if the two runs are unrelated: the fp64 run is then no truth."""
 
+    @property
+    def swamped(self) -> bool:
+        """The reference's own error widens the bound to a quarter of a typical element."""
+        return 16 * self.error > self.scale > 0
+
     def joined(self, other: "Calibration") -> "Calibration":
         """A few numbers can be small, or exact, by luck. Over several calls they are not."""
         if self.elements >= _FEW:

@@ -22,6 +22,8 @@ class Target:
     native: torch.Tensor
     truth: torch.Tensor
     bound: Bound
+    swamped: bool = False
+    """The reference amplifies its own rounding so much that the bound says little."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,14 @@ def worst_error(name: str, got: torch.Tensor, target: Target) -> OutputError:
         bound=target.bound.atol + (target.bound.rtol * abs(wanted) if math.isfinite(abs(wanted)) else 0),
         wrong=wrong,
     )
+
+
+def reference_errs_as_much(error: OutputError, target: Target) -> bool:
+    """Whether rounding alone could explain this many wrong elements. A sound reference keeps to half of the bound."""
+    if not target.swamped:
+        return False
+    strict = Target(target.truth, target.truth, target.bound.halved())
+    return error.wrong <= worst_error(error.output, target.native, strict).wrong
 
 
 def wrong_elements(got: torch.Tensor, target: Target) -> torch.Tensor:

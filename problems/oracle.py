@@ -103,7 +103,8 @@ class Oracle:
                 self.fp64_refusal = f"in fp64 the reference gives quite another {path}"
                 truth, calibration = rough, calibrate(rough, rough)
             calibration = self._seen[group, path] = calibration.joined(self._seen.get((group, path), calibration))
-            targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native))
+            swamped = calibration.swamped and PRECISION_NAMES.get(rough.dtype) not in self.rules.tolerances
+            targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native), swamped)
         return targets
 
     def _bound(self, dtype: torch.dtype, calibration: Calibration, native: NativeResult) -> Bound:

@@ -73,7 +73,7 @@ def _complaint(subject: Subject, call: Call) -> str | None:
     except Rejected as rejection:
         errors = rejection.verdict.errors
         near_miss = errors and all(error.error < _CLEARLY_WRONG * error.bound for error in errors)
-        if not near_miss and rejection.verdict.code != "out_of_memory":
+        if not near_miss and rejection.verdict.code not in ("out_of_memory", "ill_conditioned"):
             return rejection.verdict.feedback
     return None
 

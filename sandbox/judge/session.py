@@ -144,6 +144,8 @@ class Session:
         if subject.oracle.fp64_refusal:
             reason = subject.oracle.fp64_refusal
             bench.warn("no_fp64", f"It was compared with the native reference, as the fp64 run failed: {reason}.")
+        if subject.ill_conditioned:
+            bench.warn("ill_conditioned", subject.ill_conditioned)
         if options.sanitize:
             sanitize(bench, audit, cases[0])
         if options.counters:

@@ -7,7 +7,7 @@ import torch
 
 from ...problems import distribution
 from ...problems.bounds import Bound, has_few_elements
-from ...problems.compare import EXACT, Target, form_fault, worst_error
+from ...problems.compare import EXACT, Target, form_fault, reference_errs_as_much, worst_error
 from ...problems.error_patterns import error_text, with_pattern
 from ...problems.findings import OutputError
 from ...problems.oracle import NativeResult, Oracle, same_bits
@@ -46,6 +46,8 @@ class Subject:
         self.stateful = stateful
         self.by_distribution = by_distribution
         self.worst: dict[str, OutputError] = {}
+        self.ill_conditioned: str | None = None
+        """Says why, once a bound was too wide to mean much."""
         self._memories: dict[str, CaseMemory] = {}
         self._built_for: dict[str, Any] | None = None
 
@@ -183,6 +185,12 @@ class Subject:
         targets = self.oracle.targets(call.inputs, call.seed, native, self.case.name)
         self.memory.calls_in_fp64 += 1
         self.memory.bounds = {path: target.bound for path, target in targets.items()}
+        if swamped := [path for path, target in targets.items() if target.swamped]:
+            remedy = "--no-tf32, or a --tolerance" if native.tf32 else "a higher precision, or a --tolerance"
+            self.ill_conditioned = (
+                f"The reference amplifies its own rounding: the bound of {swamped[0]} had to be "
+                f"{targets[swamped[0]].bound.atol:.2g}, over a quarter of its typical size. Try {remedy} of your own."
+            )
         return targets
 
     def _rule_on_values(self, call: Call, native: NativeResult, got: dict[str, torch.Tensor]) -> None:
@@ -190,6 +198,9 @@ class Subject:
         errors = [worst_error(path, got[path], target) for path, target in targets.items()]
         wrong = {error.output: got[error.output] for error in errors if error.wrong}
         if wrong and (self.stateful or not self.oracle.flips_explain(wrong, targets, call.inputs, call.seed, native)):
+            if all(reference_errs_as_much(error, targets[error.output]) for error in errors if error.wrong):
+                message = "It cannot be told whether the candidate is right: the reference is about as far off."
+                raise Rejected("problem_error", "ill_conditioned", f"{message} {self.ill_conditioned}")
             found = [with_pattern(error, got[error.output], targets[error.output]) for error in errors if error.wrong]
             text = "\n".join(map(error_text, found[:3]))
             given = input_tensors(call.inputs)

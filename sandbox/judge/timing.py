@@ -155,6 +155,8 @@ class Race:
             try:
                 subject.rule(call, subject.expect(call), batch.sampled.pop(index))
             except Rejected as rejection:
+                if rejection.verdict.status == "problem_error":
+                    raise
                 rejection.amended(before="A timed call was wrong.")
                 raise after_right_calls(rejection, subject.memory.right_calls, subject.stateful) from None
 

@@ -274,3 +274,25 @@ def test_a_huge_message_is_shortened_and_keeps_its_cause(judge):
     verdict = judge("return x", "return type('Odd' * 9000, (), {})()")
     assert (verdict.status, verdict.code) == ("invalid", "unsupported_output")
     assert len(verdict.feedback) <= 8000
+
+
+CHAOS = """
+    for _ in range(20):
+        x = STEP
+    return x"""
+
+
+@pytest.mark.parametrize(
+    ("step", "status"),
+    [
+        ("4 * x * (1 - x)", "correct"),
+        ("4 * (x - x * x)", "problem_error"),
+        ("3.9 * x * (1 - x) - 0.01 * x", "incorrect"),
+    ],
+)
+def test_a_chaotic_reference_does_not_blame_another_rounding(judge, step, status):
+    reference, candidate = (CHAOS.replace("STEP", each) for each in ("4 * x * (1 - x)", step))
+    verdict = judge(reference, candidate, "torch.rand(200_000)", seed=1)
+    assert verdict.status == status, verdict.feedback
+    codes = {verdict.code, *(warning.code for warning in verdict.warnings)}
+    assert ("ill_conditioned" in codes) == (status != "incorrect")
