@@ -2,7 +2,7 @@
 
     python benchmarks/optimize_builtins.py [--attempts N] [--json FILE] [PROBLEM ...]
 
-Each row's figures are those of the winner's confirmation, in which eager and torch.compile are timed beside it.
+Each row's figures are those of the winner's confirmation, in which its baselines are timed beside it.
 """
 
 import argparse
@@ -36,7 +36,7 @@ class Log(Observer):
 
 def optimize(gateway, name, arguments, stop):
     problem = builtin_problem(name)
-    # Where there is a starter, it comes first, and torch.compile is measured as a baseline in any case.
+    # Where there is a starter, it comes first.
     attempts = arguments.attempts or (1 if starters(problem) else 2)
     compiles = arguments.compile is None or name in arguments.compile
     options = Options(device=arguments.device, baselines=("eager", "compile") if compiles else ("eager",))

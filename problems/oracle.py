@@ -8,6 +8,7 @@ import torch
 
 from .bounds import PRECISION_NAMES, Bound, Calibration, calibrate, make_bound, relative_floor
 from .compare import EXACT, Target, count_true, wrong_elements
+from .gpu_memory import unused_cache_bytes
 from .precise import NativeRun, Nudge, PreciseRun, RandomCall, widen, widened_copy
 from .seeds import GeneratorState, generator_state, seed_all
 from .spec import Tolerance
@@ -169,7 +170,7 @@ class Oracle:
 
 
 def _free_bytes() -> int:
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return torch.cuda.mem_get_info()[0] + unused_cache_bytes()
 
 
 def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -31,12 +31,6 @@ def open_task(setting: Setting, device: torch.device) -> Task:
     return task
 
 
-def unused_cache_bytes() -> int:
-    """What torch holds of the GPU's memory and does not use. `memory_reserved` would take 0.4 ms a call."""
-    stats = torch.cuda.memory_stats_as_nested_dict()
-    return stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
-
-
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize()

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from ...problems.findings import Draw
+from ...problems.gpu_memory import unused_cache_bytes
 from ...problems.oracle import Oracle, Rules
 from ...problems.seeds import GeneratorState, derive_seed, seed_all
 from ...problems.task import Case, Inputs, Model, Task
 from ...problems.tree import clone_tensors, input_tensors, map_tensors
 from ..arena import GAP, POISON, Arena, Layout
 from ..messages import CallMode, CallReply, CallRequest, Job
-from ..torch_setup import synchronize, unused_cache_bytes
+from ..torch_setup import synchronize
 from ..verdict import KernelTime, Notice
 from .faults import problem_code
 from .peer import Peer, Worker
