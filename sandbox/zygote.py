@@ -29,6 +29,8 @@ def main() -> None:
     for name in ("torch.utils.cpp_extension", *preloads):
         with suppress(ImportError):
             importlib.import_module(name)
+    if "triton" in preloads and not os.environ.get("TRITON_INTERPRET"):
+        _fingerprint_triton()
     seccomp.available()
     # Or each child's first collection would copy every page of torch's objects.
     gc.freeze()
@@ -47,6 +49,12 @@ def main() -> None:
         # The worker is gone, perhaps killed before it could clean up.
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+def _fingerprint_triton() -> None:
+    """Before its first kernel Triton hashes its own 500 MB, and keeps the result. Each runner would do it again."""
+    with suppress(ImportError, AttributeError):
+        importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def _become(request: dict[str, Any], control: int, output: int, channel: int, turns: int) -> NoReturn:
