@@ -63,6 +63,9 @@ class StoppingRule:
         difference = abs(found.centre)
         if found.margin > max(3 * self.margin, difference / 2):
             return self.tie_patience
+        # Gains are ranked against each other. Of a loss it is enough to be sure.
+        if found.centre < -_CLEAR:
+            return self.clear_patience
         if found.margin > max(2 * self.margin, difference / 4):
             return 3
         return self.clear_patience if difference > _CLEAR else 1

@@ -112,6 +112,14 @@ def test_a_noisy_tie_is_timed_for_longer_than_a_noisy_gain():
     assert not rule.is_met(*gain, elapsed=0.9) and rule.is_met(*gain, elapsed=1.1)
 
 
+def test_a_sure_loss_is_not_timed_as_long_as_a_gain_of_the_same_size_and_noise():
+    rule = StoppingRule(tie_patience=12, clear_patience=2 / 3)
+    noisy = [Turn(math.exp(0.15 * (-1) ** number)) for number in range(30)]
+    assert rule.is_met(noisy, [Turn(1.35)] * 30, elapsed=1.1) and estimate(noisy, [Turn(1.35)] * 30).margin < 0.15
+    assert not rule.is_met(noisy, [Turn(1 / 1.35)] * 30, elapsed=1.1)
+    assert not rule.is_met(noisy, [Turn(1.17)] * 30, elapsed=1.1), "this loss is not yet sure"
+
+
 def test_freed_memory_is_used_again_without_page_faults(judge):
     candidate = """
         import resource
