@@ -80,7 +80,11 @@ class BuildBench:
             def statuses(sample: Sample) -> list[str]:
                 problem = resolve_problem(str(sample.problem))
                 options = (Options(build=mode, seed=1, stop_after="check", timeout=30) for mode in ("fast", "stock"))
-                return [evaluator.evaluate(problem, sample.source, each).status for each in options]
+                verdicts = [evaluator.evaluate(problem, sample.source, each) for each in options]
+                pair = [f"{verdict.status}/{verdict.code}" if verdict.code else verdict.status for verdict in verdicts]
+                paths = [build.path for verdict in verdicts for build in verdict.builds]
+                print(f"  {sample.path.name}: {pair}, by {paths}", flush=True)
+                return pair
 
             found = _each(statuses, paired, self._cores)
         differing = [f"{s.path.name}: {pair}" for s, pair in zip(paired, found, strict=True) if pair[0] != pair[1]]

@@ -19,6 +19,7 @@ def main() -> int:
     parser.add_argument("problems", nargs="+", type=Path)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--check-only", action="store_true")
+    parser.add_argument("--verdicts", type=Path, help="a file to which each verdict is added, as a line of JSON")
     arguments = parser.parse_args()
     stop_after = "check" if arguments.check_only else None
     options = Options(device=arguments.device, candidate_class="Model", stop_after=stop_after)
@@ -28,6 +29,9 @@ def main() -> int:
         for path in arguments.problems:
             start = time.monotonic()
             verdict = evaluator.evaluate(resolve_problem(str(path)), path.read_text(), options)
+            if arguments.verdicts:
+                with arguments.verdicts.open("a") as file:
+                    print(verdict.model_dump_json(), file=file)
             correct += verdict.status == "correct"
             result = verdict.status if verdict.status == "correct" else f"{verdict.status}: {verdict.feedback}"
             if verdict.speedup:

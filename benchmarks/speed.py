@@ -60,9 +60,10 @@ def corpus_rows(arguments: argparse.Namespace, bench: BuildBench, device: Device
         corpora = [("typical", typical, 95), ("strong agents", strong, 60)]
         yield from (bench.coverage(*corpus) for corpus in corpora if corpus[1])
     if "same" in arguments.rows:
-        yield bench.same_code(typical + strong)
+        # First, so that the GPU judges while stock builds. The next row finds those builds in the cache.
         if device.kind == "cuda" and any(sample.problem for sample in typical):
             yield bench.same_verdict(typical)
+        yield bench.same_code(typical + strong)
 
 
 def measure(arguments: argparse.Namespace, folder: Path, device: Device, cores: int) -> Iterator[Row]:

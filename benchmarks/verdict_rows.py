@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import psutil
 import workloads
@@ -58,7 +58,7 @@ class VerdictBench:
             baselines = list(pool.map(self._baseline, [order for order, _ in orders.values()]))
         for (measure, (order, target)), baseline in zip(orders.items(), baselines, strict=True):
             runs = [self._judge_as_expected(order) for _ in range(repeats)]
-            stages = {stage: round(median(v.seconds.get(stage, 0) for _, v in runs), 2) for stage in runs[0][1].seconds}
+            stages = _by_stage([verdict for _, verdict in runs], median)
             yield ratio_row(measure, median(t for t, _ in runs), baseline, target, f"median of {repeats}; {stages}")
 
     def throughput(self, seconds: float) -> Row:
@@ -67,6 +67,7 @@ class VerdictBench:
         return Row(f"Verdicts an hour, distinct small {self._native} kernels", f"{rate:,.0f}", "2,400", detail)
 
     def training_mix(self, seconds: float) -> Row:
+        self._judge_as_expected(Order(self._native))
         rng = random.Random(0)
 
         def order() -> Order:
@@ -94,22 +95,23 @@ class VerdictBench:
         return Row("Memory of server and warm workers", f"{100 * (sizes[1] / sizes[0] - 1):+.1f}%", "10%", detail)
 
     def _saturate(self, next_order: Callable[[], Order], seconds: float, device: str) -> tuple[float, str]:
-        """Only verdicts that arrive in time, with the status that the candidate deserves, are counted."""
-        deadline = time.monotonic() + seconds
+        """Submits for `seconds`, and waits for the rest. Only verdicts with the status that is deserved count."""
+        started = time.monotonic()
         results: list[tuple[Order, Verdict]] = []
 
         def client(_: int) -> None:
-            while time.monotonic() < deadline:
-                verdict = self._judge(order := next_order(), device)[1]
-                if time.monotonic() < deadline:
-                    results.append((order, verdict))
+            while time.monotonic() < started + seconds:
+                order = next_order()
+                results.append((order, self._judge(order, device)[1]))
 
         with ThreadPoolExecutor(self._cores + 2) as pool:
             list(pool.map(client, range(self._cores + 2)))
+        elapsed = time.monotonic() - started
         odd = Counter(f"{v.status} for {o.fault}" for o, v in results if v.status != EXPECTED[o.fault])
         statuses = dict(Counter(verdict.status for _, verdict in results))
-        detail = f"{statuses} in {seconds:.0f} s" + (f"; unexpected: {dict(odd)}" if odd else "")
-        return (len(results) - odd.total()) * 3600 / seconds, detail
+        detail = f"{statuses} in {elapsed:.0f} s; means {_by_stage([verdict for _, verdict in results], fmean)}"
+        detail += f"; unexpected: {dict(odd)}" if odd else ""
+        return (len(results) - odd.total()) * 3600 / elapsed, detail
 
     def _judge(self, order: Order, device: str) -> tuple[float, Verdict]:
         problem = problem_from_source(f"silu{order.problem}", workloads.problem(order.problem))
@@ -139,6 +141,11 @@ class VerdictBench:
         if finished.stdout.split()[-1:] != [EXPECTED[order.fault]]:
             raise SystemExit(f"The baseline failed on {order}:\n{finished.stdout}{finished.stderr[-2000:]}")
         return time.monotonic() - started
+
+
+def _by_stage(verdicts: list[Verdict], typical: Callable[[list[float]], float]) -> dict[str, float]:
+    stages = dict.fromkeys(stage for verdict in verdicts for stage in verdict.seconds)
+    return {stage: round(typical([verdict.seconds.get(stage, 0) for verdict in verdicts]), 2) for stage in stages}
 
 
 @contextmanager
