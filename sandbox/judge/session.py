@@ -27,7 +27,7 @@ from .timing import BaselineFailed, CaseTimes, Race, build_baseline
 from .under_tools import sanitize, with_counters
 
 _COMPILE_SECONDS = 600
-_RULES = {"cuda": StoppingRule(margin=0.01, tie_patience=12, clear_patience=2 / 3), "cpu": StoppingRule(margin=0.03)}
+_RULES = {"cuda": StoppingRule(margin=0.01, tie_patience=12, clear_patience=0.5), "cpu": StoppingRule(margin=0.03)}
 """A narrower margin would add little: the variation between processes is about as large."""
 
 
