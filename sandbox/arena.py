@@ -14,6 +14,7 @@ import torch
 
 from ..problems.tree import dtype_name, flat_span, span
 from .cuda_memory import GRANULARITY, CudaMapping
+from .isolation import libc
 
 POISON = 0xFF
 """As a float of any width, NaN."""
@@ -30,7 +31,7 @@ class Arena:
             self._mapping = CudaMapping(self.size, descriptor)
             self.descriptor, self._address = self._mapping.descriptor, self._mapping.address
             return
-        self.descriptor = os.memfd_create("arena") if descriptor is None else descriptor
+        self.descriptor = libc.memory_file("arena") if descriptor is None else descriptor
         if descriptor is None:
             os.ftruncate(self.descriptor, self.size)
         self._mapping = mmap.mmap(self.descriptor, self.size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)

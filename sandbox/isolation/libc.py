@@ -9,6 +9,7 @@ PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
+_MFD_CLOEXEC = 1
 
 
 def call(name: str, *args: int | bytes | None) -> int:
@@ -21,6 +22,11 @@ def call(name: str, *args: int | bytes | None) -> int:
 
 def prctl(option: int, value: int) -> None:
     call("prctl", option, value, 0, 0, 0)
+
+
+def memory_file(name: str) -> int:
+    """conda's Python is built against an old glibc, and has no `os.memfd_create`."""
+    return call("memfd_create", name.encode(), _MFD_CLOEXEC)
 
 
 def drop_capabilities() -> None:
