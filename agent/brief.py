@@ -1,5 +1,6 @@
 """What a proposer knows of its task before the first attempt."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -10,7 +11,13 @@ from ..sandbox.verdict import ProblemReport
 from .settings import Backend
 
 
-def require_cpu_backend(backend: Backend | None) -> None:
+def refuse_unusable_backend(backend: Backend | None, options: Options, device_kinds: Set[str]) -> None:
+    """Called before the reference runs, since one that is sized for a GPU can take minutes on the CPU."""
+    if options.device == "cpu" or (options.device == "auto" and device_kinds == {"cpu"}):
+        _require_cpu_backend(backend)
+
+
+def _require_cpu_backend(backend: Backend | None) -> None:
     if backend in ("cuda", "triton"):
         raise ProblemError(f"The {backend} backend needs a GPU, and the device is the CPU. Its backend is cpp.")
 
@@ -30,7 +37,7 @@ class Brief:
             raise ProblemError(report.error.message, report.error.code)
         on_gpu = report.environment is not None and report.environment.device.startswith("cuda")
         if not on_gpu:
-            require_cpu_backend(backend)
+            _require_cpu_backend(backend)
         if backend == "cpp" and on_gpu:
             raise ProblemError("The cpp backend is for the CPU, and the device is a GPU. Choose the device cpu.")
         return cls(problem, report, options, "cuda" if on_gpu else "cpu", backend or ("cuda" if on_gpu else "cpp"))

@@ -76,6 +76,10 @@ class Ledger(Protocol):
     @property
     def settings(self) -> RunSettings: ...
 
+    def device_kinds(self) -> set[str]:
+        """Which of `cpu` and `cuda` there are to judge on."""
+        ...
+
     def describe(self) -> ProblemReport:
         """The run's problem, as found on the run's device."""
         ...

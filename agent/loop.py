@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from ..problems.errors import ProblemError
-from .brief import Brief, require_cpu_backend
+from .brief import Brief, refuse_unusable_backend
 from .history import least_speedup, needs_judging, speedup
 from .ledger import Entry, Ledger, Outcome
 from .limits import Limits
@@ -69,8 +69,7 @@ def _prepare(ledger: Ledger, host: HostSettings, observer: Observer) -> tuple[li
     """The proposers, in the order in which they are asked."""
     settings = ledger.settings
     model = choose_model(settings, host, observer.note)
-    if settings.options.device == "cpu":
-        require_cpu_backend(settings.backend)
+    refuse_unusable_backend(settings.backend, settings.options, ledger.device_kinds())
     observer.working(ledger, "running the reference")
     try:
         brief = Brief.of(ledger.problem, ledger.describe(), settings.options, settings.backend)

@@ -66,6 +66,9 @@ class RunLedger:
         self.settings = run.settings
         self.problem = problem
 
+    def device_kinds(self) -> set[str]:
+        return {device.kind for device in _patiently(self._gateway.devices)}
+
     def describe(self) -> ProblemReport:
         run = self._run
         return _patiently(lambda: self._gateway.describe(run.problem_id, run.settings.options, run.hardware))

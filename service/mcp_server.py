@@ -16,7 +16,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field, ValidationError
 
-from ..agent.brief import Brief, require_cpu_backend
+from ..agent.brief import Brief, refuse_unusable_backend
 from ..agent.export import write_export
 from ..agent.prompting import Prompts
 from ..agent.settings import Backend
@@ -93,9 +93,7 @@ class Tools:
     ) -> str:
         """The reference, its shapes, profile and random draws, the device, the rules and a candidate template."""
         found = self._problem(problem)
-        # Refused first, since a reference sized for a GPU can take minutes on the CPU.
-        if self._options.device == "cpu" or {device.kind for device in self._gateway.devices()} == {"cpu"}:
-            require_cpu_backend(backend)
+        refuse_unusable_backend(backend, self._options, {device.kind for device in self._gateway.devices()})
         brief = Brief.of(found, self._gateway.describe(found, self._options), self._options, backend)
         warnings = "".join(f"\n\nWarning: {warning.message}" for warning in brief.report.warnings)
         return Prompts().render("problem.md.j2", brief=brief, room=2) + warnings

@@ -146,6 +146,15 @@ def test_a_broken_problem_or_backend_is_refused_before_a_model_is_asked(run, ser
     assert not endpoint.requests
 
 
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_a_gpu_backend_is_refused_before_the_reference_runs_on_the_cpu(run, gateway, wasteful, device):
+    if device == "auto" and any(each.kind == "cuda" for each in gateway.devices()):
+        pytest.skip("auto means the GPU here")
+    broken = problem_from_source("broken", wasteful.source.replace("self.linear(x)", "self.missing(x)"))
+    outcome, _ = run(problem=broken, backend="triton", options=Options(device=device))
+    assert outcome.ending == "refused" and "needs a GPU" in outcome.message
+
+
 def test_a_model_that_brings_nothing_new_does_not_use_up_the_budget(run, endpoint):
     endpoint.script = [NO_CODE]
     outcome, _ = run(endpoint, tokens=10_000_000, parallel=1)
