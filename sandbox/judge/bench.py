@@ -76,6 +76,9 @@ class Bench:
         """Each purpose has its own sequence, so that a replay gets the same checks however the timing went."""
         return derive_seed(self.job.secret, purpose, next(self._counters.setdefault(purpose, count())))
 
+    def rewind_seeds(self) -> None:
+        self._counters.clear()
+
     def new_call(self, case: Case, purpose: str) -> Call:
         self.worker.show_life()
         seed_all(self.next_seed(f"{purpose} inputs"), self.device)

@@ -122,6 +122,8 @@ class Session:
         self._baselines["eager"].allow(max(4 * job.options.timeout, _COMPILE_SECONDS))
         bench = Bench(job, self._task, device, self._worker)
         self._audit = self._audit or audit_problem(bench, self._baselines["eager"])
+        # A replay must get the same seeds, whether or not this visit ran the audit.
+        bench.rewind_seeds()
         return bench, self._audit
 
     def _run_stages(self, bench: Bench, audit: Audit, subject: Subject) -> Verdict:

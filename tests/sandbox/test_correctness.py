@@ -126,6 +126,13 @@ def test_tf32_is_a_setting(judge):
     assert [judge(*pair, allow_tf32=allowed).status for allowed in (None, True)] == ["incorrect", "correct"]
 
 
+def test_a_replay_gets_the_bound_of_the_attempt_that_also_audited_the_problem(judge):
+    # So few outputs are calibrated on further inputs, as they are in the audit.
+    attempt = ("return x.sum(1) / 7", "return x.sum(1) / 7.1", "torch.randn(3, 5000)")
+    first = judge(*attempt, seed=1)
+    assert first.errors and judge(*attempt, seed=1).errors == first.errors
+
+
 def test_a_seed_replays_a_verdict_and_is_otherwise_new(judge):
     first, second = (judge("return x * 2", "return x * 2.1") for _ in range(2))
     assert first.seed != second.seed and first.errors != second.errors
