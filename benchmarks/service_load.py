@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 from sqlalchemy import bindparam, delete, insert, update
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/service/support"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 
 from kernelloop.problems.catalog import builtin_problem, problem_from_source, starters
 from kernelloop.service.changes import Changes

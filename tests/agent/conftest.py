@@ -14,7 +14,7 @@ from kernelloop.problems.catalog import resolve_problem
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import Speedup, Verdict
 
-SAMPLES = Path(__file__).with_name("samples")
+SAMPLES = Path(__file__).parents[1] / "samples"
 KEY = "sk-test-0123456789abcdef"
 
 

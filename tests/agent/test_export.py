@@ -47,7 +47,7 @@ def test_an_export_passes_its_test_and_its_drop_in_is_careful(export, without_ke
 
 
 def test_a_captured_module_is_swapped_back_into_its_model(export, without_kernelloop, samples, tmp_path):
-    project = f"import sys; sys.path.insert(0, {str(samples.parents[1] / 'formats/samples/project')!r})"
+    project = f"import sys; sys.path.insert(0, {str(samples / 'project')!r})"
     script = (samples / "swap_captured.py").read_text()
     subprocess.run([sys.executable, "-c", f"{project}\n{script}\ncapture()"], cwd=tmp_path, check=True)
     export(resolve_problem(str(tmp_path / "mixer")), (samples / "mixer_candidate.py").read_text())

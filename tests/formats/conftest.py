@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-SAMPLES = Path(__file__).with_name("samples")
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-sys.path.append(str(Path(__file__).with_name("support")))
+sys.path.append(str(Path(__file__).parents[1] / "support"))
 
 from kernelloop.problems.catalog import problem_from_source
 from kernelloop.service.changes import Changes

@@ -42,7 +42,7 @@ def test_three_nodes_judge_a_batch_and_lose_one_midway(start_server, problem):
 
 @pytest.mark.nvcc
 def test_a_cpu_node_builds_for_a_gpu_node_that_shares_no_disk(start_server, problem, tmp_path):
-    shutil.copy(Path(__file__).with_name("support") / "pynvml_with_one_gpu.py", tmp_path / "pynvml.py")
+    shutil.copy(Path(__file__).parents[1] / "support" / "pynvml_with_one_gpu.py", tmp_path / "pynvml.py")
     own = {"PYTHONPATH": str(tmp_path), "KERNELLOOP_CACHE": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": "0"}
     with serving_on(start_server, problem, {}, {"num_cpus": 0, "num_gpus": 1, "env": own}) as (_, _, client):
         verdict = client.judge("relu", CUDA, Options(stop_after="build"), Details(hardware="H100")).verdict

@@ -1,0 +1,29 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+sys.path += [str(HERE), str(HERE.with_name("support"))]
+
+
+@pytest.fixture(params=sorted(path.stem for path in HERE.glob("*.txt")))
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def promised(release):
+    """The lines of that release's surface that are about one of these kinds of thing."""
+    lines = (HERE / f"{release}.txt").read_text().splitlines()
+    return lambda *kinds: [line for line in lines if line.removeprefix("needs ").split()[0] in kinds]
+
+
+@pytest.fixture
+def stored(release, tmp_path):
+    """A folder with what a user of that release has kept. Its database is that of the folder's `home`."""
+    shutil.unpack_archive(HERE / f"{release}.zip", tmp_path)
+    (tmp_path / "home").mkdir()
+    (tmp_path / "kernelloop.db").rename(tmp_path / "home/kernelloop.db")
+    return tmp_path
