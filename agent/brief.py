@@ -4,7 +4,8 @@ from collections.abc import Set
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from ..problems.errors import ProblemError
+from kernelloop.errors import ProblemError
+
 from ..problems.spec import Problem
 from ..sandbox.options import Options
 from ..sandbox.verdict import ProblemReport

@@ -2,7 +2,8 @@
 
 from typing import Literal, NamedTuple, Protocol
 
-from ..problems.findings import Record
+from kernelloop.record import Record
+
 from ..problems.spec import Problem
 from ..sandbox.options import Options, Stage
 from ..sandbox.verdict import ProblemReport, Verdict

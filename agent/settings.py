@@ -6,7 +6,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from ..problems.errors import ProblemError
+from kernelloop.errors import ProblemError
+
 from ..sandbox.options import Options
 
 Backend = Literal["cuda", "triton", "cpp"]

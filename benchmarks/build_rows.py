@@ -12,11 +12,11 @@ from pathlib import Path
 from statistics import median
 
 from corpus import Sample
-from kernelloop.problems.catalog import resolve_problem
+from kernelloop.problems.source.catalog import resolve_problem
 from kernelloop.sandbox.compile.builder import Builder, BuildOutcome, Mode
 from kernelloop.sandbox.compile.request import BuildRequest
 from kernelloop.sandbox.compile.source.tokens import tokenize
-from kernelloop.sandbox.compile.toolchain import find_toolchain
+from kernelloop.sandbox.compile.toolchain.compilers import find_toolchain
 from kernelloop.sandbox.evaluate import Evaluator
 from kernelloop.sandbox.options import Options
 from rows import Row, ratio_row

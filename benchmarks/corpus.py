@@ -7,10 +7,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelloop.problems.errors import InvalidCandidate
 from kernelloop.problems.text import clean_candidate, decode_source
 from kernelloop.sandbox.compile.request import BuildRequest
 from kernelloop.sandbox.isolation.confine import run_confined
+
+from kernelloop.errors import InvalidCandidate
 
 _PROBLEM_SUFFIX = ".problem.py"
 

@@ -19,11 +19,11 @@ sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from kernelloop.agent.ledger import Outcome, Proposal
 from kernelloop.agent.settings import RunSettings
 from kernelloop.sandbox.options import Options
-from kernelloop.service.changes import Changes
-from kernelloop.service.core import Service
-from kernelloop.service.direct import DirectGateway
-from kernelloop.service.records import OWNER
-from kernelloop.service.store.database import Database
+from kernelloop.service.app.changes import Changes
+from kernelloop.service.app.core import Service
+from kernelloop.service.app.direct import DirectGateway
+from kernelloop.service.records.common import OWNER
+from kernelloop.service.store.db.database import Database
 from service_doubles import WRONG, IdleWorker, claim, correct, finish
 from service_harness import TOKEN, Served, candidate
 

@@ -7,7 +7,7 @@ import argparse
 from collections.abc import Callable
 
 import torch
-from kernelloop.problems import distribution
+from kernelloop.problems.rng import distribution
 
 Sampler = Callable[[tuple[int, ...]], torch.Tensor]
 RIGHT: dict[str, Sampler] = {

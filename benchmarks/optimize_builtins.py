@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kernelloop.agent.history import History
-from kernelloop.agent.loop import run_loop
-from kernelloop.agent.observer import Observer
+from kernelloop.agent.run.loop import run_loop
+from kernelloop.agent.run.observer import Observer
 from kernelloop.agent.settings import RunSettings
 from kernelloop.agent.wording import outcome_of, ratio_text, time_text
-from kernelloop.problems.catalog import builtin_names, builtin_problem, starters
+from kernelloop.problems.source.catalog import builtin_names, builtin_problem, starters
 from kernelloop.sandbox.options import Options
-from kernelloop.service.gateway import open_gateway
+from kernelloop.service.library.connect import open_gateway
 
 STARTED = time.monotonic()
 

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from kernelloop.problems.catalog import resolve_problem
+from kernelloop.problems.source.catalog import resolve_problem
 from kernelloop.sandbox.evaluate import Evaluator
 from kernelloop.sandbox.options import Options
 

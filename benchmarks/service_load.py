@@ -25,14 +25,16 @@ from sqlalchemy import bindparam, delete, insert, update
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 
-from kernelloop.problems.catalog import builtin_problem, problem_from_source, starters
-from kernelloop.service.changes import Changes
-from kernelloop.service.core import Service
-from kernelloop.service.direct import DirectGateway
-from kernelloop.service.records import OWNER, AttemptFilter, DeviceState, Submission
-from kernelloop.service.store import queue, schema
-from kernelloop.service.store.database import Database
-from kernelloop.service.work.worker import Worker
+from kernelloop.problems.source.catalog import builtin_problem, problem_from_source, starters
+from kernelloop.service.app.changes import Changes
+from kernelloop.service.app.core import Service
+from kernelloop.service.app.direct import DirectGateway
+from kernelloop.service.records.attempts import AttemptFilter, Submission
+from kernelloop.service.records.common import OWNER, DeviceState
+from kernelloop.service.store import queue
+from kernelloop.service.store.db import schema
+from kernelloop.service.store.db.database import Database
+from kernelloop.service.worker.worker import Worker
 from service_doubles import H100, IdleWorker, ScriptedBackend, correct
 from service_harness import PROBLEM, PostgreSQL, Served
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from build_rows import BuildBench
 from corpus import draw
-from kernelloop.sandbox.devices import Device, matching_devices
+from kernelloop.sandbox.devices.inventory import Device, matching_devices
 from rows import Row
 from verdict_rows import serving
 

@@ -19,11 +19,12 @@ from statistics import fmean, median
 
 import psutil
 import workloads
-from kernelloop.problems.catalog import problem_from_source
-from kernelloop.sandbox.compile.toolchain import find_toolchain
+from kernelloop.problems.source.catalog import problem_from_source
+from kernelloop.sandbox.compile.toolchain.compilers import find_toolchain
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import Verdict
-from kernelloop.service.gateway import Gateway, open_gateway
+from kernelloop.service.gateway import Gateway
+from kernelloop.service.library.connect import open_gateway
 from rows import Row, ratio_row
 from workloads import EXPECTED, Fault, Kind
 

@@ -9,23 +9,22 @@ import sys
 
 import typer
 
-from ..problems.errors import ProblemError
-from ..service.errors import Unavailable
+from kernelloop.errors import ProblemError, Unavailable
 
 COMMANDS = {
-    "problems": ("problems", "List, audit, start and import problems."),
-    "bench": ("bench", "Judge a KernelBench run folder, and print fast_p."),
-    "doctor": ("doctor", "Check this machine, and say how to fix what is missing."),
-    "check": ("check", "Judge one candidate against a problem."),
-    "optimize": ("optimize", "Search for a faster kernel, with or without a model."),
-    "export": ("export", "Write a kernel to a folder that works without kernelloop."),
-    "mcp": ("mcp", "Give a coding agent tools to write kernels."),
-    "serve": ("serve", "Serve the API and the dashboard, and judge what is submitted."),
-    "verify": ("verify", "Measure an attempt again, and record whether it held."),
-    "attempts": ("attempts", "Dump and prune recorded attempts."),
-    "tokens": ("tokens", "Make, list and revoke access tokens."),
+    "problems": "List, audit, start and import problems.",
+    "bench": "Judge a KernelBench run folder, and print fast_p.",
+    "doctor": "Check this machine, and say how to fix what is missing.",
+    "check": "Judge one candidate against a problem.",
+    "optimize": "Search for a faster kernel, with or without a model.",
+    "export": "Write a kernel to a folder that works without kernelloop.",
+    "mcp": "Give a coding agent tools to write kernels.",
+    "serve": "Serve the API and the dashboard, and judge what is submitted.",
+    "verify": "Measure an attempt again, and record whether it held.",
+    "attempts": "Dump and prune recorded attempts.",
+    "tokens": "Make, list and revoke access tokens.",
 }
-"""By name: the module that holds its `app`, and its line in `--help`."""
+"""The line of each in `--help`. The module of the same name in `commands/` holds its `app`."""
 
 
 def main() -> None:
@@ -33,7 +32,7 @@ def main() -> None:
     if name not in COMMANDS:
         _overview()([name, *arguments], prog_name="kernelloop")
         return
-    app = importlib.import_module(f".{COMMANDS[name][0]}", __package__).app
+    app = importlib.import_module(f".commands.{name}", __package__).app
     # Like Ctrl-C, so that a command stopped by a scheduler cancels its attempts and removes its scratch folders.
     # Not `mcp`, which would go on waiting for its standard input to close.
     if name != "mcp":
@@ -43,7 +42,7 @@ def main() -> None:
     except (ProblemError, Unavailable) as error:
         from rich.console import Console
 
-        from .verdict_view import plain
+        from .views.verdict import plain
 
         Console(stderr=True).print(plain(f"Error: {error}"), soft_wrap=True)
         sys.exit(3 if isinstance(error, Unavailable) else 2)
@@ -62,7 +61,7 @@ def _overview() -> typer.Typer:
     @app.callback(help="Turn a PyTorch reference into a faster kernel that you can trust.")
     def root(_: bool = typer.Option(False, "--version", callback=show_version, help="Show the version.")) -> None: ...
 
-    for name, (_, summary) in COMMANDS.items():
+    for name, summary in COMMANDS.items():
         app.command(name, short_help=summary)(lambda: None)
     return app
 

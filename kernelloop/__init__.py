@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 # The subpackages lie beside this folder in a checkout, and inside it once installed.
 # pyright: reportMissingImports=false
 if TYPE_CHECKING:
-    from .problems.capture import capture
+    from .errors import Refused, Unavailable
+    from .problems.capture.writer import capture
     from .sandbox.options import Options
     from .sandbox.verdict import Verdict
-    from .service.client import Client
-    from .service.errors import Refused, Unavailable
-    from .service.library import check
-    from .service.records import AttemptFilter, Details, Submission
+    from .service.client.gateway import Client
+    from .service.library.judging import check
+    from .service.records.attempts import AttemptFilter, Details, Submission
 
 __all__ = [
     "AttemptFilter",
@@ -28,16 +28,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AttemptFilter": ".service.records",
-    "Client": ".service.client",
-    "Details": ".service.records",
+    "AttemptFilter": ".service.records.attempts",
+    "Client": ".service.client.gateway",
+    "Details": ".service.records.attempts",
     "Options": ".sandbox.options",
-    "Refused": ".service.errors",
-    "Submission": ".service.records",
-    "Unavailable": ".service.errors",
+    "Refused": ".errors",
+    "Submission": ".service.records.attempts",
+    "Unavailable": ".errors",
     "Verdict": ".sandbox.verdict",
-    "capture": ".problems.capture",
-    "check": ".service.library",
+    "capture": ".problems.capture.writer",
+    "check": ".service.library.judging",
 }
 
 

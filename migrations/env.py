@@ -1,4 +1,4 @@
-"""Run by Alembic. `service/store/upgrade.py` hands it a connection that is already in a transaction."""
+"""Run by Alembic. `service/store/db/upgrade.py` hands it a connection that is already in a transaction."""
 
 from alembic import context
 

@@ -1,12 +1,6 @@
 """What comparison and random-stream analysis report. Plain data, free of torch."""
 
-from pydantic import BaseModel, ConfigDict
-
-
-class Record(BaseModel):
-    """Frozen, and strict JSON: a number that is not finite is written as a string."""
-
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="strings")
+from kernelloop.record import Record
 
 
 class OutputError(Record):

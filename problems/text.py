@@ -8,7 +8,7 @@ import textwrap
 import threading
 import warnings
 
-from .errors import InvalidCandidate
+from kernelloop.errors import InvalidCandidate
 
 MAX_SOURCE_BYTES = 2_000_000
 

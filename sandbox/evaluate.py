@@ -10,19 +10,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from ..problems.candidate_hints import header_warning, implies_backward
-from ..problems.catalog import own_timeout
-from ..problems.errors import InvalidCandidate, ProblemError
+from kernelloop.errors import Cancelled, InfraError, InvalidCandidate, ProblemError, ToolchainError
+from kernelloop.settings import cache_folder
+
+from ..problems.source.candidate_hints import header_warning, implies_backward
+from ..problems.source.catalog import own_timeout
 from ..problems.spec import Problem
 from ..problems.text import clean_candidate
-from .attempt import Attempt, Workshop
 from .compile.builder import Builder
-from .compile.request import ToolchainError
-from .devices import Device, matching_devices
-from .folders import cache_folder
-from .fork_server import ForkServer, InfraError
-from .judges import JudgeFailed, WarmJudges
-from .locks import Cancelled
+from .devices.inventory import Device, matching_devices
+from .host.evaluation import Attempt, Workshop
+from .host.fork_server import ForkServer
+from .host.judges import JudgeFailed, WarmJudges
 from .options import Options, Stage
 from .verdict import Notice, ProblemReport, Verdict
 

@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
+from kernelloop.settings import TIMEOUT_SECONDS
+
 from ..problems.spec import ProblemSettings
-from .defaults import TIMEOUT_SECONDS
 
 Baseline = Literal["eager", "compile"]
 Stage = Literal["build", "wait", "check", "time"]

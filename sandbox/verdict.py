@@ -4,7 +4,9 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from ..problems.findings import Draw, DrawReport, OutputError, Record
+from kernelloop.record import Record
+
+from ..problems.findings import Draw, DrawReport, OutputError
 from .options import Options
 
 CHECKER_VERSION = 1

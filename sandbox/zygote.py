@@ -15,7 +15,7 @@ import tempfile
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from .channel import Channel, ChannelClosed
+from .ipc.channel import Channel, ChannelClosed
 from .isolation import seccomp
 from .isolation.policy import Policy
 from .isolation.supervisor import supervise

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..sandbox.folders import home_folder
+from kernelloop.settings import home_folder
 
 
 class LocalServer(NamedTuple):

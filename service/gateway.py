@@ -6,21 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
+from kernelloop.errors import NotFound
+
 from ..problems.spec import Problem
 from ..sandbox.options import Options, Stage
 from ..sandbox.verdict import ProblemReport
-from .errors import NotFound
-from .records import (
-    Attempt,
-    AttemptFilter,
-    AttemptSummary,
-    Batch,
-    Details,
-    DeviceState,
-    Page,
-    ProblemSummary,
-    Submission,
-)
+from .records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Details, Submission
+from .records.common import DeviceState, Page
+from .records.problems import ProblemSummary
 
 if TYPE_CHECKING:
     from ..agent.ledger import Ledger
@@ -78,7 +71,7 @@ class Gateway(ABC):
 
     def find_problem(self, name_or_path: str) -> Problem:
         """What a command's PROBLEM argument means: a file or folder here, else a stored or built-in problem."""
-        from ..problems.catalog import builtin_names, resolve_problem
+        from ..problems.source.catalog import builtin_names, resolve_problem
 
         # `os.path` never raises, whatever the name. A folder that happens to share a built-in's name does not hide it.
         is_here = os.path.isfile if name_or_path in builtin_names() else os.path.exists
@@ -180,36 +173,5 @@ class Gateway(ABC):
     def _store_problem(self, problem: Problem) -> str: ...
 
 
-def open_gateway(server_url: str | None = None, *, warm: bool = False, device: str | None = None) -> Gateway:
-    """The given server or `KERNELLOOP_URL`, else one running on this machine, else in-process. Use it in `with`.
-
-    `warm` is for a caller that will judge many attempts. One that is about to judge can name the `device`, so that
-    torch is imported for it while the database is opened.
-    """
-    from .discovery import find_local_server
-
-    url = server_url or os.environ.get("KERNELLOOP_URL")
-    if not url and find_local_server() is None:
-        return _in_process(warm, device)
-    from .client import Client
-
-    return Client(url)
-
-
 def _could_be_a_name(text: str) -> bool:
     return 0 < len(text) <= 200 and text.isprintable()
-
-
-def _in_process(warm: bool, device: str | None) -> Gateway:
-    from .work.machine import MachineBackend
-
-    backend = MachineBackend(warm=warm)
-    try:
-        if device is not None:
-            backend.warm_up(device)
-        from .local import LocalGateway
-
-        return LocalGateway(backend)
-    except BaseException:
-        backend.close()
-        raise

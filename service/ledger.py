@@ -5,14 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from kernelloop.errors import Refused, Unavailable
+
 from ..agent.ledger import Entry, Outcome, Progress, Proposal
 from ..agent.settings import RunSettings
 from ..problems.spec import Problem
 from ..sandbox.options import Options
 from ..sandbox.verdict import ProblemReport
-from .errors import Refused, Unavailable
-from .records import Page
-from .run_records import Run
+from .records.common import Page
+from .records.runs import Run
 
 if TYPE_CHECKING:
     from .gateway import Gateway

@@ -4,7 +4,7 @@ import logging
 import logging.handlers
 import re
 
-from ..sandbox.folders import home_folder
+from kernelloop.settings import home_folder
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -3,12 +3,19 @@ import importlib.metadata
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import tempfile
+import textwrap
+import threading
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from kernelloop.problems.source.catalog import resolve_problem
+from scripted_endpoint import KEY, Endpoint
 
+SAMPLES = Path(__file__).with_name("samples")
 SHARED = Path(os.environ.get("KERNELLOOP_TEST_SHARED", Path(__file__).parents[2] / "shared"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -25,16 +32,16 @@ def pytest_collection_modifyitems(items):
     """`make test` has two lanes. The compilers' tests run beside the service's, which mostly wait and time nothing."""
 
     def folder(item):
-        return item.path.relative_to(Path(__file__).parent).parts[0]
+        return item.path.parent.relative_to(Path(__file__).parent).as_posix()
 
-    items.sort(key=lambda item: {"service": 0, "formats": 1}.get(folder(item), 2))
+    items.sort(key=lambda item: {"service": 0, "problems": 1}.get(folder(item).partition("/")[0], 2))
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("compilers" if folder(item) == "compile" else "judges"))
+        item.add_marker(pytest.mark.xdist_group("compilers" if folder(item) == "sandbox/compile" else "judges"))
 
 
 @functools.cache
 def has_gpu():
-    from kernelloop.sandbox.devices import list_devices
+    from kernelloop.sandbox.devices.inventory import list_devices
 
     return any(device.kind == "cuda" for device in list_devices())
 
@@ -76,3 +83,67 @@ def evaluator(private_folders):
 
     with Evaluator() as evaluator:
         yield evaluator
+
+
+@pytest.fixture
+def serve_api(monkeypatch):
+    servers = []
+
+    def serve(api):
+        monkeypatch.setenv(f"{api.upper()}_API_KEY", KEY)
+        monkeypatch.setattr("kernelloop.agent.models.endpoint.FIRST_PAUSE", 0.001)
+        servers.append(Endpoint(api))
+        threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()
+        return servers[-1]
+
+    yield serve
+    for server in servers:
+        server.closing.set()
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return SAMPLES
+
+
+@pytest.fixture(scope="session")
+def wasteful():
+    return resolve_problem(str(SAMPLES / "wasteful.py"))
+
+
+@pytest.fixture(scope="session")
+def direct():
+    """A candidate for `wasteful` that is hundreds of times faster, so that no noise hides its gain."""
+    return (SAMPLES / "direct.py").read_text()
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Starts `kernelloop` in the test's folder."""
+    started = []
+
+    def start(*arguments):
+        argv = [sys.executable, "-m", "kernelloop.cli.main", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(argv, cwd=tmp_path, env=os.environ, text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a file under the test's folder, and returns its path."""
+
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    return write

@@ -1,42 +1,92 @@
 import ast
+import collections
+import graphlib
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 from kernelloop.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[1]
-MAY_IMPORT = {
-    "problems": set(),
-    "sandbox": {"problems"},
-    "agent": {"problems", "sandbox"},
-    "service": {"problems", "sandbox", "agent", "migrations"},
-    "cli": {"problems", "sandbox", "agent", "service"},
+LAYERS = ["problems", "sandbox", "agent", "migrations", "service", "cli"]
+# These are copied into candidates, captures and exports, or are problems as a user would write them.
+CARRIED = {"builtin", "standalone", "include", "graph_replay.py"}
+MOST_FILES = 13
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return parts[1:] if parts[0] == "kernelloop" else parts
+
+
+FILES = [path for top in ["kernelloop", *LAYERS] for path in (ROOT / top).rglob("*") if "__pycache__" not in path.parts]
+MODULES = {
+    module_name(path): ast.parse(path.read_text())
+    for path in FILES
+    if path.suffix == ".py" and not CARRIED & set(path.relative_to(ROOT).parts)
 }
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_run_one_way(folder):
-    imported = set()
-    for path in (ROOT / folder).rglob("*.py"):
-        depth = len(path.relative_to(ROOT).parts)
-        nodes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        imported |= {(node.module or node.names[0].name).split(".")[0] for node in nodes if node.level == depth}
-    assert imported - {folder} <= MAY_IMPORT[folder]
+def imports_of(module):
+    """Those inside functions and under TYPE_CHECKING too."""
+    for node in ast.walk(MODULES[module]):
+        if isinstance(node, ast.ImportFrom) and (node.level or node.module.split(".")[0] == "kernelloop"):
+            named = tuple(node.module.split(".")) if node.module else ()
+            base = module[: -node.level] + named if node.level else named[1:]
+            for alias in node.names:
+                places = [(*base, alias.name), (*base, alias.name, "__init__"), base, (*base, "__init__")]
+                yield next(place for place in places if place in MODULES)
 
 
+def test_imports_run_one_way_between_the_top_folders():
+    rank = {name: place for place, name in enumerate(LAYERS)} | {"__init__": len(LAYERS)}
+    edges = [(module, other) for module in MODULES for other in imports_of(module)]
+    assert len(edges) > 500 and [edge for edge in edges if rank.get(edge[1][0], -1) > rank.get(edge[0][0], -1)] == []
+
+
+def test_no_imports_run_in_a_circle_between_files_or_folders():
+    graph = collections.defaultdict(set)
+    for module in MODULES:
+        for other in set(imports_of(module)) - {module}:
+            # Seen from the folder that holds both, a file or subfolder needs another.
+            depth = next(place for place, (one, two) in enumerate(zip(module, other, strict=False), 1) if one != two)
+            graph[".".join(module[:depth])].add(".".join(other[:depth]))
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_folder_is_crowded():
+    counts = collections.Counter(path.parent for path in FILES if path.is_file())
+    assert {folder: count for folder, count in counts.items() if count > MOST_FILES} == {}
+
+
+def test_a_type_name_stands_for_one_thing():
+    homes = collections.defaultdict(list)
+    for module, tree in MODULES.items():
+        for node in tree.body:
+            match node:
+                case ast.ClassDef(name) | ast.Assign([ast.Name(name)]) if name[0].isupper() and not name.isupper():
+                    homes[name].append(module)
+    assert {name: places for name, places in homes.items() if len(places) > 1} == {}
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {".".join(["kernelloop", *module[:-1]]) for module in MODULES if module[-1] == "__init__"}
+
+
+def imported_by(modules):
+    script = "".join(f"import kernelloop.{name}\n" for name in modules) + "import sys; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split())
+
+
+@pytest.mark.slow
 def test_only_judges_and_runners_import_torch():
-    packages = [path.parent for folder in MAY_IMPORT for path in (ROOT / folder).rglob("__init__.py")]
-    # What is under agent/standalone is copied into candidates and exports, and never imported here.
-    modules = [".".join(one.relative_to(ROOT).parts) for one in packages if "standalone" not in one.parts]
-    modules += ["problems.catalog", "sandbox.verdict", "sandbox.evaluate", "agent.loop", "service.local"]
-    modules += [f"cli.{path.stem}" for path in (ROOT / "cli").glob("[a-z]*.py")]
-    script = "".join(f"import kernelloop.{name}\n" for name in modules) + "import sys; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-P", "-c", script], check=True)
+    free = [module for module in MODULES if module[0] in ("agent", "service", "cli") or "__init__" in module[1:]]
+    names = [".".join(module).removesuffix(".__init__") for module in free if not module[-1].startswith("cluster")]
+    assert "torch" not in imported_by([*names, "sandbox.evaluate"])
 
 
 def test_help_imports_nothing_slow():
-    script = "".join(f"import kernelloop.cli.{module}\n" for module, _ in COMMANDS.values())
-    script += "import sys; sys.exit(', '.join({'pydantic', 'httpx', 'sqlalchemy', 'jinja2'} & set(sys.modules)) or 0)"
-    subprocess.run([sys.executable, "-P", "-c", script], check=True)
+    assert not {"pydantic", "httpx", "sqlalchemy", "jinja2"} & imported_by(f"cli.commands.{name}" for name in COMMANDS)

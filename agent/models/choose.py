@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import httpx
 
-from ...problems.errors import ProblemError
+from kernelloop.errors import ProblemError
+
 from ..settings import HostSettings, RunSettings
 from .anthropic import Anthropic
 from .base import KEY_VARIABLES, Model

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from ...problems.catalog import starters
-from ...problems.errors import InvalidCandidate, ProblemError
+from kernelloop.errors import InvalidCandidate, ProblemError
+
+from ...problems.source.catalog import starters
 from ...problems.text import clean_candidate
 from ..brief import Brief
 from ..history import History, needs_judging
 from ..settings import Backend
-from ..wrappers import wrappers
 from .base import Draft, Plan
+from .wrappers import wrappers
 
 
 class Given:

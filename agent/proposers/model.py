@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..brief import Brief
-from ..budget import affordable_reply
 from ..history import History, has_failed
 from ..ledger import Entry
 from ..models.base import Model, ModelError, Prompt, estimate_tokens, storable
-from ..prompting import Prompts
-from ..replies import NoCandidate, candidate_in, idea_in
+from ..prompts.rendering import Prompts
 from ..settings import RunSettings
 from .base import Draft, Plan, Stop
+from .budget import affordable_reply
+from .replies import NoCandidate, candidate_in, idea_in
 
 NEW_IDEA_EVERY = 5
 MOST_FAILED_CALLS = 5

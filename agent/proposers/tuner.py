@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..history import History, speedup
-from ..knobs import Knob, Value, read_knobs, set_knobs
 from .base import Draft, Plan
+from .knobs import Knob, Value, read_knobs, set_knobs
 
 MOST_SETTINGS = 16
 """For one candidate."""

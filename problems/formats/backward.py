@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ..errors import InvalidCandidate, ProblemError
+from kernelloop.errors import InvalidCandidate, ProblemError
+
 from ..task import Case, Inputs, Model, Task
-from ..tree import input_tensors, map_tensors, tensors
+from ..tensors.tree import input_tensors, map_tensors, tensors
 
 UPSTREAM = "upstream_gradients"
 """The keyword argument that carries a gradient for each floating-point output."""

@@ -5,12 +5,12 @@ from pathlib import Path
 from ..spec import Problem, ProblemSettings
 from ..task import Task
 from .backward import BackwardTask
-from .captured import CapturedTask
-from .configurations import robust_configurations
-from .gpumode import GpuModeTask
-from .kernelbench import KernelBenchTask
+from .captured.task import CapturedTask
+from .gpumode.task import GpuModeTask
+from .kernelbench.task import KernelBenchTask
 from .modules import import_from
-from .sakana import RobustTask, SakanaTask
+from .sakana.configurations import robust_configurations
+from .sakana.task import RobustTask, SakanaTask
 
 _BACKWARD_ENTRY = "func_backward.py"
 

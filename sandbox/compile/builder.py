@@ -12,19 +12,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from ...problems.findings import Record
+from kernelloop.errors import ToolchainError
+from kernelloop.record import Record
+
 from ..verdict import BuildReport
 from .cache import build_cache, link_or_copy
-from .fast import build_fast
-from .flags import read_flags
-from .job import Interrupted, Job
-from .plan import Built, NeedsStock, Plan
-from .request import BuildReply, BuildRequest, ToolchainError
+from .fast.build import build_fast
+from .fast.support import prepare
+from .request import BuildReply, BuildRequest
 from .resources import kernel_resources, without_resources
 from .stock import build_stock
-from .support import prepare
-from .targets import DEFAULT_ARCH, choose_targets, pin_native, wrong_gpu
-from .toolchain import Toolchain, digest_files, digest_of, find_toolchain, native_digest, public_headers
+from .toolchain.compilers import Toolchain, digest_files, digest_of, find_toolchain, native_digest, public_headers
+from .toolchain.flags import read_flags
+from .toolchain.job import Interrupted, Job
+from .toolchain.plan import Built, NeedsStock, Plan
+from .toolchain.targets import DEFAULT_ARCH, choose_targets, pin_native, wrong_gpu
 
 Mode = Literal["fast", "stock"]
 _RESULT = "result.json"

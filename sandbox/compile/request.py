@@ -6,14 +6,10 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from ...problems.findings import Record
+from kernelloop.record import Record
 
 MAX_REQUEST_BYTES = 16 * 2**20
 _PATH_PART = re.compile(r"[\w+][\w.+ -]{0,199}")
-
-
-class ToolchainError(Exception):
-    """This machine cannot build the request. The message says what is missing and how to get it."""
 
 
 def _inside(path: str) -> str:

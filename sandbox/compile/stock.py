@@ -5,10 +5,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from .job import Job, command
-from .linking import import_fault, library_env, list_symbols
-from .plan import Built, Plan
-from .request import ToolchainError
+from kernelloop.errors import ToolchainError
+
+from .toolchain.job import Job, command
+from .toolchain.linking import import_fault, library_env, list_symbols
+from .toolchain.plan import Built, Plan
 
 _NINJA_NOISE = re.compile(r"^(\[\d+/\d+\] |FAILED: |ninja: (build stopped|Entering)|\S+ -M?MD -MF |W\d{4} ).*\n", re.M)
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..devices import spare_cores
+from ..devices.inventory import spare_cores
 from .handle import CappedOutput, Confined, Finished
 from .layers import active_layers
 from .policy import Policy, clean_env, make_policy

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from ..folders import cache_folder, home_folder
+from kernelloop.settings import cache_folder, home_folder
 
 GIB = 2**30
 _SYSTEM = (

@@ -4,19 +4,20 @@ from dataclasses import dataclass
 
 import torch
 
-from ...problems.compare import Target, form_fault, worst_error
-from ...problems.draws import DrawRecorder
-from ...problems.errors import ProblemError
+from kernelloop.errors import ProblemError
+
+from ...problems.compare.elements import Target, form_fault, worst_error
+from ...problems.compare.oracle import NativeResult, Oracle, model_state, same_bits
 from ...problems.findings import Draw
-from ...problems.oracle import NativeResult, Oracle, model_state, same_bits
-from ...problems.seeds import generator_state, seed_all
+from ...problems.rng.draws import DrawRecorder
 from ...problems.task import Case
-from ...problems.tree import clone_tensors, describe, input_tensors, leaves, tensors
+from ...problems.tensors.seeds import generator_state, seed_all
+from ...problems.tensors.tree import clone_tensors, describe, input_tensors, leaves, tensors
 from ..verdict import Notice
-from .bench import Bench, Call
+from .calls import Bench, Call
 from .faults import Rejected
-from .peer import Peer
-from .subject import Subject
+from .pair import Subject
+from .runners import Peer
 
 _COMPARED_ELEMENTS = 2**22
 

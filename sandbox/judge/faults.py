@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ...problems.errors import ProblemError
-from ..tracebacks import own_traceback
+from kernelloop.errors import ProblemError
+
+from ..ipc.tracebacks import own_traceback
 from ..verdict import Status, Verdict
 
 

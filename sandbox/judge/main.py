@@ -5,12 +5,13 @@ from contextlib import suppress
 
 import torch
 
-from ...problems.errors import ProblemError
-from ..channel import Channel, ChannelClosed
-from ..messages import Job
+from kernelloop.errors import ProblemError
+
+from ..ipc.channel import Channel, ChannelClosed
+from ..ipc.messages import Job
 from ..verdict import Verdict
 from .faults import Rejected
-from .peer import Worker
+from .runners import Worker
 from .session import Session
 
 

@@ -7,24 +7,24 @@ from dataclasses import replace
 import torch
 
 from ...problems.task import Case, Task
-from ..heap import release_free_memory
-from ..messages import Job, Role
-from ..torch_setup import open_device, open_task
+from ..ipc.messages import Job, Role
+from ..runtime.heap import release_free_memory
+from ..runtime.torch_setup import open_device, open_task
 from ..verdict import KernelTime, ProblemReport, Verdict
 from .audit import Audit, audit_problem
-from .bench import Bench
-from .checks import check_cases, check_under_watch
+from .calls import Bench
+from .checks.cases import check_cases, check_under_watch
+from .checks.domain import probe_domain
+from .checks.random_shapes import check_random_shapes
+from .checks.under_tools import sanitize, with_counters
 from .faults import Rejected, problem_code
-from .floors import ComputeFloor, compute_floor
-from .peer import Peer, Worker
-from .probes import probe_domain
-from .random_shapes import check_random_shapes
-from .report import custom_share, timed_verdict
+from .pair import Subject
+from .runners import Peer, Worker
 from .spare import Spare
-from .statistics import StoppingRule
-from .subject import Subject
-from .timing import BaselineFailed, CaseTimes, Race, build_baseline
-from .under_tools import sanitize, with_counters
+from .timing.floors import ComputeFloor, compute_floor
+from .timing.report import custom_share, timed_verdict
+from .timing.statistics import StoppingRule
+from .timing.timer import BaselineFailed, CaseTimes, Race, build_baseline
 
 _COMPILE_SECONDS = 600
 _RULES = {"cuda": StoppingRule(margin=0.01, tie_patience=12, clear_patience=0.5), "cpu": StoppingRule(margin=0.03)}

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import torch
 
-from ..messages import Setting
+from ..ipc.messages import Setting
 from .faults import Rejected
-from .peer import Peer, Worker
+from .runners import Peer, Worker
 
 
 class Spare:

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from ...problems.draws import DrawRecorder, NoiseReplay
-from ...problems.errors import InvalidCandidate
-from ...problems.seeds import generator_state, seed_all
+from kernelloop.errors import InvalidCandidate
+
+from ...problems.rng.draws import DrawRecorder, NoiseReplay
 from ...problems.task import Inputs, Model
-from ...problems.tree import input_tensors, map_tensors, span
-from ..arena import Arena, Layout
-from ..messages import CallMode, CallReply, CallRequest, CallResult
+from ...problems.tensors.seeds import generator_state, seed_all
+from ...problems.tensors.tree import input_tensors, map_tensors, span
+from ..ipc.arena import Arena, Layout
+from ..ipc.messages import CallMode, CallReply, CallRequest, CallResult
 from .guards import GuardedMemory
 from .loan import MemoryLoan
 from .profile import KernelProfile

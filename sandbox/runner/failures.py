@@ -4,11 +4,12 @@ from pathlib import Path
 
 import torch
 
-from ...problems.errors import InvalidCandidate
-from ..arena import UnsupportedValue
+from kernelloop.errors import InvalidCandidate
+
 from ..compile.intercept import BuildFailed
-from ..messages import Failure
-from ..tracebacks import own_frames, own_traceback
+from ..ipc.arena import UnsupportedValue
+from ..ipc.messages import Failure
+from ..ipc.tracebacks import own_frames, own_traceback
 
 
 def describe_failure(error: BaseException, folder: Path) -> Failure:

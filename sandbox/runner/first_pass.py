@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 
 from ...problems.task import Task
-from ...problems.tree import map_tensors
+from ...problems.tensors.tree import map_tensors
 from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest
 

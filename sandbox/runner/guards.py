@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...problems.dispatch import OperatorMode, is_capturing, name_of
-from ...problems.tree import describe, span
-from ..arena import POISON
+from ...problems.tensors.dispatch import OperatorMode, is_capturing, name_of
+from ...problems.tensors.tree import describe, span
+from ..ipc.arena import POISON
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
 _INITIALISED = {"clone"} | {

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from ...problems.gpu_memory import unused_cache_bytes
+from ...problems.tensors.gpu_memory import unused_cache_bytes
 
 
 class MemoryLoan:

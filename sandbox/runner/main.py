@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from ...problems.oracle import model_state
-from ...problems.seeds import seed_all
+from ...problems.compare.oracle import model_state
 from ...problems.task import Case, Model
-from ...problems.tree import byte_count
-from ..arena import Arena
-from ..channel import Channel, ChannelClosed
+from ...problems.tensors.seeds import seed_all
+from ...problems.tensors.tree import byte_count
 from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest
-from ..heap import release_free_memory
-from ..messages import CallMode, CallRequest, Role, Setting
-from ..torch_setup import open_device, open_task
+from ..ipc.arena import Arena
+from ..ipc.channel import Channel, ChannelClosed
+from ..ipc.messages import CallMode, CallRequest, Role, Setting
+from ..runtime.heap import release_free_memory
+from ..runtime.torch_setup import open_device, open_task
 from .calls import Caller, noise_from
 from .compilers import stop_compilers
 from .failures import describe_failure

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...problems.oracle import model_state, same_bits
+from ...problems.compare.oracle import model_state, same_bits
 
 
 def adopt_weights(candidate: object, reference: object) -> list[str]:

@@ -9,7 +9,8 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from ...sandbox.options import Stage
-from ..records import Attempt, AttemptFilter, AttemptSummary, Batch, Line, Page
+from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch
+from ..records.common import Line, Page
 from .bodies import AttemptRequest, BatchRequest
 from .context import Acting, Id, IdempotencyKey, Wait
 from .waiting import EVENT_STREAM, event_stream, wait_until

@@ -6,13 +6,15 @@ from typing import Annotated, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from kernelloop.errors import ProblemError
+
 from ...agent.settings import RunSettings
-from ...problems import catalog
-from ...problems.errors import ProblemError
+from ...problems.source import catalog
 from ...problems.spec import Format, Problem
 from ...sandbox.options import Options
-from ..direct import DirectGateway
-from ..records import MAX_BATCH, Details, Line, Request, Submission
+from ..app.direct import DirectGateway
+from ..records.attempts import MAX_BATCH, Details, Submission
+from ..records.common import Line, Request
 
 DeviceName = Annotated[str, Options.model_fields["device"].metadata[0]]
 # A trainer sends the same few problems with every attempt.

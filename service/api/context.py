@@ -6,11 +6,11 @@ from typing import Annotated
 
 from fastapi import Depends, Header, Path, Query, Request
 
-from ..access import Access
-from ..core import Service
-from ..direct import DirectGateway
-from ..hosting import RunHost
-from ..records import LINE, Caller
+from ..app.access import Access
+from ..app.core import Service
+from ..app.direct import DirectGateway
+from ..app.hosting import RunHost
+from ..records.common import LINE, Caller
 
 MAX_WAIT_SECONDS = 300
 

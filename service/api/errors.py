@@ -8,10 +8,10 @@ from fastapi.responses import JSONResponse
 from pydantic_core import PydanticSerializationError
 from starlette.exceptions import HTTPException
 
-from ...problems.errors import ProblemError
-from ...problems.findings import Record
+from kernelloop.errors import ProblemError, Refused, Unavailable
+from kernelloop.record import Record
+
 from ...sandbox.verdict import Notice
-from ..errors import Refused, Unavailable
 
 log = logging.getLogger(__name__)
 

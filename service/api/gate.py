@@ -7,8 +7,9 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..errors import Refused, Unavailable
-from ..records import Caller
+from kernelloop.errors import Refused, Unavailable
+
+from ..records.common import Caller
 from .context import Server
 from .errors import error_response
 from .metrics import Metrics

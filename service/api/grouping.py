@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 from fastapi.concurrency import run_in_threadpool
 
-from ..core import Service, request_digest, require
-from ..direct import DirectGateway
-from ..errors import Refused, Unavailable
-from ..records import AttemptSummary, Caller, ProblemSummary, Submission
+from kernelloop.errors import Refused, Unavailable
+
+from ..app.core import Service, request_digest, require
+from ..app.direct import DirectGateway
+from ..records.attempts import AttemptSummary, Submission
+from ..records.common import Caller
+from ..records.problems import ProblemSummary
 from ..store import intake
 
 _LARGEST_GROUP = 200

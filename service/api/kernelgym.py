@@ -8,14 +8,15 @@ from fastapi import APIRouter, Depends, Path, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
-from ...problems import catalog
-from ...problems.errors import ProblemError
+from kernelloop.errors import NotFound, ProblemError
+
+from ...problems.source import catalog
 from ...problems.spec import Problem
 from ...sandbox.options import Options
 from ...sandbox.verdict import Status, Verdict
-from ..direct import DirectGateway
-from ..errors import NotFound
-from ..records import LINE, Attempt, Details
+from ..app.direct import DirectGateway
+from ..records.attempts import Attempt, Details
+from ..records.common import LINE
 from ..store import intake
 from .context import Acting, Id
 from .waiting import wait_until

@@ -10,10 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from sqlalchemy import func, select
 
-from ..core import Service
-from ..errors import Unavailable
+from kernelloop.errors import Unavailable
+
+from ..app.core import Service
 from ..store import queue
-from ..store.schema import attempts, jobs
+from ..store.db.schema import attempts, jobs
 
 
 class Metrics(Collector):

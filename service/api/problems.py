@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
 
-from ..records import AttemptSummary, Audit, Line, Page, ProblemDetail, ProblemSummary
+from ..records.attempts import AttemptSummary
+from ..records.common import Line, Page
+from ..records.problems import Audit, ProblemDetail, ProblemSummary
 from .bodies import AuditRequest, NamedProblem
 from .context import Acting, Cursor, Id, Limit, Wait
 from .waiting import wait_until

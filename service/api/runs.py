@@ -7,8 +7,9 @@ from fastapi.responses import StreamingResponse
 
 from ...agent.ledger import Entry, Outcome, Proposal
 from ...sandbox.options import Options
-from ..records import AttemptSummary, Line, Page
-from ..run_records import Pulse, Run
+from ..records.attempts import AttemptSummary
+from ..records.common import Line, Page
+from ..records.runs import Pulse, Run
 from .bodies import ReopenRequest, RunRequest
 from .context import Acting, Cursor, Id, IdempotencyKey, Limit, Wait, server_of
 from .waiting import EVENT_STREAM, event_stream, wait_until

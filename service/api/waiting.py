@@ -12,8 +12,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from ..changes import POLL_SECONDS
-from ..errors import NotFound, Unavailable
+from kernelloop.errors import NotFound, Unavailable
+
+from ..app.changes import POLL_SECONDS
 from .context import MAX_WAIT_SECONDS, server_of
 
 T = TypeVar("T")

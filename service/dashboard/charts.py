@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...sandbox.verdict import Timing
-from ..run_records import Step
+from ..records.runs import Step
 
 _PLOT_TOP, _PLOT_BOTTOM, _FAILURE_ROW = 4.0, 86.0, 95.0
 _MOST_SAMPLES = 200

@@ -3,8 +3,8 @@
 from itertools import zip_longest
 from typing import NamedTuple
 
-from ...problems.draw_patterns import Loop, fold, identity
 from ...problems.findings import DrawReport
+from ...problems.rng.patterns import Loop, fold, identity
 
 _MOST_ROWS = 40
 

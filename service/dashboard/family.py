@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..run_records import Step
+from ..records.runs import Step
 
 
 class Relative(NamedTuple):

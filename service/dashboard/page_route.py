@@ -11,9 +11,9 @@ from fastapi.routing import APIRoute
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from ...problems.errors import InvalidCandidate, ProblemError
+from kernelloop.errors import InvalidCandidate, ProblemError, Unavailable
+
 from ..api.errors import ErrorReply, error_response
-from ..errors import Unavailable
 from .rendering import render
 
 FAULTS = (ProblemError, InvalidCandidate, Unavailable, ValidationError, RequestValidationError, HTTPException)

@@ -8,8 +8,8 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 
 from ...agent.wording import BASELINE_NAMES
-from ...problems.draw_patterns import call_text
-from ..run_records import Step
+from ...problems.rng.patterns import call_text
+from ..records.runs import Step
 from . import charts, wording
 
 

@@ -5,14 +5,15 @@ from pathlib import Path
 from fastapi import Response
 from fastapi.responses import FileResponse
 
-from ..errors import NotFound
-from . import attempt_pages, home, login, problem_pages, run_pages
+from kernelloop.errors import NotFound
+
 from .page_route import page_router
+from .pages import attempts, home, login, problems, runs
 
 _ASSETS = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
 
 router = page_router()
-for pages in (login, home, attempt_pages, run_pages, problem_pages):
+for pages in (login, home, attempts, runs, problems):
     router.include_router(pages.router)
 
 

@@ -9,12 +9,14 @@ from urllib.parse import quote, unquote
 from fastapi import Depends, Request, Response
 from starlette.datastructures import FormData
 
+from kernelloop.errors import Refused
+
 from ..api.context import server_of
 from ..api.gate import BODY_BYTES
-from ..direct import DirectGateway
-from ..errors import Refused
-from ..records import AttemptSummary, Caller
-from ..run_records import Run
+from ..app.direct import DirectGateway
+from ..records.attempts import AttemptSummary
+from ..records.common import Caller
+from ..records.runs import Run
 
 _COOKIE_SECONDS = 30 * 86_400
 

@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 
 from ...sandbox.verdict import Status
-from ..records import Attempt, AttemptSummary
+from ..records.attempts import Attempt, AttemptSummary
 
 _STAGES = {"build": "building", "wait": "waiting for the device", "check": "checking", "time": "timing"}
 _OPENINGS: dict[Status, str] = {

@@ -4,12 +4,14 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, Select, bindparam, select
 
+from kernelloop.errors import NotFound
+
 from ...sandbox.options import Options
 from ...sandbox.verdict import Verdict
-from ..errors import NotFound
-from ..records import Attempt, AttemptFilter, AttemptSummary, Batch, Page, Technique, Verification
+from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Technique, Verification
+from ..records.common import Page
+from .db.schema import attempts, boards, jobs, labels, sources, techniques, verdicts
 from .filters import matching_ids
-from .schema import attempts, boards, jobs, labels, sources, techniques, verdicts
 
 SUMMARIES = select(attempts, jobs.c.state, jobs.c.stage).outerjoin_from(attempts, jobs, jobs.c.id == attempts.c.id)
 

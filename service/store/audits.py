@@ -4,16 +4,17 @@ import time
 
 from sqlalchemy import Connection, select, update
 
+from kernelloop.errors import NotFound
+
 from ...sandbox.options import Options
 from ...sandbox.verdict import CHECKER_VERSION, ProblemReport
-from ..errors import NotFound
-from ..ids import derived_id
-from ..placement import Place
-from ..records import Audit, ProblemSummary
+from ..records.ids import derived_id
+from ..records.placement import Place
+from ..records.problems import Audit, ProblemSummary
 from . import queue
-from .database import insert_new
+from .db.database import insert_new
+from .db.schema import audits, jobs
 from .intake import variant
-from .schema import audits, jobs
 
 _PRIORITY = 101
 """Above any attempt's: someone is waiting for it before they can begin."""

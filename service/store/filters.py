@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, exists, select, true
 
-from ..records import AttemptFilter
-from .schema import attempts, jobs, labels, problems, techniques
+from ..records.attempts import AttemptFilter
+from .db.schema import attempts, jobs, labels, problems, techniques
 
 _COLUMNS = ("status", "hardware", "run", "batch", "parent", "digest", "submitter")
 _COPIES = {name: attempts.alias(f"by_{name}").c for name in (*_COLUMNS, "problem", "state", "age")}

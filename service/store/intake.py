@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, insert, select
 
+from kernelloop.errors import NotFound, Refused
+
 from ...sandbox.options import Options
-from ..errors import NotFound, Refused
-from ..ids import new_id
-from ..placement import Place
-from ..records import AttemptSummary, ProblemSummary, Submission
+from ..records.attempts import AttemptSummary, Submission
+from ..records.ids import new_id
+from ..records.placement import Place
+from ..records.problems import ProblemSummary
 from . import queue
-from .database import insert_new
-from .schema import attempts, idempotency_keys, labels, sources
+from .db.database import insert_new
+from .db.schema import attempts, idempotency_keys, labels, sources
 
 _INSERT = insert(attempts)
 _INSERT_LABELS = insert(labels)

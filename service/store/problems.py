@@ -7,13 +7,14 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, and_, bindparam, func, insert, select
 
-from ...problems import catalog
+from kernelloop.errors import NotFound, Refused
+
+from ...problems.source import catalog
 from ...problems.spec import Problem
-from ..errors import NotFound, Refused
-from ..ids import problem_id
-from ..records import ProblemSummary
-from .database import insert_new
-from .schema import problem_contents, problem_files, problems
+from ..records.ids import problem_id
+from ..records.problems import ProblemSummary
+from .db.database import insert_new
+from .db.schema import problem_contents, problem_files, problems
 
 _PART_BYTES = 64 * 2**20
 """Neither database takes a value of over 1 GB, and saved weights can be larger."""

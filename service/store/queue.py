@@ -9,9 +9,9 @@ from typing import Any, Literal
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, or_, select, update
 
 from ...sandbox.options import Stage
-from ..placement import Place
-from ..records import QueueState
-from .schema import jobs
+from ..records.common import QueueState
+from ..records.placement import Place
+from .db.schema import jobs
 
 Kind = Literal["attempt", "audit"]
 

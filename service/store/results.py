@@ -7,13 +7,13 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, insert, select, update
 
 from ...sandbox.verdict import Notice, ProblemReport, Verdict
-from ..evidence import compare, evidence_level
-from ..ids import derived_id
-from ..records import Attempt, Technique
+from ..records.attempts import Attempt, Technique
+from ..records.evidence import compare, evidence_level
+from ..records.ids import derived_id
 from . import attempts as reading
 from . import audits, queue
-from .database import insert_new
-from .schema import attempts, boards, problems, techniques, verdicts
+from .db.database import insert_new
+from .db.schema import attempts, boards, problems, techniques, verdicts
 
 
 def record_verdict(connection: Connection, attempt_id: str, verdict: Verdict, tags: list[Technique]) -> None:

@@ -6,16 +6,18 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, func, insert, select, update
 
+from kernelloop.errors import NotFound, Refused
+
 from ...agent.ledger import Entry, Outcome, Proposal
 from ...agent.settings import RunSettings
 from ...sandbox.verdict import Verdict
-from ..errors import NotFound, Refused
-from ..ids import new_id
-from ..records import AttemptSummary, Page
-from ..run_records import Run, Step
+from ..records.attempts import AttemptSummary
+from ..records.common import Page
+from ..records.ids import new_id
+from ..records.runs import Run, Step
 from .attempts import SUMMARIES, as_summary
-from .database import insert_new
-from .schema import attempts, problems, proposals, runs, verdicts
+from .db.database import insert_new
+from .db.schema import attempts, problems, proposals, runs, verdicts
 
 SILENT_SECONDS = 20.0
 _TEXTS = {"source", "prompt", "reply"}

@@ -8,10 +8,11 @@ from datetime import datetime
 
 from sqlalchemy import Connection, bindparam, select, update
 
-from ..errors import NotFound, Refused
-from ..records import OWNER, Caller, Role
-from .database import insert_new
-from .schema import tokens
+from kernelloop.errors import NotFound, Refused
+
+from ..records.common import OWNER, Caller, Role
+from .db.database import insert_new
+from .db.schema import tokens
 
 TRUSTED_SECONDS = 0.5
 """How long a server goes on trusting a token before it looks it up again."""

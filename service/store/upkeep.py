@@ -5,8 +5,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, delete, exists, func, select
 
 from .attempts import leaders_query
-from .database import Database
-from .schema import attempts, idempotency_keys, runs, sources
+from .db.database import Database
+from .db.schema import attempts, idempotency_keys, runs, sources
 
 _CHUNK = 500
 """Small transactions let a running server go on writing."""

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, delete, insert, select, update
 
-from ..records import DeviceState
+from ..records.common import DeviceState
+from .db.schema import workers
 from .queue import LEASE_SECONDS, SHARED_POOL
-from .schema import workers
 
 _DEVICES = TypeAdapter(list[DeviceState])
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-sys.path += [str(HERE), str(HERE.with_name("support"))]
+sys.path.append(str(HERE))
 
 
 @pytest.fixture(params=sorted(path.stem for path in HERE.glob("*.txt")))

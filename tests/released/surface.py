@@ -43,8 +43,7 @@ def python_names():
 def commands():
     main = import_module("kernelloop.cli.main")
     for name in main.COMMANDS:
-        module = next(filter(None, map(_imported, [f"kernelloop.cli.commands.{name}", f"kernelloop.cli.{name}"])))
-        yield from _command_lines(name, typer.main.get_command(module.app))
+        yield from _command_lines(name, typer.main.get_command(import_module(f"kernelloop.cli.commands.{name}").app))
 
 
 def routes(description):
@@ -122,13 +121,6 @@ def broken_promises(released, current):
     gone = {line for line in released - current if not line.startswith("needs ")}
     required = {line for line in current - released if line.startswith("needs ")}
     return sorted(gone | {line for line in required if line.removeprefix("needs ").partition(" :: ")[0] in released})
-
-
-def _imported(name):
-    try:
-        return import_module(name)
-    except ModuleNotFoundError:
-        return None
 
 
 def _signature_lines(name, function):

@@ -26,8 +26,8 @@ def succeeded(folder, *arguments):
 
 
 def passes_its_own_test(export):
-    script = f"import runpy, sys; sys.modules['kernelloop'] = None; runpy.run_path('{export}/test_kernel.py', None, '__main__')"
-    return subprocess.run([sys.executable, "-c", script], cwd=export.parent).returncode == 0
+    script = "import runpy, sys; sys.modules['kernelloop'] = None; runpy.run_path(sys.argv.pop(), None, '__main__')"
+    return subprocess.run([sys.executable, "-c", script, export / "test_kernel.py"], cwd=export.parent).returncode == 0
 
 
 def test_every_attempt_of_the_database_reads_as_it_did(stored):

@@ -1,7 +1,7 @@
 import textwrap
 
 import pytest
-from kernelloop.problems.catalog import problem_from_source
+from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.options import Options
 
 IMPORTS = "import os, sys, time, torch, torch.nn as nn, torch.nn.functional as F\n"

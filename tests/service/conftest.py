@@ -1,17 +1,12 @@
 import contextlib
-import sys
-from pathlib import Path
 
 import pytest
-
-sys.path.append(str(Path(__file__).parents[1] / "support"))
-
-from kernelloop.problems.catalog import problem_from_source
-from kernelloop.service.changes import Changes
-from kernelloop.service.core import Service
-from kernelloop.service.direct import DirectGateway
-from kernelloop.service.records import OWNER
-from kernelloop.service.store.database import Database
+from kernelloop.problems.source.catalog import problem_from_source
+from kernelloop.service.app.changes import Changes
+from kernelloop.service.app.core import Service
+from kernelloop.service.app.direct import DirectGateway
+from kernelloop.service.records.common import OWNER
+from kernelloop.service.store.db.database import Database
 from service_doubles import IdleWorker
 from service_harness import PROBLEM, PostgreSQL, Served
 

@@ -1,9 +1,9 @@
 """Stand-ins for devices, so that tests of the queue can choose each verdict and its moment."""
 
 from kernelloop.sandbox.verdict import Environment, ProblemReport, Speedup, Verdict
-from kernelloop.service.records import DeviceState
+from kernelloop.service.records.common import DeviceState
+from kernelloop.service.records.techniques import find_techniques
 from kernelloop.service.store import queue, results
-from kernelloop.service.techniques import find_techniques
 
 H100, A100 = "NVIDIA H100 80GB", "NVIDIA A100 40GB"
 DEVICES = [

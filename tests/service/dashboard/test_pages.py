@@ -8,15 +8,15 @@ import pytest
 from fastapi.testclient import TestClient
 from kernelloop.agent.ledger import Outcome, Proposal
 from kernelloop.agent.settings import RunSettings
-from kernelloop.problems.catalog import problem_from_source
 from kernelloop.problems.findings import Draw, DrawReport, OutputError
+from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import CaseResult, Diagnostic, KernelTime, Notice, Speedup, Timing, Verdict
-from kernelloop.service.access import Access
-from kernelloop.service.api.app import create_app
 from kernelloop.service.api.context import Server
-from kernelloop.service.hosting import RunHost
-from kernelloop.service.records import Details
+from kernelloop.service.app.access import Access
+from kernelloop.service.app.hosting import RunHost
+from kernelloop.service.records.attempts import Details
+from kernelloop.service.server.app import create_app
 from kernelloop.service.store import tokens
 from service_doubles import A100, WRONG, claim, correct, finish, judged
 from service_harness import PROBLEM, TOKEN, eventually

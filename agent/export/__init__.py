@@ -1,0 +1,1 @@
+"""Writes a kernel to a folder that works without kernelloop."""

@@ -1,0 +1,115 @@
+"""A folder that works without kernelloop: the source that was timed, a drop-in, a test and the evidence."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from kernelloop.errors import ProblemError
+
+from ...problems.formats.gpumode.manifest import MANIFEST, parse_manifest
+from ...problems.formats.sakana.configurations import robust_configurations
+from ...problems.formats.sizes import source_with_sizes, with_sizes
+from ...problems.spec import Problem
+from ...problems.text import is_native
+from ...sandbox import options as judging
+from ...sandbox.verdict import Verdict
+from ..prompts.rendering import render_file
+
+EVIDENCE = "evidence.json"
+_SUPPORT = Path(__file__).with_name("standalone")
+_INCLUDE = Path(judging.__file__).with_name("include")
+_USES_INCLUDE = re.compile(r"include\s*[<\"\\]+kernelloop/|\bkernelloop_rng\b")
+
+
+def export_files(
+    problem: Problem, source: str, verdict: Verdict, *, attempt: str, confirmed: bool, package: str = "kernel"
+) -> dict[str, bytes]:
+    """Contents by relative path. `package` is the folder's name, for the example in its README."""
+    if verdict.speedup is None:
+        found = "was not timed" if verdict.status == "correct" else f"is {verdict.status}"
+        raise ProblemError(f"Attempt {attempt} {found}. Only a correct, timed attempt can be exported.", "not_correct")
+    setup = _setup(problem, source, verdict)
+    evidence = {
+        "problem": problem.name,
+        "problem_digest": problem.digest,
+        "attempt": attempt,
+        "confirmed": confirmed,
+        "sha256": hashlib.sha256(source.encode()).hexdigest(),
+        "setup": setup,
+        "verdict": json.loads(verdict.model_dump_json()),
+    }
+    facts = {"problem": problem, "verdict": verdict, "setup": setup, "confirmed": confirmed}
+    readme = render_file(Path(__file__).with_name("readme.md.j2"), package=package_name(package), **facts)
+    files = {setup["kernel"]: source.encode(), EVIDENCE: json.dumps(evidence, indent=1).encode()}
+    files |= {"README.md": readme.encode(), **_files_under(_SUPPORT)}
+    files |= {f"problem/{name}": content for name, content in problem.files.items()}
+    if (sizes := (verdict.options or judging.Options()).sizes) and not setup["cases"]:
+        files[f"problem/{problem.entry}"] = source_with_sizes(problem.source, sizes).encode()
+    if uses_include(source):
+        files |= {f"include/{name}": content for name, content in _files_under(_INCLUDE).items()}
+    return files
+
+
+def write_export(files: dict[str, bytes], folder: Path) -> None:
+    """Only an earlier export is overwritten."""
+    try:
+        clashes = [name for name, new in files.items() if (old := folder / name).exists() and old.read_bytes() != new]
+        if clashes and not _is_export(folder):
+            raise ProblemError(f"{folder} already holds {', '.join(sorted(clashes)[:3])}. Choose another folder.")
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+    except OSError as error:
+        raise ProblemError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
+
+
+def package_name(name: str) -> str:
+    """A name that Python can import."""
+    return re.sub(r"^(?=\d)|^$", "kernel_", re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_"))
+
+
+def uses_include(source: str) -> bool:
+    return _USES_INCLUDE.search(source) is not None
+
+
+def kernel_file_name(source: str, verdict: Verdict) -> str:
+    if not is_native(source):
+        return "kernel.py"
+    return "kernel.cu" if any(build.cuda for build in verdict.builds) else "kernel.cpp"
+
+
+def _setup(problem: Problem, source: str, verdict: Verdict) -> dict[str, Any]:
+    """What the exported code must know to load the kernel as the judge did."""
+    options = verdict.options or judging.Options()
+    reference = "func_backward.py" if options.backward and "func_backward.py" in problem.files else problem.entry
+    cases: list[Any] = []
+    if problem.format == "robust_kbench":
+        cases = robust_configurations(problem.files, reference)
+    elif problem.format == "gpumode":
+        manifest = parse_manifest(problem.files[MANIFEST].decode())
+        reference, cases = "reference.py", [({}, sizes) for sizes in manifest.tests + manifest.benchmarks]
+    inputs = (tuple(line for line in case if "upstream_gradients" not in line) for case in verdict.checked_inputs)
+    return {
+        "format": problem.format,
+        "reference": reference,
+        "kernel": kernel_file_name(source, verdict),
+        "class": options.candidate_class,
+        "device": verdict.environment.device.partition(":")[0] if verdict.environment else "cpu",
+        "precision": options.precision,
+        "allow_tf32": options.allow_tf32,
+        "rng": options.rng,
+        "backward": options.backward or reference == "func_backward.py",
+        "cases": [[with_sizes(values, options.sizes) for values in case] for case in cases],
+        "inputs": list(dict.fromkeys(inputs)),
+    }
+
+
+def _files_under(folder: Path) -> dict[str, bytes]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _is_export(folder: Path) -> bool:
+    return (folder / EVIDENCE).is_file() and (folder / "drop_in.py").is_file()

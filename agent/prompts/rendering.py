@@ -1,0 +1,55 @@
+"""Prompts are Jinja templates. A user's folder replaces ours by name, and a missing variable is an error."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, TemplateError, TemplateSyntaxError
+
+from kernelloop.errors import ProblemError
+
+from ..wording import draw_text, outcome_of, speedups_of, time_text
+from .guidance import comparison, kernel_lines, profile_lines
+
+PROMPTS = Path(__file__).parent
+
+
+class Prompts:
+    def __init__(self, own_folder: Path | None = None) -> None:
+        self._own_folder = own_folder
+        self._jinja = _environment([folder for folder in (own_folder, PROMPTS) if folder])
+
+    def render(self, name: str, **values: Any) -> str:
+        try:
+            return self._jinja.get_template(name).render(values).strip()
+        except TemplateError as error:
+            raise ProblemError(f"The prompt template {name} failed: {error}", "bad_template") from None
+
+    def check(self) -> None:
+        """Raises `ProblemError` if one of the user's templates cannot be parsed, or if none would be used."""
+        if self._own_folder is None:
+            return
+        names = sorted(path.name for path in PROMPTS.glob("*.j2"))
+        if not any((self._own_folder / name).is_file() for name in names):
+            raise ProblemError(f"{self._own_folder} holds none of {', '.join(names)}. Copy some from {PROMPTS}.")
+        for path in self._own_folder.glob("*.j2"):
+            try:
+                self._jinja.get_template(path.name)
+            except TemplateSyntaxError as error:
+                raise ProblemError(f"{path}, line {error.lineno}: {error.message}", "bad_template") from None
+
+
+def render_file(path: Path, **values: Any) -> str:
+    return _environment([path.parent]).get_template(path.name).render(values)
+
+
+def _environment(folders: list[Path]) -> Environment:
+    jinja = Environment(
+        loader=FileSystemLoader(folders),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    helpers = (comparison, draw_text, kernel_lines, outcome_of, profile_lines, speedups_of, time_text)
+    jinja.filters.update({helper.__name__: helper for helper in helpers})
+    return jinja

@@ -1,0 +1,1 @@
+"""The loop, and the work that it has underway."""

@@ -1,0 +1,170 @@
+"""The loop: ask for a candidate, have it judged, hand the verdict back, and at the end doubt the winner."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from kernelloop.errors import ProblemError
+
+from ..brief import Brief, refuse_unusable_backend
+from ..history import least_speedup, needs_judging, speedup
+from ..ledger import Entry, Ledger, Outcome
+from ..models.choose import choose_model
+from ..prompts.rendering import Prompts
+from ..proposers.base import Draft, Plan, Proposer, Stop
+from ..proposers.builtin import Given, Starters, Wrappers
+from ..proposers.model import ModelProposer
+from ..proposers.tuner import Tuner
+from ..settings import HostSettings, RunSettings
+from ..wording import outcome_of, speedups_of
+from .limits import Limits
+from .observer import Observer
+from .workbench import Workbench
+
+MOST_CONFIRMATIONS = 3
+MOST_FAULTS = 3
+STOPPED = Stop("stopped", "The run was stopped before a winner was confirmed. It can be resumed.")
+
+log = logging.getLogger(__name__)
+
+
+def check_can_run(settings: RunSettings, host: HostSettings | None = None) -> None:
+    """Raises `ProblemError` for what would end a run at once, such as a missing key or a broken template."""
+    host = host or HostSettings()
+    choose_model(settings, host, Observer().note)
+    Prompts(host.prompts).check()
+
+
+def run_loop(
+    ledger: Ledger,
+    *,
+    stop: threading.Event | None = None,
+    host: HostSettings | None = None,
+    observer: Observer | None = None,
+) -> Outcome:
+    """Carry a new or resumed run to its end, and record the outcome. Faults become an outcome too."""
+
+    def stopped() -> bool:
+        return (stop is not None and stop.is_set()) or ledger.stop_requested()
+
+    try:
+        observer = observer or Observer()
+        with closing(Workbench(ledger, observer)) as bench:
+            proposers, limits = _prepare(ledger, host or HostSettings(), observer)
+            ending = _search(bench, proposers, limits, stopped)
+            bench.give_up()
+            outcome = _conclude(bench, ending, stopped)
+    except ProblemError as error:
+        outcome = Outcome(ending="refused", message=str(error))
+    except Exception as error:
+        log.debug("Run %s failed", ledger.run_id, exc_info=True)
+        outcome = Outcome(
+            ending="error", message=f"The run failed, and can be resumed. {type(error).__name__}: {error}"
+        )
+    ledger.finish(outcome)
+    return outcome
+
+
+def _prepare(ledger: Ledger, host: HostSettings, observer: Observer) -> tuple[list[Proposer], Limits]:
+    """The proposers, in the order in which they are asked."""
+    settings = ledger.settings
+    model = choose_model(settings, host, observer.note)
+    refuse_unusable_backend(settings.backend, settings.options, ledger.device_kinds())
+    observer.working(ledger, "running the reference")
+    try:
+        brief = Brief.of(ledger.problem, ledger.describe(), settings.options, settings.backend)
+    finally:
+        observer.working(ledger, None)
+    for warning in brief.report.warnings:
+        observer.note(warning.message)
+    limits = Limits.of(settings, brief.device_kind, asks_model=model is not None)
+    given, tuner = Given(settings.start_from), Tuner(settings.beam)
+    if model is not None:
+        return [given, tuner, ModelProposer(model, Prompts(host.prompts), brief, settings)], limits
+    wrappers = Wrappers(brief)
+    # On the CPU a compilation takes the very cores on which everything else is timed, so it waits its turn.
+    rest = [tuner, wrappers] if brief.device_kind == "cpu" else [wrappers, tuner]
+    return [given, Starters(brief, settings.backend), *rest], limits
+
+
+def _search(bench: Workbench, proposers: Sequence[Proposer], limits: Limits, stopped: Callable[[], bool]) -> Stop:
+    for entry in filter(needs_judging, bench.history.tries):
+        bench.judge(entry.proposal)
+    faults = 0
+    while not stopped():
+        if ending := limits.out_of_time(bench.history, bench.seconds):
+            return ending
+        ending = _fill(bench, proposers, limits)
+        if not bench.load:
+            return ending or Stop("exhausted", "Everything that there was to try has been tried.")
+        for verdict in (entry.verdict for entry in bench.collect() if entry.verdict):
+            faults = faults + 1 if verdict.status in ("infra_error", "problem_error") else 0
+            # Until something has been judged correct, such a fault is likely to meet every candidate.
+            if faults >= (MOST_FAULTS if bench.history.ranking() else 1):
+                return Stop("refused" if verdict.status == "problem_error" else "error", verdict.feedback)
+    return STOPPED
+
+
+def _fill(bench: Workbench, proposers: Sequence[Proposer], limits: Limits) -> Stop | None:
+    """Start as much as there is room for. Returns what kept more from being started, if it is final."""
+    while bench.load < limits.width(bench.history):
+        if ending := limits.reached(bench.history, len(bench.writing)):
+            return ending
+        answers = (proposer.plan(bench.history, bench.writing) for proposer in proposers)
+        plan = next(filter(None, answers), None)
+        if not isinstance(plan, Plan):
+            return plan
+        bench.start(plan)
+    return None
+
+
+def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Outcome:
+    """The best of many noisy timings is too good, so a winner has to win again, on new inputs and a stock build."""
+
+    def outcome(how: Stop, result: str = "", best: str | None = None) -> Outcome:
+        return Outcome(ending=how.ending, message=f"{how.reason} {result}".strip(), best=best, seconds=bench.seconds)
+
+    if ending is STOPPED:
+        return outcome(STOPPED)
+    history = bench.history
+    result = "" if ending.ending in ("refused", "error") else _no_gain(history.ranking())
+    for contender in history.contenders(MOST_CONFIRMATIONS):
+        confirmation = _confirm(bench, contender, stopped)
+        if confirmation is None:
+            return outcome(STOPPED)
+        name = f"Attempt {contender.proposal.number} ({contender.proposal.label})"
+        if least_speedup(confirmation) > 1:
+            return outcome(ending, f"{name} is confirmed: {speedups_of(confirmation)}.", confirmation.attempt)
+        result = f"No gain found. {name} did not hold up when judged again: {outcome_of(confirmation)}."
+        warnings = confirmation.verdict.warnings if confirmation.verdict else []
+        result += "".join(f" {warning.message}" for warning in warnings if warning.code in ("cpu_shared", "gpu_shared"))
+        if needs_judging(confirmation):
+            return outcome(Stop("error", f"{name} could not be confirmed: {outcome_of(confirmation)}."))
+    return outcome(ending, result)
+
+
+def _confirm(bench: Workbench, contender: Entry, stopped: Callable[[], bool]) -> Entry | None:
+    """A candidate is confirmed once. Another try after each resume would let it pick its luckiest."""
+
+    def confirmation() -> Entry | None:
+        children = bench.history.children_of(contender)
+        return next((child for child in children if child.proposal.origin == "confirmation"), None)
+
+    if (earlier := confirmation()) is None:
+        label = f"confirming {contender.proposal.number}"
+        bench.start(Plan("confirmation", label, Draft(contender.proposal.source), contender.attempt))
+    elif needs_judging(earlier):
+        bench.judge(earlier.proposal)
+    while bench.load:
+        if stopped():
+            bench.give_up()
+            return None
+        bench.collect()
+    return confirmation()
+
+
+def _no_gain(ranking: list[Entry]) -> str:
+    if not ranking:
+        return "No gain found: no candidate was correct."
+    return f"No gain found: the fastest correct candidate, at {speedup(ranking[0]):.2f}x, does not clearly beat eager."

@@ -1,0 +1,78 @@
+"""What `kernelloop check` does with its arguments."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from kernelloop.errors import InvalidCandidate, ProblemError, Unavailable
+
+from ...agent.prompts.guidance import comparison
+from ...problems.source.catalog import read_candidate, resolve_problem
+from ...sandbox.options import Options
+from ...sandbox.verdict import Verdict
+from ...service.library.connect import open_gateway
+from ...service.records.attempts import Details
+from .. import flags
+from ..views.verdict import plain, show_verdict
+
+_STAGES = {"build": "Building", "wait": "Waiting for the device", "check": "Checking", "time": "Timing"}
+
+
+def judge_and_show(
+    problem: str,
+    candidate: Path,
+    judging: dict[str, Any],
+    *,
+    server: str | None,
+    parent: str | None,
+    as_json: bool,
+    show_output: bool,
+) -> int:
+    """Returns the exit code. A bad flag or file is a verdict too."""
+    attempt_id = None
+    try:
+        options = flags.make_options(**judging)
+        attempt_id, verdict = _judge(problem, read_candidate(candidate), options, server, parent)
+    except InvalidCandidate as error:
+        verdict = Verdict(status="invalid", code=error.code, feedback=str(error))
+    except ProblemError as error:
+        verdict = Verdict(status="problem_error", code=error.code, feedback=str(error))
+    except Unavailable as error:
+        verdict = Verdict(status="infra_error", code="unavailable", feedback=str(error))
+    if as_json:
+        print(json.dumps({**json.loads(verdict.model_dump_json()), "attempt": attempt_id}))
+    else:
+        _show(verdict, attempt_id, show_output)
+    return verdict.exit_code
+
+
+def _judge(name: str, source: str, options: Options, server: str | None, parent: str | None) -> tuple[str, Verdict]:
+    problem = resolve_problem(name, source) if os.path.exists(name) else None  # noqa: PTH110 - takes any length
+    with Console(stderr=True).status("Starting") as status, open_gateway(server, device=options.device) as gateway:
+        attempt = gateway.judge(
+            problem or gateway.find_problem(name),
+            source,
+            options,
+            Details(parent=parent),
+            on_stage=lambda stage: status.update(_STAGES[stage]),
+        )
+        earlier = gateway.get(parent).verdict if parent else None
+    verdict = attempt.verdict
+    assert verdict
+    if earlier:
+        verdict = verdict.model_copy(update={"feedback": f"{verdict.feedback}\n{comparison(verdict, earlier)}"})
+    return attempt.id, verdict
+
+
+def _show(verdict: Verdict, attempt_id: str | None, show_output: bool) -> None:
+    console = Console(highlight=False)
+    show_verdict(verdict, console)
+    if attempt_id:
+        console.print(plain(f"attempt {attempt_id}", "dim"))
+    if verdict.output and show_output:
+        console.print(plain(f"\n{verdict.output}"), soft_wrap=True)
+    elif verdict.output:
+        console.print(plain("The candidate printed something: see it with --show-output.", "dim"))

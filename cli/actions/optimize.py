@@ -1,0 +1,163 @@
+"""What `kernelloop optimize` does with its arguments: starts or resumes a run, and writes its winner."""
+
+import json
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from kernelloop.errors import InvalidCandidate, ProblemError, Unavailable
+
+from ...agent.export.folder import kernel_file_name, package_name
+from ...agent.ledger import Entry, Ledger, Outcome
+from ...agent.run.loop import check_can_run, run_loop
+from ...agent.settings import HostSettings, RunSettings
+from ...problems.source.catalog import read_candidate
+from ...problems.spec import Problem
+from ...sandbox.options import Options
+from ...service.gateway import Gateway
+from ...service.library.connect import open_gateway
+from .. import flags
+from ..views.run import RunView, run_as_json
+
+_EXIT_CODES = {"refused": 2, "error": 3, "stopped": 130}
+
+
+def search(
+    problem: str,
+    given: dict[str, Any],
+    judging: dict[str, Any],
+    host: HostSettings,
+    *,
+    out: Path | None,
+    resume: bool,
+    run: str | None,
+    server: str | None,
+    as_json: bool,
+) -> int:
+    """`given` holds the fields of `RunSettings` that the user set. Returns the exit code."""
+    try:
+        options = flags.make_options(**judging)
+        if "start_from" in given:
+            given = given | {"start_from": _read(given["start_from"])}
+        with open_gateway(server, warm=True, device=options.device) as gateway:
+            found = gateway.find_problem(problem)
+            folder = _usable(out or Path("kernelloop-out", package_name(found.name)))
+            run = run or (_latest_run(gateway, found) if resume else None)
+            ledger = _resumed(gateway, run, found, given, options, host) if run else None
+            outcome = _carry_out(
+                gateway, ledger or _started(gateway, found, given, options, host), host, folder, as_json
+            )
+    except (ProblemError, Unavailable) as error:
+        if as_json:
+            ending = "error" if isinstance(error, Unavailable) else "refused"
+            print(json.dumps(run_as_json(None, Outcome(ending=ending, message=str(error)), [], None)))
+        raise
+    return _EXIT_CODES.get(outcome.ending, 0)
+
+
+def _carry_out(gateway: Gateway, ledger: Ledger, host: HostSettings, folder: Path, as_json: bool) -> Outcome:
+    with RunView(ledger, gateway.url, to_stderr=as_json) as view, _stop_on_signal() as stop:
+        outcome = run_loop(ledger, stop=stop, host=host, observer=view)
+    entries = ledger.entries()
+    winner = next((entry for entry in entries if outcome.best and entry.attempt == outcome.best), None)
+    path = winner and _write_winner(winner, folder)
+    view.show_outcome(outcome, entries, winner, path)
+    if as_json:
+        print(json.dumps(run_as_json(ledger.run_id, outcome, entries, path)))
+    return outcome
+
+
+def _started(gateway: Gateway, problem: Problem, given: dict[str, Any], options: Options, host: HostSettings) -> Ledger:
+    settings = _settings(given | {"options": options})
+    check_can_run(settings, host)
+    return gateway.start_run(problem, settings)
+
+
+def _resumed(
+    gateway: Gateway, run_id: str, problem: Problem, given: dict[str, Any], options: Options, host: HostSettings
+) -> Ledger:
+    """The run keeps the settings that are not given again. How it judges cannot change, or its times would not rank."""
+    run = gateway.runs.get(run_id)
+    if run.problem_id != gateway.problem_id(problem) and gateway.problem(run.problem_id).digest != problem.digest:
+        raise ProblemError(f"Run {run.id} is about another problem: {run.problem}.")
+    asked = options.model_dump(exclude_defaults=True, exclude={"baselines", "timeout", "device", "counters"})
+    if changed := [name for name in asked if getattr(options, name) != getattr(run.settings.options, name)]:
+        raise ProblemError(f"Run {run.id} was judged with another {changed[0]}. Start a new run to change that.")
+    kept = dict(run.settings) | ({"model": None} if host.command else {})
+    free: dict[str, Any] = {"timeout": options.timeout} if options.timeout != flags.DEFAULT_TIMEOUT else {}
+    free |= {"baselines": options.baselines} if "compile" not in options.baselines else {}
+    free |= {"counters": True} if options.counters else {}
+    kept["options"] = run.settings.options.model_copy(update=free)
+    settings = _settings(kept | given)
+    if run.tokens and settings.model is None and host.command is None:
+        raise ProblemError(f"Run {run.id} asked a command, and commands are not stored. Give --command again.")
+    check_can_run(settings, host)
+    return gateway.resume_run(run.id, settings)
+
+
+def _latest_run(gateway: Gateway, problem: Problem) -> str:
+    if (run_id := gateway.latest_run(problem)) is None:
+        raise ProblemError(f"There is no run on {problem.name} to resume. Has the problem changed since?")
+    return run_id
+
+
+def _settings(values: dict[str, Any]) -> RunSettings:
+    try:
+        return RunSettings(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if not first["loc"]:
+            raise ProblemError(f"Cannot start: {first['msg'].removeprefix('Value error, ')}.", "bad_option") from None
+        flag = str(first["loc"][0]).replace("_", "-")
+        reason = "use openai/NAME or anthropic/NAME" if flag == "model" else first["msg"]
+        raise ProblemError(f"--{flag} cannot be {first['input']!r}: {reason}.", "bad_option") from None
+
+
+def _read(path: Path) -> str:
+    try:
+        return read_candidate(path)
+    except InvalidCandidate as error:
+        raise ProblemError(f"Cannot start from {path}. {error}", error.code) from None
+
+
+def _usable(folder: Path) -> Path:
+    """Found out now, and not after the search. The folder is made only when there is a winner."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ProblemError(f"The winner could not be written to {folder}: {nearest} is not a writable folder.")
+    return folder
+
+
+def _write_winner(winner: Entry, folder: Path) -> Path:
+    assert winner.proposal.source is not None and winner.verdict is not None
+    path = folder / kernel_file_name(winner.proposal.source, winner.verdict)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(winner.proposal.source.encode())
+    except OSError as error:
+        raise ProblemError(f"Cannot write {path}: {error.strerror}. Run: kernelloop export {winner.attempt}") from None
+    return path
+
+
+@contextmanager
+def _stop_on_signal() -> Iterator[threading.Event]:
+    """The first Ctrl-C lets the run save what has arrived. A second one does not wait."""
+    stop = threading.Event()
+
+    def handle(*_: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""The declaration of each command. These import nothing slow, so that `--help` is quick."""

@@ -1,0 +1,37 @@
+"""`kernelloop export`: a folder that works without kernelloop."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..flags import AsJson, Server
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None)
+
+
+@app.command()
+def export(
+    target: Annotated[str, typer.Argument(help="An attempt's id, a run's id, or a problem for its best attempt.")],
+    folder: Annotated[Path | None, typer.Argument(help="Where to write. Default: PROBLEM_kernel.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The same as FOLDER.")] = None,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a kernel, a drop-in module, a test and the evidence to a folder that works without kernelloop."""
+    from ...agent.export.folder import package_name, write_export
+    from ...service.library.connect import open_gateway
+    from ...service.library.exporting import files_of, find_attempt
+
+    with open_gateway(server) as gateway:
+        attempt = find_attempt(gateway, target)
+        folder = folder or out or Path(f"{package_name(attempt.problem)}_kernel")
+        files = files_of(gateway, attempt, folder.resolve().name)
+    write_export(files, folder)
+    if as_json:
+        print(json.dumps({"attempt": attempt.id, "folder": str(folder.resolve()), "files": sorted(files)}))
+    else:
+        print(f"Exported attempt {attempt.id} to {folder}. Its README.md says how to use it.")
+        print(f"Test it: python {shlex.quote(str(folder / 'test_kernel.py'))}")

@@ -1,0 +1,44 @@
+"""`kernelloop mcp`: tools for a coding agent, over standard input and output."""
+
+from typing import Annotated
+
+import typer
+
+from .. import flags
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def mcp(
+    problem: Annotated[str | None, typer.Option(help="The problem for calls that name none.")] = None,
+    device: flags.Device = "auto",
+    timeout: flags.Timeout = flags.DEFAULT_TIMEOUT,
+    require_custom_kernel: flags.RequireCustomKernel = False,
+    server: flags.Server = None,
+    rng: flags.Rng = None,
+    tolerance: flags.Tolerances = None,
+    allow_tf32: flags.AllowTf32 = None,
+    precision: flags.Precision = None,
+    size: flags.Sizes = None,
+    backward: flags.Backward = False,
+) -> None:
+    """Give a coding agent compile_kernel and other tools, over the Model Context Protocol."""
+    from ...service.library.connect import open_gateway
+    from ...service.mcp.server import make_server
+
+    options = flags.make_options(
+        device=device,
+        timeout=timeout,
+        require_custom_kernel=require_custom_kernel,
+        rng=rng,
+        tolerances=tolerance,
+        allow_tf32=allow_tf32,
+        precision=precision,
+        sizes=size,
+        backward=backward,
+    )
+    with open_gateway(server, warm=True, device=options.device) as gateway:
+        if problem is not None:
+            gateway.find_problem(problem)  # A misspelt name fails at the start, where the user sees it.
+        make_server(gateway, problem, options).run()

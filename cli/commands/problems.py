@@ -1,0 +1,142 @@
+"""`kernelloop problems`: list, read, audit, start and register problems."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from kernelloop.errors import ProblemError
+
+from .. import flags
+from ..flags import AsJson, ProblemArgument, Server
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, help="Work with problems.")
+
+
+@app.command("list")
+def list_problems(
+    match: Annotated[str, typer.Argument(help="Only those with this in their name or summary.")] = "",
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the built-in and registered problems."""
+    from ...service.library.connect import open_gateway
+    from ..actions.problems import in_natural_order
+    from ..views.verdict import plain
+
+    with open_gateway(server) as gateway:
+        found = [each for each in gateway.problems() if match.lower() in f"{each.name} {each.summary}".lower()]
+    if as_json:
+        print(json.dumps({"problems": [each.model_dump(mode="json") for each in found]}))
+        return
+    if not found:
+        print(f"No problem has {match!r} in its name or summary.")
+        return
+    table = Table("Name", "Version", "Format", "Summary", box=None, pad_edge=False)
+    table.columns[0].no_wrap = True
+    for each in sorted(found, key=lambda each: (each.version is not None, in_natural_order(each.name))):
+        table.add_row(plain(each.name), str(each.version or "built in"), each.format, plain(each.summary))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+@app.command()
+def show(problem: ProblemArgument, server: Server = None) -> None:
+    """Print a problem's source."""
+    from rich.syntax import Syntax
+
+    from ...service.library.connect import open_gateway
+    from ..views.verdict import plain
+
+    with open_gateway(server) as gateway:
+        found = gateway.find_problem(problem)
+    if others := sorted(found.files.keys() - {found.entry}):
+        Console(stderr=True).print(plain(f"Its other files: {', '.join(others)}"))
+    if sys.stdout.isatty():
+        Console().print(Syntax(plain(found.source).plain, "python", theme="ansi_dark", word_wrap=True))
+    else:
+        sys.stdout.write(found.source)
+
+
+@app.command()
+def audit(
+    problem: ProblemArgument,
+    device: flags.Device = "auto",
+    server: Server = None,
+    as_json: AsJson = False,
+    rng: flags.Rng = None,
+    precision: flags.Precision = None,
+    size: flags.Sizes = None,
+    backward: flags.Backward = False,
+) -> None:
+    """Run a problem's reference, and say whether it can tell a right kernel from a wrong one."""
+    from ...sandbox.verdict import Notice, ProblemReport
+    from ...service.library.connect import open_gateway
+    from ..actions.problems import show_report
+
+    options = flags.make_options(device=device, rng=rng, precision=precision, sizes=size, backward=backward)
+    try:
+        with open_gateway(server) as gateway, Console(stderr=True).status("Running the reference"):
+            report = gateway.describe(gateway.find_problem(problem), options)
+    except ProblemError as error:
+        report = ProblemReport(error=Notice(code=error.code, message=str(error)))
+    if as_json:
+        print(report.model_dump_json())
+    else:
+        show_report(report)
+    if report.error:
+        raise typer.Exit(2)
+
+
+@app.command()
+def new(path: Annotated[Path, typer.Argument(help="The file to write, or a folder for its problem.py.")]) -> None:
+    """Write a problem to start from."""
+    from ...problems.source import catalog
+
+    file = path if path.suffix == ".py" else path / "problem.py"
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as opened:
+            opened.write(catalog.starting_point())
+    except OSError as error:
+        raise ProblemError(f"Cannot write {file}: {error.strerror}.") from None
+    print(f"Wrote {file}. Put your code in it, then run:")
+    for command in ("problems audit", "optimize"):
+        print(f"  kernelloop {command} {shlex.quote(str(path))}")
+
+
+@app.command("import")
+def import_problems(
+    path: Annotated[Path, typer.Argument(exists=True, help="A checkout of a problem set, or one problem.")],
+    name: Annotated[str | None, typer.Option(help="The name to give one problem.")] = None,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Register a KernelBench, robust-kbench or GPU MODE checkout, or one problem, so that names stand for them."""
+    from rich.progress import track
+
+    from ...problems.source.problem_sets import find_problem_set
+    from ...service.library.connect import open_gateway
+    from ..actions.problems import read_problem, read_set
+    from ..views.verdict import plain
+
+    members = find_problem_set(path) if path.is_dir() else {}
+    if members and name:
+        raise ProblemError(f"--name is for one problem, and {path} holds {len(members)}.")
+    problems, skipped = read_set(members) if members else ([read_problem(path, name)], {})
+    with open_gateway(server) as gateway:
+        progress = track(problems, "Registering", console=Console(stderr=True), disable=not sys.stderr.isatty())
+        names = [gateway.add_problem(problem).name for problem in progress]
+    if as_json:
+        print(json.dumps({"imported": names, "skipped": skipped}))
+    else:
+        for member, reason in skipped.items():
+            Console(stderr=True, soft_wrap=True).print(plain(f"Skipped {member}: {reason}"))
+        shown = names if len(names) <= 4 else [*names[:2], "...", names[-1]]
+        print(f"Imported {len(names)} of {len(names) + len(skipped)}: {', '.join(shown)}")
+    if not names:
+        raise typer.Exit(2)

@@ -1,0 +1,75 @@
+"""The command-line form of `Options`, shared by the commands that judge."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kernelloop.errors import ProblemError
+from kernelloop.settings import TIMEOUT_SECONDS
+
+if TYPE_CHECKING:
+    from ..sandbox.options import Options
+
+_PROBLEM = "How the problem is read"
+
+ProblemArgument = Annotated[str, typer.Argument(help="A built-in or registered name, a file or a folder.")]
+Server = Annotated[str | None, typer.Option(metavar="URL", help="Use this server's devices. Default: KERNELLOOP_URL.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Timeout = Annotated[
+    float, typer.Option(metavar="S", help="Seconds that the candidate may run. Building is not counted.")
+]
+Build = Annotated[str, typer.Option(help="fast, or stock for torch's own load_inline.")]
+RequireCustomKernel = Annotated[
+    bool, typer.Option("--require-custom-kernel", help="Refuse a candidate that only calls torch.")
+]
+Rng = Annotated[str | None, typer.Option(help="stream or distribution.", rich_help_panel=_PROBLEM)]
+AllowTf32 = Annotated[
+    bool | None,
+    typer.Option("--allow-tf32/--no-tf32", help="Default: for convolutions only.", rich_help_panel=_PROBLEM),
+]
+Precision = Annotated[str | None, typer.Option(help="Cast to fp32, fp16 or bf16.", rich_help_panel=_PROBLEM)]
+Backward = Annotated[bool, typer.Option("--backward", help="Check and time gradients.", rich_help_panel=_PROBLEM)]
+CandidateClass = Annotated[str, typer.Option(help="The candidate's class.", rich_help_panel=_PROBLEM)]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--size", metavar="NAME=VALUE", help="Override a size. May be repeated.", rich_help_panel=_PROBLEM),
+]
+Tolerances = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--tolerance",
+        metavar="PRECISION=ATOL[,RTOL]",
+        help="A fixed bound, such as fp16=2e-2. RTOL defaults to ATOL.",
+        rich_help_panel=_PROBLEM,
+    ),
+]
+
+DEFAULT_TIMEOUT = TIMEOUT_SECONDS
+
+
+def make_options(*, sizes: list[str] | None = None, tolerances: list[str] | None = None, **others: Any) -> "Options":
+    """Takes the flags' values under the names of `Options`. Raises `ProblemError` for a bad one."""
+    from pydantic import ValidationError
+
+    from ..sandbox.options import Options
+
+    bounds = {name: {"atol": parts[0], "rtol": parts[-1]} for name, parts in _pairs(tolerances, "--tolerance").items()}
+    shapes = {
+        name: parts[0] if len(parts) == 1 else [*filter(None, parts)] for name, parts in _pairs(sizes, "--size").items()
+    }
+    try:
+        return Options.model_validate({"sizes": shapes, "tolerances": bounds, **others})
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = str(first["loc"][0])
+        flag = {"sizes": "size", "tolerances": "tolerance", "baselines": "baseline"}.get(field, field).replace("_", "-")
+        reason = "use auto, cpu, cuda or cuda:N" if field == "device" else first["msg"]
+        raise ProblemError(f"--{flag} cannot be {first['input']!r}: {reason}.", "bad_option") from None
+
+
+def _pairs(texts: list[str] | None, flag: str) -> dict[str, list[str]]:
+    for text in texts or []:
+        if "=" not in text:
+            raise ProblemError(f"{flag} takes NAME=VALUE, not {text!r}.", "bad_option")
+    return {name: value.strip("()[]").split(",") for name, _, value in (text.partition("=") for text in texts or [])}

@@ -1,0 +1,1 @@
+"""Results, in the terminal and as files."""

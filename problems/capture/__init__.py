@@ -1,0 +1,1 @@
+"""Turns a user's own module into a problem folder."""

@@ -1,0 +1,1 @@
+"""What an output should be, and how far from that it may lie."""

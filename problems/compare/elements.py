@@ -1,0 +1,137 @@
+"""Compares what a call gave with what it should have given, in chunks, on the device."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..findings import OutputError
+from ..tensors.tree import describe, dtype_name
+from .bounds import Bound
+
+_CHUNK = 2**25
+EXACT = Bound(0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one tensor should be."""
+
+    native: torch.Tensor
+    truth: torch.Tensor
+    bound: Bound
+    swamped: bool = False
+    """The reference amplifies its own rounding so much that the bound says little."""
+
+
+@dataclass(frozen=True)
+class FormFault:
+    code: str
+    message: str
+
+
+def form_fault(got: dict[str, Any], expected: dict[str, Any], *, values: bool = True) -> FormFault | None:
+    """Both map paths to leaves. Checks everything but the values of tensors, and `values` of plain leaves."""
+    if got.keys() != expected.keys():
+        wanted, given = (
+            ", ".join(f"{path}: {describe(leaf)}" for path, leaf in list(side.items())[:8]) or "nothing"
+            for side in (expected, got)
+        )
+        return FormFault("wrong_structure", f"The reference returns {wanted}. The candidate returns {given}.")
+    for path, wanted in expected.items():
+        given = got[path]
+        message = f"{path} is {describe(given)}, and the reference's is {describe(wanted)}."
+        if isinstance(wanted, torch.Tensor) != isinstance(given, torch.Tensor):
+            return FormFault("wrong_structure", message)
+        if not isinstance(wanted, torch.Tensor):
+            if values and not _plain_values_agree(given, wanted):
+                return FormFault("mismatch", message)
+        elif given.shape != wanted.shape:
+            return FormFault("wrong_shape", f"Wrong shape: {message}")
+        elif given.dtype != wanted.dtype:
+            return FormFault("wrong_dtype", f"Wrong dtype: {message}")
+        elif given.device != wanted.device:
+            return FormFault("wrong_device", f"{path} is on {given.device}, and the reference's on {wanted.device}.")
+    return None
+
+
+def _plain_values_agree(given: object, wanted: object) -> bool:
+    if isinstance(given, float) and isinstance(wanted, float):
+        return math.isclose(given, wanted, rel_tol=1e-4) or (math.isnan(given) and math.isnan(wanted))
+    return given == wanted
+
+
+def worst_error(name: str, got: torch.Tensor, target: Target) -> OutputError:
+    worst, place, wrong = -1.0, 0, 0
+    for start, share in _shares_of_bound(got, target):
+        top, where = share.max(dim=0)
+        if (top := top.item()) > 1:
+            wrong += int((share > 1).sum())
+        if top > worst:
+            worst, place = top, start + int(where)
+    index = [*_unravel(place, got.shape)]
+    given, wanted = (t[tuple(index)].item() if got.numel() else 0 for t in (got, target.truth))
+    return OutputError(
+        output=name,
+        dtype=dtype_name(got.dtype),
+        shape=list(got.shape),
+        index=index,
+        got=abs(given) if isinstance(given, complex) else given,
+        expected=abs(wanted) if isinstance(wanted, complex) else wanted,
+        error=abs(given - wanted) if worst > 0 else 0.0,
+        bound=target.bound.atol + (target.bound.rtol * abs(wanted) if math.isfinite(abs(wanted)) else 0),
+        wrong=wrong,
+    )
+
+
+def reference_errs_as_much(error: OutputError, target: Target) -> bool:
+    """Whether rounding alone could explain this many wrong elements. A sound reference keeps to half of the bound."""
+    if not target.swamped:
+        return False
+    strict = Target(target.truth, target.truth, target.bound.halved())
+    return error.wrong <= worst_error(error.output, target.native, strict).wrong
+
+
+def wrong_elements(got: torch.Tensor, target: Target) -> torch.Tensor:
+    mask = torch.empty(got.numel(), dtype=torch.bool, device=got.device)
+    for start, share in _shares_of_bound(got, target):
+        mask[start : start + share.numel()] = share > 1
+    return mask.reshape(got.shape)
+
+
+def count_true(mask: torch.Tensor) -> int:
+    """In chunks, since a sum widens the whole mask to int64."""
+    return sum(int(chunk.sum()) for chunk in mask.reshape(-1).split(_CHUNK))
+
+
+def _shares_of_bound(got: torch.Tensor, target: Target) -> Iterator[tuple[int, torch.Tensor]]:
+    flat = [tensor.reshape(-1) for tensor in (got, target.truth)]
+    flat.append(flat[1] if target.native is target.truth else target.native.reshape(-1))
+    for start in range(0, got.numel(), _CHUNK):
+        given, truth, native = (tensor[start : start + _CHUNK].to(got.device) for tensor in flat)
+        share = _share_of_bound(given, truth, target.bound)
+        if target.native is not target.truth and bool((share > 1).any()):
+            # Where rounding flipped or overflowed the reference itself, its answer is as good as the truth.
+            flipped = _share_of_bound(native, truth, target.bound) > 1
+            share = share.where(~flipped, share.minimum(_share_of_bound(given, native, target.bound)))
+        yield start, share
+
+
+def _share_of_bound(given: torch.Tensor, wanted: torch.Tensor, bound: Bound) -> torch.Tensor:
+    """Above 1 where an element is wrong. inf and NaN match only themselves."""
+    if not (wanted.is_floating_point() or wanted.is_complex()):
+        return (given != wanted) * 2.0
+    wide = given.dtype if given.is_complex() or given.dtype == torch.float64 else torch.float32
+    given, wanted = given.to(wide), wanted.to(wide)
+    share = (given - wanted).abs() / wanted.abs().mul_(bound.rtol).add_(bound.atol)
+    if not bool(share.isnan().any()):
+        return share
+    equal = (given == wanted) | (given.isnan() & wanted.isnan())
+    return share.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(equal, 0)
+
+
+def _unravel(place: int, shape: torch.Size) -> Iterator[int]:
+    for axis in range(len(shape)):
+        yield place // max(math.prod(shape[axis + 1 :]), 1) % max(shape[axis], 1)

@@ -1,0 +1,53 @@
+"""GPU MODE's `task.yml`. Free of torch."""
+
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from kernelloop.errors import ProblemError
+
+MANIFEST = "task.yml"
+
+
+class TaskFile(BaseModel):
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    source: str
+
+
+class Manifest(BaseModel):
+    files: list[TaskFile]
+    lang: str = "py"
+    description: str = ""
+    tests: list[dict[str, Any]] = []
+    benchmarks: list[dict[str, Any]] = []
+    ranking_by: Literal["last", "mean", "geom"] = "last"
+    multi_gpu: bool = False
+    test_timeout: float = Field(default=180, gt=0)
+    benchmark_timeout: float = Field(default=180, gt=0)
+
+    @field_validator("tests", "benchmarks", mode="before")
+    @classmethod
+    def _all_commented_out(cls, cases: Any) -> Any:
+        return [] if cases is None else cases
+
+    def task_files(self) -> list[TaskFile]:
+        return [file for file in self.files if file.source != "@SUBMISSION@"]
+
+
+def parse_manifest(text: str) -> Manifest:
+    try:
+        manifest = Manifest.model_validate(yaml.safe_load(text))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ProblemError(f"{MANIFEST} is not valid YAML: {error}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "top level"
+        raise ProblemError(f"{MANIFEST} is not a GPU MODE task: {place}: {first['msg']}.") from None
+    if manifest.multi_gpu:
+        raise ProblemError("This task needs several GPUs at once, and an attempt runs on one.", "unsupported")
+    if manifest.lang != "py":
+        raise ProblemError(f"Only tasks with lang: py can be judged, and this one has {manifest.lang}.", "unsupported")
+    if not manifest.tests and not manifest.benchmarks:
+        raise ProblemError(f"{MANIFEST} lists no tests and no benchmarks.")
+    return manifest

@@ -1,0 +1,1 @@
+"""Sakana's formats."""

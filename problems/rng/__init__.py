@@ -1,0 +1,1 @@
+"""Random draws: recording, replaying and diagnosing them, and testing distributions."""

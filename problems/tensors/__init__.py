@@ -1,0 +1,1 @@
+"""Helpers around torch: nested values, operator modes, seeds and memory."""

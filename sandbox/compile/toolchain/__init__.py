@@ -1,0 +1,1 @@
+"""What both ways of building share: compilers, flags, targets and confined commands."""

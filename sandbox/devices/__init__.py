@@ -1,0 +1,1 @@
+"""This machine's devices, their locks, and the toolkit's programs."""

@@ -1,0 +1,186 @@
+"""One attempt as the worker sees it: build, take the device, hand over to a judge."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...problems.spec import Problem
+from ..compile.builder import Builder
+from ..devices.inventory import Device, other_users
+from ..devices.locks import DeviceLock
+from ..ipc.messages import Failure, Job
+from ..isolation.layers import BASE_LAYERS, missing_base_layers
+from ..isolation.policy import memory_limit
+from ..options import Options, Stage
+from ..verdict import Diagnostic, Notice, ProblemReport, Verdict
+from .builds import AttemptBuilds
+from .environment import environment_of
+from .first_pass import may_build, run_first_pass
+from .fork_server import ForkServer
+from .judges import Judge, Visit, WarmJudges, write_problem
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What an evaluator lends each attempt."""
+
+    root: Path
+    forks: ForkServer
+    builder: Builder
+    judges: WarmJudges
+
+
+class Attempt:
+    def __init__(
+        self,
+        workshop: Workshop,
+        problem: Problem,
+        options: Options,
+        devices: list[Device],
+        folder: Path,
+        cancel: threading.Event,
+        on_stage: Callable[[Stage], None],
+    ) -> None:
+        """`devices` are of one architecture. The first to come free is used."""
+        self._workshop = workshop
+        self._problem = problem
+        self._options = options
+        self._device = devices[0]
+        self._folder = folder
+        self._cancel = cancel
+        self._on_stage = on_stage
+        self._lock = DeviceLock(devices, cancel)
+        self._builds = AttemptBuilds(
+            workshop.builder, self._subfolder("libraries"), self._lock, self._device.arch, options.build, cancel
+        )
+        self._secret = secrets.randbits(53) if options.seed is None else options.seed
+        self._warnings: list[Notice] = []
+        self._output = ""
+        self._seconds: dict[str, float] = {}
+        self._stage: tuple[Stage, float] | None = None
+
+    def evaluate(self, source: str) -> Verdict:
+        if verdict := self._build_ahead(source):
+            return verdict
+        verdict = Verdict.model_validate_json(self._consult_judge(source))
+        if verdict.status == "runtime_error" and self._builds.any_failed:
+            return self._builds.compile_error(source)
+        if self._builds.built_cuda and self._device.kind == "cpu":
+            return _built(for_lack_of_gpu=True)
+        if self._builds.any_failed:
+            self._warnings.append(self._builds.swallowed_failure(source))
+        if self._device.kind == "cpu" and any("Triton" in k.name for case in verdict.cases for k in case.kernels):
+            message = "Without a GPU, Triton runs in its interpreter. The time says nothing of the kernel."
+            self._warnings.append(Notice(code="triton_interpreted", message=message))
+        return verdict
+
+    def describe(self) -> ProblemReport:
+        report = ProblemReport.model_validate_json(self._consult_judge(None))
+        return report.model_copy(update={"environment": environment_of(self._device)})
+
+    def with_record(self, verdict: Verdict) -> Verdict:
+        """Adds what the worker knows first-hand."""
+        self._enter(None)
+        if missing := missing_base_layers():
+            needs = "; ".join(f"{layer} {BASE_LAYERS[layer]}" for layer in missing)
+            self._warnings.append(Notice(code="weak_isolation", message=f"The sandbox is incomplete: {needs}."))
+        record = {
+            "warnings": [*verdict.warnings, *self._warnings],
+            "builds": self._builds.reports,
+            "output": self._output,
+            "seed": self._secret,
+            "environment": environment_of(self._device),
+            "seconds": {stage: round(seconds, 3) for stage, seconds in self._seconds.items()},
+        }
+        return verdict.model_copy(update=record)
+
+    def _build_ahead(self, source: str) -> Verdict | None:
+        """A verdict, if the attempt ends here."""
+        only_build = self._options.stop_after == "build"
+        if not only_build and not may_build(source):
+            return None
+        self._enter("build")
+        setting = write_problem(
+            self._problem, self._options.problem_settings(), self._device, self._subfolder("problem")
+        )
+        scratch = self._subfolder("first-pass")
+        failure = run_first_pass(
+            self._workshop.forks,
+            setting,
+            source,
+            self._device,
+            self._builds,
+            scratch,
+            self._options.timeout,
+            self._cancel,
+        )
+        if failure and self._builds.reports and not self._builds.reports[-1].ok and failure.code == "build_failed":
+            return self._builds.compile_error(source)
+        no_gpu = self._builds.built_cuda and self._device.kind == "cpu"
+        if not only_build and not no_gpu:
+            return None
+        if self._builds.any_failed and not self._builds.built_cuda:
+            return self._builds.compile_error(source)
+        if failure and failure.status != "runtime_error":
+            return _refusal(failure)
+        return _built(for_lack_of_gpu=no_gpu)
+
+    def _consult_judge(self, source: str | None) -> str:
+        workshop, settings = self._workshop, self._options.problem_settings()
+        self._enter("wait")
+        workshop.forks.wait_until_ready()
+        self._device = self._lock.acquire()
+        try:
+            self._enter("check")
+            key = (self._problem.digest, settings.model_dump_json(), self._device.name)
+            judge = workshop.judges.take(key) or Judge(
+                workshop.forks, workshop.root, workshop.builder.cache, self._problem, settings, self._device
+            )
+            job = Job(
+                setting=judge.setting,
+                options=self._options,
+                source=source,
+                secret=self._secret,
+                environment=environment_of(self._device),
+                memory_bytes=memory_limit(),
+            )
+            try:
+                result = judge.run(job, Visit(self._builds, self._cancel, self._enter, self._keep_output))
+            except BaseException:
+                judge.close()
+                raise
+            workshop.judges.keep(key, judge, self._device)
+            return result
+        finally:
+            self._lock.release()
+
+    def _enter(self, stage: Stage | None) -> None:
+        now = time.monotonic()
+        if self._stage:
+            self._seconds[self._stage[0]] = self._seconds.get(self._stage[0], 0) + now - self._stage[1]
+        self._stage = (stage, now) if stage else None
+        if stage == "time" and self._device.kind == "cuda" and (others := other_users(self._device)):
+            message = f"Other processes are using this GPU ({', '.join(map(str, others))}), which can distort times."
+            self._warnings.append(Notice(code="gpu_shared", message=message))
+        if stage:
+            self._on_stage(stage)
+
+    def _keep_output(self, output: str) -> None:
+        self._output = output
+
+    def _subfolder(self, name: str) -> Path:
+        (self._folder / name).mkdir()
+        return self._folder / name
+
+
+def _built(*, for_lack_of_gpu: bool) -> Verdict:
+    why = "there is no GPU to run it on, or the CPU was chosen" if for_lack_of_gpu else "only a build was asked for"
+    return Verdict(status="built", feedback=f"It compiles. It has not been checked: {why}.")
+
+
+def _refusal(failure: Failure) -> Verdict:
+    diagnostics = [Diagnostic(line=failure.line, message=failure.message)] if failure.line else []
+    return Verdict(status=failure.status, code=failure.code, feedback=failure.message, diagnostics=diagnostics)

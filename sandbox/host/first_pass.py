@@ -1,0 +1,49 @@
+"""The worker's side of the first pass: builds what a candidate asks for before the device is taken."""
+
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ..devices.inventory import Device, spare_cores
+from ..ipc.channel import ChannelClosed
+from ..ipc.messages import Failure, Setting
+from .builds import AttemptBuilds
+from .fork_server import ForkServer
+from .judges import await_message, device_policy
+
+_MOST_SECONDS = 30
+
+
+def may_build(source: str) -> bool:
+    """Only spares plain candidates a process. A build that this misses is made when the runner asks for it."""
+    return any(word in source for word in ("cpp_extension", "load_inline", "PYBIND11_MODULE"))
+
+
+def run_first_pass(
+    forks: ForkServer,
+    setting: Setting,
+    source: str,
+    device: Device,
+    builds: AttemptBuilds,
+    scratch: Path,
+    timeout: float,
+    cancel: threading.Event,
+) -> Failure | None:
+    """Returns what the candidate raised, if anything. That may be no more than its wish for a GPU."""
+    hidden = replace(device, uuid=None)
+    policy = replace(device_policy(hidden, scratch, [setting.folder, builds.folder]), gpu=False, cores=spare_cores())
+    runner = forks.spawn(policy)
+    deadline = time.monotonic() + min(timeout, _MOST_SECONDS) - builds.seconds
+    try:
+        request = {"setting": setting.model_dump(mode="json"), "source": source, "arch": device.arch}
+        runner.channel.send({"do": "first_pass", **request}, timeout=_MOST_SECONDS)
+        while "build" in (reply := await_message(runner.channel, deadline + builds.seconds - time.monotonic(), cancel)):
+            runner.channel.send(builds.answer(reply["build"], builds.folder), timeout=_MOST_SECONDS)
+        return None if "done" in reply else Failure.model_validate(reply.get("failure"))
+    except (ChannelClosed, TimeoutError, ValidationError):
+        return Failure(status="runtime_error", code="crash", message="The candidate crashed or hung on import.")
+    finally:
+        runner.stop()

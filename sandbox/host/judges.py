@@ -1,0 +1,233 @@
+"""The worker's side of judges: starts them, serves their requests, and keeps a few warm."""
+
+import os
+import select
+import shutil
+import tempfile
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from kernelloop.errors import Cancelled, InfraError, ProblemError
+
+from ...problems.spec import Problem, ProblemSettings
+from ..compile.cache import Cache
+from ..devices.inventory import Device, timing_core
+from ..devices.tools import wrapper_for
+from ..ipc.channel import Channel, ChannelClosed
+from ..ipc.messages import Job, Role, Setting
+from ..isolation.policy import GIB, Policy, make_policy
+from ..options import Baseline, Stage
+from ..verdict import Verdict
+from .builds import AttemptBuilds
+from .compiled_baseline import INDUCTOR_FOLDER, TRITON_FOLDER, CompiledBaseline
+from .fork_server import Child, ForkServer, device_kind_env
+
+_LONGEST_ATTEMPT_SECONDS = 4 * 3600
+_WARM_BYTES = 2 * GIB
+"""What an idle judge, its baseline and its spare runner hold, on the host and again on a GPU."""
+
+
+class JudgeFailed(Exception):
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+@dataclass(frozen=True)
+class Visit:
+    """What one attempt lends a judge."""
+
+    builds: AttemptBuilds
+    cancel: threading.Event
+    on_stage: Callable[[Stage], None]
+    on_candidate_output: Callable[[str], None]
+
+
+def write_problem(problem: Problem, settings: ProblemSettings, device: Device, folder: Path) -> Setting:
+    problem.write_to(folder)
+    return Setting(
+        folder=folder,
+        name=problem.name,
+        format=problem.format,
+        entry=problem.entry,
+        files=list(problem.files),
+        settings=settings,
+        device=device.kind,
+        timing_core=timing_core(device),
+    )
+
+
+def device_policy(device: Device, scratch: Path, readable: list[Path]) -> Policy:
+    env = device_kind_env(device.kind) | {
+        "CUDA_VISIBLE_DEVICES": device.uuid or "",
+        "TRITON_CACHE_DIR": str(scratch / TRITON_FOLDER),
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch / INDUCTOR_FOLDER),
+        "KINETO_LOG_LEVEL": "6",
+    }
+    return make_policy(scratch, readable, env, gpu=device.kind == "cuda")
+
+
+def await_message(channel: Channel, seconds: float, cancel: threading.Event) -> dict[str, Any]:
+    deadline = time.monotonic() + seconds
+    arrival = select.poll()
+    arrival.register(channel, select.POLLIN)
+    while not cancel.is_set():
+        if arrival.poll(100):
+            return channel.receive(timeout=max(deadline - time.monotonic(), 1))
+        if time.monotonic() > deadline:
+            raise TimeoutError
+    raise Cancelled
+
+
+class Judge:
+    def __init__(
+        self, forks: ForkServer, root: Path, cache: Cache, problem: Problem, settings: ProblemSettings, device: Device
+    ) -> None:
+        self._forks = forks
+        self._device = device
+        self._fit = True
+        self._at_rest = False
+        self._compiled = CompiledBaseline(cache, problem, settings, device)
+        self._folder = Path(tempfile.mkdtemp(prefix="judge-", dir=root))
+        self._libraries = self._folder / "libraries"
+        self._libraries.mkdir()
+        self._runners: dict[str, tuple[Child, Path]] = {}
+        self.setting = write_problem(problem, settings, device, self._folder / "problem")
+        # The arena counts as a file.
+        self._child = forks.spawn(replace(self._policy([]), disk_bytes=None), judge=True)
+
+    @property
+    def is_whole(self) -> bool:
+        children = (self._child, *(runner for runner, _ in self._runners.values()))
+        return self._fit and not any(child.process.has_ended() for child in children)
+
+    def run(self, job: Job, visit: Visit) -> str:
+        """Returns the judge's result as JSON. After an exception, the judge must be closed."""
+        patience, give_up = 2 * job.options.timeout + 30, time.monotonic() + _LONGEST_ATTEMPT_SECONDS
+        channel, self._at_rest = self._child.channel, False
+        try:
+            channel.send({"job": job.model_dump_json()})
+            while True:
+                message = await_message(channel, min(patience, give_up - time.monotonic()), visit.cancel)
+                if message["ask"] == "done":
+                    self._fit, self._at_rest = message["fit"], True
+                    return message["result"]
+                if message["ask"] == "patience":
+                    patience += message["seconds"]
+                else:
+                    self._serve(message, visit)
+        except TimeoutError:
+            message = f"The reference gave no result for {patience:g} s. Raise --timeout if it is just slow."
+            raise ProblemError(message, "reference_timeout") from None
+        except ChannelClosed:
+            raise self._death() from None
+        finally:
+            # The next candidate can read this folder.
+            for delivered in self._libraries.iterdir():
+                shutil.rmtree(delivered)
+
+    def close(self) -> None:
+        for child in (*(runner for runner, _ in self._runners.values()), self._child):
+            child.stop()
+        # A judge that was cut short may have compiled only a part.
+        if self._at_rest and "compile" in self._runners:
+            self._compiled.save(self._runners["compile"][1])
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _serve(self, message: dict[str, Any], visit: Visit) -> None:
+        channel = self._child.channel
+        match message:
+            case {"ask": "stage", "stage": stage} if stage in get_args(Stage):
+                visit.on_stage(stage)
+            case {"ask": "build", "request": request}:
+                channel.send(visit.builds.answer(request, self._libraries))
+            case {"ask": "runner", "role": role} if role in get_args(Role) and role not in self._runners:
+                runner = self._start_runner(role)
+                channel.send({}, [runner.channel.fileno(), runner.turns.fileno()])
+                runner.hang_up()
+            case {"ask": "promote"} if "spare" in self._runners and "candidate" not in self._runners:
+                self._runners["candidate"] = self._runners.pop("spare")
+            case {"ask": "end", "role": role} if role in self._runners:
+                runner, scratch = self._runners.pop(role)
+                finished = runner.process.stop(grace=message["grace"])
+                shutil.rmtree(scratch, ignore_errors=True)
+                if role == "candidate":
+                    visit.on_candidate_output(finished.output)
+                channel.send(asdict(finished))
+            case {"ask": "failed", "verdict": verdict}:
+                raise JudgeFailed(Verdict.model_validate_json(verdict))
+            case {"ask": "alive"}:
+                pass
+            case _:
+                raise InfraError(f"The judge made an unknown request: {str(message)[:200]}")
+
+    def _start_runner(self, role: Role) -> Child:
+        policy = self._policy([] if role in get_args(Baseline) else [self._libraries])
+        if role == "compile":
+            self._compiled.restore(Path(policy.scratch))
+        if wrapper := wrapper_for(role):
+            # torch's allocator would hide a tensor's end inside a larger block.
+            env = policy.env | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+            readable = [*policy.readable, str(Path(wrapper[0]).resolve().parents[1]), "/opt/nvidia"]
+            policy = replace(policy, for_tool=True, env=env, readable=readable)
+        runner = self._forks.spawn(policy, wrapper=wrapper)
+        self._runners[role] = (runner, Path(policy.scratch))
+        return runner
+
+    def _policy(self, readable: list[Path]) -> Policy:
+        scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=self._folder))
+        return device_policy(self._device, scratch, [self.setting.folder, *readable])
+
+    def _death(self) -> Exception:
+        finished = self._child.stop()
+        said = "\n".join(finished.output.splitlines()[-8:])
+        if finished.limit:
+            message = f"Running the problem took more than {finished.limit}. --size can make a problem smaller."
+            return ProblemError(message, "resource_limit")
+        if finished.returncode in (None, -9, 125):
+            return InfraError(f"The judge was killed, or could not be confined.\n{said}".strip(), "killed")
+        message = f"The process that runs the reference ended with status {finished.returncode}.\n{said}"
+        return ProblemError(message.strip(), "reference_failed")
+
+
+class WarmJudges:
+    """Idle judges by problem, settings and device. The least recently used go when memory runs short."""
+
+    def __init__(self) -> None:
+        self._idle: OrderedDict[tuple[str, str, str], Judge] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def take(self, key: tuple[str, str, str]) -> Judge | None:
+        with self._lock:
+            judge = self._idle.pop(key, None)
+        if judge and not judge.is_whole:
+            judge.close()
+            return None
+        return judge
+
+    def keep(self, key: tuple[str, str, str], judge: Judge, device: Device) -> None:
+        with self._lock:
+            surplus = [self._idle.pop(key)] if key in self._idle else []
+            self._idle[key] = judge
+            neighbours = [other for other in self._idle if other[-1] == key[-1]]
+            surplus += [self._idle.pop(other) for other in neighbours[: max(len(neighbours) - _room(device), 0)]]
+        for old in surplus:
+            old.close()
+
+    def close(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, OrderedDict()
+        for judge in idle.values():
+            judge.close()
+
+
+def _room(device: Device) -> int:
+    """A tenth of the device's memory, and a fifth of the host's."""
+    if chosen := os.environ.get("KERNELLOOP_WARM_PROBLEMS"):
+        return int(chosen)
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 5
+    return max(min(host, (device.memory_bytes or 10 * host) // 10) // _WARM_BYTES, 1)

@@ -1,0 +1,1 @@
+"""What passes between the worker, judges and runners."""

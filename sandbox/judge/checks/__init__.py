@@ -1,0 +1,1 @@
+"""The checks of a candidate, and the diagnosis of a wrong one."""

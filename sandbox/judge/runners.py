@@ -1,0 +1,152 @@
+"""The judge's side of its worker, and of one runner."""
+
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ..ipc.channel import Channel, ChannelClosed
+from ..ipc.messages import Failure, Role, Setting
+from ..isolation.handle import Finished
+from ..isolation.supervisor import FREEZE, THAW
+from ..verdict import Diagnostic
+from .faults import Rejected
+
+Reply = TypeVar("Reply", bound=BaseModel)
+_START_SECONDS = 120
+_SIGNAL_HINTS = {
+    signal.SIGSEGV: "It used an invalid address: check pointers and indices, and that host code reads no GPU memory.",
+    signal.SIGFPE: "Look for an integer division by zero.",
+    signal.SIGXFSZ: "It wrote too large a file.",
+}
+
+
+class Worker:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._last_shown = 0.0
+
+    def ask(self, what: str, **details: Any) -> dict[str, Any]:
+        self.channel.send({"ask": what, **details})
+        return self.channel.receive()
+
+    def tell(self, what: str, **details: Any) -> None:
+        self.channel.send({"ask": what, **details})
+
+    def show_life(self) -> None:
+        """The worker gives up on a judge that is silent for too long. A verdict may call this thousands of times."""
+        if (now := time.monotonic()) > self._last_shown + 1:
+            self._last_shown = now
+            self.tell("alive")
+
+    def open_runner(self, role: Role, setting: Setting, seconds: float = _START_SECONDS) -> "Peer":
+        """Returns at once. The runner's first reply says that it has the device and the problem."""
+        self.ask("runner", role=role)
+        channel, turns = self.channel.take_descriptors()
+        peer = Peer(self, role, Channel.from_descriptor(channel), socket.socket(fileno=turns), seconds)
+        peer.send("open", setting=setting.model_dump(mode="json"), role=role)
+        return peer
+
+
+class Peer:
+    def __init__(self, worker: Worker, role: Role, channel: Channel, turns: socket.socket, seconds: float) -> None:
+        self.role: Role = role
+        self._finished: Finished | None = None
+        self._worker = worker
+        self._channel = channel
+        self._turns = turns
+        self._frozen = False
+        self.built_for: dict[str, Any] | None = None
+        """The `init` of the case for which it holds a model."""
+        self.allow(seconds)
+
+    @property
+    def alive(self) -> bool:
+        return self._finished is None
+
+    def allow(self, seconds: float) -> None:
+        """How long, in all, the judge will wait for it from now on."""
+        self._allowed = self.seconds_left = seconds
+
+    def ask(self, what: str, descriptors: tuple[int, ...] = (), **details: Any) -> Any:
+        self.send(what, descriptors, **details)
+        return self.receive()
+
+    def send(self, what: str, descriptors: tuple[int, ...] = (), **details: Any) -> None:
+        self.thaw()
+        # `receive` then finds the runner gone or stuck, and says how.
+        with suppress(ChannelClosed, TimeoutError):
+            self._channel.send({"do": what, **details}, descriptors, timeout=max(self.seconds_left, 0.1))
+
+    def receive(self) -> Any:
+        while "build" in (reply := self._next_message()):
+            answer = self._worker.ask("build", request=reply["build"])
+            with suppress(ChannelClosed, TimeoutError):
+                self._channel.send(answer, timeout=10)
+        if "done" in reply:
+            return reply["done"]
+        failure = self.parse(Failure, reply.get("failure"))
+        diagnostics = [Diagnostic(line=failure.line, message=failure.message)] if failure.line else []
+        raise Rejected(failure.status, failure.code, failure.message, diagnostics=diagnostics)
+
+    def parse(self, kind: type[Reply], reply: object) -> Reply:
+        try:
+            return kind.model_validate(reply)
+        except ValidationError:
+            raise self.garbled() from None
+
+    def garbled(self) -> Rejected:
+        return Rejected("runtime_error", "garbled_reply", "The candidate's process sent a reply that makes no sense.")
+
+    def freeze(self) -> None:
+        """Out of its turn a runner gets no time, so its threads cannot slow another down."""
+        self._signal(frozen=True)
+
+    def thaw(self) -> None:
+        self._signal(frozen=False)
+
+    def end(self, *, gently: bool = False) -> Finished:
+        if self._finished is None:
+            self._channel.close()
+            self._finished = Finished(**self._worker.ask("end", role=self.role, grace=15 if gently else 0))
+            self._turns.close()
+        return self._finished
+
+    def _signal(self, *, frozen: bool) -> None:
+        if frozen != self._frozen:
+            self._frozen = frozen
+            with suppress(OSError):
+                self._turns.send(FREEZE if frozen else THAW, socket.MSG_NOSIGNAL)
+                self._turns.recv(1)
+
+    def _next_message(self) -> dict[str, Any]:
+        start = time.monotonic()
+        try:
+            return self._channel.receive(timeout=max(self.seconds_left, 0))
+        except TimeoutError:
+            self.end()
+            advice = "Look for a loop that never ends or a barrier that not every thread reaches, or raise --timeout."
+            raise Rejected("timeout", "timeout", f"It did not finish within {self._allowed:g} s. {advice}") from None
+        except ChannelClosed:
+            raise ended_early(self.end()) from None
+        finally:
+            self.seconds_left -= time.monotonic() - start
+
+
+def ended_early(finished: Finished) -> Rejected:
+    last_words = "\n".join(line[:300] for line in finished.output.strip().splitlines()[-5:])
+    said = f"\nIts last output:\n{last_words}" if last_words else ""
+    if finished.limit:
+        return Rejected("runtime_error", "resource_limit", f"It was stopped for using more than {finished.limit}.")
+    if finished.returncode in (None, -signal.SIGKILL):
+        return Rejected("runtime_error", "killed", f"Its process was killed, perhaps for want of memory.{said}")
+    if finished.returncode >= 0:
+        message = f"Its process exited with status {finished.returncode} before it returned an output."
+        return Rejected("runtime_error", "early_exit", message + said)
+    number = -finished.returncode
+    name = signal.Signals(number).name if number < signal.SIGRTMIN else f"signal {number}"
+    hint = _SIGNAL_HINTS.get(number, "")  # pyright: ignore
+    return Rejected("runtime_error", "crash", f"It crashed with {name}. {hint}".strip() + said)

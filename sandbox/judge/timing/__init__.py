@@ -1,0 +1,1 @@
+"""Times a correct candidate against its baselines."""

@@ -1,0 +1,140 @@
+"""From the times of paired batches to a speed-up with its 95% interval."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median, stdev
+
+from ...verdict import Speedup
+
+_Z_95 = 1.96
+_TRIMMED = 0.2
+_QUIET_WAITING_SHARE = 0.1
+_FEWEST_QUIET = 3
+_CLEAR = 0.15
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One batch of one runner. Times are for one call."""
+
+    seconds: float
+    unclaimed: float = 0.0
+    """The judge's time less the runner's."""
+    host_share: float = 1.0
+    """The share of a call that passed before `forward` returned."""
+    waiting_share: float = 0.0
+    """The share of the batch in which its threads had no core."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of the logarithm of a speed-up."""
+
+    centre: float
+    margin: float
+    """Half of the 95% interval, from the noise between rounds alone."""
+    disturbed: bool = False
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    fewest_rounds: int = 8
+    most_rounds: int = 100
+    margin: float = 0.01
+    """Enough for a near tie. A clear difference needs no more than three times this."""
+    seconds: float = 1.5
+    """After this long, a narrower interval is not worth its time. Slow or noisy rounds get three times as long."""
+    tie_patience: float = 3
+    """How many times as long, for a tie that is not even known to three times the margin."""
+    clear_patience: float = 1
+    """How many times as long, for a clear difference."""
+
+    def is_met(self, baseline: Sequence[Turn], candidate: Sequence[Turn], elapsed: float) -> bool:
+        if min(len(_quiet(baseline)), len(_quiet(candidate))) >= self.fewest_rounds:
+            found = estimate(baseline, candidate)
+            precise = found.margin <= self.margin * (3 if abs(found.centre) > _CLEAR else 1)
+            patience = self._patience(found)
+            most_rounds = self.most_rounds * max(patience / 3, 1)
+            return precise or elapsed > self.seconds * patience or len(candidate) >= most_rounds
+        return elapsed > (3 if len(candidate) > _FEWEST_QUIET else 10) * self.seconds
+
+    def _patience(self, found: Estimate) -> float:
+        difference = abs(found.centre)
+        if found.margin > max(3 * self.margin, difference / 2):
+            return self.tie_patience
+        # Gains are ranked against each other. Of a loss it is enough to be sure.
+        if found.centre < -_CLEAR:
+            return self.clear_patience
+        if found.margin > max(2 * self.margin, difference / 4):
+            return 3
+        return self.clear_patience if difference > _CLEAR else 1
+
+
+def _quiet(turns: Sequence[Turn]) -> list[float]:
+    return [turn.seconds for turn in turns if turn.waiting_share <= _QUIET_WAITING_SHARE]
+
+
+def typical_seconds(turns: Sequence[Turn]) -> float:
+    """The median of the turns in which no other process took its cores. Without enough of those, the quickest."""
+    quiet = _quiet(turns)
+    return median(quiet) if len(quiet) >= _FEWEST_QUIET else min(turn.seconds for turn in turns)
+
+
+def estimate(baseline: Sequence[Turn], candidate: Sequence[Turn]) -> Estimate:
+    theirs, ours = _quiet(baseline), _quiet(candidate)
+    if min(len(theirs), len(ours)) >= _FEWEST_QUIET:
+        return _trimmed_mean([math.log(slow / fast) for slow, fast in zip(theirs, ours, strict=False)])
+    # Waiting can only lengthen a turn, so the quickest of each side is nearest the truth. How near is unknown.
+    best = [min(turns, key=lambda turn: turn.seconds) for turns in (baseline, candidate)]
+    spread = _trimmed_mean([math.log(b.seconds / c.seconds) for b, c in zip(baseline, candidate, strict=True)]).margin
+    doubt = max(-math.log(max(1 - turn.waiting_share, 0.05)) for turn in best)
+    centre = math.log(typical_seconds(baseline) / typical_seconds(candidate))
+    return Estimate(centre, spread + 1.5 * doubt, disturbed=True)
+
+
+def _trimmed_mean(ratios: list[float]) -> Estimate:
+    """With Yuen's interval: an odd round moves neither."""
+    ratios = sorted(ratios)
+    cut = int(_TRIMMED * len(ratios))
+    kept = ratios[cut : len(ratios) - cut]
+    winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
+    error = stdev(winsorized) * math.sqrt((len(ratios) - 1) / (len(kept) * (len(kept) - 1)))
+    return Estimate(fmean(kept), _student_95(len(kept) - 1) * error)
+
+
+def _student_95(freedom: int) -> float:
+    # Imported here, since only a correct candidate needs it.
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))
+
+
+def combine(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    shares = [weight / sum(weights) for weight in weights]
+    centre = sum(share * one.centre for share, one in zip(shares, estimates, strict=True))
+    return Estimate(centre, math.hypot(*(share * one.margin for share, one in zip(shares, estimates, strict=True))))
+
+
+def process_noise(device: str, host_share: float) -> float:
+    """The standard deviation of a log ratio between two processes that run the same code.
+
+    No number of rounds averages it away. On a GPU it grows with the share of a call spent launching.
+    `benchmarks/self_comparison.py` measures it.
+    """
+    return 0.004 + 0.016 * host_share if device == "cuda" else 0.04
+
+
+def to_speedup(estimated: Estimate, noise: float) -> Speedup:
+    margin = math.hypot(estimated.margin, _Z_95 * noise)
+    ratio, low, high = (float(f"{math.exp(estimated.centre + side * margin):.5g}") for side in (0, -1, 1))
+    return Speedup(ratio=ratio, low=low, high=high)
+
+
+def batch_mean(times: Sequence[float], waking_allowance: float) -> float:
+    """A mean, so that work cannot be hidden in a few calls. The first is forgiven a little for its cold start."""
+    if len(times) < 3:
+        return fmean(times)
+    usual = median(times[1:])
+    first = max(usual, times[0] - waking_allowance) if times[0] > usual else times[0]
+    return fmean([first, *times[1:]])

@@ -1,0 +1,1 @@
+"""Set-up that judges and runners share."""

@@ -1,0 +1,85 @@
+"""Runs whose loop goes on inside the server. They outlive it: the next server resumes them."""
+
+import contextlib
+import logging
+import threading
+
+from kernelloop.errors import Refused, Unavailable
+
+from ...agent.settings import RunSettings
+from ..ledger import RunLedger
+from ..records.common import Caller
+from ..records.runs import Run
+from ..store import runs
+from .core import Service, require
+from .direct import DirectGateway
+
+log = logging.getLogger(__name__)
+
+MAX_HOSTED = 32
+
+
+class RunHost:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._lock = threading.Lock()
+        self._live: set[str] = set()
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep, name="run-host", daemon=True).start()
+
+    def start(
+        self, caller: Caller, problem: str, settings: RunSettings, hardware: str | None = None, key: str | None = None
+    ) -> Run:
+        """The model's endpoint and key come from the server's environment, and from nowhere else."""
+        from ...agent.run.loop import check_can_run
+
+        if settings.model is not None:
+            require(caller, "admin", "spend the server's model key")
+        check_can_run(settings)
+        if len(self._live) >= MAX_HOSTED:
+            raise Refused(f"The server hosts at most {MAX_HOSTED} runs at once.", "too_many_runs", 429, 30)
+        run = DirectGateway(self._service, caller).runs.create(problem, settings, hardware, hosted=True, key=key)
+        # An old key gives back an old run, which is done or in other hands.
+        if run.hosted and run.state == "running" and run.proposals == 0:
+            self._launch(run.id)
+        return run
+
+    def close(self) -> None:
+        self._closed.set()
+        with contextlib.suppress(Unavailable), self._service.database.write() as connection:
+            for run_id in list(self._live):
+                runs.hand_over(connection, run_id)
+
+    def _keep(self) -> None:
+        while not self._closed.is_set():
+            try:
+                with self._service.database.write() as connection:
+                    for run_id in list(self._live):
+                        runs.touch(connection, run_id)
+                    orphans = runs.take_over_hosted(connection)
+                for run_id in orphans:
+                    self._launch(run_id)
+            except Unavailable as error:
+                log.warning("%s", error)
+            self._closed.wait(runs.SILENT_SECONDS / 4)
+
+    def _launch(self, run_id: str) -> None:
+        with self._lock:
+            if run_id not in self._live:
+                self._live.add(run_id)
+                threading.Thread(target=self._drive, args=[run_id], name=f"run-{run_id}", daemon=True).start()
+
+    def _drive(self, run_id: str) -> None:
+        from ...agent.run.loop import run_loop
+
+        try:
+            with self._service.database.read() as connection:
+                run = runs.get(connection, run_id)
+            gateway = DirectGateway(self._service, Caller(name=run.submitter, role="submit"))
+            log.info("run=%s started", run_id)
+            outcome = run_loop(RunLedger(gateway, run, gateway.problem(run.problem_id)))
+            log.info("run=%s ending=%s", run_id, outcome.ending)
+        except Exception:
+            log.exception("run=%s was interrupted, and will be resumed", run_id)
+        finally:
+            self._live.discard(run_id)

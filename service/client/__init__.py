@@ -1,0 +1,1 @@
+"""The typed Python client of a server."""

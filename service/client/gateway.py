@@ -1,0 +1,146 @@
+"""The typed Python client of a server.
+
+with Client("https://kernels.example.com", token) as client:
+    verdict = client.judge("gibbs", source).verdict
+"""
+
+import base64
+import math
+import secrets
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kernelloop.errors import NotFound
+
+from ...problems.spec import Problem
+from ...sandbox.options import Options
+from ...sandbox.verdict import ProblemReport
+from ..gateway import Gateway, OnStage, ProblemRef
+from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Submission
+from ..records.common import DeviceState, Page
+from ..records.ids import problem_id
+from ..records.problems import Audit, ProblemDetail, ProblemSummary
+from .transport import Transport, segment
+
+if TYPE_CHECKING:
+    from .runs import RemoteRuns
+
+_LONG_POLL_SECONDS = 30.0
+
+
+class Client(Gateway):
+    def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 60.0) -> None:
+        """Unset, `url` and `token` come from `KERNELLOOP_URL` and `KERNELLOOP_TOKEN`, or from this machine's server.
+
+        A request that fails for a passing reason is sent again for up to `patience` seconds. None is done twice.
+        """
+        self._http = Transport(url, token, patience)
+        self.url = self._http.url
+        self._stored: set[str] = set()
+
+    @property
+    def runs(self) -> "RemoteRuns":
+        from .runs import RemoteRuns
+
+        return RemoteRuns(self._http)
+
+    def enqueue(self, submission: Submission, key: str | None = None) -> AttemptSummary:
+        body = submission.model_dump(exclude_defaults=True)
+        return self._http.post(AttemptSummary, "/v1/attempts", body, key=key or secrets.token_hex(16))
+
+    def get(self, attempt_id: str, *, source: bool = False) -> Attempt:
+        return self._http.get(Attempt, f"/v1/attempts/{segment(attempt_id)}", include="source" if source else None)
+
+    def wait(self, attempt_id: str, timeout: float | None = None, *, on_stage: OnStage | None = None) -> Attempt:
+        deadline, shown = _deadline(timeout), "none"
+        while True:
+            path = f"/v1/attempts/{segment(attempt_id)}"
+            attempt = self._http.get(Attempt, path, wait=_next_poll(deadline), stage=shown if on_stage else None)
+            if on_stage and attempt.stage and attempt.stage != shown:
+                on_stage(attempt.stage)
+            shown = attempt.stage or "none"
+            if attempt.state == "done" or time.monotonic() >= deadline:
+                return attempt
+
+    def cancel(self, attempt_id: str) -> Attempt:
+        return self._http.post(Attempt, f"/v1/attempts/{segment(attempt_id)}/cancel")
+
+    def attempts(
+        self, where: AttemptFilter | None = None, *, cursor: str | None = None, limit: int = 50
+    ) -> Page[AttemptSummary]:
+        filters = (where or AttemptFilter()).model_dump(exclude_defaults=True)
+        return self._http.get(Page[AttemptSummary], "/v1/attempts", cursor=cursor, limit=limit, **filters)
+
+    def leaderboard(self, problem: ProblemRef, *, limit: int = 10) -> list[AttemptSummary]:
+        page = self._http.get(Page[AttemptSummary], "/v1/leaderboard", problem=self.problem_id(problem), limit=limit)
+        return page.items
+
+    def verify(self, attempt_id: str) -> AttemptSummary:
+        return self._http.post(AttemptSummary, f"/v1/attempts/{segment(attempt_id)}/verify", key=secrets.token_hex(16))
+
+    def submit_batch(self, submissions: Sequence[Submission], *, key: str | None = None) -> Batch:
+        body = {"attempts": [submission.model_dump(exclude_defaults=True) for submission in submissions]}
+        return self._http.post(Batch, "/v1/batches", body, key=key or secrets.token_hex(16))
+
+    def wait_batch(self, batch_id: str, timeout: float | None = None) -> Batch:
+        deadline = _deadline(timeout)
+        while True:
+            batch = self._http.get(Batch, f"/v1/batches/{segment(batch_id)}", wait=_next_poll(deadline))
+            if batch.state == "done" or time.monotonic() >= deadline:
+                return batch
+
+    def cancel_batch(self, batch_id: str) -> Batch:
+        return self._http.post(Batch, f"/v1/batches/{segment(batch_id)}/cancel")
+
+    def add_problem(self, problem: Problem, *, register: bool = True) -> ProblemSummary:
+        files = {path: base64.b64encode(content).decode() for path, content in problem.files.items()}
+        body = {"name": problem.name, "files": files, "format": problem.format, "entry": problem.entry}
+        return self._http.post(ProblemSummary, "/v1/problems", body, claim_name=register)
+
+    def problem(self, reference: str) -> Problem:
+        found = self._http.get(ProblemDetail, f"/v1/problems/{segment(reference)}", include="files")
+        files = {path: base64.b64decode(content) for path, content in (found.files or {}).items()}
+        return Problem(name=found.name, format=found.format, entry=found.entry, files=files)
+
+    def problems(self) -> list[ProblemSummary]:
+        found: list[ProblemSummary] = []
+        cursor = None
+        while True:
+            page = self._http.get(Page[ProblemSummary], "/v1/problems", cursor=cursor, limit=1000)
+            found += page.items
+            if (cursor := page.next) is None:
+                return found
+
+    def describe(
+        self, problem: ProblemRef, options: Options | None = None, hardware: str | None = None
+    ) -> ProblemReport:
+        settings = (options or Options()).model_dump(exclude_defaults=True)
+        body = {"problem": self.problem_id(problem), "options": settings, "hardware": hardware}
+        audit = self._http.post(Audit, "/v1/audits", body)
+        while audit.report is None:
+            audit = self._http.get(Audit, f"/v1/audits/{audit.id}", wait=_LONG_POLL_SECONDS)
+        return audit.report
+
+    def devices(self) -> list[DeviceState]:
+        return self._http.get(Page[DeviceState], "/v1/devices").items
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _store_problem(self, problem: Problem) -> str:
+        if (reference := problem_id(problem)) not in self._stored:
+            try:
+                self._http.get(ProblemSummary, f"/v1/problems/{reference}")
+            except NotFound:
+                self.add_problem(problem, register=False)
+            self._stored.add(reference)
+        return reference
+
+
+def _deadline(timeout: float | None) -> float:
+    return time.monotonic() + (math.inf if timeout is None else timeout)
+
+
+def _next_poll(deadline: float) -> float:
+    return max(0.0, min(deadline - time.monotonic(), _LONG_POLL_SECONDS))

@@ -1,0 +1,158 @@
+"""The list of attempts, one attempt, and two side by side."""
+
+import io
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Annotated, TypeVar, get_args
+
+from fastapi import Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from sqlalchemy import select
+
+from ....agent.prompts.guidance import comparison
+from ....sandbox.verdict import Diagnostic, Status
+from ...api.context import Cursor, Id
+from ...records.attempts import Attempt, AttemptFilter, Technique
+from ...records.common import Line, State
+from ...records.techniques import TAGS
+from ...store import runs
+from ...store.db.schema import boards
+from ..draws import side_by_side
+from ..listing import difference, highlight
+from ..page_route import page_router, see
+from ..rendering import render
+from ..visitors import Posted, Visiting
+from ..wording import figure
+
+T = TypeVar("T", Diagnostic, Technique)
+
+router = page_router()
+
+
+@router.get("/attempts")
+def attempt_list(request: Request, visitor: Visiting, cursor: Cursor = None) -> Response:
+    gateway, query = visitor.gateway, request.query_params
+    # A form sends its empty fields too.
+    given = {name: query[name].strip() for name in AttemptFilter.model_fields if query.get(name, "").strip()}
+    where = AttemptFilter.model_validate(given | {"label": list(filter(None, query.getlist("label")))})
+    with gateway.service.database.read() as connection:
+        hardware = set(connection.scalars(select(boards.c.hardware).distinct()))
+    hardware |= {device.hardware for device in gateway.devices()} | set(filter(None, [where.hardware]))
+    return render(
+        request,
+        "attempts.html",
+        live=cursor is None,
+        page=gateway.attempts(where, cursor=cursor),
+        cursor=cursor,
+        where=where,
+        filtered=where != AttemptFilter(),
+        problems=gateway.problems(),
+        menus=[
+            ("status", "Verdict", get_args(Status)),
+            ("state", "State", get_args(State)),
+            ("hardware", "Hardware", sorted(hardware)),
+            ("tag", "Technique", sorted(TAGS)),
+        ],
+    )
+
+
+@router.get("/attempts/{attempt_id}")
+def attempt_page(request: Request, visitor: Visiting, attempt_id: Id) -> Response:
+    gateway = visitor.gateway
+    attempt = gateway.get(attempt_id, source=True)
+    parent = gateway.get(attempt.parent, source=True) if attempt.parent else None
+    with gateway.service.database.read() as connection:
+        proposal = runs.proposal_of(connection, attempt_id)
+    verdict, source = attempt.verdict, highlight(attempt.source or "")
+    return render(
+        request,
+        "attempt.html",
+        live=verdict is None or any(again.reason is None for again in attempt.verifications),
+        attempt=attempt,
+        proposal=proposal,
+        source=source,
+        errors=_by_line(verdict.diagnostics if verdict else []),
+        techniques=_by_line(attempt.techniques),
+        draws=side_by_side(verdict.draws) if verdict and verdict.draws else [],
+        parent=parent,
+        hunks=parent and difference(highlight(parent.source or ""), source),
+        against_parent=_against(attempt, parent),
+        children=gateway.attempts(AttemptFilter(parent=attempt_id), limit=1).items,
+    )
+
+
+@router.get("/attempts/{attempt_id}/source")
+def attempt_source(visitor: Visiting, attempt_id: Id) -> Response:
+    return PlainTextResponse(visitor.gateway.get(attempt_id, source=True).source)
+
+
+@router.get("/attempts/{attempt_id}/export")
+def attempt_export(visitor: Visiting, attempt_id: Id) -> Response:
+    from ....agent.export.folder import package_name
+    from ...library.exporting import files_of
+
+    attempt = visitor.gateway.get(attempt_id, source=True)
+    folder, packed = package_name(f"{attempt.problem}_kernel"), io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, content in files_of(visitor.gateway, attempt, folder).items():
+            archive.writestr(f"{folder}/{name}", content)
+    headers = {"Content-Disposition": f'attachment; filename="{folder}.zip"'}
+    return Response(packed.getvalue(), media_type="application/zip", headers=headers)
+
+
+@router.post("/attempts/{attempt_id}/cancel")
+def cancel(visitor: Visiting, _: Posted, attempt_id: Id) -> Response:
+    return see(f"/attempts/{visitor.gateway.cancel(attempt_id).id}")
+
+
+@router.post("/attempts/{attempt_id}/verify")
+def verify(visitor: Visiting, _: Posted, attempt_id: Id) -> Response:
+    return see(f"/attempts/{visitor.gateway.verify(attempt_id).id}")
+
+
+@router.get("/compare")
+def compare(request: Request, visitor: Visiting, id: Annotated[list[Line], Query(default_factory=list)]) -> Response:
+    if len(id) != 2:
+        return render(request, "compare.html", ids=id, pair=None)
+    first, second = (visitor.gateway.get(each.strip(), source=True) for each in id)
+    return render(
+        request,
+        "compare.html",
+        live=first.verdict is None or second.verdict is None,
+        ids=id,
+        pair=(first, second),
+        finding=_finding(first, second),
+        hunks=difference(highlight(first.source or ""), highlight(second.source or "")),
+    )
+
+
+def _by_line(notes: Iterable[T]) -> dict[int | None, list[T]]:
+    found: defaultdict[int | None, list[T]] = defaultdict(list)
+    for note in notes:
+        found[note.line].append(note)
+    return dict(found)
+
+
+def _against(attempt: Attempt, parent: Attempt | None) -> str:
+    if not (parent and parent.verdict and parent.ratio and attempt.verdict and attempt.ratio):
+        return ""
+    return comparison(attempt.verdict, parent.verdict) if _same_problem(attempt, parent) else ""
+
+
+def _same_problem(first: Attempt, second: Attempt) -> bool:
+    return (first.problem_id, first.variant) == (second.problem_id, second.variant)
+
+
+def _finding(first: Attempt, second: Attempt) -> str:
+    if not _same_problem(first, second):
+        return "They are for different problems or settings, so their times are not ranked."
+    speedups = [each.verdict.speedup["eager"] for each in (first, second) if each.verdict and each.verdict.speedup]
+    if len(speedups) < 2:
+        return "They are not both correct and timed, so neither is called faster."
+    if first.hardware != second.hardware:
+        return "They ran on different hardware, so their times are not ranked."
+    slow, fast = sorted(speedups, key=lambda speedup: speedup.ratio)
+    if fast.low <= slow.high:
+        return "Their intervals overlap, so neither is known to be faster."
+    return f"The {'first' if fast is speedups[0] else 'second'} is {figure(fast.ratio / slow.ratio)} times as fast."

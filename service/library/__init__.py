@@ -1,0 +1,1 @@
+"""Using the service from a script or a command, with or without a server."""

@@ -1,0 +1,1 @@
+"""What the service keeps and answers with. These types are also the REST API's schema."""

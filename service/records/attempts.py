@@ -1,0 +1,137 @@
+"""Attempts, as they are submitted and shown."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from kernelloop.record import Record
+
+from ...sandbox.options import Options, Stage
+from ...sandbox.verdict import Status, Verdict
+from .common import Line, Request, State
+
+MAX_BATCH = 1000
+
+LabelKey = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_./-]{1,64}$")]
+Labels = Annotated[dict[LabelKey, Line], Field(max_length=32)]
+
+Evidence = Literal["reported", "reproducible", "verified", "replicated"]
+
+
+class Details(Request):
+    """What an attempt may carry besides its problem, source and options."""
+
+    parent: Line | None = None
+    """The id of the attempt that this one was made from."""
+    labels: Labels = Field(default_factory=dict)
+    priority: int = Field(default=0, ge=-100, le=100)
+    """Higher goes first. Within one priority, tokens take turns."""
+    hardware: Line | None = None
+    """Run only on a device whose model has this in its name, such as `H100`."""
+    licence: Line | None = None
+    """Of the source, such as `MIT`."""
+
+
+class Submission(Details):
+    """One attempt to judge."""
+
+    problem: Line
+    """An id, a name, or `name@version`."""
+    source: str
+    options: Options = Options()
+
+
+class Technique(Record):
+    """A way of writing kernels, and the line that shows it."""
+
+    tag: str
+    value: str | None = None
+    line: int
+    text: str
+
+
+class Verification(Record):
+    """A later measurement of an attempt, on new inputs."""
+
+    attempt: str
+    """The attempt that measured it again."""
+    held: bool | None = None
+    """Unset until there is a verdict, and when that verdict says nothing of the candidate."""
+    reason: str | None = None
+
+
+class AttemptSummary(Record):
+    """An attempt as a list shows it."""
+
+    id: str
+    state: State
+    stage: Stage | None = None
+    """How far a running attempt has come."""
+    problem: str
+    problem_id: str
+    digest: str
+    """SHA-256 of the source."""
+    status: Status | None = None
+    code: str | None = None
+    hardware: str | None = None
+    """What it was measured on."""
+    variant: str = ""
+    """The settings that change the problem, such as other sizes, as JSON. Only equal variants are ranked together."""
+    time_us: float | None = None
+    ratio: float | None = None
+    """The speed-up over eager, with its interval in `low` and `high`."""
+    low: float | None = None
+    high: float | None = None
+    evidence: Evidence | None = None
+    """Derived from the verdict and from verifications. Nobody can claim it."""
+    parent: str | None = None
+    run: str | None = None
+    batch: str | None = None
+    verifies: str | None = None
+    """The attempt that this one measures again."""
+    submitter: str
+    """The name of the token."""
+    created_at: datetime
+    finished_at: datetime | None = None
+
+
+class Attempt(AttemptSummary):
+    verdict: Verdict | None = None
+    """Set once `state` is `done`."""
+    options: Options
+    labels: dict[str, str] = Field(default_factory=dict)
+    licence: str | None = None
+    techniques: list[Technique] = Field(default_factory=list)
+    verifications: list[Verification] = Field(default_factory=list)
+    source: str | None = None
+    """Only on request. It is the text that was judged: line ends are normalised and a Markdown fence is removed."""
+
+
+class AttemptFilter(Request):
+    """Every field that is set must match."""
+
+    problem: Line | None = None
+    """An id or a name."""
+    state: State | None = None
+    status: Status | None = None
+    hardware: Line | None = None
+    tag: Line | None = None
+    """A technique, such as `shared-memory`."""
+    label: list[Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_./-]{1,64}=[^\x00-\x1f\x7f]{1,200}$")]] = Field(
+        default_factory=list, max_length=8
+    )
+    """`key=value`."""
+    run: Line | None = None
+    batch: Line | None = None
+    parent: Line | None = None
+    digest: Line | None = None
+    submitter: Line | None = None
+
+
+class Batch(Record):
+    id: str
+    state: Literal["running", "done"]
+    done: int
+    attempts: list[AttemptSummary]
+    """In the order in which they were sent."""

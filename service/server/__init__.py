@@ -1,0 +1,1 @@
+"""`kernelloop serve`: the web application and the process around it."""

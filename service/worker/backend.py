@@ -1,0 +1,47 @@
+"""What a worker needs of the devices behind it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ...problems.spec import Problem
+from ...sandbox.options import Options, Stage
+from ...sandbox.verdict import ProblemReport, Verdict
+from ..records.common import DeviceState
+from ..records.placement import Place
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A job with all that it takes to do it. Whoever does it needs no database."""
+
+    id: str
+    problem: Problem
+    options: Options
+    place: Place
+
+
+class DeviceLost(Exception):
+    """The device or its machine failed, so whatever came of the job says nothing. It is run again elsewhere."""
+
+
+class Backend(Protocol):
+    shares_fate: bool
+    """Whether jobs run on the worker's machine, where one of them could take the worker and the others down."""
+
+    def devices(self) -> list[DeviceState]:
+        """Returns at once."""
+        ...
+
+    def slots(self, devices: Sequence[DeviceState]) -> int:
+        """How many jobs it takes to keep these devices, all of one kind, busy."""
+        ...
+
+    def evaluate(
+        self, assignment: Assignment, source: str, cancel: threading.Event, on_stage: Callable[[Stage], None]
+    ) -> Verdict: ...
+
+    def describe(self, assignment: Assignment) -> ProblemReport: ...
+
+    def close(self) -> None: ...

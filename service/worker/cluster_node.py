@@ -1,0 +1,78 @@
+"""The Ray actor that stands for one device. It needs no database and no shared disk: each job brings all it needs."""
+
+import importlib.metadata
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from kernelloop.settings import cache_folder
+
+from ...problems.spec import Problem
+from ...sandbox.compile.transfer import export_builds, import_builds
+from ...sandbox.options import Options, Stage
+from ...sandbox.verdict import CHECKER_VERSION, ProblemReport, Verdict
+from ..records.common import DeviceState
+from ..records.placement import Place
+from .backend import Assignment
+from .machine import MachineBackend
+
+
+def version() -> str:
+    return f"{importlib.metadata.version('kernelloop')} (checker {CHECKER_VERSION})"
+
+
+class DeviceActor:
+    """Like any worker, it runs no submitted code itself."""
+
+    def __init__(self, place: Place, wanted_version: str) -> None:
+        if version() != wanted_version:
+            raise RuntimeError(f"This node has kernelloop {version()}, and the server has {wanted_version}.")
+        if place.lane == "cpu":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asks for none.
+        self._place = place
+        self._backend = MachineBackend(warm=True)
+        self._backend.warm_up()
+        self._cancels: dict[str, threading.Event] = {}
+        self._builds = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
+
+    def device(self) -> DeviceState | None:
+        """Named as the node names it. To the actor itself, its one GPU is `cuda:0`."""
+        found = next(filter(self._place.has, self._backend.devices()), None)
+        index = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        return found.model_copy(update={"name": f"cuda:{index}"}) if found and index.isdecimal() else found
+
+    def prebuild(self, problem: Problem, source: str, options: Options, arch: str) -> tuple[Verdict, bytes]:
+        with self._builds:
+            verdict = self._backend.evaluator().prebuild(problem, source, options, arch)
+        return verdict, export_builds(cache_folder(), [build.key for build in verdict.builds if build.key])
+
+    def evaluate(
+        self, call: str, problem: Problem, source: str, options: Options, builds: bytes | None
+    ) -> Iterator[Stage | Verdict]:
+        """Each stage as it is reached, and then the verdict."""
+        cancel, stages = self._cancels.setdefault(call, threading.Event()), queue.SimpleQueue[Stage | None]()
+        try:
+            if builds:
+                import_builds(cache_folder(), builds)
+            with ThreadPoolExecutor(1) as pool:
+                job = self._assignment(call, problem, options)
+                outcome = pool.submit(self._backend.evaluate, job, source, cancel, stages.put)
+                outcome.add_done_callback(lambda _: stages.put(None))
+                while stage := stages.get():
+                    yield stage
+            yield outcome.result()
+        finally:
+            del self._cancels[call]
+
+    def describe(self, problem: Problem, options: Options) -> ProblemReport:
+        return self._backend.describe(self._assignment("audit", problem, options))
+
+    def cancel(self, call: str) -> None:
+        """It may overtake the call that it cancels."""
+        self._cancels.setdefault(call, threading.Event()).set()
+
+    def _assignment(self, call: str, problem: Problem, options: Options) -> Assignment:
+        device = options.device.partition(":")[0]
+        return Assignment(call, problem, options.model_copy(update={"device": device}), self._place)

@@ -1,0 +1,130 @@
+"""Doing one leased job, and storing what came of it."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+
+from kernelloop.errors import Unavailable
+
+from ...problems.spec import Problem
+from ...sandbox.options import Stage
+from ...sandbox.verdict import Verdict
+from ..records.techniques import find_techniques
+from ..store import attempts, audits, problems, queue, results
+from ..store.db.database import Database
+from ..store.queue import Job
+from .backend import Assignment, Backend, DeviceLost
+from .recovery import count_loss
+
+log = logging.getLogger(__name__)
+
+RETRY_DELAYS = (0.0, 0.0, 2.0)
+"""Before each further try after a fault of ours."""
+_KEPT_PROBLEM_BYTES = 256 * 2**20
+
+Ending = Callable[[Connection], object]
+
+
+class Executor:
+    def __init__(self, database: Database, backend: Backend, on_change: Callable[[str], None]) -> None:
+        self._database = database
+        self._backend = backend
+        self._on_change = on_change
+        self._loading = threading.Lock()
+        self._problems: dict[str, Problem] = {}
+
+    def run(self, job: Job, cancel: threading.Event) -> None:
+        """`cancel` is set when the lease is lost or the worker is stopping."""
+        log.info("%s=%s started on %s", job.kind, job.id, job.place.hardware or job.place.lane)
+        ending = self._work(job, cancel)
+        while True:
+            try:
+                with self._database.write() as connection:
+                    ending(connection)
+                break
+            except Unavailable as error:
+                log.warning("%s=%s cannot be stored yet: %s", job.kind, job.id, error)
+                if cancel.wait(1):
+                    break
+        self._on_change(job.id)
+
+    def _work(self, job: Job, cancel: threading.Event) -> Ending:
+        try:
+            return self._audit(job) if job.kind == "audit" else self._judge(job, cancel)
+        except Unavailable:
+            return lambda connection: queue.put_back(connection, job)
+        except DeviceLost as error:
+            why = str(error)
+            return lambda connection: count_loss(connection, job, why)
+        except Exception as error:
+            log.exception("%s=%s failed in the worker", job.kind, job.id)
+            message = f"The worker failed: {type(error).__name__}: {error}"
+            return _retry(job) or _complete(
+                job, lambda connection: results.record_failure(connection, job.id, job.kind, "worker_error", message)
+            )
+
+    def _judge(self, job: Job, cancel: threading.Event) -> Ending:
+        with self._database.read() as connection:
+            attempt = attempts.get(connection, job.id, source=True)
+        source = attempt.source or ""
+        assignment = Assignment(job.id, self._problem(attempt.problem_id), attempt.options, job.place)
+        verdict = self._backend.evaluate(assignment, source, cancel, lambda stage: self._show(job, stage))
+        if cancel.is_set() and verdict.status == "infra_error":
+            return lambda connection: queue.put_back(connection, job)
+        log.info("attempt=%s status=%s code=%s", job.id, verdict.status, verdict.code)
+        if _may_be_our_fault(verdict) and (retry := _retry(job)):
+            return retry
+        tags = find_techniques(source)
+        return _complete(job, lambda connection: results.record_verdict(connection, job.id, verdict, tags))
+
+    def _audit(self, job: Job) -> Ending:
+        with self._database.read() as connection:
+            problem_id, options = audits.subject(connection, job.id)
+        report = self._backend.describe(Assignment(job.id, self._problem(problem_id), options, job.place))
+        if report.error and report.error.code == "killed" and (retry := _retry(job)):
+            return retry
+        return _complete(job, lambda connection: audits.record(connection, job.id, report))
+
+    def _show(self, job: Job, stage: Stage) -> None:
+        with contextlib.suppress(Unavailable), self._database.write() as connection:
+            queue.set_stage(connection, job, stage)
+        self._on_change(job.id)
+
+    def _problem(self, problem_id: str) -> Problem:
+        """The last few are kept, since one with saved weights is slow to load and hash."""
+        with self._loading:
+            if (problem := self._problems.pop(problem_id, None)) is None:
+                with self._database.read() as connection:
+                    problem = problems.load(connection, problems.find(connection, problem_id))
+                while len(self._problems) > 64 or sum(map(_size, self._problems.values())) > _KEPT_PROBLEM_BYTES:
+                    del self._problems[next(iter(self._problems))]
+            self._problems[problem_id] = problem
+            return problem
+
+
+def _may_be_our_fault(verdict: Verdict) -> bool:
+    """A process that was killed from outside looks like one that crashed. If it happens every time, it did."""
+    return (verdict.status == "infra_error" and verdict.code != "toolchain") or verdict.code == "killed"
+
+
+def _retry(job: Job) -> Ending | None:
+    if job.retries >= len(RETRY_DELAYS):
+        return None
+    return lambda connection: queue.put_back(connection, job, retry_in=RETRY_DELAYS[job.retries])
+
+
+def _complete(job: Job, store: Ending) -> Ending:
+    def ending(connection: Connection) -> None:
+        if queue.complete(connection, job):
+            store(connection)
+        else:
+            log.warning("%s=%s result refused: its lease was lost", job.kind, job.id)
+
+    return ending
+
+
+def _size(problem: Problem) -> int:
+    return sum(map(len, problem.files.values()))

@@ -1,0 +1,178 @@
+"""The worker: claims jobs while it has free slots, and keeps their leases alive. It runs no submitted code."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kernelloop.errors import Unavailable
+
+from ..records.common import DeviceState
+from ..records.ids import new_id
+from ..store import queue, workers
+from ..store.db.database import Database
+from ..store.queue import Job
+from .backend import Backend
+from .execution import Executor
+from .presence import Presence
+from .recovery import Stranded, recover_abandoned
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1.0
+_SWEEP_SECONDS = 5.0
+_SUSPECT_LOSSES = 2
+"""A job that was there for this many deaths runs alone, so that the next one is not blamed on its neighbours."""
+
+
+@dataclass(eq=False)
+class _Held:
+    job: Job
+    thread: threading.Thread | None = None
+    cancel: threading.Event = field(default_factory=threading.Event)
+
+
+class Worker:
+    def __init__(
+        self,
+        database: Database,
+        backend: Backend,
+        on_change: Callable[[str], None],
+        *,
+        shared: bool,
+        slots: int | None = None,
+    ) -> None:
+        """A `shared` worker serves everyone's jobs, and any other only those that are put in its own pool."""
+        self.id = new_id()
+        self.pool = queue.SHARED_POOL if shared else self.id
+        self.ticked_at = time.monotonic()
+        self._database, self._backend, self._on_change, self._slots = database, backend, on_change, slots
+        self._executor = Executor(database, backend, on_change)
+        self._stranded = Stranded(database, self.pool)
+        self._presence = Presence(self.id)
+        self._held: list[_Held] = []
+        self._woken, self._draining, self._stopped = threading.Event(), threading.Event(), threading.Event()
+        self._renewed_at = self._swept_at = float("-inf")
+        self._reported: list[DeviceState] = []
+        self._report()
+        self._thread = threading.Thread(target=self._serve, name="dispatch", daemon=True)
+        self._thread.start()
+
+    def devices(self) -> list[DeviceState]:
+        return self._backend.devices()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def drain(self) -> None:
+        """Claim no more."""
+        self._draining.set()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._held
+
+    def close(self) -> None:
+        """Stop what is running and put it back in the queue, at no cost to it."""
+        self._stopped.set()
+        self.wake()
+        self._thread.join()
+        held, deadline = list(self._held), time.monotonic() + 10
+        for each in held:
+            each.cancel.set()
+        for each in held:
+            if each.thread and each.job.kind == "attempt":
+                each.thread.join(max(0, deadline - time.monotonic()))
+        with contextlib.suppress(Unavailable), self._database.write() as connection:
+            for each in held:
+                queue.put_back(connection, each.job)
+            queue.share(connection, [self.id])
+            workers.forget(connection, [self.id])
+        self._presence.close()
+
+    def _serve(self) -> None:
+        while not self._stopped.is_set():
+            self._woken.clear()
+            try:
+                self._renew()
+                self._sweep()
+                self._fill()
+            except Unavailable as error:
+                log.warning("%s", error)
+                self._stopped.wait(_TICK_SECONDS)
+            except Exception:
+                log.exception("The worker's round failed")
+                self._stopped.wait(_TICK_SECONDS)
+            self.ticked_at = time.monotonic()
+            self._woken.wait(_TICK_SECONDS)
+
+    def _renew(self) -> None:
+        """This is also how a cancelled job is noticed."""
+        held = list(self._held)
+        if not held or time.monotonic() - self._renewed_at < _TICK_SECONDS / 2:
+            return
+        with self._database.write() as connection:
+            kept = queue.renew(connection, [each.job for each in held])
+        self._renewed_at = time.monotonic()
+        for each in held:
+            if each.job.lease not in kept:
+                each.cancel.set()
+                if each.thread is None:
+                    self._held.remove(each)
+
+    def _sweep(self) -> None:
+        due = time.monotonic() - self._swept_at >= _SWEEP_SECONDS
+        if due or self.devices() != self._reported:
+            self._report()
+        if due:
+            for job_id in (*recover_abandoned(self._database), *self._stranded.sweep(self._reported)):
+                self._on_change(job_id)
+            self._swept_at = time.monotonic()
+
+    def _report(self) -> None:
+        devices = self.devices()
+        with self._database.write() as connection:
+            workers.report(connection, self.id, self.pool, devices)
+        self._reported = devices
+
+    def _fill(self) -> None:
+        for lane in ("cuda", "cpu"):
+            while not self._holds_suspect() and (job := self._claim(lane)):
+                self._held.append(held := _Held(job))
+                if not self._holds_suspect():
+                    self._start(held)
+        if len(held_now := list(self._held)) == 1 and held_now[0].thread is None:
+            self._start(held_now[0])
+
+    def _holds_suspect(self) -> bool:
+        return self._backend.shares_fate and any(each.job.losses >= _SUSPECT_LOSSES for each in list(self._held))
+
+    def _claim(self, lane: str) -> Job | None:
+        devices = [device for device in self._reported if device.kind == lane and device.fault is None]
+        running = [each.job.place.hardware for each in list(self._held) if each.job.place.lane == lane]
+        if self._draining.is_set() or self._stopped.is_set() or len(running) >= self._capacity(devices):
+            return None
+        models = [
+            model
+            for model in {device.hardware for device in devices}
+            if running.count(model) < self._capacity([device for device in devices if device.hardware == model])
+        ]
+        with self._database.write() as connection:
+            return queue.claim(connection, self.id, self.pool, lane, models)
+
+    def _capacity(self, devices: list[DeviceState]) -> int:
+        return self._backend.slots(devices) if self._slots is None else self._slots * len(devices)
+
+    def _start(self, held: _Held) -> None:
+        def run() -> None:
+            try:
+                self._executor.run(held.job, held.cancel)
+            finally:
+                self._held.remove(held)
+                self.wake()
+
+        held.thread = threading.Thread(target=run, name=f"job-{held.job.id}", daemon=True)
+        held.thread.start()
+        self._on_change(held.job.id)

@@ -1,0 +1,161 @@
+"""Whole runs, with the real judge and database."""
+
+import threading
+
+import pytest
+from kernelloop.agent.history import History
+from kernelloop.agent.ledger import Progress, Proposal
+from kernelloop.agent.run.loop import run_loop
+from kernelloop.agent.settings import HostSettings, RunSettings
+from kernelloop.problems.source.catalog import problem_from_source
+from kernelloop.sandbox.options import Options
+from kernelloop.sandbox.verdict import Verdict
+
+NO_CODE = "I would fuse it."
+
+
+def test_the_limit_on_attempts_and_an_empty_reply(run, endpoint):
+    endpoint.script = ["", NO_CODE]
+    outcome, entries = run(endpoint, attempts=3)
+    assert (outcome.ending, outcome.best, len(endpoint.requests)) == ("attempts", None, 3)
+    assert "No gain found" in outcome.message
+    assert entries[0].proposal.skipped == "The reply was empty." and entries[0].attempt is None
+    assert "The reply was empty." in endpoint.prompts[1]
+
+
+def test_the_limit_on_tokens_is_not_passed(run, endpoint):
+    endpoint.script = [NO_CODE]
+    outcome, entries = run(endpoint, tokens=6000)
+    assert outcome.ending == "tokens"
+    assert 3000 < History(entries).tokens <= 6000
+    assert all(request["max_tokens"] < 6000 for request in endpoint.requests)
+
+
+def test_the_limit_on_dollars_is_not_passed(run, endpoint):
+    endpoint.script = [NO_CODE]
+    outcome, entries = run(endpoint, dollars=0.1, input_price=10, output_price=50, reply_tokens=300)
+    assert outcome.ending == "dollars"
+    assert entries[0].proposal.cost == pytest.approx(0.015)
+    assert 0.05 < History(entries).dollars <= 0.1
+
+
+def test_the_limit_on_time_gives_up_a_request(run, endpoint):
+    endpoint.script = [NO_CODE, endpoint.hang]
+    outcome, entries = run(endpoint, seconds=1.5)
+    assert outcome.ending == "seconds" and len(History(entries).tries) <= 1
+
+
+def test_the_plateau_rule(run, endpoint):
+    endpoint.script = [NO_CODE]
+    outcome, entries = run(endpoint, plateau=3, parallel=1)
+    assert (outcome.ending, len(entries)) == ("plateau", 3)
+
+
+def test_the_target_ends_a_run_and_its_winner_is_confirmed(run, endpoint, direct):
+    endpoint.script = [f"Skip the detours.\n```python\n{direct}```"]
+    outcome, [found, confirmation] = run(endpoint, target=1.1)
+    assert (outcome.ending, outcome.best) == ("target", confirmation.attempt)
+    assert (found.proposal.source, found.proposal.output_tokens) == (direct, 100)
+    assert found.proposal.prompt.endswith(endpoint.prompts[0]) and found.proposal.reply == endpoint.script[0]
+    assert (confirmation.proposal.parent, confirmation.verdict.options.build) == (found.attempt, "stock")
+    assert confirmation.verdict.seed != found.verdict.seed
+
+
+def test_a_billing_error_ends_the_run_and_leaves_no_key_behind(run, endpoint, key):
+    endpoint.script = [endpoint.answer(402, {"error": {"message": f"{key} has no credit"}})]
+    outcome, entries = run(endpoint)
+    assert (outcome.ending, len(endpoint.requests)) == ("refused", 1)
+    assert "has no credit" in outcome.message and key not in repr((outcome, entries))
+
+
+def test_an_overflowing_context_shortens_the_next_request(run, endpoint):
+    endpoint.script = [endpoint.answer(400, {"error": {"message": "prompt is too long"}}), NO_CODE]
+    outcome, _ = run(endpoint, attempts=1)
+    first, second = endpoint.requests
+    assert outcome.ending == "attempts" and second["max_tokens"] < first["max_tokens"]
+    assert len(repr(second)) < len(repr(first))
+
+
+def test_several_proposals_are_asked_for_at_once(run, serve_api):
+    endpoint, together = serve_api("openai"), threading.Barrier(3)
+
+    def wait_for_the_others(handler):
+        together.wait(60)
+        endpoint.stream(endpoint.events(NO_CODE))(handler)
+
+    endpoint.script = [NO_CODE, *[wait_for_the_others] * 3, NO_CODE]
+    run(endpoint, attempts=7)
+    assert not together.broken and len(set(endpoint.prompts[1:4])) == 3
+
+
+def test_a_repeat_is_not_judged_and_the_model_is_told(run, serve_api, direct):
+    endpoint, wrong = serve_api("openai"), direct.replace("* self.factor", "+ self.factor")
+    endpoint.script = [f"# The same, with a comment.\n{wrong}", NO_CODE]
+    _, [given, repeat, _] = run(endpoint, start_from=wrong, attempts=3)
+    assert (given.proposal.origin, given.verdict.status) == ("user", "incorrect")
+    assert given.verdict.feedback in endpoint.prompts[0]
+    assert repeat.attempt is None and repeat.proposal.parent == given.attempt
+    assert "repeats attempt 1" in endpoint.prompts[1]
+
+
+def test_a_commands_knobs_are_tuned_without_asking_it_again(run, direct, tmp_path):
+    (tmp_path / "reply").write_text(f"KNOBS = {{'SIGN': [1, -1]}}\nSIGN = 1\n{direct.rstrip()} * SIGN\n")
+    outcome, [first, tuned, _] = run(host=HostSettings(command=f"cat {tmp_path}/reply"), attempts=2)
+    assert (tuned.proposal.label, tuned.proposal.parent, tuned.verdict.status) == (
+        "SIGN=-1",
+        first.attempt,
+        "incorrect",
+    )
+    assert tuned.proposal.input_tokens == 0 and "Attempt 1" in outcome.message
+
+
+def test_a_lucky_timing_does_not_win(gateway, wasteful, entry):
+    ledger = gateway.start_run(wasteful, RunSettings(options=Options(device="cpu"), attempts=1))
+    slower = (
+        "class ModelNew(Model):\n    def forward(self, x):\n        return [Model.forward(self, x) for _ in 'abc'][0]\n"
+    )
+    proposal = Proposal(number=1, origin="user", label="lucky", source=slower)
+    ledger.save(proposal)
+    attempt = ledger.submit(proposal, Options(device="cpu", stop_after="build"))
+    lucky = entry(1, 5.0).model_copy(update={"proposal": proposal, "attempt": attempt})
+    ledger.entries = lambda: [lucky]
+    outcome = run_loop(ledger)
+    assert outcome.best is None and "did not hold up" in outcome.message
+
+
+def test_a_fault_of_ours_is_not_reported_as_no_gain(gateway, wasteful, direct):
+    ledger = gateway.start_run(wasteful, RunSettings(options=Options(device="cpu"), start_from=direct))
+    fault = Verdict(status="infra_error", code="toolchain", feedback="There is no compiler.")
+    ledger.submit, ledger.wait = lambda *_: "attempt", lambda *_: Progress(None, fault)
+    outcome = run_loop(ledger)
+    assert outcome.ending == "error" and outcome.message == "There is no compiler."
+
+
+def test_a_saved_reply_is_judged_on_resuming(gateway, wasteful, endpoint):
+    ledger = gateway.start_run(wasteful, RunSettings(options=Options(device="cpu"), model=endpoint.model, attempts=1))
+    ledger.save(Proposal(number=1, origin="model", label="new idea", source="class Other: ...", reply="paid for"))
+    run_loop(gateway.resume_run(ledger.run_id), host=HostSettings(endpoint.url))
+    assert [one.verdict.status for one in ledger.entries()] == ["invalid"] and not endpoint.requests
+
+
+def test_a_broken_problem_or_backend_is_refused_before_a_model_is_asked(run, serve_api, wasteful):
+    endpoint = serve_api("openai")
+    broken = problem_from_source("broken", wasteful.source.replace("self.linear(x)", "self.missing(x)"))
+    for outcome, cause in [(run(endpoint, broken)[0], "missing"), (run(endpoint, backend="cuda")[0], "needs a GPU")]:
+        assert outcome.ending == "refused" and cause in outcome.message
+    assert not endpoint.requests
+
+
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_a_gpu_backend_is_refused_before_the_reference_runs_on_the_cpu(run, gateway, wasteful, device):
+    if device == "auto" and any(each.kind == "cuda" for each in gateway.devices()):
+        pytest.skip("auto means the GPU here")
+    broken = problem_from_source("broken", wasteful.source.replace("self.linear(x)", "self.missing(x)"))
+    outcome, _ = run(problem=broken, backend="triton", options=Options(device=device))
+    assert outcome.ending == "refused" and "needs a GPU" in outcome.message
+
+
+def test_a_model_that_brings_nothing_new_does_not_use_up_the_budget(run, endpoint):
+    endpoint.script = [NO_CODE]
+    outcome, _ = run(endpoint, tokens=10_000_000, parallel=1)
+    assert (outcome.ending, len(endpoint.requests)) == ("plateau", 25) and "no new candidate" in outcome.message

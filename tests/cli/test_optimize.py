@@ -1,0 +1,96 @@
+"""`kernelloop optimize`, as a user runs it."""
+
+import json
+import re
+import signal
+import time
+
+import httpx
+import pytest
+from kernelloop.service.library.local import LocalGateway
+
+
+def finish(process, code=0):
+    output, errors = process.communicate()
+    assert process.returncode == code, output + errors
+    return output, errors
+
+
+def test_a_compile_error_is_repaired_and_both_attempts_outlast_the_process(command, serve_api, samples, tmp_path):
+    endpoint, good = serve_api("openai"), (samples / "slow_double.py").read_text()
+    endpoint.script = [f"```python\n{source}```" for source in (good.replace("* from[at]", "* frum[at]"), good)]
+    flags = ["--device", "cpu", "--model", endpoint.model, "--base-url", endpoint.url, "--attempts", 2, "--json"]
+    result = json.loads(finish(command("optimize", samples / "double.py", *flags))[0])
+    assert [attempt["verdict"]["status"] for attempt in result["attempts"]] == ["compile_error", "correct"]
+    message = result["attempts"][0]["verdict"]["feedback"]
+    assert "frum" in message and message in endpoint.prompts[1]
+    assert result["best"] is None and not list(tmp_path.rglob("kernel.py")), "It is right, but no gain."
+    with LocalGateway() as restarted:
+        first, second = (restarted.get(attempt["id"], source=True) for attempt in result["attempts"])
+    assert (first.status, second.status, second.parent, second.source) == ("compile_error", "correct", first.id, good)
+
+
+@pytest.mark.parametrize(
+    ("api", "how"), [("openai", signal.SIGKILL), ("anthropic", signal.SIGKILL), ("openai", signal.SIGINT)]
+)
+def test_resuming_does_not_pay_for_a_reply_twice(
+    command, serve_api, gateway, samples, wasteful, direct, tmp_path, api, how
+):
+    endpoint, earlier_run = serve_api(api), gateway.latest_run(wasteful)
+    endpoint.script = [direct]
+    optimize = ["optimize", samples / "wasteful.py", "--base-url", endpoint.url, "--out", "out", "--json"]
+    first = command(*optimize, "--device", "cpu", "--model", endpoint.model, "--attempts", 1, "--eager-only")
+    while (run := gateway.latest_run(wasteful)) == earlier_run or not gateway.runs.entries(run):
+        assert first.poll() is None, first.communicate()
+        time.sleep(0.05)
+    first.send_signal(how)
+    finish(first, 130 if how == signal.SIGINT else -how)
+
+    result = json.loads(finish(command(*optimize, "--resume"))[0])
+    assert (result["run"], result["tokens"], len(endpoint.requests)) == (run, 1100, 1)
+    assert result["attempts"] == [result["best"]] and result["best"]["verdict"]["options"]["build"] == "stock"
+    assert (tmp_path / "out/kernel.py").read_text() == direct
+
+
+def test_runs_in_a_server_and_through_it(command, serve_api, samples, direct, tmp_path, monkeypatch):
+    endpoint = serve_api("openai")
+    endpoint.script = ["No code.", endpoint.hang, direct]
+    monkeypatch.setenv("KERNELLOOP_TOKEN", "a-token-for-this-test-only")
+    monkeypatch.setenv("KERNELLOOP_HOME", str(tmp_path / "server"))
+    monkeypatch.setenv("OPENAI_BASE_URL", endpoint.url)
+    server = command("serve", "--port", 0)
+    url = re.search(r"http://[\d.:]+", server.stdout.readline())[0]
+    with httpx.Client(base_url=url, headers={"Authorization": "Bearer a-token-for-this-test-only"}, timeout=60) as http:
+        http.post("/v1/problems", json={"name": "wasteful", "source": (samples / "wasteful.py").read_text()})
+        run = http.post("/v1/runs", json={"problem": "wasteful", "model": endpoint.model, "parallel": 1}).json()
+        while len(endpoint.requests) < 2:
+            assert http.get(f"/v1/runs/{run['id']}").json()["state"] == "running"
+            time.sleep(0.2)
+        http.post(f"/v1/runs/{run['id']}/stop").raise_for_status()
+        while (run := http.get(f"/v1/runs/{run['id']}").json())["state"] != "done":
+            time.sleep(0.2)
+    assert (run["outcome"]["ending"], run["tokens"]) == ("stopped", 1100)
+
+    monkeypatch.setenv("KERNELLOOP_HOME", str(tmp_path / "laptop"))
+    flags = ["--server", url, "--model", endpoint.model, "--attempts", 1, "--eager-only"]
+    output, _ = finish(command("optimize", "wasteful", *flags))
+    assert "is confirmed" in output and f"{url}/runs/" in output
+    finish(command("export", "wasteful", "fast", "--server", url))
+    assert (tmp_path / "fast/kernel.py").read_text() == (tmp_path / "kernelloop-out/wasteful/kernel.py").read_text()
+    assert json.loads((tmp_path / "fast/evidence.json").read_text())["confirmed"]
+    server.terminate()
+    server.communicate()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--model", "gpt"], "openai/NAME"),
+        (["--dollars", "1"], "price"),
+        (["--from", "missing.py"], "missing.py"),
+        (["--resume"], "no run on rotary"),
+    ],
+)
+def test_wrong_usage_is_named(command, flags, cause):
+    output, errors = finish(command("optimize", "rotary", "--json", *flags), 2)
+    assert cause in errors and json.loads(output)["best"] is None

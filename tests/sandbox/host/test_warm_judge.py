@@ -1,0 +1,44 @@
+"""What a judge keeps between attempts, and what it tells of the problem."""
+
+import pytest
+from kernelloop.agent.brief import Brief
+from kernelloop.agent.prompts.rendering import Prompts
+from kernelloop.problems.source.catalog import problem_from_source
+from kernelloop.sandbox.options import Options
+
+CONVOLUTION = """import torch
+class Model(torch.nn.Conv1d):
+    def forward(self, x): return super().forward(x).tanh()
+def get_inputs(): return [torch.randn(4, 8, 64)]
+def get_init_inputs(): return [8, 8, 3]
+"""
+BUILDS = """import glob, os
+from torch.utils.cpp_extension import load_inline
+own = load_inline("own", "int number() { return NUMBER; }", functions=["number"])
+print("libraries", len(glob.glob(os.path.dirname(own.__file__) + "/../*/own*.so")), "number", own.number())
+class ModelNew(Model): ...
+"""
+
+
+def test_a_runner_started_ahead_is_new_and_may_crash(judge, device):
+    marks = "print('marked', hasattr(torch, 'mark')); torch.mark = 1; return x + 17"
+    candidates = [marks, marks, marks, "os.abort()", marks]
+    verdicts = [judge("return x + 17", candidate, device=device) for candidate in candidates]
+    assert [verdict.status for verdict in verdicts] == ["correct"] * 3 + ["runtime_error", "correct"]
+    assert all(verdict.output.startswith("marked False") for verdict in verdicts if verdict.status == "correct")
+
+
+def test_a_candidate_cannot_read_the_library_of_the_one_before(evaluator):
+    problem, options = problem_from_source("convolution", CONVOLUTION), Options(device="cpu", stop_after="check")
+    for number in ("1", "2", "1"):
+        verdict = evaluator.evaluate(problem, BUILDS.replace("NUMBER", number), options)
+        assert f"libraries 1 number {number}" in verdict.output, verdict.feedback
+
+
+@pytest.mark.parametrize("allow_tf32", [None, False])
+def test_a_proposer_is_told_the_operators_and_whether_tf32_passes(evaluator, device, allow_tf32):
+    problem, options = problem_from_source("convolution", CONVOLUTION), Options(device=device, allow_tf32=allow_tf32)
+    brief = Brief.of(problem, evaluator.describe(problem, options), options)
+    text = Prompts().render("problem.md.j2", brief=brief, room=2)
+    assert "- aten::tanh" in text
+    assert ("TF32" in text) == (device == "cuda" and allow_tf32 is None)

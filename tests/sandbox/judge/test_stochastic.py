@@ -1,0 +1,122 @@
+import re
+import textwrap
+
+import pytest
+from kernelloop.problems.source.catalog import builtin_problem
+from kernelloop.sandbox.options import Options
+
+D = "device=x.device"
+LOOP = f"return x + torch.stack([torch.randn(50, {D}) for _ in range(40)])"
+TWO = f"a = torch.randn(40, 50, {D})\nb = torch.randn(40, 50, {D})\n"
+REORDERED = {
+    "merged": (LOOP, f"z = torch.randn(40, 50, {D})\nreturn x + z"),
+    "merged and transposed": (LOOP, f"z = torch.randn(50, 40, {D})\nreturn x + z.T"),
+    "split": (f"return x + torch.randn(40, 50, {D})", LOOP),
+    "split by columns": (
+        f"return x + torch.rand(40, 50, {D})",
+        f"a = torch.rand(40, 20, {D})\nb = torch.rand(40, 30, {D})\nreturn x + torch.cat([a, b], 1)",
+    ),
+    "swapped": (TWO + "return x * a + b", TWO + "return x * b + a"),
+    "swapped distributions": (
+        "a = torch.rand_like(x)\nb = torch.randn_like(x)\nreturn x * a + b",
+        "b = torch.randn_like(x)\na = torch.rand_like(x)\nreturn x * a + b",
+    ),
+    "interleaved": (
+        "return torch.stack([row * torch.rand_like(row) + torch.randn_like(row) for row in x])",
+        "a = torch.rand_like(x)\nb = torch.randn_like(x)\nreturn x * a + b",
+    ),
+    "inside distributions": (LOOP, "return torch.distributions.Normal(x, 1.0).sample()"),
+    "inside dropout": ("return F.dropout(x, 0.3)", "return F.dropout(x.T.contiguous(), 0.3).T"),
+}
+
+
+@pytest.mark.parametrize("name", REORDERED)
+def test_right_arithmetic_in_another_order(judge, device, name):
+    reference, candidate = REORDERED[name]
+    verdict = judge(reference, candidate, device=device)
+    assert verdict.code == "rng_order", verdict.feedback
+    if "=" in candidate.splitlines()[0].partition("(")[0]:
+        pasted = f"{verdict.draws.suggestion}\n{candidate.splitlines()[-1]}"
+        assert judge(reference, pasted, device=device).status == "correct"
+
+
+def test_a_draw_inside_an_expression_gets_a_name_that_the_candidate_does_not_use(judge):
+    candidate = "drawn = x\nnoise = {}.t() * 1.0\nreturn drawn + noise"
+    verdict = judge(LOOP, candidate.format("torch.randn(50, 40)"))
+    name = re.search(r"use `(\w+)` in place of the random calls at line 7", verdict.feedback)[1]
+    pasted = candidate.format(name).replace("\n", f"\n{verdict.draws.suggestion}\n", 1)
+    assert judge(LOOP, pasted).status == "correct"
+
+
+def test_both_patterns_and_their_lines_are_shown(judge):
+    feedback = judge(*REORDERED["merged"]).feedback
+    assert "reference: 40 x randn(50)" in feedback and "candidate: 1 x randn(40, 50)" in feedback
+    assert "They part at draw 1" in feedback and "at line 6" in feedback and "rng.cuh" in feedback
+
+
+@pytest.mark.parametrize(
+    ("candidate", "code", "words"),
+    [
+        (LOOP.replace("x + ", "x - "), "mismatch", "The randomness is not the cause"),
+        ("return x - torch.randn_like(x)", "mismatch", "replay cannot decide"),
+        ("return x + 0", "rng_missing", "2,000 fewer normal"),
+        ("torch.randn(7)\n" + LOOP, "rng_extra", "7 more normal"),
+        (LOOP.replace("return", "y =") + "\ntorch.rand(3)\nreturn y", "rng_extra", "3 more uniform"),
+        ("return x + torch.rand_like(x)", "rng_distribution", "uniform where the reference draws normal"),
+        ("return x + torch.randn(40, 50, generator=torch.Generator())", "rng_generator", "of its own"),
+        ("torch.manual_seed(3)\n" + LOOP, "rng_reseeded", "(to 3)"),
+        ("with torch.random.fork_rng([]):\n    " + LOOP, "rng_state", "another state"),
+    ],
+)
+def test_each_fault_of_the_draws_has_its_own_message(judge, candidate, code, words):
+    verdict = judge(LOOP, candidate)
+    assert (verdict.status, verdict.code) == ("incorrect", code) and words in verdict.feedback, verdict.feedback
+
+
+@pytest.mark.gpu
+def test_a_draw_on_the_other_device(judge):
+    assert judge(LOOP, "return x + torch.randn(40, 50).cuda()", device="cuda").code == "rng_device"
+
+
+def test_draws_made_from_cpp_are_recorded(judge):
+    init = """
+        from torch.utils.cpp_extension import load_inline
+        source = "torch::Tensor add(torch::Tensor x) { return x + torch::randn_like(x); }"
+        self.extension = load_inline("noise", source, functions=["add"], extra_cflags=["-O2"])"""
+    assert judge(LOOP, "return self.extension.add(x)", own_init=init).code == "rng_order"
+
+
+def test_draws_that_agree_by_luck_of_size_are_warned_of(judge):
+    verdict = judge(LOOP.replace("50", "64"), "return x + torch.randn_like(x)", "torch.randn(40, 64)")
+    assert verdict.status == "correct" and "rng_order" in [warning.code for warning in verdict.warnings]
+
+
+def gibbs_with(noise):
+    source = builtin_problem("gibbs").source.replace("class Model", "class ModelNew")
+    source = source.replace("torch.randn(x.shape[0], device=x.device)", "noise[i]")
+    setup = f"n, size = x.shape[0], (self.dim, x.shape[0])\nwith x.device:\n    noise = {noise}\n"
+    return source.replace("        x = x.clone()\n", textwrap.indent(setup + "x = x.clone()\n", " " * 8))
+
+
+@pytest.mark.parametrize(
+    ("noise", "status"),
+    [
+        ("torch.randn(size)", "correct"),
+        ("1.05 * torch.randn(size)", "incorrect"),
+        ("(torch.rand(size) - 0.5) * 12**0.5", "incorrect"),
+        ("torch.randn(self.dim, 1).expand(size)", "incorrect"),
+        ("torch.randn(size, generator=torch.Generator(x.device).manual_seed(0))", "incorrect"),
+    ],
+)
+def test_distribution_contract(evaluator, device, noise, status):
+    options = Options(
+        device=device, rng="distribution", sizes={"batch_size": 1000, "dim": 8}, stop_after="check", seed=1
+    )
+    verdict = evaluator.evaluate(builtin_problem("gibbs"), gibbs_with(noise), options)
+    assert (verdict.status, verdict.code) == (status, "wrong_distribution" if status == "incorrect" else None)
+
+
+def test_under_distribution_what_is_not_random_must_still_be_right(judge):
+    reference = "return x + torch.randn_like(x), x * 1.1"
+    assert judge(reference, reference + " * 1.001", rng="distribution").status == "incorrect"
+    assert judge(reference, reference, rng="distribution", stop_after=None, seed=1).status == "correct"

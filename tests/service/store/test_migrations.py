@@ -1,0 +1,112 @@
+"""`data/REVISION.sql` is a database as that revision left it. A new revision adds its own."""
+
+import contextlib
+import shutil
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from kernelloop.service.library.local import LocalGateway
+from kernelloop.service.records.attempts import AttemptFilter, Details
+from kernelloop.service.store.db import schema
+from kernelloop.service.store.db.database import Database
+from kernelloop.service.store.db.upgrade import SCRIPTS, upgrade
+from service_doubles import WRONG, ScriptedBackend
+from sqlalchemy import inspect, text
+
+from kernelloop.errors import Refused, Unavailable
+
+REVISIONS = [script.revision for script in ScriptDirectory(str(SCRIPTS)).walk_revisions()]
+
+NEXT_REVISION = """
+import sqlalchemy as sa
+from alembic import op
+
+revision, down_revision = "next", "{newest}"
+
+
+def upgrade():
+    with op.batch_alter_table("attempts") as table:
+        table.alter_column("licence", type_=sa.String(300))
+        table.add_column(sa.Column("added", sa.Text()))
+    {ending}
+"""
+
+
+def scripts_with_next_revision(folder, ending="pass"):
+    shutil.copytree(SCRIPTS, folder / "scripts")
+    (folder / "scripts/versions/next.py").write_text(NEXT_REVISION.format(newest=REVISIONS[0], ending=ending))
+    return folder / "scripts"
+
+
+def added_column_and_label_count(database):
+    with database.read() as connection:
+        columns = [column["name"] for column in inspect(connection).get_columns("attempts")]
+        return "added" in columns, connection.scalar(text("SELECT count(*) FROM labels"))
+
+
+def test_the_revisions_make_the_schema_that_the_code_expects(database):
+    assert REVISIONS[0] == schema.REVISION == database.revision()
+    with database.read() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+
+
+@pytest.mark.parametrize("revision", REVISIONS)
+def test_a_saved_database_is_upgraded_read_and_written(revision, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as old:
+        old.executescript((Path(__file__).with_name("data") / f"{revision}.sql").read_text())
+    with LocalGateway(
+        database_url=f"sqlite:///{tmp_path}/old.db", backend=ScriptedBackend(lambda *_: WRONG)
+    ) as gateway:
+        (tagged,) = gateway.attempts(AttemptFilter(tag="shared-memory", label=["step=1"])).items
+        best = gateway.get(tagged.id, source=True)
+        assert (best.verdict.speedup["eager"].ratio, best.evidence) == (3, "verified") and "__shared__" in best.source
+        assert gateway.leaderboard("relu")[0].id == best.id
+        assert gateway.runs.entries(gateway.runs.page().items[0].id)[0].proposal.reply == "A reply."
+        assert gateway.wait(gateway.attempts(AttemptFilter(state="queued")).items[0].id).status == "incorrect"
+        assert gateway.judge("relu", "pass").status == "incorrect"
+
+
+def test_an_upgrade_keeps_child_rows_and_backs_up_a_sqlite_file(gateway, database, tmp_path):
+    gateway.submit("relu", "pass", details=Details(labels={"a": "b"}))
+    upgrade(database, scripts_with_next_revision(tmp_path))
+    assert database.revision() == "next" and added_column_and_label_count(database) == (True, 1)
+    if database.is_sqlite:
+        with contextlib.closing(Database(f"sqlite:///{database}.{schema.REVISION}.backup")) as backup:
+            assert added_column_and_label_count(backup) == (False, 1)
+
+
+def test_a_failed_upgrade_changes_nothing(database, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        upgrade(database, scripts_with_next_revision(tmp_path, "1 / 0"))
+    assert database.revision() == schema.REVISION and added_column_and_label_count(database) == (False, 0)
+
+
+def test_a_newer_database_is_refused_untouched(database, database_url, tmp_path):
+    with database.write() as connection:
+        connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    database.close()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(Unavailable, match="newer kernelloop"):
+        Database(database_url)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before and database.revision() == "9999"
+
+
+def test_processes_that_start_together_make_the_database_once(database_url):
+    script = f"from kernelloop.service.store.db.database import Database; Database({database_url!r})"
+    starting = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(3)]
+    assert [process.wait() for process in starting] == [0, 0, 0]
+
+
+def test_an_unusable_database_is_named_without_its_password(tmp_path):
+    (tmp_path / "notes.db").write_text("This is no database. " * 100)
+    with pytest.raises(Unavailable, match=r"notes\.db: file is not a database"):
+        Database(f"sqlite:///{tmp_path}/notes.db")
+    with pytest.raises(Refused, match="KERNELLOOP_DATABASE_URL") as refusal:
+        Database("mysql://me:secret@127.0.0.1/x")
+    assert "secret" not in str(refusal.value)
