@@ -9,16 +9,16 @@ from kernelloop.errors import ProblemError
 from ..problems.spec import Problem
 from ..sandbox.options import Options
 from ..sandbox.verdict import ProblemReport
-from .settings import Backend
+from .settings import LanguageName
 
 
-def refuse_unusable_backend(backend: Backend | None, options: Options, device_kinds: Set[str]) -> None:
+def refuse_unusable_backend(backend: LanguageName | None, options: Options, device_kinds: Set[str]) -> None:
     """Called before the reference runs, since one that is sized for a GPU can take minutes on the CPU."""
     if options.device == "cpu" or (options.device == "auto" and device_kinds == {"cpu"}):
         _require_cpu_backend(backend)
 
 
-def _require_cpu_backend(backend: Backend | None) -> None:
+def _require_cpu_backend(backend: LanguageName | None) -> None:
     if backend in ("cuda", "triton"):
         raise ProblemError(f"The {backend} backend needs a GPU, and the device is the CPU. Its backend is cpp.")
 
@@ -29,10 +29,10 @@ class Brief:
     report: ProblemReport
     options: Options
     device_kind: Literal["cpu", "cuda"]
-    backend: Backend
+    backend: LanguageName
 
     @classmethod
-    def of(cls, problem: Problem, report: ProblemReport, options: Options, backend: Backend | None = None) -> Self:
+    def of(cls, problem: Problem, report: ProblemReport, options: Options, backend: LanguageName | None = None) -> Self:
         """Raises `ProblemError` if no candidate could be correct."""
         if report.error is not None:
             raise ProblemError(report.error.message, report.error.code)

@@ -10,7 +10,7 @@ from kernelloop.errors import ProblemError
 
 from ..sandbox.options import Options
 
-Backend = Literal["cuda", "triton", "cpp"]
+LanguageName = Literal["cuda", "triton", "cpp"]
 
 
 class RunSettings(BaseModel):
@@ -22,7 +22,7 @@ class RunSettings(BaseModel):
     """How candidates are judged. Baselines other than eager are timed for the winner only."""
     model: str | None = Field(default=None, pattern=r"^(openai|anthropic)/[!-~]{1,200}$")
     """`openai/NAME` or `anthropic/NAME`. Unset, the built-in proposer searches and no key is spent."""
-    backend: Backend | None = None
+    backend: LanguageName | None = None
     """The language of the kernels. Unset, a model is asked for CUDA on a GPU and for C++ on the CPU."""
     start_from: str | None = Field(default=None, max_length=2_000_000)
     """The source of a candidate to start from."""

@@ -35,7 +35,7 @@ from kernelloop.service.store import queue
 from kernelloop.service.store.db import schema
 from kernelloop.service.store.db.database import Database
 from kernelloop.service.worker.worker import Worker
-from service_doubles import H100, IdleWorker, ScriptedBackend, correct
+from service_doubles import H100, IdleWorker, ScriptedPool, correct
 from service_harness import PROBLEM, PostgreSQL, Served
 
 KERNEL = starters(builtin_problem("gibbs"))[0].source
@@ -183,7 +183,7 @@ def dispatch(new_database):
     """One worker and devices that need no time: claiming, four stages, tags and a 6 KB verdict for each attempt."""
     verdict = correct().model_copy(update={"output": "x" * 6000})
 
-    class Instant(ScriptedBackend):
+    class Instant(ScriptedPool):
         shares_fate = False
 
         def evaluate(self, assignment, source, cancel, on_stage):
@@ -192,12 +192,12 @@ def dispatch(new_database):
             return verdict
 
     for gpus in (1, 1000):
-        gateway, backend, count = _gateway(new_database()), Instant(None), 3000
-        backend.present = [DeviceState(node=f"n{n}", name="cuda:0", kind="cuda", hardware=H100) for n in range(gpus)]
+        gateway, pool, count = _gateway(new_database()), Instant(None), 3000
+        pool.present = [DeviceState(node=f"n{n}", name="cuda:0", kind="cuda", hardware=H100) for n in range(gpus)]
         for start in range(0, count, 1000):
             gateway.submit_batch([Submission(problem="gibbs", source=f"{KERNEL}# {start + n}") for n in range(1000)])
         began, cpu_before = time.monotonic(), time.process_time()
-        with contextlib.closing(Worker(gateway.service.database, backend, lambda _: None, shared=True)):
+        with contextlib.closing(Worker(gateway.service.database, pool, lambda _: None, shared=True)):
             while any(dict(gateway.queue_state()).values()):
                 time.sleep(0.2)
         wall, cpu = time.monotonic() - began, time.process_time() - cpu_before

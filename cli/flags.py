@@ -13,9 +13,11 @@ if TYPE_CHECKING:
 _PROBLEM = "How the problem is read"
 
 ProblemArgument = Annotated[str, typer.Argument(help="A built-in or registered name, a file or a folder.")]
-Server = Annotated[str | None, typer.Option(metavar="URL", help="Use this server's devices. Default: KERNELLOOP_URL.")]
+ServerFlag = Annotated[
+    str | None, typer.Option(metavar="URL", help="Use this server's devices. Default: KERNELLOOP_URL.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+DeviceFlag = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Timeout = Annotated[
     float, typer.Option(metavar="S", help="Seconds that the candidate may run. Building is not counted.")
 ]
@@ -28,7 +30,7 @@ AllowTf32 = Annotated[
     bool | None,
     typer.Option("--allow-tf32/--no-tf32", help="Default: for convolutions only.", rich_help_panel=_PROBLEM),
 ]
-Precision = Annotated[str | None, typer.Option(help="Cast to fp32, fp16 or bf16.", rich_help_panel=_PROBLEM)]
+PrecisionFlag = Annotated[str | None, typer.Option(help="Cast to fp32, fp16 or bf16.", rich_help_panel=_PROBLEM)]
 Backward = Annotated[bool, typer.Option("--backward", help="Check and time gradients.", rich_help_panel=_PROBLEM)]
 CandidateClass = Annotated[str, typer.Option(help="The candidate's class.", rich_help_panel=_PROBLEM)]
 Sizes = Annotated[

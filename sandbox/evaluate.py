@@ -19,7 +19,7 @@ from ..problems.spec import Problem
 from ..problems.text import clean_candidate
 from .compile.builder import Builder
 from .devices.inventory import Device, matching_devices
-from .host.evaluation import Attempt, Workshop
+from .host.evaluation import Evaluation, EvaluatorResources
 from .host.fork_server import ForkServer
 from .host.judges import JudgeFailed, WarmJudges
 from .options import Options, Stage
@@ -128,14 +128,16 @@ class Evaluator:
         devices: list[Device],
         cancel: threading.Event | None = None,
         on_stage: Callable[[Stage], None] | None = None,
-    ) -> Iterator[Attempt]:
+    ) -> Iterator[Evaluation]:
         alike = [device for device in devices if device.arch == devices[0].arch]
         self.start(alike[0].kind)
-        workshop = Workshop(self._root, self._forks[alike[0].kind], self._builder, self._judges)
+        resources = EvaluatorResources(self._root, self._forks[alike[0].kind], self._builder, self._judges)
         self._root.mkdir(mode=0o700, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="attempt-", dir=self._root))
         try:
-            yield Attempt(workshop, problem, options, alike, folder, cancel or threading.Event(), on_stage or _ignore)
+            yield Evaluation(
+                resources, problem, options, alike, folder, cancel or threading.Event(), on_stage or _ignore
+            )
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -57,7 +57,7 @@ class ModelError(Exception):
 
 
 @dataclass(frozen=True)
-class Reply:
+class ModelReply:
     text: str
     cut_off: bool
     input_tokens: int
@@ -66,11 +66,11 @@ class Reply:
     """Set if no reply came. The tokens may still have been paid for."""
 
 
-class Model(ABC):
+class LanguageModel(ABC):
     def __init__(self, deadline_seconds: float) -> None:
         self._deadline_seconds = deadline_seconds
 
-    def ask(self, prompt: Prompt, most_tokens: int, give_up: threading.Event) -> Reply:
+    def ask(self, prompt: Prompt, most_tokens: int, give_up: threading.Event) -> ModelReply:
         tries: list[Try] = []
         error = None
         try:
@@ -79,7 +79,7 @@ class Model(ABC):
             error = ModelError(raised.fault, storable(str(raised)))
         usages = [one.usage(prompt) for one in tries]
         text, cut_off = ("", False) if error else (storable("".join(tries[-1].pieces)), tries[-1].cut_off)
-        return Reply(text, cut_off, sum(usage[0] for usage in usages), sum(usage[1] for usage in usages), error)
+        return ModelReply(text, cut_off, sum(usage[0] for usage in usages), sum(usage[1] for usage in usages), error)
 
     async def _ask_in_time(self, prompt: Prompt, most_tokens: int, tries: list[Try], give_up: threading.Event) -> None:
         clock = asyncio.get_running_loop().time

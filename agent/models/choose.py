@@ -9,12 +9,12 @@ from kernelloop.errors import ProblemError
 
 from ..settings import HostSettings, RunSettings
 from .anthropic import Anthropic
-from .base import KEY_VARIABLES, Model
+from .base import KEY_VARIABLES, LanguageModel
 from .command import Command
 from .openai import OpenAI
 
 
-def choose_model(settings: RunSettings, host: HostSettings, note: Callable[[str], None]) -> Model | None:
+def choose_model(settings: RunSettings, host: HostSettings, note: Callable[[str], None]) -> LanguageModel | None:
     """None for a run without a model. Raises `ProblemError` if the model cannot be asked."""
     if host.command is not None:
         if settings.model is not None:

@@ -9,12 +9,12 @@ from contextlib import suppress
 import psutil
 
 from ...problems.text import MAX_SOURCE_BYTES
-from .base import Model, ModelError, Prompt, Try, storable
+from .base import LanguageModel, ModelError, Prompt, Try, storable
 
 _NOT_STARTED = (126, 127)
 
 
-class Command(Model):
+class Command(LanguageModel):
     def __init__(self, command: str, deadline_seconds: float) -> None:
         super().__init__(deadline_seconds)
         self._command = command

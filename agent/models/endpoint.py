@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import httpx
 
 from ..settings import RunSettings
-from .base import MOST_REPLY_BYTES, Model, ModelError, Prompt, Try, storable
+from .base import MOST_REPLY_BYTES, LanguageModel, ModelError, Prompt, Try, storable
 from .faults import fault_in_body, fault_in_response
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
@@ -18,7 +18,7 @@ TRIES_AT_FIRST, TRIES_ONCE_WORKING = 5, 10
 """A wrong address should fail in seconds. A run that has been working should outlast an outage of two minutes."""
 
 
-class Endpoint(Model):
+class Endpoint(LanguageModel):
     default_url: ClassVar[str]
     route: ClassVar[str]
 

@@ -8,7 +8,7 @@ from ...problems.source.catalog import starters
 from ...problems.text import clean_candidate
 from ..brief import Brief
 from ..history import History, needs_judging
-from ..settings import Backend
+from ..settings import LanguageName
 from .base import Draft, Plan
 from .wrappers import wrappers
 
@@ -29,7 +29,7 @@ class Given:
 
 
 class Starters:
-    def __init__(self, brief: Brief, backend: Backend | None) -> None:
+    def __init__(self, brief: Brief, backend: LanguageName | None) -> None:
         self._starters = [
             starter
             for starter in starters(brief.problem)

@@ -7,7 +7,7 @@ from functools import partial
 from ..brief import Brief
 from ..history import History, has_failed
 from ..ledger import Entry
-from ..models.base import Model, ModelError, Prompt, estimate_tokens, storable
+from ..models.base import LanguageModel, ModelError, Prompt, estimate_tokens, storable
 from ..prompts.rendering import Prompts
 from ..settings import RunSettings
 from .base import Draft, Plan, Stop
@@ -22,7 +22,7 @@ RECENT_BY_ROOM = {2: 8, 1: 4, 0: 2}
 
 
 class ModelProposer:
-    def __init__(self, model: Model, prompts: Prompts, brief: Brief, settings: RunSettings) -> None:
+    def __init__(self, model: LanguageModel, prompts: Prompts, brief: Brief, settings: RunSettings) -> None:
         self._model, self._prompts, self._brief, self._settings = model, prompts, brief, settings
         self._prompt_tokens, self._reply_tokens = settings.prompt_tokens, settings.reply_tokens
         self._failed_calls = 0

@@ -20,14 +20,14 @@ def bench(
     level: Annotated[int | None, typer.Option(help="Needed if the folder holds several levels.")] = None,
     out: Annotated[Path | None, typer.Option(file_okay=False, help="Where the results go. Default: RUN.")] = None,
     jobs: Annotated[int, typer.Option(min=1, help="Attempts to keep queued or running.")] = 32,
-    device: flags.Device = "auto",
+    device: flags.DeviceFlag = "auto",
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT,
-    server: flags.Server = None,
+    server: flags.ServerFlag = None,
     as_json: flags.AsJson = False,
     require_custom_kernel: flags.RequireCustomKernel = False,
     tolerance: flags.Tolerances = None,
     allow_tf32: flags.AllowTf32 = None,
-    precision: flags.Precision = None,
+    precision: flags.PrecisionFlag = None,
     candidate_class: flags.CandidateClass = "ModelNew",
 ) -> None:
     """Judge every sample, write eval_results.json and print fast_p. Run it again to go on after a stop."""

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..flags import AsJson, Server
+from ..flags import AsJson, ServerFlag
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
@@ -17,7 +17,7 @@ def export(
     target: Annotated[str, typer.Argument(help="An attempt's id, a run's id, or a problem for its best attempt.")],
     folder: Annotated[Path | None, typer.Argument(help="Where to write. Default: PROBLEM_kernel.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The same as FOLDER.")] = None,
-    server: Server = None,
+    server: ServerFlag = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a kernel, a drop-in module, a test and the evidence to a folder that works without kernelloop."""

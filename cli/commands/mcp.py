@@ -12,14 +12,14 @@ app = typer.Typer(add_completion=False)
 @app.command()
 def mcp(
     problem: Annotated[str | None, typer.Option(help="The problem for calls that name none.")] = None,
-    device: flags.Device = "auto",
+    device: flags.DeviceFlag = "auto",
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT,
     require_custom_kernel: flags.RequireCustomKernel = False,
-    server: flags.Server = None,
+    server: flags.ServerFlag = None,
     rng: flags.Rng = None,
     tolerance: flags.Tolerances = None,
     allow_tf32: flags.AllowTf32 = None,
-    precision: flags.Precision = None,
+    precision: flags.PrecisionFlag = None,
     size: flags.Sizes = None,
     backward: flags.Backward = False,
 ) -> None:

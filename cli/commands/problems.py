@@ -13,7 +13,7 @@ from rich.table import Table
 from kernelloop.errors import ProblemError
 
 from .. import flags
-from ..flags import AsJson, ProblemArgument, Server
+from ..flags import AsJson, ProblemArgument, ServerFlag
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, help="Work with problems.")
 
@@ -21,7 +21,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, help="Work with pr
 @app.command("list")
 def list_problems(
     match: Annotated[str, typer.Argument(help="Only those with this in their name or summary.")] = "",
-    server: Server = None,
+    server: ServerFlag = None,
     as_json: AsJson = False,
 ) -> None:
     """List the built-in and registered problems."""
@@ -45,7 +45,7 @@ def list_problems(
 
 
 @app.command()
-def show(problem: ProblemArgument, server: Server = None) -> None:
+def show(problem: ProblemArgument, server: ServerFlag = None) -> None:
     """Print a problem's source."""
     from rich.syntax import Syntax
 
@@ -65,11 +65,11 @@ def show(problem: ProblemArgument, server: Server = None) -> None:
 @app.command()
 def audit(
     problem: ProblemArgument,
-    device: flags.Device = "auto",
-    server: Server = None,
+    device: flags.DeviceFlag = "auto",
+    server: ServerFlag = None,
     as_json: AsJson = False,
     rng: flags.Rng = None,
-    precision: flags.Precision = None,
+    precision: flags.PrecisionFlag = None,
     size: flags.Sizes = None,
     backward: flags.Backward = False,
 ) -> None:
@@ -113,7 +113,7 @@ def new(path: Annotated[Path, typer.Argument(help="The file to write, or a folde
 def import_problems(
     path: Annotated[Path, typer.Argument(exists=True, help="A checkout of a problem set, or one problem.")],
     name: Annotated[str | None, typer.Option(help="The name to give one problem.")] = None,
-    server: Server = None,
+    server: ServerFlag = None,
     as_json: AsJson = False,
 ) -> None:
     """Register a KernelBench, robust-kbench or GPU MODE checkout, or one problem, so that names stand for them."""

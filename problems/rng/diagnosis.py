@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..findings import Draw
 from ..tensors.seeds import GeneratorState
-from .noise_plans import Plan, plans
+from .noise_plans import NoisePlan, plans
 from .patterns import amounts, first_difference, pattern_text
 
 FUSING_HINT = (
@@ -37,7 +37,7 @@ class DrawFinding:
 
 
 def diagnose_draws(
-    reference: Stream, candidate: Stream, source: str, *, output_is_right: bool, replay: Callable[[Plan], bool]
+    reference: Stream, candidate: Stream, source: str, *, output_is_right: bool, replay: Callable[[NoisePlan], bool]
 ) -> DrawFinding:
     """`replay` runs the candidate on a plan's noise, and says whether its output is then right."""
     if candidate.after.seed != candidate.before.seed:
@@ -74,7 +74,7 @@ def both_patterns(reference: list[Draw], candidate: list[Draw]) -> str:
     return "\n".join([*lines, first_difference(reference, candidate) or "The calls are equal, but not their use."])
 
 
-def _other_order(plan: Plan, both: str) -> DrawFinding:
+def _other_order(plan: NoisePlan, both: str) -> DrawFinding:
     where = f" at line {', '.join(map(str, plan.lines))}" if plan.lines else ""
     names = ", ".join(f"`{name}`" for name in plan.new_names)
     advice = (

@@ -19,7 +19,7 @@ _MOST_TENSORS = 12
 
 
 @dataclass(frozen=True)
-class Plan:
+class NoisePlan:
     code: str
     noise: list[tuple[str, int | None]]
     """For each draw of the candidate: a variable of `code`, and which row of it if the draw is in a loop."""
@@ -42,7 +42,7 @@ class _Noise:
         return prod(self.shape)
 
 
-def plans(reference: list[Draw], candidate: list[Draw], candidate_source: str) -> list[Plan]:
+def plans(reference: list[Draw], candidate: list[Draw], candidate_source: str) -> list[NoisePlan]:
     """The likeliest first. Empty where the draws cannot be replayed."""
     ours, theirs = fold(reference), fold(candidate)
     sources = _stacked(ours, _unused("drawn", candidate_source))
@@ -58,7 +58,7 @@ def plans(reference: list[Draw], candidate: list[Draw], candidate_source: str) -
     lines = sorted({target.draw.line for target in targets if target.draw.line})
     codes = ("\n".join(drawing + [line for part in parts for line in part]) for parts in product(*choices))
     new_names = [target.name for target in targets if target in unnamed]
-    return [Plan(code, order, lines, new_names) for code in dict.fromkeys(islice(codes, _MOST_PLANS))]
+    return [NoisePlan(code, order, lines, new_names) for code in dict.fromkeys(islice(codes, _MOST_PLANS))]
 
 
 def _unused(stem: str, source: str) -> str:

@@ -24,8 +24,8 @@ from .resources import kernel_resources, without_resources
 from .stock import build_stock
 from .toolchain.compilers import Toolchain, digest_files, digest_of, find_toolchain, native_digest, public_headers
 from .toolchain.flags import read_flags
-from .toolchain.job import Interrupted, Job
-from .toolchain.plan import Built, NeedsStock, Plan
+from .toolchain.job import BuildJob, Interrupted
+from .toolchain.plan import BuildPlan, Built, NeedsStock
 from .toolchain.targets import DEFAULT_ARCH, choose_targets, pin_native, wrong_gpu
 
 Mode = Literal["fast", "stock"]
@@ -68,7 +68,7 @@ class Builder:
         if cuda:
             self._toolchain.require_cuda()
         with self.cache.workspace() as folder:
-            prepare(Job(self._toolchain, self.cache, folder), cuda)
+            prepare(BuildJob(self._toolchain, self.cache, folder), cuda)
 
     def build(
         self,
@@ -90,7 +90,7 @@ class Builder:
             self._toolchain.require_cuda()
         try:
             with self.cache.workspace() as folder:
-                job = Job(self._toolchain, self.cache, folder, cancel)
+                job = BuildJob(self._toolchain, self.cache, folder, cancel)
                 products = job.new_folder()
                 result, cached = self._obtain(job, request, arch, mode, products, on_compile)
                 delivered = _deliver(products, into) if result.ok else ""
@@ -112,7 +112,7 @@ class Builder:
 
     def _obtain(
         self,
-        job: Job,
+        job: BuildJob,
         request: BuildRequest,
         arch: str | None,
         mode: Mode,
@@ -122,7 +122,7 @@ class Builder:
         """Fills `products`. Also returns whether they came from the cache."""
         request = pin_native(request, arch or DEFAULT_ARCH)
         targets = choose_targets(request, (request.uses_cuda and arch) or DEFAULT_ARCH)
-        plan = Plan(request, read_flags(request, job.toolchain), targets)
+        plan = BuildPlan(request, read_flags(request, job.toolchain), targets)
         if request.uses_cuda and arch and (fault := wrong_gpu(request, targets, arch)):
             return _Result(ok=False, path="none", log=fault), False
         key = digest_of(job.toolchain.digest, self._version, request, targets, plan.flags.machine, mode)
@@ -142,7 +142,7 @@ class Builder:
         return result, False
 
 
-def _compile(job: Job, plan: Plan, mode: Mode) -> Built:
+def _compile(job: BuildJob, plan: BuildPlan, mode: Mode) -> Built:
     if mode == "stock":
         return build_stock(job, plan, "asked for")
     try:

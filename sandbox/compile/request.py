@@ -20,7 +20,7 @@ def _inside(path: str) -> str:
 
 
 FileName = Annotated[str, AfterValidator(_inside)]
-Flags = Annotated[list[Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]], Field(max_length=256)]
+FlagList = Annotated[list[Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]], Field(max_length=256)]
 
 
 class BuildRequest(Record):
@@ -31,10 +31,10 @@ class BuildRequest(Record):
     """The sources and the candidate's own headers. `load_inline` writes `main.cpp` and `cuda.cu`."""
     sources: list[FileName] = Field(min_length=1, max_length=64)
     """Which of `files` are compiled."""
-    cflags: Flags = Field(default_factory=list)
-    cuda_cflags: Flags = Field(default_factory=list)
-    ldflags: Flags = Field(default_factory=list)
-    include_paths: Flags = Field(default_factory=list)
+    cflags: FlagList = Field(default_factory=list)
+    cuda_cflags: FlagList = Field(default_factory=list)
+    ldflags: FlagList = Field(default_factory=list)
+    include_paths: FlagList = Field(default_factory=list)
     """Relative ones are folders of `files`. Absolute ones are handed to the confined compiler, and never read by us."""
     with_cuda: bool | None = None
     is_python_module: bool = True

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from kernelloop.errors import ToolchainError
 
-from .toolchain.job import Job, command
+from .toolchain.job import BuildJob, command
 from .toolchain.linking import import_fault, library_env, list_symbols
-from .toolchain.plan import Built, Plan
+from .toolchain.plan import BuildPlan, Built
 
 _NINJA_NOISE = re.compile(r"^(\[\d+/\d+\] |FAILED: |ninja: (build stopped|Entering)|\S+ -M?MD -MF |W\d{4} ).*\n", re.M)
 
 
-def build_stock(job: Job, plan: Plan, reason: str) -> Built:
+def build_stock(job: BuildJob, plan: BuildPlan, reason: str) -> Built:
     request = plan.request
     if not shutil.which("ninja") and not Path(sys.executable).with_name("ninja").exists():
         raise ToolchainError("torch's build needs ninja. Install it: `pip install ninja`.")

@@ -11,7 +11,7 @@ from ...problems.spec import Problem
 from ..compile.builder import Builder
 from ..devices.inventory import Device, other_users
 from ..devices.locks import DeviceLock
-from ..ipc.messages import Failure, Job
+from ..ipc.messages import Failure, JudgeRequest
 from ..isolation.layers import BASE_LAYERS, missing_base_layers
 from ..isolation.policy import memory_limit
 from ..options import Options, Stage
@@ -20,11 +20,11 @@ from .builds import AttemptBuilds
 from .environment import environment_of
 from .first_pass import may_build, run_first_pass
 from .fork_server import ForkServer
-from .judges import Judge, Visit, WarmJudges, write_problem
+from .judges import AttemptHooks, Judge, WarmJudges, write_problem
 
 
 @dataclass(frozen=True)
-class Workshop:
+class EvaluatorResources:
     """What an evaluator lends each attempt."""
 
     root: Path
@@ -33,10 +33,10 @@ class Workshop:
     judges: WarmJudges
 
 
-class Attempt:
+class Evaluation:
     def __init__(
         self,
-        workshop: Workshop,
+        resources: EvaluatorResources,
         problem: Problem,
         options: Options,
         devices: list[Device],
@@ -45,7 +45,7 @@ class Attempt:
         on_stage: Callable[[Stage], None],
     ) -> None:
         """`devices` are of one architecture. The first to come free is used."""
-        self._workshop = workshop
+        self._resources = resources
         self._problem = problem
         self._options = options
         self._device = devices[0]
@@ -54,7 +54,7 @@ class Attempt:
         self._on_stage = on_stage
         self._lock = DeviceLock(devices, cancel)
         self._builds = AttemptBuilds(
-            workshop.builder, self._subfolder("libraries"), self._lock, self._device.arch, options.build, cancel
+            resources.builder, self._subfolder("libraries"), self._lock, self._device.arch, options.build, cancel
         )
         self._secret = secrets.randbits(53) if options.seed is None else options.seed
         self._warnings: list[Notice] = []
@@ -103,13 +103,13 @@ class Attempt:
         if not only_build and not may_build(source):
             return None
         self._enter("build")
-        setting = write_problem(
+        staged = write_problem(
             self._problem, self._options.problem_settings(), self._device, self._subfolder("problem")
         )
         scratch = self._subfolder("first-pass")
         failure = run_first_pass(
-            self._workshop.forks,
-            setting,
+            self._resources.forks,
+            staged,
             source,
             self._device,
             self._builds,
@@ -129,18 +129,18 @@ class Attempt:
         return _built(for_lack_of_gpu=no_gpu)
 
     def _consult_judge(self, source: str | None) -> str:
-        workshop, settings = self._workshop, self._options.problem_settings()
+        resources, settings = self._resources, self._options.problem_settings()
         self._enter("wait")
-        workshop.forks.wait_until_ready()
+        resources.forks.wait_until_ready()
         self._device = self._lock.acquire()
         try:
             self._enter("check")
             key = (self._problem.digest, settings.model_dump_json(), self._device.name)
-            judge = workshop.judges.take(key) or Judge(
-                workshop.forks, workshop.root, workshop.builder.cache, self._problem, settings, self._device
+            judge = resources.judges.take(key) or Judge(
+                resources.forks, resources.root, resources.builder.cache, self._problem, settings, self._device
             )
-            job = Job(
-                setting=judge.setting,
+            request = JudgeRequest(
+                staged=judge.staged,
                 options=self._options,
                 source=source,
                 secret=self._secret,
@@ -148,11 +148,11 @@ class Attempt:
                 memory_bytes=memory_limit(),
             )
             try:
-                result = judge.run(job, Visit(self._builds, self._cancel, self._enter, self._keep_output))
+                result = judge.run(request, AttemptHooks(self._builds, self._cancel, self._enter, self._keep_output))
             except BaseException:
                 judge.close()
                 raise
-            workshop.judges.keep(key, judge, self._device)
+            resources.judges.keep(key, judge, self._device)
             return result
         finally:
             self._lock.release()

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from ..devices.inventory import Device, spare_cores
 from ..ipc.channel import ChannelClosed
-from ..ipc.messages import Failure, Setting
+from ..ipc.messages import Failure, StagedProblem
 from .builds import AttemptBuilds
 from .fork_server import ForkServer
 from .judges import await_message, device_policy
@@ -24,7 +24,7 @@ def may_build(source: str) -> bool:
 
 def run_first_pass(
     forks: ForkServer,
-    setting: Setting,
+    staged: StagedProblem,
     source: str,
     device: Device,
     builds: AttemptBuilds,
@@ -34,11 +34,11 @@ def run_first_pass(
 ) -> Failure | None:
     """Returns what the candidate raised, if anything. That may be no more than its wish for a GPU."""
     hidden = replace(device, uuid=None)
-    policy = replace(device_policy(hidden, scratch, [setting.folder, builds.folder]), gpu=False, cores=spare_cores())
+    policy = replace(device_policy(hidden, scratch, [staged.folder, builds.folder]), gpu=False, cores=spare_cores())
     runner = forks.spawn(policy)
     deadline = time.monotonic() + min(timeout, _MOST_SECONDS) - builds.seconds
     try:
-        request = {"setting": setting.model_dump(mode="json"), "source": source, "arch": device.arch}
+        request = {"staged": staged.model_dump(mode="json"), "source": source, "arch": device.arch}
         runner.channel.send({"do": "first_pass", **request}, timeout=_MOST_SECONDS)
         while "build" in (reply := await_message(runner.channel, deadline + builds.seconds - time.monotonic(), cancel)):
             runner.channel.send(builds.answer(reply["build"], builds.folder), timeout=_MOST_SECONDS)

@@ -19,7 +19,7 @@ from ..compile.cache import Cache
 from ..devices.inventory import Device, timing_core
 from ..devices.tools import wrapper_for
 from ..ipc.channel import Channel, ChannelClosed
-from ..ipc.messages import Job, Role, Setting
+from ..ipc.messages import JudgeRequest, RunnerRole, StagedProblem
 from ..isolation.policy import GIB, Policy, make_policy
 from ..options import Baseline, Stage
 from ..verdict import Verdict
@@ -38,7 +38,7 @@ class JudgeFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Visit:
+class AttemptHooks:
     """What one attempt lends a judge."""
 
     builds: AttemptBuilds
@@ -47,9 +47,9 @@ class Visit:
     on_candidate_output: Callable[[str], None]
 
 
-def write_problem(problem: Problem, settings: ProblemSettings, device: Device, folder: Path) -> Setting:
+def write_problem(problem: Problem, settings: ProblemSettings, device: Device, folder: Path) -> StagedProblem:
     problem.write_to(folder)
-    return Setting(
+    return StagedProblem(
         folder=folder,
         name=problem.name,
         format=problem.format,
@@ -96,7 +96,7 @@ class Judge:
         self._libraries = self._folder / "libraries"
         self._libraries.mkdir()
         self._runners: dict[str, tuple[Child, Path]] = {}
-        self.setting = write_problem(problem, settings, device, self._folder / "problem")
+        self.staged = write_problem(problem, settings, device, self._folder / "problem")
         # The arena counts as a file.
         self._child = forks.spawn(replace(self._policy([]), disk_bytes=None), judge=True)
 
@@ -105,21 +105,21 @@ class Judge:
         children = (self._child, *(runner for runner, _ in self._runners.values()))
         return self._fit and not any(child.process.has_ended() for child in children)
 
-    def run(self, job: Job, visit: Visit) -> str:
+    def run(self, request: JudgeRequest, hooks: AttemptHooks) -> str:
         """Returns the judge's result as JSON. After an exception, the judge must be closed."""
-        patience, give_up = 2 * job.options.timeout + 30, time.monotonic() + _LONGEST_ATTEMPT_SECONDS
+        patience, give_up = 2 * request.options.timeout + 30, time.monotonic() + _LONGEST_ATTEMPT_SECONDS
         channel, self._at_rest = self._child.channel, False
         try:
-            channel.send({"job": job.model_dump_json()})
+            channel.send({"request": request.model_dump_json()})
             while True:
-                message = await_message(channel, min(patience, give_up - time.monotonic()), visit.cancel)
+                message = await_message(channel, min(patience, give_up - time.monotonic()), hooks.cancel)
                 if message["ask"] == "done":
                     self._fit, self._at_rest = message["fit"], True
                     return message["result"]
                 if message["ask"] == "patience":
                     patience += message["seconds"]
                 else:
-                    self._serve(message, visit)
+                    self._serve(message, hooks)
         except TimeoutError:
             message = f"The reference gave no result for {patience:g} s. Raise --timeout if it is just slow."
             raise ProblemError(message, "reference_timeout") from None
@@ -138,14 +138,14 @@ class Judge:
             self._compiled.save(self._runners["compile"][1])
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _serve(self, message: dict[str, Any], visit: Visit) -> None:
+    def _serve(self, message: dict[str, Any], hooks: AttemptHooks) -> None:
         channel = self._child.channel
         match message:
             case {"ask": "stage", "stage": stage} if stage in get_args(Stage):
-                visit.on_stage(stage)
+                hooks.on_stage(stage)
             case {"ask": "build", "request": request}:
-                channel.send(visit.builds.answer(request, self._libraries))
-            case {"ask": "runner", "role": role} if role in get_args(Role) and role not in self._runners:
+                channel.send(hooks.builds.answer(request, self._libraries))
+            case {"ask": "runner", "role": role} if role in get_args(RunnerRole) and role not in self._runners:
                 runner = self._start_runner(role)
                 channel.send({}, [runner.channel.fileno(), runner.turns.fileno()])
                 runner.hang_up()
@@ -156,7 +156,7 @@ class Judge:
                 finished = runner.process.stop(grace=message["grace"])
                 shutil.rmtree(scratch, ignore_errors=True)
                 if role == "candidate":
-                    visit.on_candidate_output(finished.output)
+                    hooks.on_candidate_output(finished.output)
                 channel.send(asdict(finished))
             case {"ask": "failed", "verdict": verdict}:
                 raise JudgeFailed(Verdict.model_validate_json(verdict))
@@ -165,7 +165,7 @@ class Judge:
             case _:
                 raise InfraError(f"The judge made an unknown request: {str(message)[:200]}")
 
-    def _start_runner(self, role: Role) -> Child:
+    def _start_runner(self, role: RunnerRole) -> Child:
         policy = self._policy([] if role in get_args(Baseline) else [self._libraries])
         if role == "compile":
             self._compiled.restore(Path(policy.scratch))
@@ -180,7 +180,7 @@ class Judge:
 
     def _policy(self, readable: list[Path]) -> Policy:
         scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=self._folder))
-        return device_policy(self._device, scratch, [self.setting.folder, *readable])
+        return device_policy(self._device, scratch, [self.staged.folder, *readable])
 
     def _death(self) -> Exception:
         finished = self._child.stop()

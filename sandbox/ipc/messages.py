@@ -11,13 +11,13 @@ from ..options import Options
 from ..verdict import Environment, KernelTime
 from .tracebacks import shortened
 
-Role = Literal["candidate", "spare", "sanitized", "counted", "eager", "compile"]
+RunnerRole = Literal["candidate", "spare", "sanitized", "counted", "eager", "compile"]
 """A `spare` becomes the next attempt's `candidate`."""
 CallMode = Literal["plain", "timed", "empty", "observed", "profiled", "counted"]
 """`empty` does all that `timed` does but call the model. `observed` records draws, and poisons and guards memory."""
 
 
-class Setting(BaseModel):
+class StagedProblem(BaseModel):
     """A problem that the worker has written to `folder`, and where it is to run."""
 
     folder: Path
@@ -35,10 +35,10 @@ class Setting(BaseModel):
         return Problem(name=self.name, format=self.format, entry=self.entry, files=files)
 
 
-class Job(BaseModel):
+class JudgeRequest(BaseModel):
     """From the worker to a judge."""
 
-    setting: Setting
+    staged: StagedProblem
     options: Options
     source: str | None
     """None asks for a report on the problem."""

@@ -16,14 +16,14 @@ from ...problems.tensors.tree import clone_tensors, describe, input_tensors, lea
 from ..verdict import Notice
 from .calls import Bench, Call
 from .faults import Rejected
-from .pair import Subject
-from .runners import Peer
+from .pair import ModelPair
+from .runners import RunnerHandle
 
 _COMPARED_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
-class Audit:
+class ProblemTraits:
     stateful: bool
     """A call changes what later calls return."""
     stochastic: bool
@@ -34,27 +34,27 @@ class Audit:
     outputs: list[str]
     warnings: list[Notice]
 
-    def subject(self, bench: Bench, peer: Peer) -> Subject:
-        return Subject(bench, peer, stateful=self.stateful, by_distribution=self.by_distribution)
+    def pair(self, bench: Bench, runner: RunnerHandle) -> ModelPair:
+        return ModelPair(bench, runner, stateful=self.stateful, by_distribution=self.by_distribution)
 
 
-def audit_problem(bench: Bench, baseline: Peer) -> Audit:
-    audit = _survey(bench, bench.task.cases[0])
-    subject = audit.subject(bench, baseline)
+def audit_problem(bench: Bench, baseline: RunnerHandle) -> ProblemTraits:
+    traits = _survey(bench, bench.task.cases[0])
+    pair = traits.pair(bench, baseline)
     try:
-        subject.start(bench.task.cases[0])
-        for _ in range(2 if audit.stateful else 1):
-            subject.check(bench.new_call(subject.case, "audit"))
+        pair.start(bench.task.cases[0])
+        for _ in range(2 if traits.stateful else 1):
+            pair.check(bench.new_call(pair.case, "audit"))
     except Rejected as rejection:
         code = "killed" if rejection.verdict.code == "killed" else "unrepeatable_reference"
         raise _unrepeatable("in another process", rejection.verdict.feedback, code) from None
-    return audit
+    return traits
 
 
 def record_draws(bench: Bench, oracle: Oracle, call: Call) -> list[Draw]:
     own = clone_tensors(call.inputs)
     seed_all(call.seed, bench.device)
-    recorder = DrawRecorder(bench.device, str(bench.job.setting.folder))
+    recorder = DrawRecorder(bench.device, str(bench.request.staged.folder))
     with bench.problem_code(), torch.no_grad(), recorder:
         oracle.model(*own.args, **own.kwargs)
     return recorder.draws
@@ -69,7 +69,7 @@ def _strides(leaf: object) -> str:
     return f" strides {list(leaf.stride())}" if isinstance(leaf, torch.Tensor) and not leaf.is_contiguous() else ""
 
 
-def _survey(bench: Bench, case: Case) -> Audit:
+def _survey(bench: Bench, case: Case) -> ProblemTraits:
     call, oracle = bench.new_call(case, "audit"), bench.new_oracle(case)
     before = clone_tensors(model_state(oracle.model))
     with bench.problem_code():
@@ -79,7 +79,7 @@ def _survey(bench: Bench, case: Case) -> Audit:
         raise ProblemError("The reference returns nothing and writes to no input, so there is nothing to check.")
     seed_all(call.seed, bench.device)
     stochastic = native.state != generator_state(bench.device) and not bench.task.checker
-    by_distribution = stochastic and (bench.job.options.rng or bench.task.rng) == "distribution"
+    by_distribution = stochastic and (bench.request.options.rng or bench.task.rng) == "distribution"
     if stateful and by_distribution:
         raise ProblemError("A stateful problem cannot be judged by distribution: its calls are not independent.")
     if not (bench.task.checker or by_distribution):
@@ -88,7 +88,7 @@ def _survey(bench: Bench, case: Case) -> Audit:
         if not repeats:
             _require_only_rounding_to_vary(bench, case, call)
     weakness = None if bench.task.checker else _weakness(bench, case, call, native, stochastic)
-    return Audit(
+    return ProblemTraits(
         stateful=stateful,
         stochastic=stochastic,
         by_distribution=by_distribution,

@@ -17,11 +17,11 @@ from ...problems.tensors.gpu_memory import unused_cache_bytes
 from ...problems.tensors.seeds import GeneratorState, derive_seed, seed_all
 from ...problems.tensors.tree import clone_tensors, input_tensors, map_tensors
 from ..ipc.arena import GAP, POISON, Arena, Layout
-from ..ipc.messages import CallMode, CallReply, CallRequest, Job
+from ..ipc.messages import CallMode, CallReply, CallRequest, JudgeRequest
 from ..runtime.torch_setup import synchronize
 from ..verdict import KernelTime, Notice
 from .faults import problem_code
-from .runners import Peer, Worker
+from .runners import RunnerHandle, WorkerChannel
 
 _LARGE = 2**28
 
@@ -46,7 +46,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Batch:
+class TimedBatch:
     reply: CallReply
     wall_seconds: float
     """By the judge's clock, from before the inputs appeared until the outputs were taken."""
@@ -54,27 +54,27 @@ class Batch:
 
 
 class Bench:
-    def __init__(self, job: Job, task: Task, device: torch.device, worker: Worker) -> None:
-        self.job = job
+    def __init__(self, request: JudgeRequest, task: Task, device: torch.device, worker: WorkerChannel) -> None:
+        self.request = request
         self.task = task
         self.device = device
         self.worker = worker
         self.warnings: dict[str, Notice] = {}
-        self.weight_seed = derive_seed(job.secret, "weights")
+        self.weight_seed = derive_seed(request.secret, "weights")
         self._counters: dict[str, Iterator[int]] = {}
         self._pristine: tuple[dict[str, Any], Model] | None = None
         self._arena: Arena | None = None
-        self._attached: set[Peer] = set()
+        self._attached: set[RunnerHandle] = set()
 
     def warn(self, code: str, message: str) -> None:
         self.warnings.setdefault(code, Notice(code=code, message=message))
 
     def problem_code(self) -> AbstractContextManager[None]:
-        return problem_code(self.job.setting.folder)
+        return problem_code(self.request.staged.folder)
 
     def next_seed(self, purpose: str) -> int:
         """Each purpose has its own sequence, so that a replay gets the same checks however the timing went."""
-        return derive_seed(self.job.secret, purpose, next(self._counters.setdefault(purpose, count())))
+        return derive_seed(self.request.secret, purpose, next(self._counters.setdefault(purpose, count())))
 
     def rewind_seeds(self) -> None:
         self._counters.clear()
@@ -87,7 +87,7 @@ class Bench:
 
     def new_oracle(self, case: Case) -> Oracle:
         rules = Rules(
-            {**self.task.tolerances, **self.job.options.tolerances}, self.task.allow_tf32, self.job.memory_bytes
+            {**self.task.tolerances, **self.request.options.tolerances}, self.task.allow_tf32, self.request.memory_bytes
         )
         if self._pristine is None or self._pristine[0] != case.init:
             self._pristine = (case.init, self._build_reference(case))
@@ -101,22 +101,29 @@ class Bench:
             return self.task.build_reference(case, self.device)
 
     def call(
-        self, peer: Peer, call: Call, output_bytes: int, mode: CallMode, *, copy_inputs: bool, plan: Any = None
+        self,
+        runner: RunnerHandle,
+        call: Call,
+        output_bytes: int,
+        mode: CallMode,
+        *,
+        copy_inputs: bool,
+        plan: Any = None,
     ) -> Answer:
         """One call, with poison after each input."""
-        layouts, requests, arena = self._lay_out(peer, [call], output_bytes)
+        layouts, requests, arena = self._lay_out(runner, [call], output_bytes)
         gaps = [arena.raw(*gap).fill_(POISON) for gap in layouts[0].gaps()]
         for destination, source in layouts[0].copies(arena):
             destination.copy_(source)
         self._release_memory()
-        reply = self._ask(peer, requests, mode, copy_inputs, plan)
-        with self._decoding(peer):
+        reply = self._ask(runner, requests, mode, copy_inputs, plan)
+        with self._decoding(runner):
             overrun = "past the end of an input" if any(bool((gap != POISON).any()) for gap in gaps) else None
             return self._answer(arena, requests[0], reply, 0, overrun)
 
     def timed_batch(
         self,
-        peer: Peer,
+        runner: RunnerHandle,
         calls: list[Call],
         output_bytes: int,
         mode: CallMode,
@@ -124,35 +131,35 @@ class Bench:
         copy_inputs: bool,
         sample: int,
         written: Collection[str],
-    ) -> Batch:
+    ) -> TimedBatch:
         """Takes the outputs of call `sample`, and of any that was suspiciously quick, before the clock stops."""
-        layouts, requests, arena = self._lay_out(peer, calls, output_bytes)
+        layouts, requests, arena = self._lay_out(runner, calls, output_bytes)
         copies = [pair for layout in layouts for pair in layout.copies(arena)]
         self._release_memory()
         # An empty batch needs no memory, and must not make the next real one forget its own need.
-        peer.ask("begin_turn", with_memory=mode != "empty")
+        runner.ask("begin_turn", with_memory=mode != "empty")
         start = time.perf_counter()
         for destination, source in copies:
             destination.copy_(source)
-        reply = self._ask(peer, requests, mode, copy_inputs, None)
+        reply = self._ask(runner, requests, mode, copy_inputs, None)
 
         def take(index: int) -> Answer:
             answer = self._answer(arena, requests[index], reply, index)
             with suppress(torch.OutOfMemoryError):
                 return _taken(answer, written)
-            peer.ask("end_turn")
+            runner.ask("end_turn")
             return _taken(answer, written)
 
-        with self._decoding(peer):
+        with self._decoding(runner):
             sampled = {sample: take(sample)}
             synchronize(self.device)
             wall = time.perf_counter() - start
             times = [result.nanoseconds for result in reply.results]
             if min(times) < 0.5 * sum(times) / len(times) and (quickest := times.index(min(times))) != sample:
                 sampled[quickest] = take(quickest)
-        peer.ask("end_turn")
-        peer.freeze()
-        return Batch(reply, wall, sampled)
+        runner.ask("end_turn")
+        runner.freeze()
+        return TimedBatch(reply, wall, sampled)
 
     def close(self) -> None:
         if self._arena:
@@ -162,7 +169,7 @@ class Bench:
         self._attached.clear()
 
     def _lay_out(
-        self, peer: Peer, calls: list[Call], output_bytes: int
+        self, runner: RunnerHandle, calls: list[Call], output_bytes: int
     ) -> tuple[list[Layout], list[CallRequest], Arena]:
         # The room beyond `output_bytes` is for outputs whose size depends on the data.
         room = -(-(output_bytes + min(output_bytes, max(output_bytes // 64, 2**22))) // GAP) * GAP
@@ -173,34 +180,36 @@ class Bench:
             end = layout.end + room
             place = {"output_start": layout.end, "output_end": end, "output_bytes": output_bytes}
             requests.append(CallRequest(seed=call.seed, inputs=layout.encoded, **place))
-        return layouts, requests, self._arena_for(peer, end)
+        return layouts, requests, self._arena_for(runner, end)
 
-    def _arena_for(self, peer: Peer, size: int) -> Arena:
+    def _arena_for(self, runner: RunnerHandle, size: int) -> Arena:
         if self._arena is None or self._arena.size < size:
             self.close()
             if self.device.type == "cuda" and size > _LARGE:
                 torch.cuda.empty_cache()
             self._arena = Arena(size if size > _LARGE else 2 * size, self.device)
             self._arena.raw(0, GAP).fill_(POISON)
-        if peer not in self._attached:
-            peer.ask("attach", (self._arena.descriptor,), size=self._arena.size)
-            self._attached.add(peer)
+        if runner not in self._attached:
+            runner.ask("attach", (self._arena.descriptor,), size=self._arena.size)
+            self._attached.add(runner)
         return self._arena
 
     def _release_memory(self) -> None:
         """What the reference needed for a large problem, the runner now needs."""
         if self.device.type == "cuda":
-            total = self.job.environment.memory_bytes or 0
+            total = self.request.environment.memory_bytes or 0
             if unused_cache_bytes() > total // 8:
                 torch.cuda.empty_cache()
             torch.cuda.synchronize()
 
-    def _ask(self, peer: Peer, requests: list[CallRequest], mode: CallMode, copy_inputs: bool, plan: Any) -> CallReply:
+    def _ask(
+        self, runner: RunnerHandle, requests: list[CallRequest], mode: CallMode, copy_inputs: bool, plan: Any
+    ) -> CallReply:
         synchronize(self.device)
         calls = [request.model_dump() for request in requests]
-        reply = peer.parse(CallReply, peer.ask("call", calls=calls, mode=mode, copy_inputs=copy_inputs, plan=plan))
+        reply = runner.parse(CallReply, runner.ask("call", calls=calls, mode=mode, copy_inputs=copy_inputs, plan=plan))
         if len(reply.results) != len(requests):
-            raise peer.garbled()
+            raise runner.garbled()
         return reply
 
     def _answer(
@@ -218,13 +227,13 @@ class Bench:
         )
 
     @contextmanager
-    def _decoding(self, peer: Peer) -> Iterator[None]:
+    def _decoding(self, runner: RunnerHandle) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:
             raise
         except (ValueError, TypeError, KeyError, RuntimeError, OverflowError):
-            raise peer.garbled() from None
+            raise runner.garbled() from None
 
 
 def _taken(answer: Answer, written: Collection[str]) -> Answer:

@@ -8,23 +8,23 @@ import torch
 from kernelloop.errors import ProblemError
 
 from ..ipc.channel import Channel, ChannelClosed
-from ..ipc.messages import Job
+from ..ipc.messages import JudgeRequest
 from ..verdict import Verdict
 from .faults import Rejected
-from .runners import Worker
+from .runners import WorkerChannel
 from .session import Session
 
 
 def serve(channel: Channel) -> None:
     # With a thread on every core, one busy core would stall each of the judge's operators.
     torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
-    worker = Worker(channel)
+    worker = WorkerChannel(channel)
     session = Session(worker)
     with suppress(ChannelClosed):
         while True:
-            job = Job.model_validate_json(channel.receive()["job"])
+            request = JudgeRequest.model_validate_json(channel.receive()["request"])
             try:
-                result = session.describe(job) if job.source is None else session.judge(job)
+                result = session.describe(request) if request.source is None else session.judge(request)
             except ChannelClosed:
                 raise
             except Exception as error:

@@ -18,7 +18,7 @@ from ..ipc.arena import Layout
 from ..ipc.messages import CallMode
 from .calls import Answer, Bench, Call
 from .faults import Rejected
-from .runners import Peer
+from .runners import RunnerHandle
 
 _CALIBRATION_CALLS = 4
 _CALLS_JUDGED_IN_FP64 = 2
@@ -39,10 +39,10 @@ class CaseMemory:
     """Of the last call."""
 
 
-class Subject:
-    def __init__(self, bench: Bench, peer: Peer, *, stateful: bool, by_distribution: bool) -> None:
+class ModelPair:
+    def __init__(self, bench: Bench, runner: RunnerHandle, *, stateful: bool, by_distribution: bool) -> None:
         self.bench = bench
-        self.peer = peer
+        self.runner = runner
         self.stateful = stateful
         self.by_distribution = by_distribution
         self.worst: dict[str, OutputError] = {}
@@ -60,12 +60,12 @@ class Subject:
         self.case = case
         if afresh or self._built_for != case.init:
             self._built_for = None
-            self.peer.send("build", case=asdict(case), seed=self.bench.weight_seed)
+            self.runner.send("build", case=asdict(case), seed=self.bench.weight_seed)
             self.oracle: Oracle = self.bench.new_oracle(case)
             if not self.bench.task.checker and not self.by_distribution:
                 self.oracle.prepare_fp64()
-            self.peer.receive()
-            self._built_for = self.peer.built_for = case.init
+            self.runner.receive()
+            self._built_for = self.runner.built_for = case.init
 
     def check(self, call: Call, mode: CallMode = "plain", plan: Any = None) -> Answer:
         """Raises `Rejected` unless the runner's answer to this call is right."""
@@ -91,8 +91,8 @@ class Subject:
 
     def answer(self, call: Call, mode: CallMode = "plain", plan: Any = None, *, retried: bool = False) -> Answer:
         # A stateful model may keep its input, so it cannot be given the shared buffer itself.
-        copy_inputs = self.stateful or self.peer.role == "sanitized"
-        answer = self.bench.call(self.peer, call, self.memory.output_bytes, mode, copy_inputs=copy_inputs, plan=plan)
+        copy_inputs = self.stateful or self.runner.role == "sanitized"
+        answer = self.bench.call(self.runner, call, self.memory.output_bytes, mode, copy_inputs=copy_inputs, plan=plan)
         self.memory.seconds = answer.seconds
         if self.bench.task.checker and not self.stateful:
             # The output's size was a guess. If it did not fit, make room and call again.

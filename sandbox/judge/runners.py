@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from ..ipc.channel import Channel, ChannelClosed
-from ..ipc.messages import Failure, Role, Setting
+from ..ipc.messages import Failure, RunnerRole, StagedProblem
 from ..isolation.handle import Finished
 from ..isolation.supervisor import FREEZE, THAW
 from ..verdict import Diagnostic
@@ -24,7 +24,7 @@ _SIGNAL_HINTS = {
 }
 
 
-class Worker:
+class WorkerChannel:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self._last_shown = 0.0
@@ -42,18 +42,20 @@ class Worker:
             self._last_shown = now
             self.tell("alive")
 
-    def open_runner(self, role: Role, setting: Setting, seconds: float = _START_SECONDS) -> "Peer":
+    def open_runner(self, role: RunnerRole, staged: StagedProblem, seconds: float = _START_SECONDS) -> "RunnerHandle":
         """Returns at once. The runner's first reply says that it has the device and the problem."""
         self.ask("runner", role=role)
         channel, turns = self.channel.take_descriptors()
-        peer = Peer(self, role, Channel.from_descriptor(channel), socket.socket(fileno=turns), seconds)
-        peer.send("open", setting=setting.model_dump(mode="json"), role=role)
-        return peer
+        runner = RunnerHandle(self, role, Channel.from_descriptor(channel), socket.socket(fileno=turns), seconds)
+        runner.send("open", staged=staged.model_dump(mode="json"), role=role)
+        return runner
 
 
-class Peer:
-    def __init__(self, worker: Worker, role: Role, channel: Channel, turns: socket.socket, seconds: float) -> None:
-        self.role: Role = role
+class RunnerHandle:
+    def __init__(
+        self, worker: WorkerChannel, role: RunnerRole, channel: Channel, turns: socket.socket, seconds: float
+    ) -> None:
+        self.role: RunnerRole = role
         self._finished: Finished | None = None
         self._worker = worker
         self._channel = channel

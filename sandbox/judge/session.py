@@ -7,24 +7,24 @@ from dataclasses import replace
 import torch
 
 from ...problems.task import Case, Task
-from ..ipc.messages import Job, Role
+from ..ipc.messages import JudgeRequest, RunnerRole
 from ..runtime.heap import release_free_memory
 from ..runtime.torch_setup import open_device, open_task
 from ..verdict import KernelTime, ProblemReport, Verdict
-from .audit import Audit, audit_problem
+from .audit import ProblemTraits, audit_problem
 from .calls import Bench
 from .checks.cases import check_cases, check_under_watch
 from .checks.domain import probe_domain
 from .checks.random_shapes import check_random_shapes
 from .checks.under_tools import sanitize, with_counters
 from .faults import Rejected, problem_code
-from .pair import Subject
-from .runners import Peer, Worker
+from .pair import ModelPair
+from .runners import RunnerHandle, WorkerChannel
 from .spare import Spare
 from .timing.floors import ComputeFloor, compute_floor
 from .timing.report import custom_share, timed_verdict
 from .timing.statistics import StoppingRule
-from .timing.timer import BaselineFailed, CaseTimes, Race, build_baseline
+from .timing.timer import BaselineFailed, CaseTimer, CaseTimes, build_baseline
 
 _COMPILE_SECONDS = 600
 _RULES = {"cuda": StoppingRule(margin=0.01, tie_patience=12, clear_patience=0.5), "cpu": StoppingRule(margin=0.03)}
@@ -32,66 +32,66 @@ _RULES = {"cuda": StoppingRule(margin=0.01, tie_patience=12, clear_patience=0.5)
 
 
 class Session:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerChannel) -> None:
         self._worker = worker
         self._task: Task | None = None
-        self._audit: Audit | None = None
-        self._baselines: dict[Role, Peer] = {}
+        self._traits: ProblemTraits | None = None
+        self._baselines: dict[RunnerRole, RunnerHandle] = {}
         self._compile_failure: str | None = None
         self._compute_floors: dict[str, ComputeFloor] = {}
         self._spare = Spare(worker)
         self._visits = 0
 
-    def judge(self, job: Job) -> Verdict:
+    def judge(self, request: JudgeRequest) -> Verdict:
         spare = self._spare.take()
         # Started first, so that its CUDA context is made while the judge gets ready.
-        candidate = spare or self._worker.open_runner("candidate", job.setting)
-        bench, audit = self._prepare(job)
+        candidate = spare or self._worker.open_runner("candidate", request.staged)
+        bench, traits = self._prepare(request)
         try:
             if not spare:
                 _await_start(candidate)
-            candidate.allow(job.options.timeout)
-            verdict = self._run_stages(bench, audit, audit.subject(bench, candidate))
+            candidate.allow(request.options.timeout)
+            verdict = self._run_stages(bench, traits, traits.pair(bench, candidate))
         except Rejected as rejection:
             verdict = rejection.verdict
-            if job.options.sanitize and verdict.code == "illegal_memory_access":
-                verdict = self._explained_by_sanitizer(bench, audit, verdict)
+            if request.options.sanitize and verdict.code == "illegal_memory_access":
+                verdict = self._explained_by_sanitizer(bench, traits, verdict)
         finally:
             bench.close()
-        self._expect_more(job)
+        self._expect_more(request)
         candidate.end()
-        return verdict.model_copy(update={"warnings": [*audit.warnings, *bench.warnings.values()]})
+        return verdict.model_copy(update={"warnings": [*traits.warnings, *bench.warnings.values()]})
 
-    def describe(self, job: Job) -> ProblemReport:
-        bench, audit = self._prepare(job)
+    def describe(self, request: JudgeRequest) -> ProblemReport:
+        bench, traits = self._prepare(request)
         try:
             # The profiler slows a process for good, so this baseline is not kept for timing.
-            subject = audit.subject(bench, self._baselines.pop("eager"))
-            subject.start(bench.task.cases[0])
-            subject.check(bench.new_call(subject.case, "profile"))
-            kernels = _profile(subject, subject.case) or []
-            subject.peer.end()
+            pair = traits.pair(bench, self._baselines.pop("eager"))
+            pair.start(bench.task.cases[0])
+            pair.check(bench.new_call(pair.case, "profile"))
+            kernels = _profile(pair, pair.case) or []
+            pair.runner.end()
         finally:
             bench.close()
         return ProblemReport(
-            warnings=audit.warnings,
+            warnings=traits.warnings,
             cases=[case.name for case in bench.task.cases],
-            inputs=audit.inputs,
-            outputs=audit.outputs,
-            stateful=audit.stateful,
-            tf32=audit.tf32,
-            rng=("distribution" if audit.by_distribution else "stream") if audit.stochastic else None,
-            draws=audit.draws[:200],
+            inputs=traits.inputs,
+            outputs=traits.outputs,
+            stateful=traits.stateful,
+            tf32=traits.tf32,
+            rng=("distribution" if traits.by_distribution else "stream") if traits.stochastic else None,
+            draws=traits.draws[:200],
             kernels=kernels,
         )
 
     def rest(self) -> bool:
         """Between attempts, hold no more memory than is needed to stay warm. Returns whether it can judge again."""
-        for peer in self._baselines.values():
+        for runner in self._baselines.values():
             with suppress(Rejected):
-                if peer.alive:
-                    peer.built_for = peer.built_for if peer.ask("rest") else None
-                    peer.freeze()
+                if runner.alive:
+                    runner.built_for = runner.built_for if runner.ask("rest") else None
+                    runner.freeze()
         gc.collect()
         release_free_memory()
         self._spare.settle()
@@ -103,115 +103,115 @@ class Session:
             return False
         return True
 
-    def _expect_more(self, job: Job) -> None:
+    def _expect_more(self, request: JudgeRequest) -> None:
         """A problem that has come twice is likely to come again."""
         if self._visits > 1:
-            self._spare.start(job.setting)
+            self._spare.start(request.staged)
 
-    def _prepare(self, job: Job) -> tuple[Bench, Audit]:
+    def _prepare(self, request: JudgeRequest) -> tuple[Bench, ProblemTraits]:
         self._visits += 1
-        self._baselines = {role: peer for role, peer in self._baselines.items() if peer.alive}
-        fresh = None if "eager" in self._baselines else self._worker.open_runner("eager", job.setting)
-        device = open_device(job.setting.device)
+        self._baselines = {role: runner for role, runner in self._baselines.items() if runner.alive}
+        fresh = None if "eager" in self._baselines else self._worker.open_runner("eager", request.staged)
+        device = open_device(request.staged.device)
         if self._task is None:
-            with problem_code(job.setting.folder):
-                self._task = open_task(job.setting, device)
+            with problem_code(request.staged.folder):
+                self._task = open_task(request.staged, device)
         if fresh:
             _await_start(fresh)
             self._baselines["eager"] = fresh
-        self._baselines["eager"].allow(max(4 * job.options.timeout, _COMPILE_SECONDS))
-        bench = Bench(job, self._task, device, self._worker)
-        self._audit = self._audit or audit_problem(bench, self._baselines["eager"])
+        self._baselines["eager"].allow(max(4 * request.options.timeout, _COMPILE_SECONDS))
+        bench = Bench(request, self._task, device, self._worker)
+        self._traits = self._traits or audit_problem(bench, self._baselines["eager"])
         # A replay must get the same seeds, whether or not this visit ran the audit.
         bench.rewind_seeds()
-        return bench, self._audit
+        return bench, self._traits
 
-    def _run_stages(self, bench: Bench, audit: Audit, subject: Subject) -> Verdict:
-        options, cases = bench.job.options, bench.task.cases
+    def _run_stages(self, bench: Bench, traits: ProblemTraits, pair: ModelPair) -> Verdict:
+        options, cases = bench.request.options, bench.task.cases
         timed_cases = [case for case in cases if case.weight > 0]
-        subject.peer.ask("load", source=bench.job.source)
-        checked = check_cases(subject, audit)
-        checked += check_random_shapes(subject)
-        times = [] if options.stop_after or not timed_cases else self._time(subject, timed_cases)
+        pair.runner.ask("load", source=bench.request.source)
+        checked = check_cases(pair, traits)
+        checked += check_random_shapes(pair)
+        times = [] if options.stop_after or not timed_cases else self._time(pair, timed_cases)
         self._worker.tell("stage", stage="check")
-        self._expect_more(bench.job)
+        self._expect_more(bench.request)
         # Watching and profiling disturb a process, so they follow the timing.
         profiles = {}
         for case in cases:
-            subject.start(case)
-            check_under_watch(subject, audit)
+            pair.start(case)
+            check_under_watch(pair, traits)
             if case in (timed_cases or cases[:1]):
-                profiles[case.name] = _profile(subject, case)
+                profiles[case.name] = _profile(pair, case)
         share = _rule_on_kernels(bench, profiles)
-        if subject.oracle.fp64_refusal:
-            reason = subject.oracle.fp64_refusal
+        if pair.oracle.fp64_refusal:
+            reason = pair.oracle.fp64_refusal
             bench.warn("no_fp64", f"It was compared with the native reference, as the fp64 run failed: {reason}.")
-        if subject.ill_conditioned:
-            bench.warn("ill_conditioned", subject.ill_conditioned)
+        if pair.ill_conditioned:
+            bench.warn("ill_conditioned", pair.ill_conditioned)
         if options.sanitize:
-            sanitize(bench, audit, cases[0])
+            sanitize(bench, traits, cases[0])
         if options.counters:
             name, case = next((case.name, case) for case in cases if case.name in profiles)
-            profiles[name] = with_counters(bench, audit, case, profiles[name] or [])
-        errors = list(subject.worst.values())[:32]
-        subject.start(cases[0])
+            profiles[name] = with_counters(bench, traits, case, profiles[name] or [])
+        errors = list(pair.worst.values())[:32]
+        pair.start(cases[0])
         # Out of its range the reference may trip an assertion on the GPU. The verdict stands, and this judge retires.
         with suppress(torch.OutOfMemoryError, torch.AcceleratorError):
-            probe_domain(subject)
+            probe_domain(pair)
         untimed = Verdict(status="correct", feedback="Correct. It was not timed.")
         verdict = timed_verdict(bench, times, profiles) if times else untimed
         found = {"errors": errors, "custom_share": share, "checked_inputs": checked}
         return verdict.model_copy(update=found)
 
-    def _time(self, subject: Subject, cases: list[Case]) -> list[CaseTimes]:
+    def _time(self, pair: ModelPair, cases: list[Case]) -> list[CaseTimes]:
         self._worker.tell("stage", stage="time")
-        job = subject.bench.job
+        request = pair.bench.request
         baselines = {"eager": self._baselines["eager"]}
-        if "compile" in job.options.baselines and not self._compile_failure:
+        if "compile" in request.options.baselines and not self._compile_failure:
             if "compile" not in self._baselines:
-                self._baselines["compile"] = self._worker.open_runner("compile", job.setting)
+                self._baselines["compile"] = self._worker.open_runner("compile", request.staged)
                 _await_start(self._baselines["compile"])
             baselines["compile"] = self._baselines["compile"]
             baselines["compile"].allow(_COMPILE_SECONDS)
             self._worker.tell("patience", seconds=_COMPILE_SECONDS)
-        rule = replace(_RULES[job.setting.device], seconds=max(StoppingRule.seconds / len(cases), 0.4))
-        times = [self._race(subject, baselines, case, rule) for case in cases]
-        if "compile" in job.options.baselines and self._compile_failure:
-            subject.bench.warn("no_compile_baseline", self._compile_failure)
+        rule = replace(_RULES[request.staged.device], seconds=max(StoppingRule.seconds / len(cases), 0.4))
+        times = [self._race(pair, baselines, case, rule) for case in cases]
+        if "compile" in request.options.baselines and self._compile_failure:
+            pair.bench.warn("no_compile_baseline", self._compile_failure)
         return times
 
-    def _race(self, subject: Subject, baselines: dict[str, Peer], case: Case, rule: StoppingRule) -> CaseTimes:
+    def _race(self, pair: ModelPair, baselines: dict[str, RunnerHandle], case: Case, rule: StoppingRule) -> CaseTimes:
         try:
-            for peer in baselines.values():
-                build_baseline(subject, peer, case)
-            times = Race(subject, baselines, case).run(rule)
+            for runner in baselines.values():
+                build_baseline(pair, runner, case)
+            times = CaseTimer(pair, baselines, case).run(rule)
         except BaselineFailed as failure:
-            if failure.peer.role != "compile":
+            if failure.runner.role != "compile":
                 raise
             self._compile_failure = str(failure)
             baselines.pop("compile").end()
-            return self._race(subject, baselines, case, rule)
+            return self._race(pair, baselines, case, rule)
         if case.name not in self._compute_floors:
-            self._compute_floors[case.name] = compute_floor(subject)
+            self._compute_floors[case.name] = compute_floor(pair)
         return replace(times, compute_floor=self._compute_floors[case.name])
 
-    def _explained_by_sanitizer(self, bench: Bench, audit: Audit, verdict: Verdict) -> Verdict:
+    def _explained_by_sanitizer(self, bench: Bench, traits: ProblemTraits, verdict: Verdict) -> Verdict:
         try:
-            sanitize(bench, audit, bench.task.cases[0])
+            sanitize(bench, traits, bench.task.cases[0])
         except Rejected as rejection:
             return verdict.model_copy(update={"feedback": rejection.verdict.feedback})
         return verdict
 
 
-def _await_start(peer: Peer) -> None:
+def _await_start(runner: RunnerHandle) -> None:
     try:
-        peer.receive()
+        runner.receive()
     except Rejected as rejection:
         raise RuntimeError(f"A runner could not start. {rejection.verdict.feedback}") from None
 
 
-def _profile(subject: Subject, case: Case) -> list[KernelTime] | None:
-    return subject.check(subject.bench.new_call(case, "profile"), "profiled").kernels
+def _profile(pair: ModelPair, case: Case) -> list[KernelTime] | None:
+    return pair.check(pair.bench.new_call(case, "profile"), "profiled").kernels
 
 
 def _rule_on_kernels(bench: Bench, profiles: dict[str, list[KernelTime] | None]) -> float | None:
@@ -219,7 +219,7 @@ def _rule_on_kernels(bench: Bench, profiles: dict[str, list[KernelTime] | None])
     if bench.device.type == "cuda" and not any(profiles.values()):
         bench.warn("no_profile", "No kernel was seen to run, or the profiler is not available here.")
         share = None
-    if not share and bench.job.options.require_custom_kernel:
+    if not share and bench.request.options.require_custom_kernel:
         message = "It is correct, but runs no kernel of its own, and one is required. Look for a silent fallback."
         raise Rejected("invalid", "no_custom_kernel", message)
     if share == 0:

@@ -4,45 +4,45 @@ from contextlib import suppress
 
 import torch
 
-from ..ipc.messages import Setting
+from ..ipc.messages import StagedProblem
 from .faults import Rejected
-from .runners import Peer, Worker
+from .runners import RunnerHandle, WorkerChannel
 
 
 class Spare:
     """It starts after the timing, which it would disturb, and is ready before the device passes to another attempt."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerChannel) -> None:
         self._worker = worker
-        self._peer: Peer | None = None
+        self._runner: RunnerHandle | None = None
         self._opening = False
 
-    def start(self, setting: Setting) -> None:
-        if self._peer is None and _has_room(setting):
-            self._peer, self._opening = self._worker.open_runner("spare", setting), True
+    def start(self, staged: StagedProblem) -> None:
+        if self._runner is None and _has_room(staged):
+            self._runner, self._opening = self._worker.open_runner("spare", staged), True
 
     def settle(self) -> None:
         """A spare that cannot start is no fault of this attempt. The next one starts a runner of its own."""
-        if self._peer and self._opening:
+        if self._runner and self._opening:
             self._opening = False
             try:
-                self._peer.receive()
-                self._peer.freeze()
+                self._runner.receive()
+                self._runner.freeze()
             except Rejected:
-                self._peer.end()
-                self._peer = None
+                self._runner.end()
+                self._runner = None
 
-    def take(self) -> Peer | None:
-        peer, self._peer = self._peer, None
-        if peer:
+    def take(self) -> RunnerHandle | None:
+        runner, self._runner = self._runner, None
+        if runner:
             self._worker.tell("promote")
-            peer.role = "candidate"
-        return peer
+            runner.role = "candidate"
+        return runner
 
 
-def _has_room(setting: Setting) -> bool:
+def _has_room(staged: StagedProblem) -> bool:
     """A large problem needs the memory more, and gains little."""
-    if setting.device != "cuda":
+    if staged.device != "cuda":
         return True
     with suppress(RuntimeError):
         free, total = torch.cuda.mem_get_info()

@@ -23,7 +23,7 @@ from .loan import MemoryLoan
 from .profile import KernelProfile
 
 
-class Caller:
+class ModelCaller:
     def __init__(self, device: torch.device, folder: Path, timing_core: int | None) -> None:
         self._device = device
         self._folder = folder

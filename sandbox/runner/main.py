@@ -20,10 +20,10 @@ from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest
 from ..ipc.arena import Arena
 from ..ipc.channel import Channel, ChannelClosed
-from ..ipc.messages import CallMode, CallRequest, Role, Setting
+from ..ipc.messages import CallMode, CallRequest, RunnerRole, StagedProblem
 from ..runtime.heap import release_free_memory
 from ..runtime.torch_setup import open_device, open_task
-from .calls import Caller, noise_from
+from .calls import ModelCaller, noise_from
 from .compilers import stop_compilers
 from .failures import describe_failure
 from .first_pass import find_builds
@@ -44,15 +44,15 @@ class Runner:
         self._model: Model | None = None
         self._arena: Arena | None = None
 
-    def do_open(self, setting: dict[str, Any], role: Role) -> None:
-        parsed = Setting.model_validate(setting)
+    def do_open(self, staged: dict[str, Any], role: RunnerRole) -> None:
+        parsed = StagedProblem.model_validate(staged)
         self._role = role
         self._device = open_device(parsed.device)
         self._task = open_task(parsed, self._device)
-        self._caller = Caller(self._device, self.folder, parsed.timing_core)
+        self._caller = ModelCaller(self._device, self.folder, parsed.timing_core)
 
-    def do_first_pass(self, setting: dict[str, Any], source: str, arch: str | None) -> None:
-        task = open_task(Setting.model_validate(setting), torch.device("cpu"))
+    def do_first_pass(self, staged: dict[str, Any], source: str, arch: str | None) -> None:
+        task = open_task(StagedProblem.model_validate(staged), torch.device("cpu"))
         sys.path.append(str(_INCLUDE))
         find_builds(task, source, self.folder, self._ask_for_build, arch)
 

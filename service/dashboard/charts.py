@@ -69,7 +69,7 @@ class Crowd(NamedTuple):
 
 
 @dataclass(frozen=True)
-class History:
+class ProgressChart:
     dots: list[Dot]
     crowds: list[Crowd]
     best_path: str
@@ -80,7 +80,7 @@ class History:
     failure_row: float = _FAILURE_ROW
 
 
-def history(steps: Sequence[Step], baselines: Mapping[str, float]) -> History:
+def history(steps: Sequence[Step], baselines: Mapping[str, float]) -> ProgressChart:
     """A run's attempts in order, under the line of the best gain so far."""
     ratios = [step.attempt.ratio for step in steps if step.attempt and step.attempt.ratio]
     y_of = LogScale.around([*ratios, *baselines.values()], _PLOT_BOTTOM, _PLOT_TOP)
@@ -103,7 +103,7 @@ def history(steps: Sequence[Step], baselines: Mapping[str, float]) -> History:
 
     spacing = next(each * 10**power for power in range(10) for each in (1, 2, 5) if last / (each * 10**power) <= 8)
     merged = _CROWD_KINDS if len(dots) > _MOST_LINKED_DOTS else ()
-    return History(
+    return ProgressChart(
         dots=[dot for dot in dots if dot.kind not in merged],
         crowds=[_crowd(kind, [dot for dot in dots if dot.kind == kind]) for kind in merged],
         best_path=f"{path}H{dots[-1].x}" if dots else "",

@@ -37,19 +37,19 @@ class Piece(NamedTuple):
     text: str
 
 
-Line = list[Piece]
+CodeLine = list[Piece]
 
 
 class DiffLine(NamedTuple):
     change: Literal["same", "removed", "added"]
     old: int | None
     new: int | None
-    pieces: Line
+    pieces: CodeLine
 
 
 @dataclass(frozen=True)
 class Listing:
-    lines: list[Line]
+    lines: list[CodeLine]
     left_out: int
 
 
@@ -57,7 +57,7 @@ def highlight(source: str) -> Listing:
     """Only a newline ends a line, so that the numbers are the compiler's."""
     texts = source.removesuffix("\n").split("\n")
     shown = "\n".join(texts[:MOST_LINES])
-    lines: list[Line] = [[]]
+    lines: list[CodeLine] = [[]]
     for piece in _pieces(shown):
         for index, text in enumerate(piece.text.split("\n")):
             if index:

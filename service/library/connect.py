@@ -22,15 +22,15 @@ def open_gateway(server_url: str | None = None, *, warm: bool = False, device: s
 
 
 def _in_process(warm: bool, device: str | None) -> Gateway:
-    from ..worker.machine import MachineBackend
+    from ..worker.machine import MachinePool
 
-    backend = MachineBackend(warm=warm)
+    device_pool = MachinePool(warm=warm)
     try:
         if device is not None:
-            backend.warm_up(device)
+            device_pool.warm_up(device)
         from .local import LocalGateway
 
-        return LocalGateway(backend)
+        return LocalGateway(device_pool)
     except BaseException:
-        backend.close()
+        device_pool.close()
         raise

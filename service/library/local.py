@@ -13,8 +13,8 @@ from ..records.common import OWNER, DeviceState
 from ..store import queue, results
 from ..store.db import schema
 from ..store.db.database import Database
-from ..worker.backend import Backend
-from ..worker.machine import MachineBackend
+from ..worker.device_pool import DevicePool
+from ..worker.machine import MachinePool
 from ..worker.worker import Worker
 
 # A command shows verdicts, and not the worker's log, unless it sets up logging itself.
@@ -24,9 +24,9 @@ logging.getLogger("kernelloop.service").addHandler(logging.NullHandler())
 class LocalGateway(DirectGateway):
     """Closing it cancels whatever it has not finished."""
 
-    def __init__(self, backend: Backend | None = None, database_url: str | None = None) -> None:
+    def __init__(self, device_pool: DevicePool | None = None, database_url: str | None = None) -> None:
         database, changes = Database(database_url), Changes()
-        self._worker = _OwnWorker(database, backend or MachineBackend(warm=False), changes)
+        self._worker = _OwnWorker(database, device_pool or MachinePool(warm=False), changes)
         super().__init__(Service(database, self._worker, changes), OWNER)
 
     def close(self) -> None:
@@ -47,8 +47,8 @@ class LocalGateway(DirectGateway):
 class _OwnWorker:
     """Starts when there is first something to judge."""
 
-    def __init__(self, database: Database, backend: Backend, changes: Changes) -> None:
-        self._database, self._backend, self._changes = database, backend, changes
+    def __init__(self, database: Database, device_pool: DevicePool, changes: Changes) -> None:
+        self._database, self._device_pool, self._changes = database, device_pool, changes
         self._lock = threading.Lock()
         self._closed = False
         self._worker: Worker | None = None
@@ -56,7 +56,7 @@ class _OwnWorker:
     def devices(self) -> list[DeviceState]:
         # Every way of adding a job asks for the devices first, and outside its transaction.
         self._started()
-        return self._backend.devices()
+        return self._device_pool.devices()
 
     @property
     def pool(self) -> str:
@@ -73,11 +73,13 @@ class _OwnWorker:
             with contextlib.suppress(Unavailable), self._database.write() as connection:
                 results.cancel(connection, schema.jobs.c.pool == worker.pool)
             worker.close()
-        self._backend.close()
+        self._device_pool.close()
 
     def _started(self) -> Worker:
         with self._lock:
             if self._closed:
                 raise Unavailable("The gateway has been closed.", "closed")
-            self._worker = self._worker or Worker(self._database, self._backend, self._changes.announce, shared=False)
+            self._worker = self._worker or Worker(
+                self._database, self._device_pool, self._changes.announce, shared=False
+            )
             return self._worker

@@ -21,7 +21,7 @@ from kernelloop.errors import InvalidCandidate, ProblemError, Unavailable
 from ...agent.brief import Brief, refuse_unusable_backend
 from ...agent.export.folder import write_export
 from ...agent.prompts.rendering import Prompts
-from ...agent.settings import Backend
+from ...agent.settings import LanguageName
 from ...problems.source import catalog
 from ...problems.spec import Problem
 from ...sandbox.options import Options
@@ -89,7 +89,7 @@ class Tools:
     def read_problem(
         self,
         problem: ProblemName = None,
-        backend: Annotated[Backend | None, Field(description="The language of the template.")] = None,
+        backend: Annotated[LanguageName | None, Field(description="The language of the template.")] = None,
     ) -> str:
         """The reference, its shapes, profile and random draws, the device, the rules and a candidate template."""
         found = self._problem(problem)

@@ -13,7 +13,7 @@ from ..records.common import QueueState
 from ..records.placement import Place
 from .db.schema import jobs
 
-Kind = Literal["attempt", "audit"]
+JobKind = Literal["attempt", "audit"]
 
 SHARED_POOL = ""
 """Jobs for a server's worker. A command that judges in-process keeps its jobs in a pool of its own."""
@@ -23,9 +23,9 @@ _UNLEASED = {"state": "queued", "stage": None, "worker": None, "lease": None, "l
 
 
 @dataclass(frozen=True)
-class Job:
+class QueuedJob:
     id: str
-    kind: Kind
+    kind: JobKind
     place: Place
     lease: str
     losses: int
@@ -55,7 +55,7 @@ _UPDATE_LEASED = update(jobs).where(_leased)
 _DELETE_LEASED = delete(jobs).where(_leased)
 
 
-def enqueue(connection: Connection, kind: Kind, new: Sequence[tuple[str, Place, int]], who: str, pool: str) -> None:
+def enqueue(connection: Connection, kind: JobKind, new: Sequence[tuple[str, Place, int]], who: str, pool: str) -> None:
     """Add jobs, each an id with its place and priority.
 
     A submitter's jobs get consecutive turns, starting from the front of the queue. Jobs go in order of turn, so a
@@ -78,7 +78,7 @@ def enqueue(connection: Connection, kind: Kind, new: Sequence[tuple[str, Place, 
     connection.execute(_INSERT, rows)
 
 
-def claim(connection: Connection, worker: str, pool: str, lane: str, models: Collection[str]) -> Job | None:
+def claim(connection: Connection, worker: str, pool: str, lane: str, models: Collection[str]) -> QueuedJob | None:
     """Lease the lane's next job that can run on one of these models of device."""
     now = time.time()
     wanted = {"for_pool": pool, "for_lane": lane, "models": list(models), "now": now}
@@ -87,36 +87,36 @@ def claim(connection: Connection, worker: str, pool: str, lane: str, models: Col
     return _job(row) if row else None
 
 
-def renew(connection: Connection, held: Collection[Job]) -> set[str]:
+def renew(connection: Connection, held: Collection[QueuedJob]) -> set[str]:
     """Extend these leases, and return those that still hold."""
     mine = jobs.c.id.in_([job.id for job in held]) & jobs.c.lease.in_([job.lease for job in held])
     renewal = update(jobs).where(mine).values(lease_until=time.time() + LEASE_SECONDS)
     return set(connection.scalars(renewal.returning(jobs.c.lease)))
 
 
-def set_stage(connection: Connection, job: Job, stage: Stage) -> None:
+def set_stage(connection: Connection, job: QueuedJob, stage: Stage) -> None:
     connection.execute(_UPDATE_LEASED, {"job": job.id, "held": job.lease, "stage": stage})
 
 
-def complete(connection: Connection, job: Job) -> bool:
+def complete(connection: Connection, job: QueuedJob) -> bool:
     """Remove the job, in the transaction that stores its result. False if the lease was lost: the result is late."""
     return connection.execute(_DELETE_LEASED, {"job": job.id, "held": job.lease}).rowcount == 1
 
 
-def put_back(connection: Connection, job: Job, *, retry_in: float | None = None, lost: bool = False) -> None:
+def put_back(connection: Connection, job: QueuedJob, *, retry_in: float | None = None, lost: bool = False) -> None:
     """Give up the lease. The job keeps its turn."""
     counts = {"retries": job.retries + (retry_in is not None), "losses": job.losses + lost}
     values = _UNLEASED | counts | {"not_before": time.time() + (retry_in or 0)}
     connection.execute(_UPDATE_LEASED, {"job": job.id, "held": job.lease, **values})
 
 
-def withdraw(connection: Connection, *conditions: ColumnElement[bool]) -> list[tuple[str, Kind]]:
+def withdraw(connection: Connection, *conditions: ColumnElement[bool]) -> list[tuple[str, JobKind]]:
     """Remove jobs whoever holds them. The caller stores a result for each."""
     removal = delete(jobs).where(*conditions).returning(jobs.c.id, jobs.c.kind)
     return [(row.id, row.kind) for row in connection.execute(removal)]
 
 
-def abandoned(connection: Connection, dead_workers: Collection[str]) -> list[Job]:
+def abandoned(connection: Connection, dead_workers: Collection[str]) -> list[QueuedJob]:
     silent = (jobs.c.lease_until < time.time()) | jobs.c.worker.in_(dead_workers)
     found = select(jobs).where(jobs.c.state == "running", silent).with_for_update(skip_locked=True)
     return [_job(row) for row in connection.execute(found)]
@@ -145,5 +145,5 @@ def size(connection: Connection) -> QueueState:
     return QueueState(queued=counts.get("queued", 0), running=counts.get("running", 0))
 
 
-def _job(row: Row[Any]) -> Job:
-    return Job(row.id, row.kind, Place(row.lane, row.hardware), row.lease, row.losses, row.retries)
+def _job(row: Row[Any]) -> QueuedJob:
+    return QueuedJob(row.id, row.kind, Place(row.lane, row.hardware), row.lease, row.losses, row.retries)

@@ -27,7 +27,7 @@ def record_verdict(connection: Connection, attempt_id: str, verdict: Verdict, ta
         _record_verification(connection, attempt.verifies, attempt_id, verdict)
 
 
-def record_failure(connection: Connection, job_id: str, kind: queue.Kind, code: str, message: str) -> None:
+def record_failure(connection: Connection, job_id: str, kind: queue.JobKind, code: str, message: str) -> None:
     """End a job for a reason that says nothing of its candidate or problem."""
     if kind == "audit":
         audits.record(connection, job_id, ProblemReport(error=Notice(code=code, message=message)))

@@ -1,4 +1,4 @@
-"""The backend that uses a Ray cluster: one actor for each GPU, and one for each node's CPU.
+"""The device pool that uses a Ray cluster: one actor for each GPU, and one for each node's CPU.
 
 Ray reserves the GPUs, carries the calls and notices dead nodes. It retries nothing, since the queue decides that.
 """
@@ -26,8 +26,8 @@ from ...sandbox.options import Stage
 from ...sandbox.verdict import ProblemReport, Verdict
 from ..records.common import DeviceState
 from ..records.placement import Place
-from .backend import Assignment, DeviceLost
 from .cluster_node import DeviceActor, version
+from .device_pool import Assignment, DeviceLost
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,12 @@ class _Member:
     load: int = 0
 
 
-class RayBackend:
+class RayPool:
     shares_fate = False
 
     def __init__(self, address: str) -> None:
         try:
-            _knock(address)
+            _check_reachable(address)
             ray.init(address=address, log_to_driver=False, logging_level=logging.WARNING)
         except (OSError, ValueError, RuntimeError, RayError) as error:
             raise Unavailable(f"Cannot join the Ray cluster at {address}: {error}", "no_cluster") from None
@@ -178,7 +178,7 @@ class RayBackend:
         self._members = members
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray itself would try a wrong address for many minutes."""
     if address != "auto":
         host, _, port = address.rpartition(":")

@@ -15,8 +15,8 @@ from ...sandbox.options import Options, Stage
 from ...sandbox.verdict import CHECKER_VERSION, ProblemReport, Verdict
 from ..records.common import DeviceState
 from ..records.placement import Place
-from .backend import Assignment
-from .machine import MachineBackend
+from .device_pool import Assignment
+from .machine import MachinePool
 
 
 def version() -> str:
@@ -32,20 +32,20 @@ class DeviceActor:
         if place.lane == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asks for none.
         self._place = place
-        self._backend = MachineBackend(warm=True)
-        self._backend.warm_up()
+        self._device_pool = MachinePool(warm=True)
+        self._device_pool.warm_up()
         self._cancels: dict[str, threading.Event] = {}
         self._builds = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
 
     def device(self) -> DeviceState | None:
         """Named as the node names it. To the actor itself, its one GPU is `cuda:0`."""
-        found = next(filter(self._place.has, self._backend.devices()), None)
+        found = next(filter(self._place.has, self._device_pool.devices()), None)
         index = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         return found.model_copy(update={"name": f"cuda:{index}"}) if found and index.isdecimal() else found
 
     def prebuild(self, problem: Problem, source: str, options: Options, arch: str) -> tuple[Verdict, bytes]:
         with self._builds:
-            verdict = self._backend.evaluator().prebuild(problem, source, options, arch)
+            verdict = self._device_pool.evaluator().prebuild(problem, source, options, arch)
         return verdict, export_builds(cache_folder(), [build.key for build in verdict.builds if build.key])
 
     def evaluate(
@@ -58,7 +58,7 @@ class DeviceActor:
                 import_builds(cache_folder(), builds)
             with ThreadPoolExecutor(1) as pool:
                 job = self._assignment(call, problem, options)
-                outcome = pool.submit(self._backend.evaluate, job, source, cancel, stages.put)
+                outcome = pool.submit(self._device_pool.evaluate, job, source, cancel, stages.put)
                 outcome.add_done_callback(lambda _: stages.put(None))
                 while stage := stages.get():
                     yield stage
@@ -67,7 +67,7 @@ class DeviceActor:
             del self._cancels[call]
 
     def describe(self, problem: Problem, options: Options) -> ProblemReport:
-        return self._backend.describe(self._assignment("audit", problem, options))
+        return self._device_pool.describe(self._assignment("audit", problem, options))
 
     def cancel(self, call: str) -> None:
         """It may overtake the call that it cancels."""

@@ -15,8 +15,8 @@ from ...sandbox.verdict import Verdict
 from ..records.techniques import find_techniques
 from ..store import attempts, audits, problems, queue, results
 from ..store.db.database import Database
-from ..store.queue import Job
-from .backend import Assignment, Backend, DeviceLost
+from ..store.queue import QueuedJob
+from .device_pool import Assignment, DeviceLost, DevicePool
 from .recovery import count_loss
 
 log = logging.getLogger(__name__)
@@ -25,18 +25,18 @@ RETRY_DELAYS = (0.0, 0.0, 2.0)
 """Before each further try after a fault of ours."""
 _KEPT_PROBLEM_BYTES = 256 * 2**20
 
-Ending = Callable[[Connection], object]
+FinalWrite = Callable[[Connection], object]
 
 
 class Executor:
-    def __init__(self, database: Database, backend: Backend, on_change: Callable[[str], None]) -> None:
+    def __init__(self, database: Database, device_pool: DevicePool, on_change: Callable[[str], None]) -> None:
         self._database = database
-        self._backend = backend
+        self._device_pool = device_pool
         self._on_change = on_change
         self._loading = threading.Lock()
         self._problems: dict[str, Problem] = {}
 
-    def run(self, job: Job, cancel: threading.Event) -> None:
+    def run(self, job: QueuedJob, cancel: threading.Event) -> None:
         """`cancel` is set when the lease is lost or the worker is stopping."""
         log.info("%s=%s started on %s", job.kind, job.id, job.place.hardware or job.place.lane)
         ending = self._work(job, cancel)
@@ -51,7 +51,7 @@ class Executor:
                     break
         self._on_change(job.id)
 
-    def _work(self, job: Job, cancel: threading.Event) -> Ending:
+    def _work(self, job: QueuedJob, cancel: threading.Event) -> FinalWrite:
         try:
             return self._audit(job) if job.kind == "audit" else self._judge(job, cancel)
         except Unavailable:
@@ -66,12 +66,12 @@ class Executor:
                 job, lambda connection: results.record_failure(connection, job.id, job.kind, "worker_error", message)
             )
 
-    def _judge(self, job: Job, cancel: threading.Event) -> Ending:
+    def _judge(self, job: QueuedJob, cancel: threading.Event) -> FinalWrite:
         with self._database.read() as connection:
             attempt = attempts.get(connection, job.id, source=True)
         source = attempt.source or ""
         assignment = Assignment(job.id, self._problem(attempt.problem_id), attempt.options, job.place)
-        verdict = self._backend.evaluate(assignment, source, cancel, lambda stage: self._show(job, stage))
+        verdict = self._device_pool.evaluate(assignment, source, cancel, lambda stage: self._show(job, stage))
         if cancel.is_set() and verdict.status == "infra_error":
             return lambda connection: queue.put_back(connection, job)
         log.info("attempt=%s status=%s code=%s", job.id, verdict.status, verdict.code)
@@ -80,15 +80,15 @@ class Executor:
         tags = find_techniques(source)
         return _complete(job, lambda connection: results.record_verdict(connection, job.id, verdict, tags))
 
-    def _audit(self, job: Job) -> Ending:
+    def _audit(self, job: QueuedJob) -> FinalWrite:
         with self._database.read() as connection:
             problem_id, options = audits.subject(connection, job.id)
-        report = self._backend.describe(Assignment(job.id, self._problem(problem_id), options, job.place))
+        report = self._device_pool.describe(Assignment(job.id, self._problem(problem_id), options, job.place))
         if report.error and report.error.code == "killed" and (retry := _retry(job)):
             return retry
         return _complete(job, lambda connection: audits.record(connection, job.id, report))
 
-    def _show(self, job: Job, stage: Stage) -> None:
+    def _show(self, job: QueuedJob, stage: Stage) -> None:
         with contextlib.suppress(Unavailable), self._database.write() as connection:
             queue.set_stage(connection, job, stage)
         self._on_change(job.id)
@@ -110,13 +110,13 @@ def _may_be_our_fault(verdict: Verdict) -> bool:
     return (verdict.status == "infra_error" and verdict.code != "toolchain") or verdict.code == "killed"
 
 
-def _retry(job: Job) -> Ending | None:
+def _retry(job: QueuedJob) -> FinalWrite | None:
     if job.retries >= len(RETRY_DELAYS):
         return None
     return lambda connection: queue.put_back(connection, job, retry_in=RETRY_DELAYS[job.retries])
 
 
-def _complete(job: Job, store: Ending) -> Ending:
+def _complete(job: QueuedJob, store: FinalWrite) -> FinalWrite:
     def ending(connection: Connection) -> None:
         if queue.complete(connection, job):
             store(connection)

@@ -1,4 +1,4 @@
-"""The backend that uses this machine's own devices."""
+"""The device pool that uses this machine's own devices."""
 
 import collections
 import contextlib
@@ -16,7 +16,7 @@ from ...sandbox.devices import inventory as machine
 from ...sandbox.options import Options, Stage
 from ...sandbox.verdict import ProblemReport, Verdict
 from ..records.common import DeviceState
-from .backend import Assignment, DeviceLost
+from .device_pool import Assignment, DeviceLost
 
 if TYPE_CHECKING:
     from ...sandbox.evaluate import Evaluator
@@ -27,7 +27,7 @@ _RECHECK_SECONDS = 30.0
 _MAY_BE_THE_DEVICE = ("incorrect", "runtime_error", "timeout", "problem_error", "infra_error")
 
 
-class MachineBackend:
+class MachinePool:
     shares_fate = True
 
     def __init__(self, *, warm: bool) -> None:

@@ -17,8 +17,8 @@ from kernelloop.errors import ProblemError, Unavailable
 
 from ..logs import start_logging
 from ..store.db.database import Database
-from .backend import Backend
-from .machine import MachineBackend
+from .device_pool import DevicePool
+from .machine import MachinePool
 from .worker import Worker
 
 
@@ -38,31 +38,31 @@ def main() -> None:
 
     start_logging("worker")
     try:
-        backend = _backend(arguments.ray, warm_up=arguments.slots != 0)
-        worker = Worker(Database(), backend, send, shared=True, slots=arguments.slots)
+        device_pool = _device_pool(arguments.ray, warm_up=arguments.slots != 0)
+        worker = Worker(Database(), device_pool, send, shared=True, slots=arguments.slots)
     except (Unavailable, ProblemError) as error:
         send(f"!{' '.join(str(error).split())}")
         sys.exit(1)
     signal.signal(signal.SIGTERM, lambda *_: link.shutdown(socket.SHUT_RD))
-    _obey(link, worker, send)
+    _serve_commands(link, worker, send)
     worker.close()
-    backend.close()
+    device_pool.close()
 
 
-def _backend(ray_address: str | None, *, warm_up: bool) -> Backend:
+def _device_pool(ray_address: str | None, *, warm_up: bool) -> DevicePool:
     if ray_address is None:
-        backend = MachineBackend(warm=True)
+        device_pool = MachinePool(warm=True)
         if warm_up:
-            backend.warm_up()
-        return backend
+            device_pool.warm_up()
+        return device_pool
     try:
-        from .cluster import RayBackend
+        from .cluster import RayPool
     except ModuleNotFoundError as error:
         raise Unavailable(f"--ray needs {error.name}: pip install ray", "missing_package") from None
-    return RayBackend(ray_address)
+    return RayPool(ray_address)
 
 
-def _obey(link: socket.socket, worker: Worker, send: Callable[[str], None]) -> None:
+def _serve_commands(link: socket.socket, worker: Worker, send: Callable[[str], None]) -> None:
     draining, ticked_at, arrivals = False, None, select.poll()
     arrivals.register(link, select.POLLIN)
     while not (draining and worker.is_idle):

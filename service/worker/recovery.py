@@ -11,7 +11,7 @@ from ..records.placement import Place
 from ..store import queue, results, workers
 from ..store.db.database import Database
 from ..store.db.schema import jobs
-from ..store.queue import Job
+from ..store.queue import QueuedJob
 from . import presence
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def recover_abandoned(database: Database) -> list[str]:
     return [job.id for job in lost]
 
 
-def count_loss(connection: Connection, job: Job, why: str) -> None:
+def count_loss(connection: Connection, job: QueuedJob, why: str) -> None:
     log.warning("%s=%s lost: %s", job.kind, job.id, why)
     if job.losses + 1 < MAX_LOSSES:
         queue.put_back(connection, job, lost=True)

@@ -13,8 +13,8 @@ from ..records.common import DeviceState
 from ..records.ids import new_id
 from ..store import queue, workers
 from ..store.db.database import Database
-from ..store.queue import Job
-from .backend import Backend
+from ..store.queue import QueuedJob
+from .device_pool import DevicePool
 from .execution import Executor
 from .presence import Presence
 from .recovery import Stranded, recover_abandoned
@@ -29,7 +29,7 @@ _SUSPECT_LOSSES = 2
 
 @dataclass(eq=False)
 class _Held:
-    job: Job
+    job: QueuedJob
     thread: threading.Thread | None = None
     cancel: threading.Event = field(default_factory=threading.Event)
 
@@ -38,7 +38,7 @@ class Worker:
     def __init__(
         self,
         database: Database,
-        backend: Backend,
+        device_pool: DevicePool,
         on_change: Callable[[str], None],
         *,
         shared: bool,
@@ -48,8 +48,8 @@ class Worker:
         self.id = new_id()
         self.pool = queue.SHARED_POOL if shared else self.id
         self.ticked_at = time.monotonic()
-        self._database, self._backend, self._on_change, self._slots = database, backend, on_change, slots
-        self._executor = Executor(database, backend, on_change)
+        self._database, self._device_pool, self._on_change, self._slots = database, device_pool, on_change, slots
+        self._executor = Executor(database, device_pool, on_change)
         self._stranded = Stranded(database, self.pool)
         self._presence = Presence(self.id)
         self._held: list[_Held] = []
@@ -61,7 +61,7 @@ class Worker:
         self._thread.start()
 
     def devices(self) -> list[DeviceState]:
-        return self._backend.devices()
+        return self._device_pool.devices()
 
     def wake(self) -> None:
         self._woken.set()
@@ -147,9 +147,9 @@ class Worker:
             self._start(held_now[0])
 
     def _holds_suspect(self) -> bool:
-        return self._backend.shares_fate and any(each.job.losses >= _SUSPECT_LOSSES for each in list(self._held))
+        return self._device_pool.shares_fate and any(each.job.losses >= _SUSPECT_LOSSES for each in list(self._held))
 
-    def _claim(self, lane: str) -> Job | None:
+    def _claim(self, lane: str) -> QueuedJob | None:
         devices = [device for device in self._reported if device.kind == lane and device.fault is None]
         running = [each.job.place.hardware for each in list(self._held) if each.job.place.lane == lane]
         if self._draining.is_set() or self._stopped.is_set() or len(running) >= self._capacity(devices):
@@ -163,7 +163,7 @@ class Worker:
             return queue.claim(connection, self.id, self.pool, lane, models)
 
     def _capacity(self, devices: list[DeviceState]) -> int:
-        return self._backend.slots(devices) if self._slots is None else self._slots * len(devices)
+        return self._device_pool.slots(devices) if self._slots is None else self._slots * len(devices)
 
     def _start(self, held: _Held) -> None:
         def run() -> None:

@@ -55,7 +55,7 @@ class IdleWorker:
         pass
 
 
-class ScriptedBackend:
+class ScriptedPool:
     """`script(source, cancel)` gives each verdict."""
 
     shares_fate = True

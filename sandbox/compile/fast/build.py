@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 
 from ..request import is_cuda_file
 from ..toolchain.flags import standard_of
-from ..toolchain.job import Interrupted, Job, Step, command
+from ..toolchain.job import BuildJob, BuildStep, Interrupted, command
 from ..toolchain.linking import import_fault, library_env, list_symbols
-from ..toolchain.plan import Built, NeedsStock, Plan
+from ..toolchain.plan import BuildPlan, Built, NeedsStock
 from .support import BINDING, binding_library
 from .units import Compiled, SourceCompiler
 
@@ -27,7 +27,7 @@ class _Stop(threading.Event):
         return super().is_set() or bool(self._outer and self._outer.is_set())
 
 
-def build_fast(job: Job, plan: Plan) -> Built:
+def build_fast(job: BuildJob, plan: BuildPlan) -> Built:
     """Raises `NeedsStock`."""
     if fault := _flag_fault(job, plan):
         return Built("none", None, fault)
@@ -41,7 +41,7 @@ def build_fast(job: Job, plan: Plan) -> Built:
     return built
 
 
-def _flag_fault(job: Job, plan: Plan) -> str | None:
+def _flag_fault(job: BuildJob, plan: BuildPlan) -> str | None:
     """Stock would find these too, after a minute."""
     request, flags, lowest = plan.request, plan.flags, job.toolchain.lowest_standard
     for name in request.sources:
@@ -60,7 +60,7 @@ def _flag_fault(job: Job, plan: Plan) -> str | None:
     return None
 
 
-def _refuse_the_unusual(plan: Plan) -> None:
+def _refuse_the_unusual(plan: BuildPlan) -> None:
     request = plan.request
     if plan.flags.unusual:
         raise NeedsStock(f"we do not know what the flag {plan.flags.unusual} does")
@@ -74,7 +74,7 @@ def _refuse_the_unusual(plan: Plan) -> None:
         raise NeedsStock("the sources are not plain .cpp and .cu files with distinct names")
 
 
-def _compile_and_link(job: Job, plan: Plan, unsplittable: str | None) -> Built | str:
+def _compile_and_link(job: BuildJob, plan: BuildPlan, unsplittable: str | None) -> Built | str:
     """A string is the reason to try again without splitting."""
     stop = _Stop(job.cancel)
     stoppable = replace(job, cancel=stop)
@@ -121,7 +121,7 @@ def _gather(tasks: list[Future[Compiled]]) -> list[Compiled]:
     return [task.result() for task in finished]
 
 
-def _link(job: Job, plan: Plan, results: list[Compiled], binding: Path) -> Step:
+def _link(job: BuildJob, plan: BuildPlan, results: list[Compiled], binding: Path) -> BuildStep:
     request, toolchain = plan.request, job.toolchain
     objects = [path for result in results for path in result.objects]
     ours = ["-Wl,--no-as-needed", f"-L{binding.parent}", f"-l{BINDING}", "-Wl,-rpath,$ORIGIN"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..toolchain.compilers import NATIVE, digest_of, native_digest
 from ..toolchain.flags import processor_for
-from ..toolchain.job import Job, command
+from ..toolchain.job import BuildJob, command
 from ..toolchain.plan import NeedsStock
 from .vocabulary import stock_vocabulary
 
@@ -17,7 +17,7 @@ _HEADER = "precompiled.h"
 _IRRELEVANT = re.compile(r"-[DUILlWw].*|-isystem.*|-f(no-)?(unroll(-all)?-loops|tree-[a-z-]*vectorize|PIC)")
 
 
-def precompiled_header(job: Job, flags: list[str]) -> Path:
+def precompiled_header(job: BuildJob, flags: list[str]) -> Path:
     """The header to `-include`, with its compiled form beside it. With flags that g++ refuses, there is none."""
     last = {kind: [flag for flag in flags if re.match(kind, flag)][-1:] for kind in ("-O", "--?std=")}
     level = ["-O2" if flag in ("-O", "-O1", "-O3") else flag for flag in last["-O"] if flag != "-O0"]
@@ -38,7 +38,7 @@ def precompiled_header(job: Job, flags: list[str]) -> Path:
     return step.folder / _HEADER if step.ok else NATIVE / _HEADER
 
 
-def binding_library(job: Job) -> Path:
+def binding_library(job: BuildJob) -> Path:
     """It names torch's libraries as its own dependencies, which spares each extension the slow link with them."""
     toolchain, name = job.toolchain, f"lib{BINDING}.so"
     script = command(
@@ -53,7 +53,7 @@ def binding_library(job: Job) -> Path:
     return step.product(name)
 
 
-def prepare(job: Job, cuda: bool) -> None:
+def prepare(job: BuildJob, cuda: bool) -> None:
     """For the commonest flags: none, and `-O3`."""
     standard = job.toolchain.standard
     with ThreadPoolExecutor(2) as pool:

@@ -18,8 +18,8 @@ from ..source import headers
 from ..source.split import Split, Unit
 from ..source.tokens import Unsplittable, included_path, tokenize
 from ..toolchain.compilers import NATIVE, digest_of, native_digest, public_headers
-from ..toolchain.job import Job, Step, command, include_flags
-from ..toolchain.plan import NeedsStock, Plan
+from ..toolchain.job import BuildJob, BuildStep, command, include_flags
+from ..toolchain.plan import BuildPlan, NeedsStock
 from .blame import Cause, Doubt, doubt_about
 from .lean import LeanSource, NeedsFullHeaders
 from .support import LEAN_INCLUDES, precompiled_header
@@ -33,7 +33,7 @@ _KNOWS_ITS_LINE = re.compile(r'__LINE__|\bassert\b|_ASSERT|TORCH_WARN|source_loc
 @dataclass(frozen=True)
 class Compiled:
     way: str
-    steps: Sequence[Step]
+    steps: Sequence[BuildStep]
     """In the order of linking."""
     reason: str | None = None
     """Why a faster way was not taken."""
@@ -48,7 +48,7 @@ class Compiled:
 
 
 class SourceCompiler:
-    def __init__(self, job: Job, plan: Plan, name: str) -> None:
+    def __init__(self, job: BuildJob, plan: BuildPlan, name: str) -> None:
         self._job, self._plan, self._name = job, plan, name
         self._text = plan.request.files[name]
         self._cuda = is_cuda_file(name) and plan.request.uses_cuda
@@ -149,7 +149,7 @@ class SourceCompiler:
         start, end = self._lean.macro_checks(words)
         return prelude + start + _numbered(text) + end
 
-    def _doubt(self, step: Step, split: tuple[Split, Unit] | None = None) -> Doubt | None:
+    def _doubt(self, step: BuildStep, split: tuple[Split, Unit] | None = None) -> Doubt | None:
         if step.ok:
             return None
         cuda = self._plan.request.uses_cuda
@@ -163,7 +163,7 @@ class SourceCompiler:
 
         return doubt_about(step.log, self._own_headers | {self._name: self._text}, supplier, split)
 
-    def _gcc(self, text: str, flags: list[str], *, lean: bool) -> Step:
+    def _gcc(self, text: str, flags: list[str], *, lean: bool) -> BuildStep:
         own = LEAN_INCLUDES if lean else [f"-I{NATIVE}"]
 
         def first() -> list[str]:
@@ -176,12 +176,12 @@ class SourceCompiler:
             first,
         )
 
-    def _nvcc(self, text: str, extra: list[str]) -> Step:
+    def _nvcc(self, text: str, extra: list[str]) -> BuildStep:
         host_compiler = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
         flags = [*host_compiler, *extra, *(self._plan.targets.flags or []), *self._plan.flags.nvcc, "--resource-usage"]
         return self._run(self._job.toolchain.nvcc, text, [*flags, "-x", "cu"], list)
 
-    def _run(self, compiler: str, text: str, flags: list[str], first: Callable[[], list[str]]) -> Step:
+    def _run(self, compiler: str, text: str, flags: list[str], first: Callable[[], list[str]]) -> BuildStep:
         """`first` gives more flags, and is not called when the object is in the cache."""
         request, toolchain = self._plan.request, self._job.toolchain
         # Two extensions that differ only in name share their objects, unless the code asks for the name.
@@ -212,7 +212,7 @@ def _succeeded(result: Compiled | Doubt) -> bool:
     return isinstance(result, Compiled) and result.ok
 
 
-def _symbols(step: Step, kinds: str) -> list[str]:
+def _symbols(step: BuildStep, kinds: str) -> list[str]:
     """By nm's letters: U undefined, T defined, W weak."""
     text = step.product(_SYMBOLS).read_text(errors="replace")
     return re.findall(rf"^[0-9a-f ]{{16}} [{kinds}] (.*)$", text, re.MULTILINE)

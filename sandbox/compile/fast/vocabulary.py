@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..toolchain.compilers import digest_files, digest_of
-from ..toolchain.job import Job, command
+from ..toolchain.job import BuildJob, command
 from ..toolchain.plan import NeedsStock
 
 _SCRIPT = Path(__file__).with_name("vocabulary_main.py")
@@ -30,7 +30,7 @@ class Vocabulary:
         return any(name in kind for kind in kinds)
 
 
-def stock_vocabulary(job: Job, cuda: bool) -> Vocabulary:
+def stock_vocabulary(job: BuildJob, cuda: bool) -> Vocabulary:
     """Of what `load_inline` includes unasked. Kept in memory, since every build reads it."""
     key = digest_of(job.toolchain.digest, cuda)
     if key not in _loaded:
@@ -38,7 +38,7 @@ def stock_vocabulary(job: Job, cuda: bool) -> Vocabulary:
     return _loaded[key]
 
 
-def header_vocabulary(job: Job, headers: list[str], cuda: bool) -> Vocabulary:
+def header_vocabulary(job: BuildJob, headers: list[str], cuda: bool) -> Vocabulary:
     toolchain = job.toolchain
     preprocessor = [toolchain.nvcc, "-Xcompiler", "-dD,-P", "-x", "cu"] if cuda else [toolchain.cxx, "-dD", "-P"]
     expand = command(*preprocessor, toolchain.standard, *toolchain.system_includes(cuda), "-E", "all.cpp")

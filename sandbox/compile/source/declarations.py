@@ -21,7 +21,7 @@ _MEMORY_SPACES = {"__device__", "__constant__", "__shared__"}
 _TORCH_MACROS = {"C10_DEVICE": {"__device__"}, "C10_HOST_DEVICE": {"__host__", "__device__"}}
 
 
-class Kind(Enum):
+class DeclarationKind(Enum):
     DIRECTIVE = auto()
     SCOPE = auto()
     """The opening or the closing of a namespace or an `extern "C"` block."""
@@ -36,7 +36,7 @@ class Kind(Enum):
 
 @dataclass
 class Declaration:
-    kind: Kind
+    kind: DeclarationKind
     tokens: Sequence[Token]
     names: list[Token] = field(default_factory=list)
     """What it declares. For a member defined outside its class, also the class."""
@@ -84,17 +84,17 @@ def parse(tokens: Sequence[Token], macros: Macros) -> Iterator[Declaration]:
     index = 0
     while index < len(tokens):
         if tokens[index].kind == "directive":
-            found = Declaration(Kind.DIRECTIVE, tokens[index : index + 1])
+            found = Declaration(DeclarationKind.DIRECTIVE, tokens[index : index + 1])
         elif tokens[index].text == "}":
             if len(scopes) == 1:
                 raise Unsplittable("its brackets do not balance")
             scopes.pop()
-            found = Declaration(Kind.SCOPE, tokens[index : index + 1])
+            found = Declaration(DeclarationKind.SCOPE, tokens[index : index + 1])
         elif opening := _scope_opening(tokens, index):
             names = [token.text for token in opening if token.kind == "word"]
             own = [] if names[0] == "extern" else names[names.index("namespace") + 1 :] or [UNNAMED]
             scopes.append((*scopes[-1], *own))
-            found = Declaration(Kind.SCOPE, opening)
+            found = Declaration(DeclarationKind.SCOPE, opening)
         else:
             found = _macro_call(tokens, index, macros) or _classify(_Scanner(tokens, index, macros).scan(), macros)
         found.scope = scopes[-1]
@@ -140,7 +140,7 @@ def _macro_call(tokens: Sequence[Token], index: int, macros: Macros) -> Declarat
     produced = macros.expand(token.text for token in own)
     if produced & {"__global__", "__constant__"} or {"__device__", "__host__"} <= produced:
         raise Unsplittable(f"the macro {name} declares device code")
-    return Declaration(Kind.DEVICE_FUNCTION if "__device__" in produced else Kind.HOST, own)
+    return Declaration(DeclarationKind.DEVICE_FUNCTION if "__device__" in produced else DeclarationKind.HOST, own)
 
 
 class _Scanner:
@@ -148,7 +148,7 @@ class _Scanner:
 
     def __init__(self, tokens: Sequence[Token], start: int, macros: Macros) -> None:
         self._tokens, self._start, self._macros = tokens, start, macros
-        self._found = Declaration(Kind.SHARED, ())
+        self._found = Declaration(DeclarationKind.SHARED, ())
         self._last: list[Token] = []
         """The latest name outside brackets, with its qualifiers."""
         self._is_class = self._in_initializer = self._after_colon = False
@@ -248,17 +248,17 @@ def _classify(found: Declaration, macros: Macros) -> Declaration:
     if "__global__" in specifiers:
         if not found.is_function:
             raise Unsplittable("`__global__` is on something that is not a function")
-        found.kind = Kind.KERNEL
+        found.kind = DeclarationKind.KERNEL
     elif found.is_function and not is_constant:
         if "__device__" not in specifiers:
-            found.kind = Kind.HOST
+            found.kind = DeclarationKind.HOST
         elif "__host__" not in specifiers:
-            found.kind = Kind.DEVICE_FUNCTION
+            found.kind = DeclarationKind.DEVICE_FUNCTION
     elif specifiers & _MEMORY_SPACES and not is_constant:
-        found.kind = Kind.DEVICE_VARIABLE
+        found.kind = DeclarationKind.DEVICE_VARIABLE
     elif not (is_constant or specifiers & {"const", "using", "typedef", "namespace", "static_assert", "concept"}):
         is_type = found.body is not None or (specifiers & _CLASS_KEYS and "=" not in specifiers)
-        found.kind = Kind.SHARED if is_type else Kind.HOST
+        found.kind = DeclarationKind.SHARED if is_type else DeclarationKind.HOST
     return found
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from . import headers
-from .declarations import UNNAMED, Declaration, Kind, Macros, check_conditionals, parse
+from .declarations import UNNAMED, Declaration, DeclarationKind, Macros, check_conditionals, parse
 from .launches import Edit, launch_edits
 from .tokens import Token, Unsplittable, closing, flatten, included_path, tokenize, words_of
 
@@ -14,7 +14,7 @@ _NEVER_SPLIT = re.compile(r"__managed__|__CUDACC\w*|__NVCC\w*|__CUDA_ARCH_LIST__
 _MOST_CHARACTERS, _MOST_DECLARATIONS = 500_000, 1500
 _DEVICE_WORDS = {"__device__", "__shared__", "__constant__", "__global__"}
 _DEVICE_NAMESPACES = {"nvcuda", "wmma", "cooperative_groups", "cub", "cute", "cutlass", "thrust"}
-_DEVICE_KINDS = (Kind.KERNEL, Kind.DEVICE_FUNCTION, Kind.DEVICE_VARIABLE)
+_DEVICE_KINDS = (DeclarationKind.KERNEL, DeclarationKind.DEVICE_FUNCTION, DeclarationKind.DEVICE_VARIABLE)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Split:
             raise Unsplittable("it has too many declarations")
         self._words = [self._macros.expand(words_of(found.tokens)) for found in self._all]
         self._refuse_the_unknown(tokens)
-        self._kernels = self._names(Kind.KERNEL)
+        self._kernels = self._names(DeclarationKind.KERNEL)
         self._in_host = self._reach_host(self._reach_device(set()))
         self.host = self._unit(self._in_host, self._host_edits, headers.host_needs)
 
@@ -57,14 +57,14 @@ class Split:
 
     @property
     def has_kernel_templates(self) -> bool:
-        return any(found.kind is Kind.KERNEL and _is_template(found) for found in self._all)
+        return any(found.kind is DeclarationKind.KERNEL and _is_template(found) for found in self._all)
 
     def device(self, host_symbols: Iterable[str] = ()) -> Unit:
         """`host_symbols` are the demangled names in the host unit's object file."""
         instances = sorted({instance for symbol in host_symbols if (instance := self._instance(symbol))})
         tail = "".join(f"\nvoid* kernelloop_instance_{n} = (void*){text};" for n, text in enumerate(instances))
         for index in sorted(self._in_host):
-            if self._all[index].kind is Kind.DEVICE_VARIABLE:
+            if self._all[index].kind is DeclarationKind.DEVICE_VARIABLE:
                 tail += "".join(self._address_function(self._all[index], name) for name in self._all[index].names)
         extra = words_of(tokenize(tail))
         chosen = self._reach_device(extra) | self._orphans_for_device()
@@ -80,19 +80,19 @@ class Split:
             if token.kind == "word" and _NEVER_SPLIT.fullmatch(token.text):
                 raise Unsplittable(f"it uses {token.text}")
         for found, words in zip(self._all, self._words, strict=True):
-            if found.kind is Kind.DIRECTIVE:
+            if found.kind is DeclarationKind.DIRECTIVE:
                 if found.tokens[0].text == "#include" and (found.scope or not included_path(found.tokens[0])):
                     raise Unsplittable("it has an #include inside a namespace, or by way of a macro")
             elif any(token.text == "#include" for token in found.tokens):
                 raise Unsplittable("it has an #include inside a declaration")
-            elif found.kind is Kind.HOST and words & _DEVICE_WORDS:
+            elif found.kind is DeclarationKind.HOST and words & _DEVICE_WORDS:
                 raise Unsplittable(f"host code has {min(words & _DEVICE_WORDS)} in it, as a device lambda does")
-            elif found.kind is Kind.SHARED and words & {"__global__", "<<<"} and "__device__" in words:
+            elif found.kind is DeclarationKind.SHARED and words & {"__global__", "<<<"} and "__device__" in words:
                 raise Unsplittable("a class or a __host__ __device__ function declares or launches a kernel")
-        if both := self._names(Kind.KERNEL) & self._names(Kind.HOST):
+        if both := self._names(DeclarationKind.KERNEL) & self._names(DeclarationKind.HOST):
             raise Unsplittable(f"{min(both)} names both a kernel and host code")
 
-    def _names(self, kind: Kind) -> set[str]:
+    def _names(self, kind: DeclarationKind) -> set[str]:
         return {found.names[0].text for found in self._all if found.kind is kind and found.names}
 
     # Each unit holds its roots, and whatever they name. Names are not resolved, so this errs towards too much.
@@ -102,7 +102,7 @@ class Split:
             index
             for index, found in enumerate(self._all)
             if found.kind in _DEVICE_KINDS
-            or (found.kind is Kind.SHARED and "__device__" in self._words[index])
+            or (found.kind is DeclarationKind.SHARED and "__device__" in self._words[index])
             or (_is_using_directive(found) and not headers.uses_torch(self._words[index]))
         }
         return self._reach(roots, extra_words, on_device=True)
@@ -111,9 +111,9 @@ class Split:
         roots = {
             index
             for index, found in enumerate(self._all)
-            if found.kind is Kind.HOST
+            if found.kind is DeclarationKind.HOST
             or (
-                found.kind is Kind.SHARED
+                found.kind is DeclarationKind.SHARED
                 and (index not in in_device or _is_using_directive(found) or "operator" in found.declares())
                 and not self._needs_nvcc(index)
             )
@@ -122,7 +122,9 @@ class Split:
 
     def _orphans_for_device(self) -> set[int]:
         """Nothing is left unchecked: what g++ does not get, nvcc does."""
-        orphans = {i for i, found in enumerate(self._all) if found.kind is Kind.SHARED and i not in self._in_host}
+        orphans = {
+            i for i, found in enumerate(self._all) if found.kind is DeclarationKind.SHARED and i not in self._in_host
+        }
         return self._reach(orphans, set(), on_device=True)
 
     def _needs_nvcc(self, index: int) -> bool:
@@ -148,8 +150,8 @@ class Split:
     def _may_enter(self, index: int, on_device: bool) -> bool:
         found = self._all[index]
         if not on_device:
-            return found.kind is not Kind.DEVICE_FUNCTION
-        if found.kind is not Kind.HOST:
+            return found.kind is not DeclarationKind.DEVICE_FUNCTION
+        if found.kind is not DeclarationKind.HOST:
             return True
         # As a prototype, so that device code which calls it gets nvcc's own refusal, and no other overload.
         head = self._macros.expand(words_of(found.head))
@@ -157,9 +159,9 @@ class Split:
 
     def _used_words(self, index: int, on_device: bool) -> set[str]:
         found = self._all[index]
-        if found.kind is (Kind.HOST if on_device else Kind.KERNEL):
+        if found.kind is (DeclarationKind.HOST if on_device else DeclarationKind.KERNEL):
             return self._macros.expand(words_of(found.head))
-        if not on_device and found.kind is Kind.SHARED and not found.is_function:
+        if not on_device and found.kind is DeclarationKind.SHARED and not found.is_function:
             bodies = {token for body in self._device_member_bodies(found) for token in body}
             return self._macros.expand(words_of(token for token in found.tokens if token not in bodies))
         return self._words[index]
@@ -173,11 +175,11 @@ class Split:
             if (path := included_path(first)) and not needs(path):
                 dropped_headers.append(path)
                 edits.append(self._replace(first, first, ""))
-            elif found.kind is Kind.SCOPE and [token.text for token in found.tokens] == ["namespace", "{"]:
+            elif found.kind is DeclarationKind.SCOPE and [token.text for token in found.tokens] == ["namespace", "{"]:
                 edits.append(self._replace(first, first, f"inline namespace {UNNAMED}"))
-            elif found.kind is Kind.DIRECTIVE or index in chosen:
+            elif found.kind is DeclarationKind.DIRECTIVE or index in chosen:
                 edits += edits_of(found)
-            elif found.kind is not Kind.SCOPE:
+            elif found.kind is not DeclarationKind.SCOPE:
                 dropped_names |= found.declares()
                 edits += self._erase(found.tokens)
         pieces, position = [], 0
@@ -191,13 +193,13 @@ class Split:
 
     def _host_edits(self, found: Declaration) -> Iterator[Edit]:
         first, last = found.tokens[0], found.tokens[-1]
-        if found.kind is Kind.KERNEL:
+        if found.kind is DeclarationKind.KERNEL:
             yield from self._without(found, {"static", "inline", "__inline__", "__forceinline__"})
             if found.body is not None:
                 yield from self._erase(
                     found.tokens[found.body :], "{ __builtin_trap(); }" if _is_template(found) else ";"
                 )
-        elif found.kind is Kind.DEVICE_VARIABLE:
+        elif found.kind is DeclarationKind.DEVICE_VARIABLE:
             # The runtime knows a device variable by the address of its shadow, which is private to nvcc's object.
             if first.text in ("template", "extern"):
                 raise Unsplittable("host code uses a device variable that is a template or extern")
@@ -215,13 +217,13 @@ class Split:
             yield from launch_edits(self._source, kept, self._kernels, functions)
 
     def _device_edits(self, found: Declaration) -> Iterator[Edit]:
-        if found.kind is Kind.KERNEL:
+        if found.kind is DeclarationKind.KERNEL:
             yield from self._without(found, {"static"})
-        elif found.kind is Kind.HOST and found.body is not None:
+        elif found.kind is DeclarationKind.HOST and found.body is not None:
             yield from self._erase(found.tokens[found.body :], ";")
 
     def _device_member_bodies(self, found: Declaration, depth: int = 0) -> Iterator[Sequence[Token]]:
-        if found.kind is not Kind.SHARED or found.is_function or found.body is None or depth > 20:
+        if found.kind is not DeclarationKind.SHARED or found.is_function or found.body is None or depth > 20:
             return
         inner = found.tokens[found.body + 1 : closing(found.tokens, found.body)]
         if "__device__" not in self._macros.expand(words_of(inner)):
@@ -229,7 +231,7 @@ class Split:
         labels = {i for i, token in enumerate(inner[:-1]) if token.text in ("public", "private", "protected")}
         labels = {i + offset for i in labels if inner[i + 1].text == ":" for offset in (0, 1)}
         for member in parse([token for i, token in enumerate(inner) if i not in labels], self._macros):
-            if member.kind is Kind.DEVICE_FUNCTION and member.body is not None:
+            if member.kind is DeclarationKind.DEVICE_FUNCTION and member.body is not None:
                 yield member.tokens[member.body :]
             yield from self._device_member_bodies(member, depth + 1)
 
@@ -291,7 +293,7 @@ def _is_template(found: Declaration) -> bool:
 
 
 def _has_external_definition(found: Declaration, macros: Macros) -> bool:
-    if found.kind is not Kind.SHARED or not found.is_function or found.body is None:
+    if found.kind is not DeclarationKind.SHARED or not found.is_function or found.body is None:
         return False
     linkage = {"static", "inline", "__inline__", "__forceinline__", "constexpr", "consteval", "template", "extern"}
     return not macros.expand(words_of(found.head)) & linkage
@@ -302,4 +304,4 @@ def _is_using_directive(found: Declaration) -> bool:
 
 
 def _is_plain_function(found: Declaration) -> bool:
-    return found.is_function and found.kind is not Kind.KERNEL and bool(found.names)
+    return found.is_function and found.kind is not DeclarationKind.KERNEL and bool(found.names)

@@ -25,7 +25,7 @@ class Interrupted(Exception):
 
 
 @dataclass(frozen=True)
-class Step:
+class BuildStep:
     """One confined command, or its cached result."""
 
     ok: bool
@@ -42,7 +42,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildJob:
     toolchain: Toolchain
     cache: Cache
     folder: Path
@@ -57,7 +57,7 @@ class Job:
             (folder / name).write_text(text, encoding="utf-8")
         return folder
 
-    def run(self, script: str, folder: Path, env: Mapping[str, str] | None = None) -> Step:
+    def run(self, script: str, folder: Path, env: Mapping[str, str] | None = None) -> BuildStep:
         """Runs a shell script in `folder`. C++ names in its output are demangled."""
         self.check_cancel()
         finished = run_confined(
@@ -76,9 +76,9 @@ class Job:
         log = re.sub(rf"{re.escape(str(self.folder))}/\w+/(src/)?", "", finished.output)
         if finished.returncode != 0:
             _raise_machine_fault(finished.returncode, log)
-        return Step(finished.returncode == 0, log, folder)
+        return BuildStep(finished.returncode == 0, log, folder)
 
-    def cached(self, key: str | None, script: str, files: Mapping[str, str], products: Sequence[str]) -> Step:
+    def cached(self, key: str | None, script: str, files: Mapping[str, str], products: Sequence[str]) -> BuildStep:
         """Runs the script beside these files, unless its products are in the cache. A key of None is never kept."""
         if key and (found := self.lookup(key)):
             return found
@@ -87,20 +87,20 @@ class Job:
             self.keep(key, step, products)
         return step
 
-    def shared(self, key: str, script: str, files: Mapping[str, str], products: Sequence[str]) -> Step:
+    def shared(self, key: str, script: str, files: Mapping[str, str], products: Sequence[str]) -> BuildStep:
         """Like `cached`, for something costly that many builds want at once. One builds it, and the rest wait."""
         if found := self.lookup(key):
             return found
         with self.cache.building(key, self.check_cancel):
             return self.cached(key, script, files, products)
 
-    def lookup(self, key: str) -> Step | None:
+    def lookup(self, key: str) -> BuildStep | None:
         folder = self.new_folder()
         if not self.cache.fetch(key, folder):
             return None
-        return Step(True, (folder / LOG).read_text(encoding="utf-8"), folder, cached=True)
+        return BuildStep(True, (folder / LOG).read_text(encoding="utf-8"), folder, cached=True)
 
-    def keep(self, key: str, step: Step, products: Sequence[str]) -> None:
+    def keep(self, key: str, step: BuildStep, products: Sequence[str]) -> None:
         self.cache.publish(key, [self.new_folder({LOG: step.log}) / LOG, *map(step.product, products)])
 
     def check_cancel(self) -> None:

@@ -6,14 +6,14 @@ import sysconfig
 from pathlib import Path
 
 from ..request import BuildRequest
-from .job import Job, Step, command
+from .job import BuildJob, BuildStep, command
 
 _SYMBOLS = "symbols.txt"
 _DRIVER_FOLDERS = [Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or ""), Path("/usr/lib64")]
 _LIBRARY_NAMESPACES = {"std", "at", "c10", "c10d", "torch", "caffe2", "pybind11", "kernelloop", "operator"}
 
 
-def library_env(job: Job, request: BuildRequest) -> dict[str, str]:
+def library_env(job: BuildJob, request: BuildRequest) -> dict[str, str]:
     """Lets `-lcublas` and `-lcuda` be found: pip's packages and the driver have only `libNAME.so.VERSION`."""
     toolchain, links = job.toolchain, job.new_folder()
     wanted = set(re.findall(r"(?<!\S)-l\s*(\w+)", " ".join(request.ldflags)))
@@ -36,7 +36,7 @@ def list_symbols(request: BuildRequest) -> str:
     return f"{command('nm', '-DC', f'{request.name}.so')} >{_SYMBOLS}"
 
 
-def import_fault(request: BuildRequest, link: Step) -> str | None:
+def import_fault(request: BuildRequest, link: BuildStep) -> str | None:
     """A shared library links with symbols missing, and fails only when it is imported. Say so now, and say why."""
     with link.product(_SYMBOLS).open(errors="replace") as file:
         symbols = file.read(2**26)

@@ -10,7 +10,7 @@ from .targets import Targets
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     request: BuildRequest
     flags: Flags
     targets: Targets

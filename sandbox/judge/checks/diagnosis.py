@@ -9,27 +9,29 @@ import torch
 from ....problems.compare.elements import Target, count_true, worst_error
 from ....problems.findings import DrawReport
 from ....problems.rng.diagnosis import Stream, diagnose_draws
-from ....problems.rng.noise_plans import Plan
+from ....problems.rng.noise_plans import NoisePlan
 from ....problems.tensors.seeds import generator_state
 from ....problems.tensors.tree import clone_tensors, tensors
 from ...ipc.arena import POISON
 from ...ipc.messages import CallMode, WeightsReply
-from ..audit import Audit, record_draws
+from ..audit import ProblemTraits, record_draws
 from ..calls import Answer, Call
 from ..faults import Rejected
-from ..pair import Subject
+from ..pair import ModelPair
 
 _LARGEST_COMPARED_TWICE = 2**28
 
 
-def diagnose(subject: Subject, audit: Audit, call: Call, rejection: Rejected, *, watched: bool = False) -> Rejected:
+def diagnose(
+    pair: ModelPair, traits: ProblemTraits, call: Call, rejection: Rejected, *, watched: bool = False
+) -> Rejected:
     if rejection.verdict.code not in ("mismatch", "rng_state"):
         return rejection
-    right_before = subject.memory.right_calls
+    right_before = pair.memory.right_calls
     # A candidate that fails in some other way while it is examined is still wrong as first found.
     with suppress(Rejected, torch.OutOfMemoryError):
-        if subject.memory.seconds * 8 < subject.peer.seconds_left:
-            return _examine(subject, audit, call, rejection, right_before, watched)
+        if pair.memory.seconds * 8 < pair.runner.seconds_left:
+            return _examine(pair, traits, call, rejection, right_before, watched)
     return rejection
 
 
@@ -43,35 +45,35 @@ def after_right_calls(rejection: Rejected, count: int, stateful: bool) -> Reject
 
 
 def _examine(
-    subject: Subject, audit: Audit, call: Call, rejection: Rejected, right_before: int, watched: bool
+    pair: ModelPair, traits: ProblemTraits, call: Call, rejection: Rejected, right_before: int, watched: bool
 ) -> Rejected:
-    answer, right = _try_again(subject, call, "observed")
+    answer, right = _try_again(pair, call, "observed")
     if answer.overrun:
         return rejection.amended(before=f"It writes {answer.overrun}.", code="out_of_bounds_write")
     if not right and (unwritten := _unwritten(answer.output)):
         return rejection.amended(before=unwritten, code="unwritten_output")
-    if watched and not right and _try_again(subject, call, "plain")[1]:
+    if watched and not right and _try_again(pair, call, "plain")[1]:
         advice = "It is wrong when fresh memory holds NaN: it reads memory from torch.empty that it never wrote."
         return rejection.amended(before=advice, code="uninitialised_read")
     if right_before and rejection.verdict.code == "mismatch":
-        return after_right_calls(rejection, right_before, audit.stateful)
-    if not right and (weights := _weights_at_fault(subject, call, rejection)):
+        return after_right_calls(rejection, right_before, traits.stateful)
+    if not right and (weights := _weights_at_fault(pair, call, rejection)):
         return weights
-    if audit.stochastic:
-        return _draws_at_fault(subject, call, rejection, answer, right)
-    return rejection.amended(after=_unsteadiness(subject, call))
+    if traits.stochastic:
+        return _draws_at_fault(pair, call, rejection, answer, right)
+    return rejection.amended(after=_unsteadiness(pair, call))
 
 
-def _try_again(subject: Subject, call: Call, mode: CallMode, plan: Any = None) -> tuple[Answer, bool]:
+def _try_again(pair: ModelPair, call: Call, mode: CallMode, plan: Any = None) -> tuple[Answer, bool]:
     """Also says whether the values were right."""
-    subject.start(subject.case, afresh=subject.stateful)
-    return _call_and_rule(subject, call, mode, plan)
+    pair.start(pair.case, afresh=pair.stateful)
+    return _call_and_rule(pair, call, mode, plan)
 
 
-def _call_and_rule(subject: Subject, call: Call, mode: CallMode, plan: Any = None) -> tuple[Answer, bool]:
-    native = subject.expect(call)
-    answer = subject.answer(call, mode, plan)
-    return answer, subject.is_right(call, native, replace(answer, generators=None))
+def _call_and_rule(pair: ModelPair, call: Call, mode: CallMode, plan: Any = None) -> tuple[Answer, bool]:
+    native = pair.expect(call)
+    answer = pair.answer(call, mode, plan)
+    return answer, pair.is_right(call, native, replace(answer, generators=None))
 
 
 def _unwritten(output: Any) -> str | None:
@@ -86,9 +88,9 @@ def _unwritten(output: Any) -> str | None:
     return None
 
 
-def _weights_at_fault(subject: Subject, call: Call, rejection: Rejected) -> Rejected | None:
-    subject.start(subject.case, afresh=subject.stateful)
-    replaced = subject.peer.parse(WeightsReply, subject.peer.ask("adopt_weights")).replaced
+def _weights_at_fault(pair: ModelPair, call: Call, rejection: Rejected) -> Rejected | None:
+    pair.start(pair.case, afresh=pair.stateful)
+    replaced = pair.runner.parse(WeightsReply, pair.runner.ask("adopt_weights")).replaced
     if not replaced:
         return None
     names = ", ".join(name[:80] for name in replaced[:6])
@@ -96,15 +98,15 @@ def _weights_at_fault(subject: Subject, call: Call, rejection: Rejected) -> Reje
         "Both models are built under one seed, so create the same parameters, in the same order and with the same "
         "initialisers, as the reference's __init__ does. Keeping its nn modules is the simplest way."
     )
-    if _call_and_rule(subject, call, "plain")[1]:
+    if _call_and_rule(pair, call, "plain")[1]:
         message = f"The arithmetic is right: with the reference's weights, the output matches. These differ: {names}."
         return Rejected("incorrect", "weight_order", f"{message}\n{advice}", errors=rejection.verdict.errors)
     rejection.amended(after=f"These weights also seem to differ from the reference's: {names}. {advice}")
-    subject.start(subject.case, afresh=True)
+    pair.start(pair.case, afresh=True)
     return None
 
 
-def _draws_at_fault(subject: Subject, call: Call, rejection: Rejected, answer: Answer, right: bool) -> Rejected:
+def _draws_at_fault(pair: ModelPair, call: Call, rejection: Rejected, answer: Answer, right: bool) -> Rejected:
     if answer.generators is None:
         return rejection
     if right and rejection.verdict.code == "mismatch":
@@ -113,39 +115,35 @@ def _draws_at_fault(subject: Subject, call: Call, rejection: Rejected, answer: A
             'options={"fallback_random": True} keeps torch\'s stream, unless the compiler also reorders the draws.'
         )
         return (
-            rejection
-            if _try_again(subject, call, "plain")[1]
-            else rejection.amended(before=message, code="rng_generator")
+            rejection if _try_again(pair, call, "plain")[1] else rejection.amended(before=message, code="rng_generator")
         )
-    bench, seeded = subject.bench, subject.seeded_state(call)
-    draws = record_draws(bench, bench.new_oracle(subject.case), call)
+    bench, seeded = pair.bench, pair.seeded_state(call)
+    draws = record_draws(bench, bench.new_oracle(pair.case), call)
     reference = Stream(draws, seeded, generator_state(bench.device))
 
-    def replay(plan: Plan) -> bool:
+    def replay(plan: NoisePlan) -> bool:
         with suppress(Rejected):
-            if subject.peer.alive and subject.memory.seconds * 4 < subject.peer.seconds_left:
-                return _try_again(subject, call, "plain", {"code": plan.code, "noise": plan.noise})[1]
+            if pair.runner.alive and pair.memory.seconds * 4 < pair.runner.seconds_left:
+                return _try_again(pair, call, "plain", {"code": plan.code, "noise": plan.noise})[1]
         return False
 
     candidate = Stream(answer.draws, seeded, answer.generators)
-    finding = diagnose_draws(reference, candidate, bench.job.source or "", output_is_right=right, replay=replay)
+    finding = diagnose_draws(reference, candidate, bench.request.source or "", output_is_right=right, replay=replay)
     report = DrawReport(reference=draws[:200], candidate=answer.draws[:200], suggestion=finding.suggestion)
     if finding.code is None:
         return rejection.amended(after=finding.message, draws=report)
     return Rejected("incorrect", finding.code, finding.message, errors=rejection.verdict.errors, draws=report)
 
 
-def _unsteadiness(subject: Subject, call: Call) -> str:
-    if subject.stateful or subject.memory.output_bytes > _LARGEST_COMPARED_TWICE:
+def _unsteadiness(pair: ModelPair, call: Call) -> str:
+    if pair.stateful or pair.memory.output_bytes > _LARGEST_COMPARED_TWICE:
         return ""
-    first = tensors(clone_tensors(subject.answer(call).output), "output")
-    second = tensors(subject.answer(call).output, "output")
+    first = tensors(clone_tensors(pair.answer(call).output), "output")
+    second = tensors(pair.answer(call).output, "output")
     alike = [
-        path
-        for path in subject.memory.bounds
-        if path in first.keys() & second and first[path].shape == second[path].shape
+        path for path in pair.memory.bounds if path in first.keys() & second and first[path].shape == second[path].shape
     ]
     for path in alike:
-        if worst_error(path, second[path], Target(first[path], first[path], subject.memory.bounds[path])).wrong:
+        if worst_error(path, second[path], Target(first[path], first[path], pair.memory.bounds[path])).wrong:
             return "The output also changes between calls on the same input: look for a race or a missing barrier."
     return ""

@@ -9,19 +9,19 @@ from ....problems.rng import distribution
 from ....problems.tensors.tree import leaves
 from ..calls import Call
 from ..faults import Rejected
-from ..pair import Subject
+from ..pair import ModelPair
 
 
-def check_distribution(subject: Subject) -> None:
-    bench = subject.bench
-    inputs, choice = bench.new_call(subject.case, "distribution").inputs, bench.next_seed("thinning")
+def check_distribution(pair: ModelPair) -> None:
+    bench = pair.bench
+    inputs, choice = bench.new_call(pair.case, "distribution").inputs, bench.next_seed("thinning")
     ours: dict[str, list[torch.Tensor]] = {}
     theirs: dict[str, list[torch.Tensor]] = {}
     native = None
     for _ in range(distribution.CALLS):
         bench.worker.show_life()
-        native = subject.run_reference(Call(inputs, bench.next_seed("samples")))
-        answer = subject.answer(Call(inputs, bench.next_seed("samples")))
+        native = pair.run_reference(Call(inputs, bench.next_seed("samples")))
+        answer = pair.answer(Call(inputs, bench.next_seed("samples")))
         outputs = dict(leaves(answer.output, "output"))
         if fault := form_fault(outputs, native.outputs, values=False):
             raise Rejected("incorrect", fault.code, fault.message)

@@ -14,25 +14,25 @@ from ....problems.task import Inputs
 from ....problems.tensors.tree import input_tensors, leaves, map_tensors
 from ..calls import Call
 from ..faults import Rejected
-from ..pair import Subject
+from ..pair import ModelPair
 from .cases import has_time_for
 
 _CLEARLY_WRONG = 30
 """Out of its range a problem may be ill-conditioned, so a near miss of the bound there says little."""
 
 
-def probe_domain(subject: Subject) -> None:
+def probe_domain(pair: ModelPair) -> None:
     """Warns if a candidate that is right on the declared inputs is wrong on other signs or scales."""
-    bench, case = subject.bench, subject.case
-    if bench.task.checker or subject.by_distribution or not has_time_for(subject, calls=10):
+    bench, case = pair.bench, pair.case
+    if bench.task.checker or pair.by_distribution or not has_time_for(pair, calls=10):
         return
     call = bench.new_call(case, "domain")
     # Fixed bounds are meant for the declared scale.
-    subject.oracle.rules = replace(subject.oracle.rules, tolerances={})
+    pair.oracle.rules = replace(pair.oracle.rules, tolerances={})
     for name, change in _other_domains(call.inputs):
         # Under its own name, so that the scale of these outputs widens no bound of the declared ones.
-        subject.start(replace(case, name=f"{case.name}, {name}"))
-        if complaint := _complaint(subject, Call(_changed(call.inputs, change), call.seed)):
+        pair.start(replace(case, name=f"{case.name}, {name}"))
+        if complaint := _complaint(pair, Call(_changed(call.inputs, change), call.seed)):
             bench.warn("narrow_domain", f"It is right on the declared inputs, but not {name}. {complaint}")
             return
 
@@ -58,19 +58,19 @@ def _changed(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor]) -> 
     return map_tensors(apply, inputs)
 
 
-def _complaint(subject: Subject, call: Call) -> str | None:
+def _complaint(pair: ModelPair, call: Call) -> str | None:
     try:
-        native = subject.expect(call)
+        native = pair.expect(call)
     except ProblemError:
         return None
     assert native
     # Where the reference itself breaks down, the problem was never meant to go.
-    if not subject.stateful and not all(map(_has_no_nan, native.tensors.values())):
+    if not pair.stateful and not all(map(_has_no_nan, native.tensors.values())):
         return None
     try:
-        answer = subject.answer(call)
-        if subject.stateful or not _near_the_reference(dict(leaves(answer.output, "output")), native):
-            subject.rule(call, native, answer)
+        answer = pair.answer(call)
+        if pair.stateful or not _near_the_reference(dict(leaves(answer.output, "output")), native):
+            pair.rule(call, native, answer)
     except Rejected as rejection:
         errors = rejection.verdict.errors
         near_miss = errors and all(error.error < _CLEARLY_WRONG * error.bound for error in errors)

@@ -10,16 +10,16 @@ from kernelloop.errors import ProblemError
 from ....problems.task import Case
 from ..audit import describe_inputs
 from ..faults import Rejected
-from ..pair import Subject
+from ..pair import ModelPair
 
 _DRAWS_PER_ROUND = 8
 _SHRINKING_SECONDS = 10
 _SHRINKING_CALLS = 150
 
 
-def check_random_shapes(subject: Subject) -> list[list[str]]:
+def check_random_shapes(pair: ModelPair) -> list[list[str]]:
     """Returns the inputs of each round, in words."""
-    bench, rounds = subject.bench, subject.bench.task.random_rounds
+    bench, rounds = pair.bench, pair.bench.task.random_rounds
     if not rounds:
         return []
     generator = random.Random(bench.next_seed("shapes"))
@@ -31,31 +31,31 @@ def check_random_shapes(subject: Subject) -> list[list[str]]:
     for number in range(rounds):
         case = pool[round(number * (len(pool) - 1) / max(rounds - 1, 1))]
         try:
-            checked.append(_check(subject, case))
+            checked.append(_check(pair, case))
         except Rejected as rejection:
-            case, smallest = _shrink(subject, case, rejection, pool)
+            case, smallest = _shrink(pair, case, rejection, pool)
             raise smallest.amended(before=f"It fails on a random shape. The smallest found is {case.name}.") from None
     return checked
 
 
-def _check(subject: Subject, case: Case) -> list[str]:
-    subject.start(case)
-    call = subject.bench.new_call(case, "shapes")
-    subject.check(call, "observed")
+def _check(pair: ModelPair, case: Case) -> list[str]:
+    pair.start(case)
+    call = pair.bench.new_call(case, "shapes")
+    pair.check(call, "observed")
     return describe_inputs(call)
 
 
-def _shrink(subject: Subject, case: Case, rejection: Rejected, pool: list[Case]) -> tuple[Case, Rejected]:
+def _shrink(pair: ModelPair, case: Case, rejection: Rejected, pool: list[Case]) -> tuple[Case, Rejected]:
     deadline, calls = time.monotonic() + _SHRINKING_SECONDS, 0
     options = _smaller(case, pool)
     # After a fault on the GPU, every later call fails whatever its shape.
-    trustworthy = rejection.verdict.status == "incorrect" or subject.bench.device.type == "cpu"
-    while trustworthy and subject.peer.alive and calls < _SHRINKING_CALLS and time.monotonic() < deadline:
+    trustworthy = rejection.verdict.status == "incorrect" or pair.bench.device.type == "cpu"
+    while trustworthy and pair.runner.alive and calls < _SHRINKING_CALLS and time.monotonic() < deadline:
         if (option := next(options, None)) is None:
             break
         calls += 1
         try:
-            _check(subject, option)
+            _check(pair, option)
         except ProblemError:
             continue
         except Rejected as smaller:

@@ -2,25 +2,25 @@
 
 from ....problems.task import Case
 from ...devices.tools import bare_name, counters_by_kernel, sanitizer_report
-from ...ipc.messages import CallMode, Role
+from ...ipc.messages import CallMode, RunnerRole
 from ...verdict import KernelTime
-from ..audit import Audit
+from ..audit import ProblemTraits
 from ..calls import Bench
 from ..faults import Rejected
 
 _SLOWDOWN = 5
 
 
-def sanitize(bench: Bench, audit: Audit, case: Case) -> None:
-    output, failure = _call_under_tool(bench, audit, case, "sanitized", ["plain"])
+def sanitize(bench: Bench, traits: ProblemTraits, case: Case) -> None:
+    output, failure = _call_under_tool(bench, traits, case, "sanitized", ["plain"])
     if report := sanitizer_report(output):
         raise Rejected("incorrect", "invalid_memory_access", f"compute-sanitizer found a bad access:\n{report}")
     if failure:
         bench.warn("not_sanitized", f"It could not be run under compute-sanitizer. {failure}")
 
 
-def with_counters(bench: Bench, audit: Audit, case: Case, kernels: list[KernelTime]) -> list[KernelTime]:
-    output, failure = _call_under_tool(bench, audit, case, "counted", ["plain", "counted"])
+def with_counters(bench: Bench, traits: ProblemTraits, case: Case, kernels: list[KernelTime]) -> list[KernelTime]:
+    output, failure = _call_under_tool(bench, traits, case, "counted", ["plain", "counted"])
     if not (counters := counters_by_kernel(output)):
         reason = next((line for line in output.splitlines() if line.startswith("==ERROR==")), failure or "")
         bench.warn("no_counters", f"Nsight Compute gave no counters. {reason[:500]}".strip())
@@ -28,22 +28,22 @@ def with_counters(bench: Bench, audit: Audit, case: Case, kernels: list[KernelTi
 
 
 def _call_under_tool(
-    bench: Bench, audit: Audit, case: Case, role: Role, modes: list[CallMode]
+    bench: Bench, traits: ProblemTraits, case: Case, role: RunnerRole, modes: list[CallMode]
 ) -> tuple[str, str | None]:
     """Returns what was printed, and why the calls failed, if they did."""
     if bench.device.type != "cuda":
         return "", "It works on GPU kernels only."
-    seconds = _SLOWDOWN * bench.job.options.timeout
+    seconds = _SLOWDOWN * bench.request.options.timeout
     bench.worker.tell("patience", seconds=seconds)
-    peer, failure = bench.worker.open_runner(role, bench.job.setting, seconds), None
+    runner, failure = bench.worker.open_runner(role, bench.request.staged, seconds), None
     try:
-        peer.receive()
-        peer.ask("load", source=bench.job.source)
-        subject = audit.subject(bench, peer)
-        subject.start(case)
+        runner.receive()
+        runner.ask("load", source=bench.request.source)
+        pair = traits.pair(bench, runner)
+        pair.start(case)
         for mode in modes:
-            subject.check(bench.new_call(case, role), mode)
+            pair.check(bench.new_call(case, role), mode)
     except Rejected as rejection:
         failure = rejection.verdict.feedback
     # A tool prints its report when the runner exits by itself.
-    return peer.end(gently=True).output, failure
+    return runner.end(gently=True).output, failure

@@ -7,7 +7,7 @@ import torch
 
 from ....problems.tensors.dispatch import OperatorMode, name_of
 from ....problems.tensors.tree import tensors
-from ..pair import Subject
+from ..pair import ModelPair
 
 _FP32_PER_CYCLE = {(7, 0): 128, (7, 5): 128, (8, 0): 128}
 _HALF_PER_CYCLE = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
@@ -47,14 +47,14 @@ def _tensor_core_rate(operator: str, operand: torch.Tensor, *_: torch.Tensor) ->
     return half / 2 if tf32 else None
 
 
-def compute_floor(subject: Subject) -> ComputeFloor:
+def compute_floor(pair: ModelPair) -> ComputeFloor:
     """Empty off the GPU, and where the reference has no such operator or cannot be called an extra time."""
-    bench = subject.bench
-    if not bench.job.environment.clock_mhz or subject.stateful or bench.task.checker:
+    bench = pair.bench
+    if not bench.request.environment.clock_mhz or pair.stateful or bench.task.checker:
         return ComputeFloor()
-    own = bench.new_call(subject.case, "floor").inputs
+    own = bench.new_call(pair.case, "floor").inputs
     with bench.problem_code(), torch.no_grad(), _CycleCount() as count:
-        subject.oracle.model(*own.args, **own.kwargs)
+        pair.oracle.model(*own.args, **own.kwargs)
     multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
-    seconds = count.cycles / multiprocessors / (bench.job.environment.clock_mhz * 1e6)
+    seconds = count.cycles / multiprocessors / (bench.request.environment.clock_mhz * 1e6)
     return ComputeFloor(seconds or None, count.on_tensor_cores)

@@ -68,7 +68,7 @@ def _case_result(bench: Bench, times: CaseTimes, kernels: list[KernelTime] | Non
         for name, contestant in times.contestants.items()
     }
     baselines = [name for name in timings if name != "candidate"]
-    bandwidth = bench.job.environment.bandwidth_gbps
+    bandwidth = bench.request.environment.bandwidth_gbps
     return CaseResult(
         name=times.case.name,
         weight=times.case.weight,

@@ -15,11 +15,11 @@ from kernelloop.errors import ProblemError
 from ....problems.task import Case
 from ....problems.tensors.tree import byte_count
 from ...ipc.messages import CallMode
-from ..calls import Batch, Call
+from ..calls import Call, TimedBatch
 from ..checks.diagnosis import after_right_calls
 from ..faults import Rejected
-from ..pair import Subject
-from ..runners import Peer
+from ..pair import ModelPair
+from ..runners import RunnerHandle
 from .floors import ComputeFloor
 from .statistics import StoppingRule, Turn, batch_mean
 
@@ -35,7 +35,7 @@ _SLOW_SECONDS = 3
 
 @dataclass
 class Contestant:
-    peer: Peer
+    runner: RunnerHandle
     batch_size: int = 1
     turns: list[Turn] = field(default_factory=list)
 
@@ -49,21 +49,23 @@ class CaseTimes:
     compute_floor: ComputeFloor = field(default_factory=ComputeFloor)
 
 
-class Race:
+class CaseTimer:
     """One case."""
 
-    def __init__(self, subject: Subject, baselines: dict[str, Peer], case: Case) -> None:
-        self._subject = subject
-        self._bench = subject.bench
+    def __init__(self, pair: ModelPair, baselines: dict[str, RunnerHandle], case: Case) -> None:
+        self._pair = pair
+        self._bench = pair.bench
         self._case = case
-        self._contestants = {name: Contestant(peer) for name, peer in ({"candidate": subject.peer} | baselines).items()}
+        self._contestants = {
+            name: Contestant(runner) for name, runner in ({"candidate": pair.runner} | baselines).items()
+        }
         self._chance = random.Random(self._bench.next_seed("sampling"))
         self._overheads: list[float] = []
 
     def run(self, rule: StoppingRule) -> CaseTimes:
-        self._subject.start(self._case)
+        self._pair.start(self._case)
         for contestant in self._contestants.values():
-            contestant.peer.freeze()
+            contestant.runner.freeze()
         for name in list(self._contestants):
             self._warm_up(name)
         self._match_batches()
@@ -79,7 +81,7 @@ class Race:
         if rounds < 3:
             return False
         ours = self._contestants["candidate"]
-        if ours.peer.seconds_left < 6 * ours.turns[-1].seconds * ours.batch_size:
+        if ours.runner.seconds_left < 6 * ours.turns[-1].seconds * ours.batch_size:
             return True
         others = [other for other in self._contestants.values() if other is not ours]
         return all(rule.is_met(other.turns, ours.turns, elapsed) for other in others)
@@ -91,15 +93,15 @@ class Race:
         input_seconds, self._bytes_moved = time.perf_counter() - start, byte_count(call.inputs)
         if name == "compile":
             # In a timed call, its compilers would be kept to the one core that launches.
-            self._baseline_batch(contestant.peer, [call], "plain")
+            self._baseline_batch(contestant.runner, [call], "plain")
         del call
-        self._bytes_moved += self._subject.memory.output_bytes
+        self._bytes_moved += self._pair.memory.output_bytes
         seconds = self._turn(name).reply.results[0].nanoseconds / 1e9
         # Eager's first call loads its kernels, but that is not what takes seconds.
         if name == "eager" and seconds < _SLOW_SECONDS:
             seconds = self._turn(name).reply.results[0].nanoseconds / 1e9
         limits = [
-            _MOST_STATEFUL_CALLS if self._subject.stateful else _MOST_CALLS,
+            _MOST_STATEFUL_CALLS if self._pair.stateful else _MOST_CALLS,
             _BATCH_SECONDS / seconds,
             _INPUT_SECONDS / input_seconds,
             _BATCH_BYTES[self._bench.device.type] / self._bytes_moved,
@@ -116,50 +118,50 @@ class Race:
         for each in alike:
             each.batch_size = size
 
-    def _turn(self, name: str) -> Batch:
+    def _turn(self, name: str) -> TimedBatch:
         contestant = self._contestants[name]
         calls = [self._bench.new_call(self._case, "timing") for _ in range(contestant.batch_size)]
         if name != "candidate":
-            return self._baseline_batch(contestant.peer, calls, "timed")
-        batch = self._batch(contestant.peer, calls, "timed")
+            return self._baseline_batch(contestant.runner, calls, "timed")
+        batch = self._batch(contestant.runner, calls, "timed")
         self._check_sample(calls, batch)
         if contestant.turns and len(self._overheads) < _EMPTY_BATCHES:
-            empty = self._baseline_batch(self._contestants["eager"].peer, calls, "empty")
+            empty = self._baseline_batch(self._contestants["eager"].runner, calls, "empty")
             self._overheads.append(_measured(empty).unclaimed)
         return batch
 
-    def _batch(self, peer: Peer, calls: list[Call], mode: CallMode) -> Batch:
-        memory, sample = self._subject.memory, self._chance.randrange(len(calls))
+    def _batch(self, runner: RunnerHandle, calls: list[Call], mode: CallMode) -> TimedBatch:
+        memory, sample = self._pair.memory, self._chance.randrange(len(calls))
         with idle_threads(self._bench.device):
             return self._bench.timed_batch(
-                peer,
+                runner,
                 calls,
                 memory.output_bytes,
                 mode,
-                copy_inputs=self._subject.stateful,
+                copy_inputs=self._pair.stateful,
                 sample=sample,
                 written=memory.written,
             )
 
-    def _baseline_batch(self, peer: Peer, calls: list[Call], mode: CallMode) -> Batch:
+    def _baseline_batch(self, runner: RunnerHandle, calls: list[Call], mode: CallMode) -> TimedBatch:
         try:
-            return replace(self._batch(peer, calls, mode), sampled={})
+            return replace(self._batch(runner, calls, mode), sampled={})
         except Rejected as rejection:
-            raise BaselineFailed(peer, rejection) from None
+            raise BaselineFailed(runner, rejection) from None
 
-    def _check_sample(self, calls: list[Call], batch: Batch) -> None:
-        subject = self._subject
+    def _check_sample(self, calls: list[Call], batch: TimedBatch) -> None:
+        pair = self._pair
         for index, call in enumerate(calls):
             if index not in batch.sampled:
-                subject.pass_over(call)
+                pair.pass_over(call)
                 continue
             try:
-                subject.rule(call, subject.expect(call), batch.sampled.pop(index))
+                pair.rule(call, pair.expect(call), batch.sampled.pop(index))
             except Rejected as rejection:
                 if rejection.verdict.status == "problem_error":
                     raise
                 rejection.amended(before="A timed call was wrong.")
-                raise after_right_calls(rejection, subject.memory.right_calls, subject.stateful) from None
+                raise after_right_calls(rejection, pair.memory.right_calls, pair.stateful) from None
 
     def _hold_to_own_clock(self) -> float:
         """Returns the smallest time that the judge can confirm."""
@@ -181,23 +183,23 @@ class Race:
 
 
 class BaselineFailed(ProblemError):
-    def __init__(self, peer: Peer, rejection: Rejected) -> None:
+    def __init__(self, runner: RunnerHandle, rejection: Rejected) -> None:
         code = "killed" if rejection.verdict.code == "killed" else "baseline_failed"
-        super().__init__(f"The {peer.role} baseline failed.\n{rejection.verdict.feedback}", code)
-        self.peer = peer
+        super().__init__(f"The {runner.role} baseline failed.\n{rejection.verdict.feedback}", code)
+        self.runner = runner
 
 
-def build_baseline(subject: Subject, peer: Peer, case: Case) -> None:
+def build_baseline(pair: ModelPair, runner: RunnerHandle, case: Case) -> None:
     """A baseline's outputs are not compared, so the weights of an earlier attempt will do. Its state will not."""
     try:
-        if subject.stateful or peer.built_for != case.init:
-            peer.ask("build", case=asdict(case), seed=subject.bench.weight_seed)
-            peer.built_for = case.init
+        if pair.stateful or runner.built_for != case.init:
+            runner.ask("build", case=asdict(case), seed=pair.bench.weight_seed)
+            runner.built_for = case.init
     except Rejected as rejection:
-        raise BaselineFailed(peer, rejection) from None
+        raise BaselineFailed(runner, rejection) from None
 
 
-def _measured(batch: Batch) -> Turn:
+def _measured(batch: TimedBatch) -> Turn:
     results = batch.reply.results
     times = [result.nanoseconds / 1e9 for result in results]
     return Turn(

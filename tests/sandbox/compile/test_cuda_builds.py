@@ -89,8 +89,10 @@ def test_resources_are_reported(build, cuda_request):
 
 
 def test_a_change_to_one_side_compiles_that_side_alone(build, cuda_request, monkeypatch):
-    scripts, run = [], job.Job.run
-    monkeypatch.setattr(job.Job, "run", lambda self, script, *rest: scripts.append(script) or run(self, script, *rest))
+    scripts, run = [], job.BuildJob.run
+    monkeypatch.setattr(
+        job.BuildJob, "run", lambda self, script, *rest: scripts.append(script) or run(self, script, *rest)
+    )
     new = uuid.uuid4().int % 10**9
 
     def compilers(value, blocks):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernelloop.sandbox.compile.source.declarations import Kind, Macros, parse
+from kernelloop.sandbox.compile.source.declarations import DeclarationKind, Macros, parse
 from kernelloop.sandbox.compile.source.split import Split
 from kernelloop.sandbox.compile.source.tokens import Unsplittable, tokenize
 
@@ -16,23 +16,27 @@ FEATURES = (Path(__file__).with_name("sources") / "features.cu").read_text()
 @pytest.mark.parametrize(
     ("source", "kind", "names"),
     [
-        ("__global__ void __launch_bounds__(128, 2) k(float* x) { }", Kind.KERNEL, {"k"}),
-        ("template <class T, int N = (3 > 2)> __global__ void k(T x) {}", Kind.KERNEL, {"k"}),
-        ("template <> __global__ void k<float>(float x) {}", Kind.KERNEL, {"k"}),
-        ('#define K extern "C" __global__\nK void k() {}', Kind.KERNEL, {"k"}),
-        ("#define B(n) __launch_bounds__(n)\n__global__ void B(4) k() {}", Kind.KERNEL, {"k"}),
-        ("__device__ float2 operator+(float2 a, float2 b) { return a; }", Kind.DEVICE_FUNCTION, {"operator"}),
-        ("__device__ auto f(int a) -> decltype(a) { return '}'; }", Kind.DEVICE_FUNCTION, {"f"}),
-        ("__constant__ float a[3] = {1, 2, 3}, b;", Kind.DEVICE_VARIABLE, {"a", "b"}),
-        ("__host__ __device__ int f() { return 1'000; }", Kind.SHARED, {"f"}),
-        ("struct __align__(16) S : Base<int, 2> { int x; };", Kind.SHARED, {"S"}),
-        ("typedef struct { int x; } S;", Kind.SHARED, {"S"}),
-        ("typedef void (*Callback)(int);", Kind.SHARED, {"Callback"}),
-        ("enum E : int { A = 1, B };", Kind.SHARED, {"E", "A", "B"}),
-        ("constexpr int A = 1 << 4, B = A < 3 ? 1 : 2;", Kind.SHARED, {"A", "B"}),
-        ("static std::map<int, std::vector<int>> seen;", Kind.HOST, {"seen"}),
-        ("S::S(int a) : x{a}, y(a) { /* } */ }", Kind.HOST, {"S"}),
-        ('torch::Tensor f() { return R"x(})x"; }', Kind.HOST, {"f"}),
+        ("__global__ void __launch_bounds__(128, 2) k(float* x) { }", DeclarationKind.KERNEL, {"k"}),
+        ("template <class T, int N = (3 > 2)> __global__ void k(T x) {}", DeclarationKind.KERNEL, {"k"}),
+        ("template <> __global__ void k<float>(float x) {}", DeclarationKind.KERNEL, {"k"}),
+        ('#define K extern "C" __global__\nK void k() {}', DeclarationKind.KERNEL, {"k"}),
+        ("#define B(n) __launch_bounds__(n)\n__global__ void B(4) k() {}", DeclarationKind.KERNEL, {"k"}),
+        (
+            "__device__ float2 operator+(float2 a, float2 b) { return a; }",
+            DeclarationKind.DEVICE_FUNCTION,
+            {"operator"},
+        ),
+        ("__device__ auto f(int a) -> decltype(a) { return '}'; }", DeclarationKind.DEVICE_FUNCTION, {"f"}),
+        ("__constant__ float a[3] = {1, 2, 3}, b;", DeclarationKind.DEVICE_VARIABLE, {"a", "b"}),
+        ("__host__ __device__ int f() { return 1'000; }", DeclarationKind.SHARED, {"f"}),
+        ("struct __align__(16) S : Base<int, 2> { int x; };", DeclarationKind.SHARED, {"S"}),
+        ("typedef struct { int x; } S;", DeclarationKind.SHARED, {"S"}),
+        ("typedef void (*Callback)(int);", DeclarationKind.SHARED, {"Callback"}),
+        ("enum E : int { A = 1, B };", DeclarationKind.SHARED, {"E", "A", "B"}),
+        ("constexpr int A = 1 << 4, B = A < 3 ? 1 : 2;", DeclarationKind.SHARED, {"A", "B"}),
+        ("static std::map<int, std::vector<int>> seen;", DeclarationKind.HOST, {"seen"}),
+        ("S::S(int a) : x{a}, y(a) { /* } */ }", DeclarationKind.HOST, {"S"}),
+        ('torch::Tensor f() { return R"x(})x"; }', DeclarationKind.HOST, {"f"}),
     ],
 )
 def test_declarations(source, kind, names):

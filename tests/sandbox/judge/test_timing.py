@@ -15,7 +15,7 @@ def test_a_tampered_timer_is_overruled_by_the_judges_clock(judge, device):
     tamper = """
         import gc
         for caller in gc.get_objects():
-            if type(caller).__name__ == "Caller":
+            if type(caller).__name__ == "ModelCaller":
                 caller._clock = lambda: time.perf_counter_ns() // 100"""
     verdict = judge(SLOW, SLOW, own_init=tamper, stop_after=None, device=device)
     assert "timer_disagrees" in warned(verdict) and verdict.time_us > 5_000

@@ -16,7 +16,7 @@ from kernelloop.service.records.attempts import AttemptFilter, Details
 from kernelloop.service.store.db import schema
 from kernelloop.service.store.db.database import Database
 from kernelloop.service.store.db.upgrade import SCRIPTS, upgrade
-from service_doubles import WRONG, ScriptedBackend
+from service_doubles import WRONG, ScriptedPool
 from sqlalchemy import inspect, text
 
 from kernelloop.errors import Refused, Unavailable
@@ -61,7 +61,7 @@ def test_a_saved_database_is_upgraded_read_and_written(revision, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as old:
         old.executescript((Path(__file__).with_name("data") / f"{revision}.sql").read_text())
     with LocalGateway(
-        database_url=f"sqlite:///{tmp_path}/old.db", backend=ScriptedBackend(lambda *_: WRONG)
+        database_url=f"sqlite:///{tmp_path}/old.db", device_pool=ScriptedPool(lambda *_: WRONG)
     ) as gateway:
         (tagged,) = gateway.attempts(AttemptFilter(tag="shared-memory", label=["step=1"])).items
         best = gateway.get(tagged.id, source=True)

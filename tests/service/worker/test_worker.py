@@ -11,8 +11,8 @@ from kernelloop.service.library.local import LocalGateway
 from kernelloop.service.records.attempts import Details
 from kernelloop.service.store.db import schema
 from kernelloop.service.worker import execution, recovery, worker
-from kernelloop.service.worker.machine import MachineBackend
-from service_doubles import A100, DEVICES, H100, WRONG, ScriptedBackend, correct
+from kernelloop.service.worker.machine import MachinePool
+from service_doubles import A100, DEVICES, H100, WRONG, ScriptedPool, correct
 from service_harness import eventually
 from sqlalchemy import update
 
@@ -33,9 +33,9 @@ def quick_clock(monkeypatch):
 
 
 @contextlib.contextmanager
-def working(gateway, backend):
+def working(gateway, pool):
     announce = gateway.service.changes.announce
-    with contextlib.closing(worker.Worker(gateway.service.database, backend, announce, shared=True)) as running:
+    with contextlib.closing(worker.Worker(gateway.service.database, pool, announce, shared=True)) as running:
         yield running
 
 
@@ -50,19 +50,19 @@ def until_cancelled(_, cancel):
 )
 def test_only_what_may_be_our_fault_is_tried_again(gateway, verdicts, final):
     left = list(verdicts)
-    with working(gateway, ScriptedBackend(lambda *_: left.pop(0))):
+    with working(gateway, ScriptedPool(lambda *_: left.pop(0))):
         assert gateway.judge("relu", "pass").verdict == final
     assert not left
 
 
 def test_a_bug_in_the_worker_is_an_infra_error(gateway):
-    with working(gateway, ScriptedBackend(lambda *_: 1 / 0)):
+    with working(gateway, ScriptedPool(lambda *_: 1 / 0)):
         verdict = gateway.judge("relu", "pass").verdict
     assert (verdict.status, verdict.code) == ("infra_error", "worker_error")
 
 
 def test_cancelling_stops_a_running_attempt(gateway):
-    with working(gateway, ScriptedBackend(until_cancelled)) as running:
+    with working(gateway, ScriptedPool(until_cancelled)) as running:
         attempt = gateway.submit("relu", "pass")
         eventually(lambda: gateway.summary(attempt.id).stage == "check")
         assert gateway.cancel(attempt.id).code == "cancelled"
@@ -71,7 +71,7 @@ def test_cancelling_stops_a_running_attempt(gateway):
 
 def test_a_worker_that_stops_puts_its_jobs_back(gateway):
     attempt = gateway.submit("relu", "pass")
-    with working(gateway, ScriptedBackend(until_cancelled)):
+    with working(gateway, ScriptedPool(until_cancelled)):
         eventually(lambda: gateway.summary(attempt.id).state == "running")
     assert gateway.summary(attempt.id).state == "queued"
 
@@ -89,26 +89,26 @@ def test_a_job_that_saw_workers_die_runs_alone(gateway, database):
     sent = [gateway.submit("relu", name) for name in ("before", "suspect", "after", "last")]
     with database.write() as connection:
         connection.execute(update(schema.jobs).filter_by(id=sent[1].id).values(losses=2))
-    with working(gateway, ScriptedBackend(script)):
+    with working(gateway, ScriptedPool(script)):
         assert all(gateway.wait(each.id).status == "incorrect" for each in sent)
     assert not company["suspect"] and not company["before"] and (company["after"] or company["last"])
 
 
 def test_a_job_whose_device_has_gone_does_not_wait_for_ever(gateway, monkeypatch):
     monkeypatch.setattr(recovery, "STRANDED_SECONDS", 0.2)
-    backend = ScriptedBackend(lambda *_: correct())
-    backend.present = [device for device in DEVICES if device.hardware != A100]
-    with working(gateway, backend):
+    pool = ScriptedPool(lambda *_: correct())
+    pool.present = [device for device in DEVICES if device.hardware != A100]
+    with working(gateway, pool):
         assert gateway.judge("relu", "pass", details=Details(hardware=A100)).code == "no_device"
         assert gateway.judge("relu", "pass", details=Details(hardware=H100)).status == "correct"
 
 
 def test_a_problem_is_audited_once_for_each_setting_and_hardware(gateway):
-    with working(gateway, backend := ScriptedBackend(None)):
+    with working(gateway, pool := ScriptedPool(None)):
         assert gateway.describe("relu").cases == gateway.describe("relu", Options(timeout=5)).cases == [H100]
         assert gateway.describe("relu", hardware="A100").cases == [A100]
         gateway.describe("relu", Options(precision="fp16"))
-    assert backend.audits == 3
+    assert pool.audits == 3
 
 
 def test_a_sick_gpu_is_taken_out_of_service_and_its_attempt_runs_elsewhere(database_url, problem, monkeypatch):
@@ -127,7 +127,7 @@ def test_a_sick_gpu_is_taken_out_of_service_and_its_attempt_runs_elsewhere(datab
 
     monkeypatch.setattr(devices, "list_devices", lambda: [*gpus, dataclasses.replace(gpus[0], name="cpu", kind="cpu")])
     monkeypatch.setattr(devices, "device_fault", lambda device: "it fell off the bus" if device.name in sick else None)
-    monkeypatch.setattr(MachineBackend, "evaluator", lambda *_: Evaluator())
+    monkeypatch.setattr(MachinePool, "evaluator", lambda *_: Evaluator())
     monkeypatch.setattr(recovery, "STRANDED_SECONDS", 0.2)
     with LocalGateway(database_url=database_url) as local:
         assert local.judge(problem, "pass").status == "correct"
@@ -140,10 +140,10 @@ def test_a_sick_gpu_is_taken_out_of_service_and_its_attempt_runs_elsewhere(datab
 
 def test_a_command_judges_only_its_own_attempts_and_cancels_them_on_exit(gateway, database_url):
     others, started = gateway.submit("relu", "pass"), threading.Event()
-    backend = ScriptedBackend(lambda source, cancel: started.set() or until_cancelled(source, cancel))
-    with LocalGateway(database_url=database_url, backend=backend) as local:
+    pool = ScriptedPool(lambda source, cancel: started.set() or until_cancelled(source, cancel))
+    with LocalGateway(database_url=database_url, device_pool=pool) as local:
         own = local.submit("relu", "pass")
         assert started.wait(30)
     assert (gateway.summary(others.id).state, gateway.summary(own.id).code) == ("queued", "cancelled")
-    with LocalGateway(database_url=database_url, backend=ScriptedBackend(lambda *_: WRONG)) as local:
+    with LocalGateway(database_url=database_url, device_pool=ScriptedPool(lambda *_: WRONG)) as local:
         assert local.wait(others.id).status == "incorrect"

@@ -26,7 +26,7 @@ class DeviceLost(Exception):
     """The device or its machine failed, so whatever came of the job says nothing. It is run again elsewhere."""
 
 
-class Backend(Protocol):
+class DevicePool(Protocol):
     shares_fate: bool
     """Whether jobs run on the worker's machine, where one of them could take the worker and the others down."""
 
