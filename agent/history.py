@@ -22,7 +22,7 @@ def least_speedup(entry: Entry) -> float:
 
 def has_failed(entry: Entry) -> bool:
     """Through the candidate's own fault."""
-    return entry.verdict is not None and entry.verdict.status not in ("correct", "infra_error", "problem_error")
+    return entry.verdict is not None and (entry.verdict.owner == "candidate" or entry.verdict.status == "built")
 
 
 def needs_judging(entry: Entry) -> bool:

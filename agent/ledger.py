@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple, Protocol
 
+from kernelloop.errors import FaultOwner
 from kernelloop.record import Record
 
 from ..problems.spec import Problem
@@ -14,6 +15,11 @@ Ending = Literal[
     "attempts", "seconds", "tokens", "dollars", "target", "plateau", "exhausted", "stopped", "refused", "error"
 ]
 """The limit that was reached, or: nothing left to try, stopped by someone, the fault of the problem or set-up, ours."""
+
+
+def ending_for(owner: FaultOwner | None) -> Ending:
+    """Of a run that a fault has ended."""
+    return "error" if owner == "infrastructure" else "refused"
 
 
 class Proposal(Record):

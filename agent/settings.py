@@ -8,9 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from kernelloop.errors import ProblemError
 
+from ..sandbox.languages import LanguageName
 from ..sandbox.options import Options
-
-LanguageName = Literal["cuda", "triton", "cpp"]
 
 
 class RunSettings(BaseModel):

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kernelloop.errors import ProblemError
-from kernelloop.settings import TIMEOUT_SECONDS
 
 if TYPE_CHECKING:
     from ..sandbox.options import Options
@@ -19,7 +18,8 @@ ServerFlag = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 DeviceFlag = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Timeout = Annotated[
-    float, typer.Option(metavar="S", help="Seconds that the candidate may run. Building is not counted.")
+    float | None,
+    typer.Option(metavar="S", help="Seconds that the candidate may run, builds aside. Default: the problem's, or 180."),
 ]
 Build = Annotated[str, typer.Option(help="fast, or stock for torch's own load_inline.")]
 RequireCustomKernel = Annotated[
@@ -47,8 +47,6 @@ Tolerances = Annotated[
     ),
 ]
 
-DEFAULT_TIMEOUT = TIMEOUT_SECONDS
-
 
 def make_options(*, sizes: list[str] | None = None, tolerances: list[str] | None = None, **others: Any) -> "Options":
     """Takes the flags' values under the names of `Options`. Raises `ProblemError` for a bad one."""
@@ -60,8 +58,9 @@ def make_options(*, sizes: list[str] | None = None, tolerances: list[str] | None
     shapes = {
         name: parts[0] if len(parts) == 1 else [*filter(None, parts)] for name, parts in _pairs(sizes, "--size").items()
     }
+    given = {name: value for name, value in others.items() if value is not None}
     try:
-        return Options.model_validate({"sizes": shapes, "tolerances": bounds, **others})
+        return Options.model_validate({"sizes": shapes, "tolerances": bounds, **given})
     except ValidationError as error:
         first = error.errors()[0]
         field = str(first["loc"][0])

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from kernelloop.errors import ProblemError, Unavailable
+from kernelloop.errors import KernelloopError
 
 COMMANDS = {
     "problems": "List, audit, start and import problems.",
@@ -39,13 +39,13 @@ def main() -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(arguments, prog_name=f"kernelloop {name}")
-    except (ProblemError, Unavailable) as error:
+    except KernelloopError as error:
         from rich.console import Console
 
         from .views.verdict import plain
 
         Console(stderr=True).print(plain(f"Error: {error}"), soft_wrap=True)
-        sys.exit(3 if isinstance(error, Unavailable) else 2)
+        sys.exit(3 if error.owner == "infrastructure" else 2)
 
 
 def _overview() -> typer.Typer:

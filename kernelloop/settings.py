@@ -1,17 +1,64 @@
-"""Where kernelloop keeps things on this machine."""
+"""The `KERNELLOOP_*` variables. They are read here alone, each time that they are needed."""
 
+import math
 import os
 from pathlib import Path
 
+from kernelloop.errors import InfraError
+
+TOKEN_VARIABLE = "KERNELLOOP_TOKEN"
+DATABASE_VARIABLE = "KERNELLOOP_DATABASE_URL"
+
 
 def home_folder() -> Path:
-    """The database and logs."""
+    """Holds the database and logs."""
     return _folder("KERNELLOOP_HOME", "XDG_DATA_HOME", ".local/share")
 
 
 def cache_folder() -> Path:
-    """Whatever can be rebuilt."""
+    """Holds whatever can be rebuilt."""
     return _folder("KERNELLOOP_CACHE", "XDG_CACHE_HOME", ".cache")
+
+
+def locks_folder() -> Path:
+    # Not under TMPDIR, which differs between users.
+    return Path(os.environ.get("KERNELLOOP_LOCKS") or "/tmp/kernelloop-locks")
+
+
+def cache_bytes() -> int:
+    return int((_number("KERNELLOOP_CACHE_GB") or 10) * 2**30)
+
+
+def memory_limit() -> int:
+    """In bytes, for each confined process."""
+    gibibytes = _number("KERNELLOOP_MEMORY_GB")
+    return int(gibibytes * 2**30) if gibibytes else machine_memory() // 2
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def warm_problems() -> int | None:
+    """How many judges each device keeps ready. None leaves that to the memory."""
+    count = _number("KERNELLOOP_WARM_PROBLEMS")
+    return None if count is None else int(count)
+
+
+def use_namespaces() -> bool:
+    return os.environ.get("KERNELLOOP_NAMESPACES") != "0"
+
+
+def server_url() -> str | None:
+    return os.environ.get("KERNELLOOP_URL") or None
+
+
+def token() -> str | None:
+    return os.environ.get(TOKEN_VARIABLE, "").strip() or None
+
+
+def database_url() -> str | None:
+    return os.environ.get(DATABASE_VARIABLE) or None
 
 
 def _folder(own_variable: str, xdg_variable: str, xdg_default: str) -> Path:
@@ -22,4 +69,12 @@ def _folder(own_variable: str, xdg_variable: str, xdg_default: str) -> Path:
     return folder
 
 
-TIMEOUT_SECONDS = 180.0
+def _number(variable: str) -> float | None:
+    if not (text := os.environ.get(variable)):
+        return None
+    try:
+        if 0 <= (number := float(text)) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise InfraError(f"{variable} must be a number, 0 or more, and is {text!r}.", "bad_setting")

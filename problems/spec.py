@@ -7,7 +7,6 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-Format = Literal["kernelbench", "sakana", "robust_kbench", "gpumode", "captured"]
 Precision = Literal["fp32", "fp16", "bf16"]
 RngContract = Literal["stream", "distribution"]
 
@@ -18,7 +17,8 @@ class Problem(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
     name: str
-    format: Format = "kernelbench"
+    format: str = "kernelbench"
+    """A key of `FORMATS`."""
     entry: str = "problem.py"
     """The file that holds the reference."""
     files: dict[str, bytes]

@@ -28,7 +28,7 @@ class Case:
 
     name: str
     inputs: dict[str, Any] = field(default_factory=dict)
-    """What `make_inputs` needs, as JSON values."""
+    """What `make_inputs` needs. It stays in the judge."""
     init: dict[str, Any] = field(default_factory=dict)
     """What the models' constructors need, as JSON values. Cases with equal `init` share their models."""
     weight: float = 1.0

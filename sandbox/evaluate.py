@@ -1,6 +1,5 @@
 """The one function that evaluates an attempt. Every door leads here."""
 
-import logging
 import shutil
 import sys
 import tempfile
@@ -10,22 +9,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from kernelloop.errors import Cancelled, InfraError, InvalidCandidate, ProblemError, ToolchainError
+from kernelloop.errors import Cancelled, ProblemError, ToolchainError
 from kernelloop.settings import cache_folder
 
-from ..problems.source.candidate_hints import header_warning, implies_backward
-from ..problems.source.catalog import own_timeout
+from ..problems.source.candidate_hints import header_warning
 from ..problems.spec import Problem
 from ..problems.text import clean_candidate
 from .compile.builder import Builder
 from .devices.inventory import Device, matching_devices
 from .host.evaluation import Evaluation, EvaluatorResources
 from .host.fork_server import ForkServer
-from .host.judges import JudgeFailed, WarmJudges
-from .options import Options, Stage
-from .verdict import Notice, ProblemReport, Verdict
-
-log = logging.getLogger(__name__)
+from .host.judges import WarmJudges
+from .options import Options, Stage, resolve_options
+from .verdict import Notice, ProblemReport, Verdict, verdict_for
 
 
 class Evaluator:
@@ -84,8 +80,7 @@ class Evaluator:
             with self._attempt(problem, options, matching_devices(options.device)) as attempt:
                 return attempt.describe()
         except Exception as error:
-            verdict = _failure(error)
-            return ProblemReport(error=Notice(code=verdict.code or "internal", message=verdict.feedback))
+            return ProblemReport.of_failure(error)
 
     def close(self) -> None:
         self._judges.close()
@@ -105,10 +100,7 @@ class Evaluator:
         attempt = None
         try:
             source = clean_candidate(source)
-            if implies_backward(problem, source):
-                options = options.model_copy(update={"backward": True})
-            if options.timeout == Options().timeout and (allowed := own_timeout(problem)):
-                options = options.model_copy(update={"timeout": min(allowed, 3600)})
+            options = resolve_options(problem, source, options)
             devices = find_devices()
             with self._attempt(problem, options, devices, cancel, on_stage) as attempt:
                 verdict = attempt.evaluate(source)
@@ -116,7 +108,7 @@ class Evaluator:
                 warnings = [*verdict.warnings, Notice(code="other_gpu", message=mismatch)]
                 verdict = verdict.model_copy(update={"warnings": warnings})
         except Exception as error:
-            verdict = _failure(Cancelled() if cancel and cancel.is_set() else error)
+            verdict = verdict_for(Cancelled() if cancel and cancel.is_set() else error)
         verdict = attempt.with_record(verdict) if attempt else verdict
         return verdict.model_copy(update={"options": options})
 
@@ -143,24 +135,3 @@ class Evaluator:
 
 
 def _ignore(stage: Stage) -> None: ...
-
-
-def _failure(error: Exception) -> Verdict:
-    match error:
-        case JudgeFailed():
-            return error.verdict
-        case InvalidCandidate():
-            return Verdict(status="invalid", code=error.code, feedback=str(error))
-        case ProblemError():
-            status = "infra_error" if error.code == "killed" else "problem_error"
-            return Verdict(status=status, code=error.code, feedback=str(error))
-        case Cancelled():
-            return Verdict(status="infra_error", code="cancelled", feedback="The attempt was cancelled.")
-        case ToolchainError():
-            return Verdict(status="infra_error", code="toolchain", feedback=str(error))
-        case InfraError():
-            return Verdict(status="infra_error", code=error.code, feedback=str(error))
-    log.error("an attempt failed", exc_info=error)
-    return Verdict(
-        status="infra_error", code="internal", feedback=f"kernelloop failed: {type(error).__name__}: {error}"
-    )

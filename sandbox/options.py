@@ -4,12 +4,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from kernelloop.settings import TIMEOUT_SECONDS
-
-from ..problems.spec import ProblemSettings
+from ..problems.formats.table import format_of
+from ..problems.spec import Problem, ProblemSettings
 
 Baseline = Literal["eager", "compile"]
 Stage = Literal["build", "wait", "check", "time"]
+_LONGEST_TIMEOUT = 3600
 
 
 class Options(ProblemSettings):
@@ -17,8 +17,11 @@ class Options(ProblemSettings):
 
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
-    timeout: float = Field(default=TIMEOUT_SECONDS, gt=0, le=3600)
-    """Seconds that the candidate may run. Building and waiting for the device do not count."""
+    timeout: float = Field(default=180.0, gt=0, le=_LONGEST_TIMEOUT)
+    """Seconds that the candidate may run. Building and waiting for the device do not count.
+
+    Left out, it is the problem's own limit, where it states one.
+    """
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     """The `seed` of an earlier verdict, to replay it. Unset, inputs are new and secret."""
     baselines: tuple[Baseline, ...] = ("eager",)
@@ -36,3 +39,12 @@ class Options(ProblemSettings):
 
     def problem_settings(self) -> ProblemSettings:
         return ProblemSettings(**{name: getattr(self, name) for name in ProblemSettings.model_fields})
+
+
+def resolve_options(problem: Problem, source: str, options: Options) -> Options:
+    """Fills in what the problem and the candidate imply. Done at intake; doing it again changes nothing."""
+    form, timeout = format_of(problem), options.timeout
+    if "timeout" not in options.model_fields_set:
+        timeout = min(form.own_timeout(problem) or timeout, _LONGEST_TIMEOUT)
+    backward = options.backward or form.implies_backward(problem, source)
+    return options.model_copy(update={"timeout": float(timeout), "backward": backward})

@@ -1,13 +1,17 @@
 """The result of one attempt, and the report on a problem. Stored as JSON, so fields are added and never renamed."""
 
+import logging
 from typing import Literal, Self
 
 from pydantic import model_validator
 
+from kernelloop.errors import FaultOwner, KernelloopError
 from kernelloop.record import Record
 
 from ..problems.findings import Draw, DrawReport, OutputError
 from .options import Options
+
+log = logging.getLogger(__name__)
 
 CHECKER_VERSION = 1
 """Raised whenever the same candidate could get another verdict or time."""
@@ -23,16 +27,11 @@ Status = Literal[
     "infra_error",
     "built",
 ]
-EXIT_CODES: dict[Status, int] = {
-    "correct": 0,
-    "incorrect": 1,
-    "compile_error": 1,
-    "runtime_error": 1,
-    "timeout": 1,
-    "invalid": 1,
-    "problem_error": 2,
-    "infra_error": 3,
-    "built": 4,
+EXIT_CODES: dict[FaultOwner, int] = {"candidate": 1, "problem": 2, "infrastructure": 3}
+_ERROR_STATUS: dict[FaultOwner, Status] = {
+    "candidate": "invalid",
+    "problem": "problem_error",
+    "infrastructure": "infra_error",
 }
 
 
@@ -189,8 +188,37 @@ class Verdict(Record):
         return self
 
     @property
+    def owner(self) -> FaultOwner | None:
+        """Whose fault it is, if anything went wrong."""
+        if self.status in ("correct", "built"):
+            return None
+        if self.status == "infra_error":
+            return "infrastructure"
+        return "problem" if self.status == "problem_error" else "candidate"
+
+    @property
     def exit_code(self) -> int:
-        return EXIT_CODES[self.status]
+        return EXIT_CODES[self.owner] if self.owner else 4 if self.status == "built" else 0
+
+
+class VerdictError(Exception):
+    """Ends an attempt with a verdict that is already made."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.feedback)
+        self.verdict = verdict
+
+
+def verdict_for(error: BaseException) -> Verdict:
+    """The one place where an exception becomes a verdict. One that names no owner is a bug of ours."""
+    if isinstance(error, VerdictError):
+        return error.verdict
+    if isinstance(error, KernelloopError):
+        return Verdict(status=_ERROR_STATUS[error.owner], code=error.code, feedback=str(error))
+    log.error("an attempt failed", exc_info=error)
+    return Verdict(
+        status="infra_error", code="internal", feedback=f"kernelloop failed: {type(error).__name__}: {error}"
+    )
 
 
 class ProblemReport(Record):
@@ -198,6 +226,8 @@ class ProblemReport(Record):
 
     error: Notice | None = None
     """Set when the problem cannot be judged; the other fields may then be empty."""
+    error_owner: FaultOwner | None = None
+    """Whose fault the error is. Unset beside an error, it is the problem's."""
     warnings: list[Notice] = []
     cases: list[str] = []
     inputs: list[str] = []
@@ -211,3 +241,8 @@ class ProblemReport(Record):
     draws: list[Draw] = []
     kernels: list[KernelTime] = []
     environment: Environment | None = None
+
+    @classmethod
+    def of_failure(cls, error: BaseException) -> Self:
+        verdict = verdict_for(error)
+        return cls(error=Notice(code=verdict.code or "internal", message=verdict.feedback), error_owner=verdict.owner)

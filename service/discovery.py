@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelloop.settings import home_folder
+from kernelloop import settings
 
 
 class LocalServer(NamedTuple):
@@ -25,7 +25,7 @@ def advertise(url: str, token: str) -> Iterator[None]:
     """The note is locked while its server lives, so one that a killed server left behind is not believed."""
     import fcntl
 
-    path = home_folder() / "server.json"
+    path = settings.home_folder() / "server.json"
     draft = path.with_suffix(f".{os.getpid()}")
     with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as note:
         fcntl.flock(note, fcntl.LOCK_EX)
@@ -42,7 +42,7 @@ def advertise(url: str, token: str) -> Iterator[None]:
 
 def running_server() -> LocalServer | None:
     try:
-        path = home_folder() / "server.json"
+        path = settings.home_folder() / "server.json"
         return LocalServer(**json.loads(path.read_text())) if is_locked(path) else None
     except (OSError, ValueError, TypeError):
         return None
@@ -75,5 +75,5 @@ def _setting() -> str:
 
 
 def _database() -> str:
-    url = os.environ.get("KERNELLOOP_DATABASE_URL")
+    url = settings.database_url()
     return hashlib.sha256(url.encode()).hexdigest()[:8] if url else ""

@@ -69,8 +69,11 @@ class Gateway(ABC):
         )
         return self.enqueue(submission, key)
 
-    def find_problem(self, name_or_path: str) -> Problem:
-        """What a command's PROBLEM argument means: a file or folder here, else a stored or built-in problem."""
+    def find_problem(self, name_or_path: str, candidate: str = "") -> Problem:
+        """What a command's PROBLEM argument means: a file or folder here, else a stored or built-in problem.
+
+        In a GPU MODE checkout, the `#!POPCORN leaderboard` line of the `candidate` chooses the task.
+        """
         from ..problems.source.catalog import builtin_names, resolve_problem
 
         # `os.path` never raises, whatever the name. A folder that happens to share a built-in's name does not hide it.
@@ -78,7 +81,7 @@ class Gateway(ABC):
         if not is_here(name_or_path) and _could_be_a_name(name_or_path):
             with contextlib.suppress(NotFound):
                 return self.problem(name_or_path)
-        return resolve_problem(name_or_path)
+        return resolve_problem(name_or_path, candidate)
 
     def problem_id(self, problem: ProblemRef) -> str:
         """What to put in a `Submission`. A problem that was given itself is stored, once, and takes over no name."""

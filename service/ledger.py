@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Any, Protocol, cast
 
 from kernelloop.errors import Refused, Unavailable
 
@@ -12,14 +12,12 @@ from ..agent.settings import RunSettings
 from ..problems.spec import Problem
 from ..sandbox.options import Options
 from ..sandbox.verdict import ProblemReport
-from .records.common import Page
+from .records.attempts import Attempt
+from .records.common import DeviceState, Page
 from .records.runs import Run
 
-if TYPE_CHECKING:
-    from .gateway import Gateway
-
-T = TypeVar("T")
 _PATIENCE_SECONDS = 120.0
+_PASSING_FAULTS = ("queue_full", "database_unavailable", "unreachable", "no_worker")
 
 
 class RunBook(Protocol):
@@ -56,57 +54,80 @@ class RunBook(Protocol):
     def finish(self, run_id: str, outcome: Outcome) -> None: ...
 
 
-class RunLedger:
-    """Rides out a restart of the server or its database, since a run may have hours and dollars in it."""
+class RunBackend(Protocol):
+    """What a ledger needs of a gateway."""
 
-    def __init__(self, gateway: "Gateway", run: Run, problem: Problem) -> None:
-        self._gateway = gateway
-        self._book = gateway.runs
+    @property
+    def runs(self) -> RunBook: ...
+
+    def devices(self) -> list[DeviceState]: ...
+
+    def describe(self, problem: str, options: Options | None, hardware: str | None) -> ProblemReport: ...
+
+    def wait(self, attempt_id: str, timeout: float | None) -> Attempt: ...
+
+    def cancel(self, attempt_id: str) -> Attempt: ...
+
+
+class RunLedger:
+    def __init__(self, gateway: RunBackend, run: Run, problem: Problem) -> None:
+        self._gateway = cast(RunBackend, _Retrying(gateway))
+        self._book = cast(RunBook, _Retrying(gateway.runs))
+        # Not retried: a run that is being stopped must not wait for a server that is down.
+        self._cancel = gateway.cancel
         self._run = run
         self.run_id = run.id
         self.settings = run.settings
         self.problem = problem
 
     def device_kinds(self) -> set[str]:
-        return {device.kind for device in _patiently(self._gateway.devices)}
+        return {device.kind for device in self._gateway.devices()}
 
     def describe(self) -> ProblemReport:
-        run = self._run
-        return _patiently(lambda: self._gateway.describe(run.problem_id, run.settings.options, run.hardware))
+        return self._gateway.describe(self._run.problem_id, self.settings.options, self._run.hardware)
 
     def entries(self) -> list[Entry]:
         found: list[Entry] = []
-        while more := _patiently(partial(self._book.entries, self.run_id, found[-1].proposal.number if found else 0)):
+        while more := self._book.entries(self.run_id, found[-1].proposal.number if found else 0):
             found += more
         return found
 
     def save(self, proposal: Proposal) -> None:
-        _patiently(lambda: self._book.save(self.run_id, proposal))
+        self._book.save(self.run_id, proposal)
 
     def submit(self, proposal: Proposal, options: Options) -> str:
-        return _patiently(lambda: self._book.submit(self.run_id, proposal.number, options))
+        return self._book.submit(self.run_id, proposal.number, options)
 
     def wait(self, attempt: str, timeout: float) -> Progress:
-        found = _patiently(lambda: self._gateway.wait(attempt, timeout))
+        found = self._gateway.wait(attempt, timeout)
         return Progress(found.stage, found.verdict)
 
     def cancel(self, attempt: str) -> None:
-        self._gateway.cancel(attempt)
+        self._cancel(attempt)
 
     def stop_requested(self) -> bool:
-        return _patiently(lambda: self._book.heartbeat(self.run_id))
+        return self._book.heartbeat(self.run_id)
 
     def finish(self, outcome: Outcome) -> None:
-        _patiently(lambda: self._book.finish(self.run_id, outcome))
+        self._book.finish(self.run_id, outcome)
 
 
-def _patiently(call: Callable[[], T]) -> T:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        try:
-            return call()
-        except (Refused, Unavailable) as error:
-            passing = error.code in ("queue_full", "database_unavailable", "unreachable", "no_worker")
-            if not passing or time.monotonic() > deadline:
-                raise
-        time.sleep(1)
+class _Retrying:
+    """Repeats each call through a restart of the server or its database: a run may have hours and dollars in it."""
+
+    def __init__(self, target: object) -> None:
+        self._target = target
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, getattr(self._target, method))
+
+    @staticmethod
+    def _call(method: Callable[..., Any], *args: Any) -> Any:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return method(*args)
+            except (Refused, Unavailable) as error:
+                if error.code not in _PASSING_FAULTS or time.monotonic() > deadline:
+                    raise
+            time.sleep(1)

@@ -8,9 +8,8 @@ from typing import Any
 
 from kernelloop.errors import ProblemError
 
-from ...problems.formats.gpumode.manifest import MANIFEST, parse_manifest
-from ...problems.formats.sakana.configurations import robust_configurations
 from ...problems.formats.sizes import source_with_sizes, with_sizes
+from ...problems.formats.table import format_of
 from ...problems.spec import Problem
 from ...problems.text import is_native
 from ...sandbox import options as judging
@@ -83,24 +82,19 @@ def kernel_file_name(source: str, verdict: Verdict) -> str:
 def _setup(problem: Problem, source: str, verdict: Verdict) -> dict[str, Any]:
     """What the exported code must know to load the kernel as the judge did."""
     options = verdict.options or judging.Options()
-    reference = "func_backward.py" if options.backward and "func_backward.py" in problem.files else problem.entry
-    cases: list[Any] = []
-    if problem.format == "robust_kbench":
-        cases = robust_configurations(problem.files, reference)
-    elif problem.format == "gpumode":
-        manifest = parse_manifest(problem.files[MANIFEST].decode())
-        reference, cases = "reference.py", [({}, sizes) for sizes in manifest.tests + manifest.benchmarks]
+    form = format_of(problem)
+    cases = form.listed_cases(problem, backward=options.backward)
     inputs = (tuple(line for line in case if "upstream_gradients" not in line) for case in verdict.checked_inputs)
     return {
         "format": problem.format,
-        "reference": reference,
+        "reference": form.reference_file(problem, backward=options.backward),
         "kernel": kernel_file_name(source, verdict),
         "class": options.candidate_class,
         "device": verdict.environment.device.partition(":")[0] if verdict.environment else "cpu",
         "precision": options.precision,
         "allow_tf32": options.allow_tf32,
         "rng": options.rng,
-        "backward": options.backward or reference == "func_backward.py",
+        "backward": form.has_gradients(problem, options),
         "cases": [[with_sizes(values, options.sizes) for values in case] for case in cases],
         "inputs": list(dict.fromkeys(inputs)),
     }

@@ -6,9 +6,9 @@ from kernelloop.errors import InvalidCandidate, ProblemError
 
 from ...problems.source.catalog import starters
 from ...problems.text import clean_candidate
+from ...sandbox.languages import LanguageName, language_of
 from ..brief import Brief
 from ..history import History, needs_judging
-from ..settings import LanguageName
 from .base import Draft, Plan
 from .wrappers import wrappers
 
@@ -34,7 +34,7 @@ class Starters:
             starter
             for starter in starters(brief.problem)
             if starter.device == brief.device_kind
-            and (backend is None or (backend == "triton") == ("import triton" in starter.source))
+            and backend in (None, language_of(starter.source, starter.device).name)
         ]
 
     def plan(self, history: History, underway: Sequence[Plan]) -> Plan | None:

@@ -9,17 +9,15 @@ from kernelloop.errors import ProblemError
 
 from ..brief import Brief, refuse_unusable_backend
 from ..history import least_speedup, needs_judging, speedup
-from ..ledger import Entry, Ledger, Outcome
+from ..ledger import Entry, Ledger, Outcome, ending_for
 from ..models.choose import choose_model
 from ..prompts.rendering import Prompts
 from ..proposers.base import Draft, Plan, Proposer, Stop
-from ..proposers.builtin import Given, Starters, Wrappers
-from ..proposers.model import ModelProposer
-from ..proposers.tuner import Tuner
 from ..settings import HostSettings, RunSettings
 from ..wording import outcome_of, speedups_of
 from .limits import Limits
 from .observer import Observer
+from .strategies import RunSetup, proposers_for
 from .workbench import Workbench
 
 MOST_CONFIRMATIONS = 3
@@ -56,7 +54,7 @@ def run_loop(
             bench.give_up()
             outcome = _conclude(bench, ending, stopped)
     except ProblemError as error:
-        outcome = Outcome(ending="refused", message=str(error))
+        outcome = Outcome(ending=ending_for(error.owner), message=str(error))
     except Exception as error:
         log.debug("Run %s failed", ledger.run_id, exc_info=True)
         outcome = Outcome(
@@ -79,13 +77,7 @@ def _prepare(ledger: Ledger, host: HostSettings, observer: Observer) -> tuple[li
     for warning in brief.report.warnings:
         observer.note(warning.message)
     limits = Limits.of(settings, brief.device_kind, asks_model=model is not None)
-    given, tuner = Given(settings.start_from), Tuner(settings.beam)
-    if model is not None:
-        return [given, tuner, ModelProposer(model, Prompts(host.prompts), brief, settings)], limits
-    wrappers = Wrappers(brief)
-    # On the CPU a compilation takes the very cores on which everything else is timed, so it waits its turn.
-    rest = [tuner, wrappers] if brief.device_kind == "cpu" else [wrappers, tuner]
-    return [given, Starters(brief, settings.backend), *rest], limits
+    return proposers_for(RunSetup(brief, settings, Prompts(host.prompts), model)), limits
 
 
 def _search(bench: Workbench, proposers: Sequence[Proposer], limits: Limits, stopped: Callable[[], bool]) -> Stop:
@@ -99,10 +91,10 @@ def _search(bench: Workbench, proposers: Sequence[Proposer], limits: Limits, sto
         if not bench.load:
             return ending or Stop("exhausted", "Everything that there was to try has been tried.")
         for verdict in (entry.verdict for entry in bench.collect() if entry.verdict):
-            faults = faults + 1 if verdict.status in ("infra_error", "problem_error") else 0
+            faults = faults + 1 if verdict.owner in ("infrastructure", "problem") else 0
             # Until something has been judged correct, such a fault is likely to meet every candidate.
             if faults >= (MOST_FAULTS if bench.history.ranking() else 1):
-                return Stop("refused" if verdict.status == "problem_error" else "error", verdict.feedback)
+                return Stop(ending_for(verdict.owner), verdict.feedback)
     return STOPPED
 
 

@@ -19,7 +19,7 @@ from ...problems.source.run_folder import Sample, find_samples
 from ...problems.spec import Problem
 from ...problems.text import clean_candidate, decode_source
 from ...sandbox.options import Options
-from ...sandbox.verdict import CHECKER_VERSION, Verdict
+from ...sandbox.verdict import CHECKER_VERSION, verdict_for
 from ...service.gateway import Gateway
 from ...service.library.connect import open_gateway
 from ...service.records.attempts import Details
@@ -122,8 +122,7 @@ def _judged(
                 try:
                     source = clean_candidate(job.source)
                 except InvalidCandidate as error:
-                    verdict = Verdict(status="invalid", code=error.code, feedback=str(error))
-                    yield job.sample, Result(key=job.key, verdict=verdict)
+                    yield job.sample, Result(key=job.key, verdict=verdict_for(error))
                     continue
                 details = Details(labels={"sample": job.sample.path.name}, priority=-1)
                 running[gateway.submit(job.problem, source, options, details).id] = job

@@ -7,12 +7,12 @@ from typing import Any
 
 from rich.console import Console
 
-from kernelloop.errors import InvalidCandidate, ProblemError, Unavailable
+from kernelloop.errors import KernelloopError, Unavailable
 
 from ...agent.prompts.guidance import comparison
 from ...problems.source.catalog import read_candidate, resolve_problem
 from ...sandbox.options import Options
-from ...sandbox.verdict import Verdict
+from ...sandbox.verdict import Verdict, verdict_for
 from ...service.library.connect import open_gateway
 from ...service.records.attempts import Details
 from .. import flags
@@ -36,12 +36,9 @@ def judge_and_show(
     try:
         options = flags.make_options(**judging)
         attempt_id, verdict = _judge(problem, read_candidate(candidate), options, server, parent)
-    except InvalidCandidate as error:
-        verdict = Verdict(status="invalid", code=error.code, feedback=str(error))
-    except ProblemError as error:
-        verdict = Verdict(status="problem_error", code=error.code, feedback=str(error))
-    except Unavailable as error:
-        verdict = Verdict(status="infra_error", code="unavailable", feedback=str(error))
+    except KernelloopError as error:
+        # Scripts rely on this command having one code for every way of being unavailable.
+        verdict = verdict_for(Unavailable(str(error)) if isinstance(error, Unavailable) else error)
     if as_json:
         print(json.dumps({**json.loads(verdict.model_dump_json()), "attempt": attempt_id}))
     else:
@@ -50,6 +47,7 @@ def judge_and_show(
 
 
 def _judge(name: str, source: str, options: Options, server: str | None, parent: str | None) -> tuple[str, Verdict]:
+    # A mistake in a file is reported before torch is imported or a server is asked.
     problem = resolve_problem(name, source) if os.path.exists(name) else None  # noqa: PTH110 - takes any length
     with Console(stderr=True).status("Starting") as status, open_gateway(server, device=options.device) as gateway:
         attempt = gateway.judge(

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kernelloop.errors import InvalidCandidate, ProblemError, Unavailable
+from kernelloop.errors import InvalidCandidate, KernelloopError, ProblemError
 
 from ...agent.export.folder import kernel_file_name, package_name
-from ...agent.ledger import Entry, Ledger, Outcome
+from ...agent.ledger import Entry, Ledger, Outcome, ending_for
 from ...agent.run.loop import check_can_run, run_loop
 from ...agent.settings import HostSettings, RunSettings
 from ...problems.source.catalog import read_candidate
@@ -53,10 +53,9 @@ def search(
             outcome = _carry_out(
                 gateway, ledger or _started(gateway, found, given, options, host), host, folder, as_json
             )
-    except (ProblemError, Unavailable) as error:
+    except KernelloopError as error:
         if as_json:
-            ending = "error" if isinstance(error, Unavailable) else "refused"
-            print(json.dumps(run_as_json(None, Outcome(ending=ending, message=str(error)), [], None)))
+            print(json.dumps(run_as_json(None, Outcome(ending=ending_for(error.owner), message=str(error)), [], None)))
         raise
     return _EXIT_CODES.get(outcome.ending, 0)
 
@@ -90,7 +89,7 @@ def _resumed(
     if changed := [name for name in asked if getattr(options, name) != getattr(run.settings.options, name)]:
         raise ProblemError(f"Run {run.id} was judged with another {changed[0]}. Start a new run to change that.")
     kept = dict(run.settings) | ({"model": None} if host.command else {})
-    free: dict[str, Any] = {"timeout": options.timeout} if options.timeout != flags.DEFAULT_TIMEOUT else {}
+    free: dict[str, Any] = {"timeout": options.timeout} if "timeout" in options.model_fields_set else {}
     free |= {"baselines": options.baselines} if "compile" not in options.baselines else {}
     free |= {"counters": True} if options.counters else {}
     kept["options"] = run.settings.options.model_copy(update=free)

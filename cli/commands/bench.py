@@ -21,7 +21,7 @@ def bench(
     out: Annotated[Path | None, typer.Option(file_okay=False, help="Where the results go. Default: RUN.")] = None,
     jobs: Annotated[int, typer.Option(min=1, help="Attempts to keep queued or running.")] = 32,
     device: flags.DeviceFlag = "auto",
-    timeout: flags.Timeout = flags.DEFAULT_TIMEOUT,
+    timeout: flags.Timeout = None,
     server: flags.ServerFlag = None,
     as_json: flags.AsJson = False,
     require_custom_kernel: flags.RequireCustomKernel = False,

@@ -15,7 +15,7 @@ def check(
     problem: flags.ProblemArgument,
     candidate: Annotated[Path, typer.Argument(help="The candidate's file.")],
     device: flags.DeviceFlag = "auto",
-    timeout: flags.Timeout = flags.DEFAULT_TIMEOUT,
+    timeout: flags.Timeout = None,
     as_json: flags.AsJson = False,
     server: flags.ServerFlag = None,
     baseline: Annotated[list[str] | None, typer.Option(help="`compile` also times torch.compile.")] = None,

@@ -13,7 +13,7 @@ app = typer.Typer(add_completion=False)
 def mcp(
     problem: Annotated[str | None, typer.Option(help="The problem for calls that name none.")] = None,
     device: flags.DeviceFlag = "auto",
-    timeout: flags.Timeout = flags.DEFAULT_TIMEOUT,
+    timeout: flags.Timeout = None,
     require_custom_kernel: flags.RequireCustomKernel = False,
     server: flags.ServerFlag = None,
     rng: flags.Rng = None,

@@ -24,7 +24,7 @@ def optimize(
     resume: Annotated[bool, typer.Option("--resume", help="Go on with your latest run on this problem.")] = False,
     run: Annotated[str | None, typer.Option(metavar="ID", help="Go on with this run.")] = None,
     device: flags.DeviceFlag = "auto",
-    timeout: flags.Timeout = flags.DEFAULT_TIMEOUT,
+    timeout: flags.Timeout = None,
     require_custom_kernel: flags.RequireCustomKernel = False,
     eager_only: Annotated[bool, typer.Option("--eager-only", help="Do not time torch.compile at the end.")] = False,
     server: flags.ServerFlag = None,

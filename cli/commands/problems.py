@@ -74,7 +74,7 @@ def audit(
     backward: flags.Backward = False,
 ) -> None:
     """Run a problem's reference, and say whether it can tell a right kernel from a wrong one."""
-    from ...sandbox.verdict import Notice, ProblemReport
+    from ...sandbox.verdict import EXIT_CODES, ProblemReport
     from ...service.library.connect import open_gateway
     from ..actions.problems import show_report
 
@@ -83,13 +83,13 @@ def audit(
         with open_gateway(server) as gateway, Console(stderr=True).status("Running the reference"):
             report = gateway.describe(gateway.find_problem(problem), options)
     except ProblemError as error:
-        report = ProblemReport(error=Notice(code=error.code, message=str(error)))
+        report = ProblemReport.of_failure(error)
     if as_json:
         print(report.model_dump_json())
     else:
         show_report(report)
     if report.error:
-        raise typer.Exit(2)
+        raise typer.Exit(EXIT_CODES[report.error_owner or "problem"])
 
 
 @app.command()

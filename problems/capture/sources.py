@@ -13,7 +13,8 @@ from typing import Any
 from kernelloop.errors import ProblemError
 
 from ..captured.storage import SCRIPT_MODULE
-from ..source.recognize import FolderFiles, global_names, needed_files
+from ..formats.imports import global_names, needed_files
+from ..source.recognize import FolderFiles
 from ..text import decode_source, parse_python
 
 _LARGEST_DATA_FILE = 1_000_000

@@ -19,7 +19,7 @@ import torch
 from kernelloop.errors import ProblemError
 
 from ..captured.storage import save
-from ..source.recognize import CAPTURE_MANIFEST
+from ..formats.captured.format import CAPTURE_MANIFEST
 from ..task import Inputs
 from ..tensors.tree import describe, input_tensors
 from .sources import listing, local_sources

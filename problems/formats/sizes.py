@@ -2,13 +2,20 @@
 
 import ast
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelloop.errors import ProblemError
 
 from ..text import parse_python
 
 Values = dict[str, Any]
+
+
+class Configuration(NamedTuple):
+    init: Values
+    """Keyword arguments of `Model`."""
+    inputs: Values
+    """Keyword arguments of `get_inputs`."""
 
 
 def with_sizes(values: Values, sizes: Mapping[str, Any]) -> Values:

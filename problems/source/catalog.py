@@ -1,6 +1,5 @@
 """Where problems come from: the built-in ones, files, folders and uploads. Free of torch."""
 
-import ast
 import difflib
 import functools
 import os
@@ -12,9 +11,9 @@ from typing import Literal
 
 from kernelloop.errors import ProblemError
 
-from ..formats.gpumode.manifest import MANIFEST, parse_manifest
+from ..formats.gpumode.manifest import MANIFEST
 from ..spec import Problem
-from ..text import MAX_SOURCE_BYTES, check_size, decode_source, parse_python
+from ..text import MAX_SOURCE_BYTES, check_size, decode_source
 from .candidate_hints import popcorn_header
 from .problem_sets import GPUMODE_PREFIX, find_problem_set
 from .recognize import FolderFiles, recognize
@@ -90,25 +89,6 @@ def builtin_problem(name: str) -> Problem:
 def starting_point() -> str:
     """The source of a small problem for a user to edit."""
     return Path(__file__).with_name("starting_point.py.txt").read_text(encoding="utf-8")
-
-
-def summary(problem: Problem) -> str:
-    """The first line of the problem's docstring, its model's, or its task's description."""
-    if problem.format == "gpumode":
-        return parse_manifest(problem.files[MANIFEST].decode()).description.strip().partition("\n")[0]
-    tree = parse_python(problem.source)
-    if tree is None:
-        return ""
-    models = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Model"]
-    return next((text.splitlines()[0] for node in [tree, *models] if (text := ast.get_docstring(node))), "")
-
-
-def own_timeout(problem: Problem) -> float | None:
-    """The seconds that the problem itself allows a candidate, if it says."""
-    if problem.format != "gpumode":
-        return None
-    manifest = parse_manifest(problem.files[MANIFEST].decode())
-    return manifest.test_timeout + manifest.benchmark_timeout
 
 
 def starters(problem: Problem) -> list[Starter]:

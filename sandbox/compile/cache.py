@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from kernelloop.settings import cache_bytes
+
 _MANIFEST = "manifest.json"
 _LARGE_BYTES = 64 * 2**20
 _GROWTH_UNIT = 4096
@@ -22,7 +24,7 @@ class Cache:
 
     def __init__(self, root: Path, limit_bytes: int | None = None) -> None:
         self.root = root
-        self.limit_bytes = limit_bytes or int(float(os.environ.get("KERNELLOOP_CACHE_GB", "10")) * 2**30)
+        self.limit_bytes = limit_bytes or cache_bytes()
 
     @contextmanager
     def workspace(self) -> Iterator[Path]:

@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from kernelloop.errors import Cancelled
+from kernelloop.settings import locks_folder
 
 from .inventory import Device
 
@@ -72,8 +72,7 @@ def _poll(names: Sequence[str], kind: int, cancel: threading.Event) -> tuple[int
 
 
 def _open(name: str) -> int:
-    # Not under TMPDIR, which differs between users.
-    folder = Path(os.environ.get("KERNELLOOP_LOCKS", "/tmp/kernelloop-locks"))
+    folder = locks_folder()
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         folder.chmod(0o1777)

@@ -7,18 +7,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelloop.settings import memory_limit
+
 from ...problems.spec import Problem
 from ..compile.builder import Builder
 from ..devices.inventory import Device, other_users
 from ..devices.locks import DeviceLock
 from ..ipc.messages import Failure, JudgeRequest
 from ..isolation.layers import BASE_LAYERS, missing_base_layers
-from ..isolation.policy import memory_limit
+from ..languages import may_build
 from ..options import Options, Stage
 from ..verdict import Diagnostic, Notice, ProblemReport, Verdict
 from .builds import AttemptBuilds
 from .environment import environment_of
-from .first_pass import may_build, run_first_pass
+from .first_pass import run_first_pass
 from .fork_server import ForkServer
 from .judges import AttemptHooks, Judge, WarmJudges, write_problem
 

@@ -17,11 +17,6 @@ from .judges import await_message, device_policy
 _MOST_SECONDS = 30
 
 
-def may_build(source: str) -> bool:
-    """Only spares plain candidates a process. A build that this misses is made when the runner asks for it."""
-    return any(word in source for word in ("cpp_extension", "load_inline", "PYBIND11_MODULE"))
-
-
 def run_first_pass(
     forks: ForkServer,
     staged: StagedProblem,

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelloop.errors import InfraError
+from kernelloop.settings import memory_limit
 
 from ..ipc.channel import Channel, ChannelClosed
 from ..isolation.handle import CappedOutput, Confined, Finished
 from ..isolation.layers import active_layers
-from ..isolation.policy import GIB, Policy, clean_env, memory_limit
+from ..isolation.policy import GIB, Policy, clean_env
 from ..runtime.heap import KEEPING_ENV
 
 _OUTPUT_CAP = 16_000

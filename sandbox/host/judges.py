@@ -1,6 +1,5 @@
 """The worker's side of judges: starts them, serves their requests, and keeps a few warm."""
 
-import os
 import select
 import shutil
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from kernelloop.errors import Cancelled, InfraError, ProblemError
+from kernelloop.settings import machine_memory, warm_problems
 
 from ...problems.spec import Problem, ProblemSettings
 from ..compile.cache import Cache
@@ -22,7 +22,7 @@ from ..ipc.channel import Channel, ChannelClosed
 from ..ipc.messages import JudgeRequest, RunnerRole, StagedProblem
 from ..isolation.policy import GIB, Policy, make_policy
 from ..options import Baseline, Stage
-from ..verdict import Verdict
+from ..verdict import Verdict, VerdictError
 from .builds import AttemptBuilds
 from .compiled_baseline import INDUCTOR_FOLDER, TRITON_FOLDER, CompiledBaseline
 from .fork_server import Child, ForkServer, device_kind_env
@@ -30,11 +30,6 @@ from .fork_server import Child, ForkServer, device_kind_env
 _LONGEST_ATTEMPT_SECONDS = 4 * 3600
 _WARM_BYTES = 2 * GIB
 """What an idle judge, its baseline and its spare runner hold, on the host and again on a GPU."""
-
-
-class JudgeFailed(Exception):
-    def __init__(self, verdict: Verdict) -> None:
-        self.verdict = verdict
 
 
 @dataclass(frozen=True)
@@ -159,7 +154,7 @@ class Judge:
                     hooks.on_candidate_output(finished.output)
                 channel.send(asdict(finished))
             case {"ask": "failed", "verdict": verdict}:
-                raise JudgeFailed(Verdict.model_validate_json(verdict))
+                raise VerdictError(Verdict.model_validate_json(verdict))
             case {"ask": "alive"}:
                 pass
             case _:
@@ -227,7 +222,7 @@ class WarmJudges:
 
 def _room(device: Device) -> int:
     """A tenth of the device's memory, and a fifth of the host's."""
-    if chosen := os.environ.get("KERNELLOOP_WARM_PROBLEMS"):
-        return int(chosen)
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 5
+    if (chosen := warm_problems()) is not None:
+        return chosen
+    host = machine_memory() // 5
     return max(min(host, (device.memory_bytes or 10 * host) // 10) // _WARM_BYTES, 1)

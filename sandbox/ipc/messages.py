@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field
 
 from ...problems.findings import Draw
-from ...problems.spec import Format, Problem, ProblemSettings
+from ...problems.spec import Problem, ProblemSettings
 from ..options import Options
 from ..verdict import Environment, KernelTime
 from .tracebacks import shortened
@@ -22,7 +22,7 @@ class StagedProblem(BaseModel):
 
     folder: Path
     name: str
-    format: Format
+    format: str
     entry: str
     files: list[str]
     settings: ProblemSettings

@@ -1,9 +1,10 @@
 """Which layers of isolation this machine offers."""
 
-import os
 import subprocess
 import sys
 from functools import cache
+
+from kernelloop.settings import use_namespaces
 
 from . import landlock, namespaces, seccomp
 from .policy import clean_env
@@ -20,7 +21,7 @@ def active_layers() -> list[str]:
         return []
     probe = subprocess.run([sys.executable, "-P", "-m", __name__], env=clean_env(), capture_output=True, text=True)
     # Leaving the extra layer out shows what the base layer does alone, as in a container.
-    left_out = {"namespaces"} if os.environ.get("KERNELLOOP_NAMESPACES") == "0" else set()
+    left_out = set() if use_namespaces() else {"namespaces"}
     return [layer for layer in probe.stdout.split() if layer not in left_out]
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from kernelloop.settings import cache_folder, home_folder
+from kernelloop.settings import cache_folder, home_folder, memory_limit
 
 GIB = 2**30
 _SYSTEM = (
@@ -20,12 +20,6 @@ _SYSTEM = (
     "/etc/passwd /etc/nsswitch.conf"
 )
 _INHERITED = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "OMP_NUM_THREADS", "OPENBLAS_CORETYPE")
-
-
-def memory_limit() -> int:
-    if chosen := os.environ.get("KERNELLOOP_MEMORY_GB"):
-        return int(float(chosen) * GIB)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from ..compile.intercept import BuildFailed
 from ..ipc.arena import UnsupportedValue
 from ..ipc.messages import Failure
 from ..ipc.tracebacks import own_frames, own_traceback
+from ..languages import compile_error_code
 
 
 def describe_failure(error: BaseException, folder: Path) -> Failure:
@@ -22,8 +23,8 @@ def describe_failure(error: BaseException, folder: Path) -> Failure:
     line = frames[-1].lineno if frames else None
     if isinstance(error, SyntaxError):
         return Failure(status="compile_error", code="syntax_error", message=text, line=error.lineno)
-    if type(error).__module__.startswith("triton.compiler"):
-        return Failure(status="compile_error", code="triton_error", message=text, line=line)
+    if code := compile_error_code(error):
+        return Failure(status="compile_error", code=code, message=text, line=line)
     code, advice = _cause(error)
     return Failure(status="runtime_error", code=code, message=f"{text}\n{advice}".strip(), line=line)
 

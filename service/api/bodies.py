@@ -9,8 +9,9 @@ from pydantic import Field, ValidationError, model_validator
 from kernelloop.errors import ProblemError
 
 from ...agent.settings import RunSettings
+from ...problems.formats.table import FormatName
 from ...problems.source import catalog
-from ...problems.spec import Format, Problem
+from ...problems.spec import Problem
 from ...sandbox.options import Options
 from ..app.direct import DirectGateway
 from ..records.attempts import MAX_BATCH, Details, Submission
@@ -28,7 +29,7 @@ class InlineProblem(Request):
     source: str | None = None
     files: dict[Line, str] | None = Field(default=None, max_length=10_000)
     """Contents in base64, by path within the folder."""
-    format: Format | None = None
+    format: FormatName | None = None
     """Unset, the format is recognised from the content. Set, the files are taken exactly as they are."""
     entry: Line = "problem.py"
     """With `format`: the file that holds the reference."""

@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic_core import PydanticSerializationError
 from starlette.exceptions import HTTPException
 
-from kernelloop.errors import ProblemError, Refused, Unavailable
+from kernelloop.errors import InfraError, ProblemError, Refused
 from kernelloop.record import Record
 
 from ...sandbox.verdict import Notice
@@ -31,7 +31,7 @@ def error_response(error: Exception) -> JSONResponse:
             headers |= {"Retry-After": str(error.retry_after)} if error.retry_after else {}
         case ProblemError():
             status, code, message = 400, error.code, str(error)
-        case Unavailable():
+        case InfraError():
             log.warning("%s", error)
             status, code, message = 507 if error.code == "disk_full" else 503, error.code, str(error)
             headers = {"Retry-After": "2"}
@@ -52,7 +52,7 @@ def handle_errors(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> JSONResponse:
         return error_response(error)
 
-    known = (ProblemError, Unavailable, RequestValidationError, HTTPException, UnicodeError, PydanticSerializationError)
+    known = (ProblemError, InfraError, RequestValidationError, HTTPException, UnicodeError, PydanticSerializationError)
     for kind in (*known, Exception):
         app.add_exception_handler(kind, handle)
 

@@ -36,7 +36,7 @@ def list_problems(gateway: Acting, cursor: Cursor = None, limit: Limit = 1000) -
 def get_problem(id: Id, gateway: Acting, include: Literal["files"] | None = None) -> ProblemDetail:
     """By id, name or `name@version`."""
     summary = gateway.problem_summary(id)
-    problem = gateway.problem(summary.id, entry_only=include is None)
+    problem = gateway.problem(summary.id, text_only=include is None)
     files = include and {path: base64.b64encode(content).decode() for path, content in problem.files.items()}
     return ProblemDetail(**dict(summary), entry=problem.entry, source=problem.source, files=files)
 

@@ -1,12 +1,11 @@
 """Who a token belongs to, and how often they may call."""
 
 import math
-import os
 import time
 from collections.abc import Iterable
 
+from kernelloop import settings
 from kernelloop.errors import Refused
-from kernelloop.settings import home_folder
 
 from ..records.common import OWNER, Caller
 from ..store import tokens
@@ -50,9 +49,9 @@ class Access:
 
 def owner_token() -> str:
     """`KERNELLOOP_TOKEN`, which is never written down, or else one that is made once and kept for its user alone."""
-    if given := os.environ.get("KERNELLOOP_TOKEN", "").strip():
+    if given := settings.token():
         return given
-    path = home_folder() / "owner.token"
+    path = settings.home_folder() / "owner.token"
     path.touch(mode=0o600)
     if not path.read_text().strip():
         path.write_text(tokens.new_token() + "\n")

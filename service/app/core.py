@@ -1,5 +1,6 @@
 """What all callers in one process share: the database, the link to a worker, and the rules for taking on work."""
 
+import functools
 import hashlib
 import json
 import threading
@@ -12,7 +13,9 @@ from sqlalchemy import Connection
 
 from kernelloop.errors import InvalidCandidate, Refused
 
+from ...problems.spec import Problem
 from ...problems.text import clean_candidate
+from ...sandbox.options import resolve_options
 from ..records.attempts import AttemptSummary, Submission
 from ..records.common import Caller, DeviceState, Role
 from ..records.placement import find_place
@@ -47,9 +50,10 @@ class Service:
         self._max_queue = max_queue
         self._counting = threading.Lock()
         self._queued, self._counted_at = 0, 0.0
+        self.problem_text = functools.lru_cache(256)(self._load_problem_text)
 
     def accept(self, submission: Submission, found: dict[str, ProblemSummary] | None = None) -> NewAttempt:
-        """Check a submission, and settle its problem, its place and the text that will be judged.
+        """Check a submission, and settle its problem, its options, its place and the text that will be judged.
 
         `found` spares the look-up of a problem that several submissions name.
         """
@@ -63,8 +67,9 @@ class Service:
         found = {} if found is None else found
         if submission.problem not in found:
             found[submission.problem] = self._stored_problem(submission.problem)
-        cleaned = submission.model_copy(update={"source": _text_to_judge(submission.source), "options": options})
-        return NewAttempt(cleaned, found[submission.problem], place)
+        problem, source = found[submission.problem], _text_to_judge(submission.source)
+        options = resolve_options(self.problem_text(problem.id), source, options)
+        return NewAttempt(submission.model_copy(update={"source": source, "options": options}), problem, place)
 
     def enqueue(self, connection: Connection, new: Sequence[NewAttempt], caller: Caller) -> list[AttemptSummary]:
         """Part of the caller's transaction. Wake the worker once that is committed."""
@@ -90,6 +95,10 @@ class Service:
         self.worker.wake()
         for job_id in job_ids:
             self.changes.announce(job_id)
+
+    def _load_problem_text(self, problem_id: str) -> Problem:
+        with self.database.read() as connection:
+            return problems.load(connection, problems.find(connection, problem_id), text_only=True)
 
     def _stored_problem(self, reference: str) -> ProblemSummary:
         with self.database.read() as connection:

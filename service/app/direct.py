@@ -155,9 +155,9 @@ class DirectGateway(Gateway):
         with self._database.read() as connection:
             return problems.find(connection, reference)
 
-    def problem(self, reference: str, *, entry_only: bool = False) -> Problem:
+    def problem(self, reference: str, *, text_only: bool = False) -> Problem:
         with self._database.read() as connection:
-            return problems.load(connection, problems.find(connection, reference), entry_only=entry_only)
+            return problems.load(connection, problems.find(connection, reference), text_only=text_only)
 
     def problems(self) -> list[ProblemSummary]:
         with self._database.read() as connection:

@@ -12,7 +12,7 @@ from kernelloop.errors import NotFound, Refused
 
 from ...agent.ledger import Entry, Outcome, Proposal
 from ...agent.settings import RunSettings
-from ...sandbox.options import Options
+from ...sandbox.options import Options, resolve_options
 from ..records.attempts import AttemptSummary, Submission
 from ..records.common import Caller, Page
 from ..records.placement import find_place
@@ -43,11 +43,11 @@ class DirectRuns:
     ) -> Run:
         """Only records it. `RunHost.start` is what makes a hosted run go."""
         require(self._caller, "submit", "start a run")
-        model = self._hardware(settings, hardware)
+        model, resolved = self._hardware(settings, hardware), self._resolved(problem, settings)
 
         def act(connection: Connection) -> str:
             stored = problems.find_stored(connection, problem)
-            return runs.add(connection, stored.id, settings, model, self._caller.name, hosted)
+            return runs.add(connection, stored.id, resolved, model, self._caller.name, hosted)
 
         return self.get(self._service.once(self._caller, key, [problem, settings, hardware, hosted], act))
 
@@ -88,6 +88,7 @@ class DirectRuns:
             raise Refused(f"Run {run_id} is still going in the server. Stop it first.", "run_is_live", 409)
         # Its earlier times are worth nothing on other hardware.
         self._hardware(settings or RunSettings.model_validate_json(run.settings), run.hardware)
+        settings = settings and self._resolved(run.problem_id, settings)
         with self._database.write() as connection:
             runs.reopen(connection, run_id, settings)
         return self.get(run_id)
@@ -151,6 +152,12 @@ class DirectRuns:
         run = runs.header(connection, run_id)
         require(self._caller, "admin", "change another token's run", unless_by=run.submitter)
         return run
+
+    def _resolved(self, reference: str, settings: RunSettings) -> RunSettings:
+        with self._database.read() as connection:
+            problem = problems.find(connection, reference)
+        options = resolve_options(self._service.problem_text(problem.id), settings.start_from or "", settings.options)
+        return settings.model_copy(update={"options": options})
 
     def _hardware(self, settings: RunSettings, wanted: str | None) -> str:
         return find_place(self._service.worker.devices(), settings.options.device, wanted, pin=True).hardware or ""

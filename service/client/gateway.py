@@ -46,7 +46,7 @@ class Client(Gateway):
         return RemoteRuns(self._http)
 
     def enqueue(self, submission: Submission, key: str | None = None) -> AttemptSummary:
-        body = submission.model_dump(exclude_defaults=True)
+        body = submission.model_dump(exclude_unset=True)
         return self._http.post(AttemptSummary, "/v1/attempts", body, key=key or secrets.token_hex(16))
 
     def get(self, attempt_id: str, *, source: bool = False) -> Attempt:
@@ -80,7 +80,7 @@ class Client(Gateway):
         return self._http.post(AttemptSummary, f"/v1/attempts/{segment(attempt_id)}/verify", key=secrets.token_hex(16))
 
     def submit_batch(self, submissions: Sequence[Submission], *, key: str | None = None) -> Batch:
-        body = {"attempts": [submission.model_dump(exclude_defaults=True) for submission in submissions]}
+        body = {"attempts": [submission.model_dump(exclude_unset=True) for submission in submissions]}
         return self._http.post(Batch, "/v1/batches", body, key=key or secrets.token_hex(16))
 
     def wait_batch(self, batch_id: str, timeout: float | None = None) -> Batch:

@@ -17,7 +17,7 @@ class RemoteRuns:
 
     def create(self, problem: str, settings: RunSettings, hardware: str | None = None, *, hosted: bool = False) -> Run:
         """With `hosted`, the server runs the loop, with its own model key."""
-        body = settings.model_dump(exclude_defaults=True) | {"problem": problem, "hardware": hardware, "hosted": hosted}
+        body = settings.model_dump(exclude_unset=True) | {"problem": problem, "hardware": hardware, "hosted": hosted}
         return self._http.post(Run, "/v1/runs", body, key=secrets.token_hex(16))
 
     def get(self, run_id: str) -> Run:
@@ -40,7 +40,7 @@ class RemoteRuns:
 
     def reopen(self, run_id: str, settings: RunSettings | None) -> Run:
         return self._http.post(
-            Run, _path(run_id, "/reopen"), {"settings": settings and settings.model_dump(exclude_defaults=True)}
+            Run, _path(run_id, "/reopen"), {"settings": settings and settings.model_dump(exclude_unset=True)}
         )
 
     def entries(self, run_id: str, after: int = 0, limit: int = 100) -> list[Entry]:
@@ -51,7 +51,7 @@ class RemoteRuns:
 
     def submit(self, run_id: str, number: int, options: Options) -> str:
         return self._http.post(
-            AttemptSummary, _path(run_id, f"/proposals/{number}/attempt"), options.model_dump(exclude_defaults=True)
+            AttemptSummary, _path(run_id, f"/proposals/{number}/attempt"), options.model_dump(exclude_unset=True)
         ).id
 
     def heartbeat(self, run_id: str) -> bool:

@@ -1,7 +1,6 @@
 """HTTP for the client: finding the server, sending again after a passing failure, and typed replies and errors."""
 
 import json
-import os
 import random
 import time
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from urllib.parse import quote
 import httpx
 from pydantic import VERSION, BaseModel, ValidationError
 
+from kernelloop import settings
 from kernelloop.errors import NotFound, Refused, Unavailable
 
 from ..discovery import running_server
@@ -29,13 +29,13 @@ def segment(text: str) -> str:
 
 class Transport:
     def __init__(self, url: str | None, token: str | None, patience: float) -> None:
-        url = url or os.environ.get("KERNELLOOP_URL")
+        url = url or settings.server_url()
         local = running_server()
         if not url and local is None:
             raise Refused("No server was named, and none runs here. Set KERNELLOOP_URL.", "no_server")
         address = _parse(url or (local.url if local else ""))
         self.url = str(address).rstrip("/")
-        self._token = token or (os.environ.get("KERNELLOOP_TOKEN") if url else None)
+        self._token = token or (settings.token() if url else None)
         if self._token and not (self._token.isascii() and self._token.strip().isprintable()):
             raise Refused("The token holds characters that no token has.", "bad_token")
         self._address = address

@@ -11,12 +11,12 @@ from fastapi.routing import APIRoute
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from kernelloop.errors import InvalidCandidate, ProblemError, Unavailable
+from kernelloop.errors import InvalidCandidate, KernelloopError
 
 from ..api.errors import ErrorReply, error_response
 from .rendering import render
 
-FAULTS = (ProblemError, InvalidCandidate, Unavailable, ValidationError, RequestValidationError, HTTPException)
+FAULTS = (KernelloopError, ValidationError, RequestValidationError, HTTPException)
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "

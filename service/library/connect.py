@@ -1,6 +1,6 @@
 """Chooses the gateway: a server, or a worker inside this process."""
 
-import os
+from kernelloop import settings
 
 from ..gateway import Gateway
 
@@ -13,7 +13,7 @@ def open_gateway(server_url: str | None = None, *, warm: bool = False, device: s
     """
     from ..discovery import find_local_server
 
-    url = server_url or os.environ.get("KERNELLOOP_URL")
+    url = server_url or settings.server_url()
     if not url and find_local_server() is None:
         return _in_process(warm, device)
     from ..client.gateway import Client

@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kernelloop.errors import InvalidCandidate, ProblemError, Unavailable
+from kernelloop.errors import KernelloopError
 
 from ...problems.source import catalog
 from ...problems.text import MAX_SOURCE_BYTES, clean_candidate, decode_source
 from ...sandbox.options import Options
-from ...sandbox.verdict import Verdict
+from ...sandbox.verdict import Verdict, verdict_for
 from .connect import open_gateway
 
 FileOrText = str | os.PathLike[str]
@@ -37,14 +37,10 @@ def check(problem: FileOrText, candidate: FileOrText, *, server: str | None = No
             if isinstance(problem, str) and "\n" in problem:
                 found = catalog.problem_from_source("inline", problem)
             else:
-                found = gateway.find_problem(os.fspath(problem))
+                found = gateway.find_problem(os.fspath(problem), source)
             verdict = gateway.judge(found, source, settings).verdict
-    except InvalidCandidate as error:
-        return Verdict(status="invalid", code=error.code, feedback=str(error))
-    except ProblemError as error:
-        return Verdict(status="problem_error", code=error.code, feedback=str(error))
-    except Unavailable as error:
-        return Verdict(status="infra_error", code=error.code, feedback=str(error))
+    except KernelloopError as error:
+        return verdict_for(error)
     assert verdict is not None
     return verdict
 

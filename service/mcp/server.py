@@ -16,14 +16,14 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field, ValidationError
 
-from kernelloop.errors import InvalidCandidate, ProblemError, Unavailable
+from kernelloop.errors import KernelloopError, ProblemError, Unavailable
 
 from ...agent.brief import Brief, refuse_unusable_backend
 from ...agent.export.folder import write_export
 from ...agent.prompts.rendering import Prompts
-from ...agent.settings import LanguageName
 from ...problems.source import catalog
 from ...problems.spec import Problem
+from ...sandbox.languages import LanguageName
 from ...sandbox.options import Options
 from ..gateway import Gateway
 from ..library.exporting import best_attempt, files_of
@@ -183,7 +183,7 @@ def _in_time(tool: Callable[..., Any], seconds: float) -> Callable[..., Awaitabl
             return await asyncio.wait_for(asyncio.wrap_future(future), seconds)
         except TimeoutError:
             raise ToolError("This is still being worked on. Make the same call again.") from None
-        except (ProblemError, InvalidCandidate, Unavailable) as error:
+        except KernelloopError as error:
             raise ToolError(str(error)) from None
         except ValidationError as error:
             first = error.errors()[0]

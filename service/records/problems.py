@@ -4,7 +4,7 @@ from datetime import datetime
 
 from kernelloop.record import Record
 
-from ...problems.spec import Format
+from ...problems.formats.table import FormatName
 from ...sandbox.verdict import ProblemReport
 from .common import State
 
@@ -15,7 +15,7 @@ class ProblemSummary(Record):
     version: int | None = None
     """Counts the registrations of this name. Unset for a built-in problem and for one that came with an attempt."""
     digest: str
-    format: Format
+    format: FormatName
     summary: str = ""
     """The first line of its docstring."""
     created_at: datetime | None = None

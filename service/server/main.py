@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import logging
-import os
 import resource
 import signal
 import socket
@@ -63,7 +62,7 @@ def serve(settings: ServeSettings, on_ready: Callable[[str, str], None]) -> None
         stack.enter_context(advertise(url := _url(listener), local_token))
         log.info("Serving at %s, with the database %s", url, database)
         # A token that the operator chose stays out of whatever collects the server's output.
-        on_ready(url, local_token if os.environ.get("KERNELLOOP_TOKEN") else token)
+        on_ready(url, local_token if chosen_token() else token)
         web.run([listener])
 
 

@@ -100,7 +100,7 @@ def _row(new: NewAttempt, digest: str, submitter: str) -> dict[str, Any]:
         "problem_id": new.problem.id,
         "problem": new.problem.name,
         "digest": digest,
-        "options": submission.options.model_dump_json(exclude_defaults=True),
+        "options": submission.options.model_dump_json(exclude_unset=True),
         "variant": variant(submission.options),
         "licence": submission.licence,
         "parent": submission.parent,

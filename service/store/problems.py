@@ -9,8 +9,10 @@ from sqlalchemy import Connection, Row, and_, bindparam, func, insert, select
 
 from kernelloop.errors import NotFound, Refused
 
+from ...problems.formats.table import format_of
 from ...problems.source import catalog
 from ...problems.spec import Problem
+from ...problems.text import MAX_SOURCE_BYTES
 from ..records.ids import problem_id
 from ..records.problems import ProblemSummary
 from .db.database import insert_new
@@ -61,14 +63,15 @@ def find_stored(connection: Connection, reference: str) -> ProblemSummary:
     return keep(connection, catalog.builtin_problem(found.name)) if found.created_at is None else found
 
 
-def load(connection: Connection, summary: ProblemSummary, *, entry_only: bool = False) -> Problem:
-    """`entry_only` is for showing it: weights may be large."""
+def load(connection: Connection, summary: ProblemSummary, *, text_only: bool = False) -> Problem:
+    """`text_only` leaves out files that are too large to be source, such as weights."""
     if summary.created_at is None:
         return catalog.builtin_problem(summary.name)
     entry = connection.execute(select(problem_contents.c.entry).filter_by(digest=summary.digest)).scalar_one()
     parts: dict[str, list[bytes]] = {}
     wanted = select(problem_files).filter_by(digest=summary.digest).order_by("path", "part")
-    for row in connection.execute(wanted.filter_by(path=entry) if entry_only else wanted):
+    is_small = (problem_files.c.part == 0) & (func.length(problem_files.c.content) <= MAX_SOURCE_BYTES)
+    for row in connection.execute(wanted.where(is_small | (problem_files.c.path == entry)) if text_only else wanted):
         parts.setdefault(row.path, []).append(row.content)
     files = {path: b"".join(pieces) for path, pieces in parts.items()}
     return Problem(name=summary.name, format=summary.format, entry=entry, files=files)
@@ -118,7 +121,7 @@ def _store_contents(connection: Connection, problem: Problem) -> None:
 
 
 def _one_line(problem: Problem) -> str:
-    return _CONTROL.sub(" ", catalog.summary(problem))[:300]
+    return _CONTROL.sub(" ", format_of(problem).summary(problem))[:300]
 
 
 @functools.cache

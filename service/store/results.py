@@ -6,7 +6,9 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, insert, select, update
 
-from ...sandbox.verdict import Notice, ProblemReport, Verdict
+from kernelloop.errors import InfraError
+
+from ...sandbox.verdict import ProblemReport, Verdict, verdict_for
 from ..records.attempts import Attempt, Technique
 from ..records.evidence import compare, evidence_level
 from ..records.ids import derived_id
@@ -29,10 +31,11 @@ def record_verdict(connection: Connection, attempt_id: str, verdict: Verdict, ta
 
 def record_failure(connection: Connection, job_id: str, kind: queue.JobKind, code: str, message: str) -> None:
     """End a job for a reason that says nothing of its candidate or problem."""
+    error = InfraError(message, code)
     if kind == "audit":
-        audits.record(connection, job_id, ProblemReport(error=Notice(code=code, message=message)))
+        audits.record(connection, job_id, ProblemReport.of_failure(error))
     else:
-        record_verdict(connection, job_id, Verdict(status="infra_error", code=code, feedback=message), [])
+        record_verdict(connection, job_id, verdict_for(error), [])
 
 
 def fail_jobs(connection: Connection, code: str, message: str, *conditions: ColumnElement[bool]) -> list[str]:

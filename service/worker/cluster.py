@@ -19,11 +19,11 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kernelloop.errors import Unavailable
+from kernelloop.errors import Cancelled, Unavailable
 
 from ...problems.text import is_native
 from ...sandbox.options import Stage
-from ...sandbox.verdict import ProblemReport, Verdict
+from ...sandbox.verdict import ProblemReport, Verdict, verdict_for
 from ..records.common import DeviceState
 from ..records.placement import Place
 from .cluster_node import DeviceActor, version
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _REFRESH_SECONDS = 2.0
 _RETRY_SECONDS = 30.0
 _START_SECONDS = 60.0
-_CANCELLED = Verdict(status="infra_error", code="cancelled", feedback="The attempt was cancelled.")
+_CANCELLED = verdict_for(Cancelled())
 
 
 @dataclass(eq=False)

@@ -7,11 +7,10 @@ from collections.abc import Callable
 
 from sqlalchemy import Connection
 
-from kernelloop.errors import Unavailable
+from kernelloop.errors import FaultOwner, Unavailable
 
 from ...problems.spec import Problem
 from ...sandbox.options import Stage
-from ...sandbox.verdict import Verdict
 from ..records.techniques import find_techniques
 from ..store import attempts, audits, problems, queue, results
 from ..store.db.database import Database
@@ -75,7 +74,7 @@ class Executor:
         if cancel.is_set() and verdict.status == "infra_error":
             return lambda connection: queue.put_back(connection, job)
         log.info("attempt=%s status=%s code=%s", job.id, verdict.status, verdict.code)
-        if _may_be_our_fault(verdict) and (retry := _retry(job)):
+        if _is_worth_retrying(verdict.owner, verdict.code) and (retry := _retry(job)):
             return retry
         tags = find_techniques(source)
         return _complete(job, lambda connection: results.record_verdict(connection, job.id, verdict, tags))
@@ -84,7 +83,7 @@ class Executor:
         with self._database.read() as connection:
             problem_id, options = audits.subject(connection, job.id)
         report = self._device_pool.describe(Assignment(job.id, self._problem(problem_id), options, job.place))
-        if report.error and report.error.code == "killed" and (retry := _retry(job)):
+        if report.error and _is_worth_retrying(report.error_owner, report.error.code) and (retry := _retry(job)):
             return retry
         return _complete(job, lambda connection: audits.record(connection, job.id, report))
 
@@ -105,9 +104,9 @@ class Executor:
             return problem
 
 
-def _may_be_our_fault(verdict: Verdict) -> bool:
+def _is_worth_retrying(owner: FaultOwner | None, code: str | None) -> bool:
     """A process that was killed from outside looks like one that crashed. If it happens every time, it did."""
-    return (verdict.status == "infra_error" and verdict.code != "toolchain") or verdict.code == "killed"
+    return (owner == "infrastructure" and code not in ("toolchain", "bad_setting")) or code == "killed"
 
 
 def _retry(job: QueuedJob) -> FinalWrite | None:

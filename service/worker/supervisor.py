@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 
+from kernelloop import settings
 from kernelloop.errors import Unavailable
 
 from ..app.changes import Changes
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _HUNG_SECONDS = 120.0
 _DEVICES_SECONDS = 1.0
-_SECRETS = ("KERNELLOOP_TOKEN", "OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+_SECRETS = (settings.TOKEN_VARIABLE, "OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 
 
 class Supervisor:
@@ -101,7 +102,7 @@ class Supervisor:
     def _run_once(self) -> int:
         ours, theirs = socket.socketpair()
         environment = {name: value for name, value in os.environ.items() if name not in _SECRETS}
-        environment["KERNELLOOP_DATABASE_URL"] = self._database.url.render_as_string(hide_password=False)
+        environment[settings.DATABASE_VARIABLE] = self._database.url.render_as_string(hide_password=False)
         command = [sys.executable, "-P", "-m", f"{__package__}.process", str(theirs.fileno()), *self._flags]
         with ours, theirs:
             # In a session of its own, so that Ctrl-C reaches the server alone.

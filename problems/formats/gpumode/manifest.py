@@ -1,5 +1,6 @@
 """GPU MODE's `task.yml`. Free of torch."""
 
+import functools
 from typing import Any, Literal
 
 import yaml
@@ -35,6 +36,7 @@ class Manifest(BaseModel):
         return [file for file in self.files if file.source != "@SUBMISSION@"]
 
 
+@functools.lru_cache(64)
 def parse_manifest(text: str) -> Manifest:
     try:
         manifest = Manifest.model_validate(yaml.safe_load(text))

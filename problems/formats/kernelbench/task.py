@@ -14,7 +14,7 @@ from kernelloop.errors import InvalidCandidate, ProblemError
 
 from ...spec import ProblemSettings, Tolerance
 from ...task import Case, Inputs, Model, Task
-from ...tensors.tree import map_tensors
+from ...tensors.tree import leaves, map_tensors
 from ...text import is_native
 from ..modules import new_module, own_definitions, run_file
 from ..sizes import check_size_names
@@ -131,6 +131,9 @@ class KernelBenchTask(Task):
 
 def _case(shape: dict[str, Any]) -> Case:
     sizes = {key: value for key, value in shape.items() if key != "weight"}
+    for key, value in sizes.items():
+        if not all(isinstance(leaf, torch.dtype | int | float | str | None) for _, leaf in leaves(value, key)):
+            raise ProblemError(f"In a shape, `{key}` is {value!r}. Use numbers, strings, dtypes and lists of them.")
     return Case.of_inputs(sizes, weight=float(shape.get("weight", 1)))
 
 

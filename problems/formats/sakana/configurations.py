@@ -1,21 +1,13 @@
-"""The configurations of a problem that lists them as data, and the user's size overrides. Free of torch."""
+"""The configurations that a robust-kbench task lists. Free of torch."""
 
 import itertools
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from kernelloop.errors import ProblemError
 
-from ..sizes import Values
-
-
-class Configuration(NamedTuple):
-    init: Values
-    """Keyword arguments of `Model`."""
-    inputs: Values
-    """Keyword arguments of `get_inputs`."""
+from ..sizes import Configuration, Values
 
 
 class _RobustConfig(BaseModel):

@@ -18,8 +18,7 @@ from ...task import Case, Model
 from ...text import is_native
 from ..kernelbench.task import KernelBenchTask
 from ..modules import own_definitions, run_file
-from ..sizes import Values, check_size_names, with_sizes
-from .configurations import Configuration
+from ..sizes import Configuration, Values, check_size_names, with_sizes
 
 _USES_CUDA = re.compile(r"__global__|<<<|#\s*include\s*[<\"]\S*(?:cuda|cublas|cudnn|cutlass|cute/|thrust/|cub/)", re.I)
 _USES_CUTLASS = re.compile(r"#\s*include\s*[<\"](?:cutlass|cute)/")

@@ -97,7 +97,7 @@ def _page(
 ) -> Response:
     gateway = visitor.gateway
     summary = gateway.problem_summary(reference)
-    problem = gateway.problem(summary.id, entry_only=True)
+    problem = gateway.problem(summary.id, text_only=True)
     ranked = gateway.leaderboard(summary.id)
     with gateway.service.database.read() as connection:
         again = attempts.measured_again(connection, ranked)

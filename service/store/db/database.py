@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -10,8 +9,8 @@ from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, Insert, Table, create_engine, event, exc, inspect, make_url, text
 
+from kernelloop import settings
 from kernelloop.errors import Refused, Unavailable, unwritable_home
-from kernelloop.settings import home_folder
 
 from .schema import REVISION
 
@@ -20,7 +19,7 @@ class Database:
     """Open, and at the newest revision. Whatever goes wrong with it is raised as `Unavailable`."""
 
     def __init__(self, url: str | None = None) -> None:
-        self.url = _parse(url or os.environ.get("KERNELLOOP_DATABASE_URL"))
+        self.url = _parse(url or settings.database_url())
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.engine = _sqlite_engine(self.url) if self.is_sqlite else _postgresql_engine(self.url)
         # SQLite's own wait for its one writer sleeps and polls. Threads that queue here instead lose no time.
@@ -98,7 +97,7 @@ def _insert_new(dialect: str, table: Table) -> Insert:
 def _parse(given: str | None) -> URL:
     if not given:
         try:
-            return URL.create("sqlite", database=str(home_folder() / "kernelloop.db"))
+            return URL.create("sqlite", database=str(settings.home_folder() / "kernelloop.db"))
         except OSError as error:
             raise unwritable_home(error) from None
     with contextlib.suppress(exc.ArgumentError, ValueError):

@@ -5,7 +5,7 @@ import fcntl
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from alembic import command
 from alembic.config import Config
@@ -16,14 +16,23 @@ from kernelloop.errors import Unavailable
 
 from .... import migrations
 
-if TYPE_CHECKING:
-    from .database import Database
-
 SCRIPTS = Path(migrations.__file__).parent
 _ADVISORY_LOCK = 0x6B65726E656C
 
 
-def upgrade(database: "Database", scripts: Path = SCRIPTS) -> None:
+class Upgradable(Protocol):
+    """A database. As a string, a SQLite one is its file's path."""
+
+    is_sqlite: bool
+
+    def revision(self) -> str | None: ...
+
+    def read(self) -> contextlib.AbstractContextManager[Connection]: ...
+
+    def write(self) -> contextlib.AbstractContextManager[Connection]: ...
+
+
+def upgrade(database: Upgradable, scripts: Path = SCRIPTS) -> None:
     config = Config()
     config.set_main_option("script_location", str(scripts).replace("%", "%%"))
     known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
@@ -34,7 +43,7 @@ def upgrade(database: "Database", scripts: Path = SCRIPTS) -> None:
         command.upgrade(config, "head")
 
 
-def _refuse_newer(database: "Database", known: list[str]) -> None:
+def _refuse_newer(database: Upgradable, known: list[str]) -> None:
     if (found := database.revision()) not in (None, *known):
         raise Unavailable(
             f"The database {database} is at revision {found}, from a newer kernelloop than this one ({known[0]}). "
@@ -44,14 +53,14 @@ def _refuse_newer(database: "Database", known: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def _postgresql_transaction(database: "Database", _newest: str) -> Iterator[Connection]:
+def _postgresql_transaction(database: Upgradable, _newest: str) -> Iterator[Connection]:
     with database.write() as connection:
         connection.execute(text(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})"))
         yield connection
 
 
 @contextlib.contextmanager
-def _sqlite_transaction(database: "Database", newest: str) -> Iterator[Connection]:
+def _sqlite_transaction(database: Upgradable, newest: str) -> Iterator[Connection]:
     with Path(f"{database}.lock").open("w") as lock, database.read() as connection:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (found := database.revision()) not in (None, newest):

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from kernelloop.problems.source.candidate_hints import implies_backward
+from kernelloop.problems.formats.table import format_of
 from kernelloop.problems.source.catalog import resolve_problem
 
 from kernelloop.errors import InvalidCandidate, ProblemError
@@ -56,8 +56,8 @@ def test_a_wrong_gradient_is_named(samples, judge):
 
 def test_a_file_that_binds_only_backward_asks_for_the_backward_part(samples):
     problem, both = resolve_problem(str(samples / "robust")), (samples / "affine.cpp").read_text()
-    assert not implies_backward(problem, both)
-    assert implies_backward(problem, both.replace('m.def("forward", &forward);', ""))
+    assert not format_of(problem).implies_backward(problem, both)
+    assert format_of(problem).implies_backward(problem, both.replace('m.def("forward", &forward);', ""))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,39 @@
+"""A folder written by `capture`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelloop.errors import ProblemError
+
+from ...spec import Problem, ProblemSettings
+from ...text import decode_source
+from ..base import ProblemFormat
+from ..files import ProblemFiles
+
+if TYPE_CHECKING:
+    from ...task import Task
+
+CAPTURE_MANIFEST = "capture.json"
+
+
+class CapturedFormat(ProblemFormat):
+    name = "captured"
+
+    def recognize(self, found: ProblemFiles) -> Problem | None:
+        files = found.files
+        if found.chosen not in (None, "problem.py") or CAPTURE_MANIFEST not in files or "problem.py" not in files:
+            return None
+        try:
+            listed = [str(path) for path in json.loads(decode_source(files[CAPTURE_MANIFEST]))["files"]]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise ProblemError(f"{CAPTURE_MANIFEST} is damaged. Capture the module again.") from None
+        if missing := [path for path in listed if path not in files]:
+            raise ProblemError(f"The captured folder lacks {', '.join(missing[:5])}. Capture the module again.")
+        saved = {path: files[path] for path in [*listed, CAPTURE_MANIFEST] if path != "problem.py"}
+        return Problem(name=found.name, format=self.name, files=found.with_imports("problem.py") | saved)
+
+    def load_task(self, problem: Problem, folder: Path, settings: ProblemSettings) -> "Task":
+        from .task import CapturedTask
+
+        return CapturedTask(folder / problem.entry, settings)

@@ -1,0 +1,56 @@
+"""What a Python file defines, and which other files it needs. Nothing here runs it."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+
+from ..text import clean_source, decode_source, parse_python
+
+
+def global_names(node: ast.AST) -> Iterator[str]:
+    """The names that a module binds at its top level."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef | ast.ClassDef):
+            yield child.name
+        elif isinstance(child, ast.alias):
+            yield child.asname or child.name
+        elif isinstance(child, ast.Name):
+            if isinstance(child.ctx, ast.Store):
+                yield child.id
+        elif not isinstance(child, ast.expr) or isinstance(child, ast.Tuple):
+            yield from global_names(child)
+
+
+def needed_files(entry: str, source: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The modules in `files` that `entry` imports, directly or not, and the data files that they name."""
+    needed: dict[str, bytes] = {}
+    pending = [(entry, source)]
+    while pending:
+        importer, text = pending.pop()
+        for path in _mentioned_paths(importer, parse_python(text) or ast.Module([], [])):
+            if path == entry or path in needed or path not in files:
+                continue
+            needed[path] = files[path]
+            if path.endswith(".py"):
+                pending.append((path, clean_source(decode_source(needed[path]))))
+                needed[path] = pending[-1][1].encode()
+    return needed
+
+
+def _mentioned_paths(importer: str, tree: ast.Module) -> Iterator[str]:
+    package = PurePosixPath(importer).parent.parts
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if re.fullmatch(r"\w[\w ./-]{0,200}\.\w+", node.value) and ".." not in node.value:
+                yield PurePosixPath(*package, node.value).as_posix()
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            base: tuple[str, ...] = ()
+            if isinstance(node, ast.ImportFrom):
+                base = package[: len(package) - node.level + 1] if node.level else ()
+                base += tuple(node.module.split(".")) if node.module else ()
+            for alias in node.names:
+                parts = base + tuple(alias.name.split("."))
+                for depth in range(1, len(parts) + 1):
+                    yield "/".join(parts[:depth]) + ".py"
+                    yield "/".join(parts[:depth]) + "/__init__.py"

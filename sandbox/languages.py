@@ -1,0 +1,59 @@
+"""Every language that a kernel can be written in. Each also has a template in `agent/prompts/languages/`."""
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+
+@dataclass(frozen=True)
+class Language:
+    name: str
+    """What `--backend` takes."""
+    device: Literal["cpu", "cuda"]
+    prompt_name: str
+    marker: str
+    """A pattern that a candidate in this language holds."""
+    is_default: bool = False
+    """For its device."""
+    built_ahead: bool = False
+    """The worker builds it, before the device is taken."""
+    compiler_module: str | None = None
+    """An exception from this Python package is a compile error, with the code `NAME_error`."""
+
+    def appears_in(self, source: str) -> bool:
+        return re.search(self.marker, source) is not None
+
+
+_EXTENSION = "cpp_extension|load_inline|PYBIND11_MODULE"
+LANGUAGES = {
+    language.name: language
+    for language in (
+        Language("cuda", "cuda", "CUDA, built with `load_inline`", _EXTENSION, is_default=True, built_ahead=True),
+        Language("triton", "cuda", "Triton", "import triton", compiler_module="triton.compiler"),
+        Language("cpp", "cpu", "C++, built with `load_inline`", _EXTENSION, is_default=True, built_ahead=True),
+    )
+}
+
+if TYPE_CHECKING:
+    LanguageName = str
+else:
+    LanguageName = Literal[*LANGUAGES]
+
+
+def language_of(source: str, device: str) -> Language:
+    """The device's default, unless the source shows another."""
+    possible = sorted((each for each in LANGUAGES.values() if each.device == device), key=lambda each: each.is_default)
+    return next(each for each in possible if each.is_default or each.appears_in(source))
+
+
+def may_build(source: str) -> bool:
+    """Only spares plain candidates a process. A build that this misses is made when the runner asks for it."""
+    return any(language.built_ahead and language.appears_in(source) for language in LANGUAGES.values())
+
+
+def compile_error_code(error: BaseException) -> str | None:
+    """Set if a language's own compiler raised it."""
+    for language in LANGUAGES.values():
+        if language.compiler_module and type(error).__module__.startswith(language.compiler_module):
+            return f"{language.name}_error"
+    return None
