@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint
+.PHONY: install run test test-fast lint
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ run: install
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-fast: install
+	$(BIN)/pytest -n 2 -m 'not slow and not gpu'
 
 lint: install
 	$(BIN)/ruff check .

@@ -52,7 +52,8 @@ class InfraError(KernelloopError):
 class Unavailable(InfraError):
     """The server, its database or its disk is at fault. Nothing was half done, so the call can be made again."""
 
-    code = "unavailable"
+    def __init__(self, message: str, code: str = "unavailable") -> None:
+        super().__init__(message, code)
 
 
 class ToolchainError(InfraError):

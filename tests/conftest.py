@@ -18,6 +18,9 @@ from scripted_endpoint import KEY, Endpoint
 SAMPLES = Path(__file__).with_name("samples")
 SHARED = Path(os.environ.get("KERNELLOOP_TEST_SHARED", Path(__file__).parents[2] / "shared"))
 
+SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "paused", "postgresql", "run", "export"}
+"""Each needs a judge, a compiler or a server."""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -37,6 +40,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: {"service": 0, "problems": 1}.get(folder(item).partition("/")[0], 2))
     for item in items:
         item.add_marker(pytest.mark.xdist_group("compilers" if folder(item) == "sandbox/compile" else "judges"))
+        if SLOW_FIXTURES & set(item.fixturenames) or "postgresql" in item.name or folder(item) == "sandbox/include":
+            item.add_marker(pytest.mark.slow)
 
 
 @functools.cache

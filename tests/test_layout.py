@@ -1,6 +1,7 @@
 import ast
 import collections
 import graphlib
+import re
 import subprocess
 import sys
 import tomllib
@@ -90,3 +91,11 @@ def test_only_judges_and_runners_import_torch():
 
 def test_help_imports_nothing_slow():
     assert not {"pydantic", "httpx", "sqlalchemy", "jinja2"} & imported_by(f"cli.commands.{name}" for name in COMMANDS)
+
+
+def test_only_the_settings_module_reads_our_variables():
+    def names_one(tree):
+        texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+        return any(re.fullmatch(r"KERNELLOOP_[A-Z_]+", str(text)) for text in texts)
+
+    assert [module for module, tree in MODULES.items() if names_one(tree)] == [("settings",)]

@@ -52,6 +52,8 @@ class Endpoint(LanguageModel):
                     return
                 except ModelError as error:
                     await self._pause_before_retry(error, len(tries))
+                    if (self.settings.tokens or self.settings.dollars) and any(tries[-1].usage(prompt)):
+                        raise  # This try was billed. The proposer records that, and asks again if the budget allows.
 
     async def _pause_before_retry(self, error: ModelError, count: int) -> None:
         if error.fault != "transient":

@@ -1,5 +1,6 @@
 """What `kernelloop optimize` does with its arguments: starts or resumes a run, and writes its winner."""
 
+import hashlib
 import json
 import os
 import signal
@@ -22,6 +23,7 @@ from ...problems.spec import Problem
 from ...sandbox.options import Options
 from ...service.gateway import Gateway
 from ...service.library.connect import open_gateway
+from ...service.records.attempts import AttemptFilter, AttemptSummary
 from .. import flags
 from ..views.run import RunView, run_as_json
 
@@ -65,7 +67,12 @@ def _carry_out(gateway: Gateway, ledger: Ledger, host: HostSettings, folder: Pat
         outcome = run_loop(ledger, stop=stop, host=host, observer=view)
     entries = ledger.entries()
     winner = next((entry for entry in entries if outcome.best and entry.attempt == outcome.best), None)
-    path = winner and _write_winner(winner, folder)
+    path = None
+    if winner:
+        path, kept = _write_winner(gateway, winner, folder)
+        if kept:
+            note = f"{path} still holds a faster kernel: attempt {kept.id}, at {kept.ratio:.2f}x."
+            outcome = outcome.model_copy(update={"message": f"{outcome.message} {note}"})
     view.show_outcome(outcome, entries, winner, path)
     if as_json:
         print(json.dumps(run_as_json(ledger.run_id, outcome, entries, path)))
@@ -133,15 +140,26 @@ def _usable(folder: Path) -> Path:
     return folder
 
 
-def _write_winner(winner: Entry, folder: Path) -> Path:
-    assert winner.proposal.source is not None and winner.verdict is not None
+def _write_winner(gateway: Gateway, winner: Entry, folder: Path) -> tuple[Path, AttemptSummary | None]:
+    """Also returns the attempt that the file holds, if that one is faster and was left there."""
+    assert winner.proposal.source is not None and winner.verdict is not None and winner.attempt is not None
     path = folder / kernel_file_name(winner.proposal.source, winner.verdict)
     try:
+        if path.is_file() and (kept := _faster_than(gateway, winner.attempt, path.read_bytes())):
+            return path, kept
         folder.mkdir(parents=True, exist_ok=True)
         path.write_bytes(winner.proposal.source.encode())
     except OSError as error:
         raise ProblemError(f"Cannot write {path}: {error.strerror}. Run: kernelloop export {winner.attempt}") from None
-    return path
+    return path, None
+
+
+def _faster_than(gateway: Gateway, attempt_id: str, source: bytes) -> AttemptSummary | None:
+    """The latest result of this source, if it may be ranked with the attempt, and beats it."""
+    new, same_source = gateway.get(attempt_id), AttemptFilter(digest=hashlib.sha256(source).hexdigest())
+    judged = (old for old in gateway.attempts(same_source).items if old.status not in (None, "infra_error"))
+    old = next((old for old in judged if old.ranking_key == new.ranking_key and (old.ratio or old.code)), None)
+    return old if old and old.digest != new.digest and (old.ratio or 0) > (new.ratio or 0) else None
 
 
 @contextmanager

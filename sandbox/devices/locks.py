@@ -43,8 +43,9 @@ class DeviceLock:
             yield
         finally:
             os.close(cores)
-        if was_held:
-            self.acquire()
+            # Also after a build that hit its limit: the candidate may catch that error, and go on to be timed.
+            if was_held and not self._cancel.is_set():
+                self.acquire()
 
 
 def _take(names: Sequence[str], kind: int, cancel: threading.Event) -> tuple[int, int]:

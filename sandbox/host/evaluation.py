@@ -27,7 +27,7 @@ from .judges import AttemptHooks, Judge, WarmJudges, write_problem
 
 @dataclass(frozen=True)
 class EvaluatorResources:
-    """What an evaluator lends each attempt."""
+    """What the attempts of one evaluator share."""
 
     root: Path
     forks: ForkServer
@@ -67,8 +67,8 @@ class Evaluation:
     def evaluate(self, source: str) -> Verdict:
         if verdict := self._build_ahead(source):
             return verdict
-        verdict = Verdict.model_validate_json(self._consult_judge(source))
-        if verdict.status == "runtime_error" and self._builds.any_failed:
+        verdict = Verdict.model_validate_json(self._ask_judge(source))
+        if verdict.code == "build_failed" and self._builds.any_failed:
             return self._builds.compile_error(source)
         if self._builds.built_cuda and self._device.kind == "cpu":
             return _built(for_lack_of_gpu=True)
@@ -80,7 +80,7 @@ class Evaluation:
         return verdict
 
     def describe(self) -> ProblemReport:
-        report = ProblemReport.model_validate_json(self._consult_judge(None))
+        report = ProblemReport.model_validate_json(self._ask_judge(None))
         return report.model_copy(update={"environment": environment_of(self._device)})
 
     def with_record(self, verdict: Verdict) -> Verdict:
@@ -130,7 +130,7 @@ class Evaluation:
             return _refusal(failure)
         return _built(for_lack_of_gpu=no_gpu)
 
-    def _consult_judge(self, source: str | None) -> str:
+    def _ask_judge(self, source: str | None) -> str:
         resources, settings = self._resources, self._options.problem_settings()
         self._enter("wait")
         resources.forks.wait_until_ready()
@@ -152,7 +152,7 @@ class Evaluation:
             try:
                 result = judge.run(request, AttemptHooks(self._builds, self._cancel, self._enter, self._keep_output))
             except BaseException:
-                judge.close()
+                self._output = judge.close() or self._output
                 raise
             resources.judges.keep(key, judge, self._device)
             return result

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from ..devices.inventory import Device, spare_cores
 from ..ipc.channel import ChannelClosed
-from ..ipc.messages import Failure, StagedProblem
+from ..ipc.messages import Failure, FindBuilds, StagedProblem
 from .builds import AttemptBuilds
 from .fork_server import ForkServer
 from .judges import await_message, device_policy
@@ -33,8 +33,7 @@ def run_first_pass(
     runner = forks.spawn(policy)
     deadline = time.monotonic() + min(timeout, _MOST_SECONDS) - builds.seconds
     try:
-        request = {"staged": staged.model_dump(mode="json"), "source": source, "arch": device.arch}
-        runner.channel.send({"do": "first_pass", **request}, timeout=_MOST_SECONDS)
+        runner.channel.send(FindBuilds(staged=staged, source=source, arch=device.arch).to_wire(), timeout=_MOST_SECONDS)
         while "build" in (reply := await_message(runner.channel, deadline + builds.seconds - time.monotonic(), cancel)):
             runner.channel.send(builds.answer(reply["build"], builds.folder), timeout=_MOST_SECONDS)
         return None if "done" in reply else Failure.model_validate(reply.get("failure"))

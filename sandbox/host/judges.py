@@ -19,7 +19,21 @@ from ..compile.cache import Cache
 from ..devices.inventory import Device, timing_core
 from ..devices.tools import wrapper_for
 from ..ipc.channel import Channel, ChannelClosed
-from ..ipc.messages import JudgeRequest, RunnerRole, StagedProblem
+from ..ipc.messages import (
+    Alive,
+    BuildWanted,
+    Done,
+    EndRunner,
+    Failed,
+    JudgeRequest,
+    NeedsTime,
+    PromoteSpare,
+    RunnerRole,
+    StagedProblem,
+    StageReached,
+    StartRunner,
+    ToWorker,
+)
 from ..isolation.policy import GIB, Policy, make_policy
 from ..options import Baseline, Stage
 from ..verdict import Verdict, VerdictError
@@ -34,7 +48,7 @@ _WARM_BYTES = 2 * GIB
 
 @dataclass(frozen=True)
 class AttemptHooks:
-    """What one attempt lends a judge."""
+    """How a judge reaches the attempt that it is working on."""
 
     builds: AttemptBuilds
     cancel: threading.Event
@@ -107,14 +121,15 @@ class Judge:
         try:
             channel.send({"request": request.model_dump_json()})
             while True:
-                message = await_message(channel, min(patience, give_up - time.monotonic()), hooks.cancel)
-                if message["ask"] == "done":
-                    self._fit, self._at_rest = message["fit"], True
-                    return message["result"]
-                if message["ask"] == "patience":
-                    patience += message["seconds"]
-                else:
-                    self._serve(message, hooks)
+                received = await_message(channel, min(patience, give_up - time.monotonic()), hooks.cancel)
+                match ToWorker.from_wire(received):
+                    case Done() as done:
+                        self._fit, self._at_rest = done.can_go_on, True
+                        return done.result
+                    case NeedsTime(seconds=seconds):
+                        patience += seconds
+                    case other:
+                        self._serve(other, hooks)
         except TimeoutError:
             message = f"The reference gave no result for {patience:g} s. Raise --timeout if it is just slow."
             raise ProblemError(message, "reference_timeout") from None
@@ -125,40 +140,42 @@ class Judge:
             for delivered in self._libraries.iterdir():
                 shutil.rmtree(delivered)
 
-    def close(self) -> None:
-        for child in (*(runner for runner, _ in self._runners.values()), self._child):
-            child.stop()
+    def close(self) -> str:
+        """Returns what a candidate that was still running had printed."""
+        outputs = {role: runner.stop().output for role, (runner, _) in self._runners.items()}
+        self._child.stop()
         # A judge that was cut short may have compiled only a part.
         if self._at_rest and "compile" in self._runners:
             self._compiled.save(self._runners["compile"][1])
         shutil.rmtree(self._folder, ignore_errors=True)
+        return outputs.get("candidate", "")
 
-    def _serve(self, message: dict[str, Any], hooks: AttemptHooks) -> None:
+    def _serve(self, message: ToWorker, hooks: AttemptHooks) -> None:
         channel = self._child.channel
         match message:
-            case {"ask": "stage", "stage": stage} if stage in get_args(Stage):
+            case StageReached(stage=stage):
                 hooks.on_stage(stage)
-            case {"ask": "build", "request": request}:
+            case BuildWanted(request=request):
                 channel.send(hooks.builds.answer(request, self._libraries))
-            case {"ask": "runner", "role": role} if role in get_args(RunnerRole) and role not in self._runners:
+            case StartRunner(role=role) if role not in self._runners:
                 runner = self._start_runner(role)
                 channel.send({}, [runner.channel.fileno(), runner.turns.fileno()])
                 runner.hang_up()
-            case {"ask": "promote"} if "spare" in self._runners and "candidate" not in self._runners:
+            case PromoteSpare() if "spare" in self._runners and "candidate" not in self._runners:
                 self._runners["candidate"] = self._runners.pop("spare")
-            case {"ask": "end", "role": role} if role in self._runners:
+            case EndRunner(role=role, grace=grace) if role in self._runners:
                 runner, scratch = self._runners.pop(role)
-                finished = runner.process.stop(grace=message["grace"])
+                finished = runner.process.stop(grace=grace)
                 shutil.rmtree(scratch, ignore_errors=True)
                 if role == "candidate":
                     hooks.on_candidate_output(finished.output)
                 channel.send(asdict(finished))
-            case {"ask": "failed", "verdict": verdict}:
+            case Failed(verdict=verdict):
                 raise VerdictError(Verdict.model_validate_json(verdict))
-            case {"ask": "alive"}:
+            case Alive():
                 pass
             case _:
-                raise InfraError(f"The judge made an unknown request: {str(message)[:200]}")
+                raise InfraError(f"The judge made a request out of turn: {message!r:.200}")
 
     def _start_runner(self, role: RunnerRole) -> Child:
         policy = self._policy([] if role in get_args(Baseline) else [self._libraries])

@@ -1,4 +1,4 @@
-"""JSON messages and file descriptors over a Unix socket. Nothing that comes through it is unpickled."""
+"""JSON messages and file descriptors over a Unix socket."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, message: dict[str, Any], descriptors: Sequence[int] = (), timeout: float | None = None) -> None:
-        body = json.dumps(message).encode()
+        body = json.dumps(message, default=os.fspath).encode()
         try:
             self._socket.settimeout(timeout)
             socket.send_fds(self._socket, [len(body).to_bytes(4)], descriptors, socket.MSG_NOSIGNAL)

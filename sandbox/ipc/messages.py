@@ -1,13 +1,14 @@
 """What the worker, the judge and the runners say to each other. Each message is checked on arrival."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field
 
 from ...problems.findings import Draw
+from ...problems.rng.noise_plans import NoisePlan
 from ...problems.spec import Problem, ProblemSettings
-from ..options import Options
+from ..options import Options, Stage
 from ..verdict import Environment, KernelTime
 from .tracebacks import shortened
 
@@ -35,6 +36,21 @@ class StagedProblem(BaseModel):
         return Problem(name=self.name, format=self.format, entry=self.entry, files=files)
 
 
+class Message(BaseModel):
+    """Its class names the verb. Each direct subclass is a family, which one kind of process receives."""
+
+    def to_wire(self) -> dict[str, Any]:
+        return {"verb": type(self).__name__, "body": self.model_dump()}
+
+    @classmethod
+    def from_wire(cls, message: dict[str, Any]) -> Self:
+        """Raises `ValueError` unless it is a whole message of this family."""
+        for kind in cls.__subclasses__():
+            if kind.__name__ == message.get("verb"):
+                return kind.model_validate(message.get("body"))
+        raise ValueError(f"unknown message: {str(message)[:200]}")
+
+
 class JudgeRequest(BaseModel):
     """From the worker to a judge."""
 
@@ -47,12 +63,119 @@ class JudgeRequest(BaseModel):
     memory_bytes: int
 
 
+class ToWorker(Message):
+    """From a judge."""
+
+
+class Alive(ToWorker): ...
+
+
+class NeedsTime(ToWorker):
+    """The judge may be silent for this much longer."""
+
+    seconds: float
+
+
+class StageReached(ToWorker):
+    stage: Stage
+
+
+class BuildWanted(ToWorker):
+    """Passes on a runner's `BuildRequest`, unread. The reply goes back to that runner."""
+
+    request: str
+
+
+class StartRunner(ToWorker):
+    """The reply carries the runner's sockets."""
+
+    role: RunnerRole
+
+
+class PromoteSpare(ToWorker): ...
+
+
+class EndRunner(ToWorker):
+    """The reply is how it finished."""
+
+    role: RunnerRole
+    grace: float
+
+
+class Done(ToWorker):
+    result: str
+    """A `Verdict` or a `ProblemReport`, as JSON."""
+    can_go_on: bool
+
+
+class Failed(ToWorker):
+    """The worker ends this judge, since its state can no longer be trusted."""
+
+    verdict: str
+
+
+class ToRunner(Message):
+    """From a judge, or for a first pass from the worker. The reply is a claim, and is checked as one."""
+
+
+class Open(ToRunner):
+    staged: StagedProblem
+    role: RunnerRole
+
+
+class FindBuilds(ToRunner):
+    staged: StagedProblem
+    source: str
+    arch: str | None
+
+
+class LoadCandidate(ToRunner):
+    source: str
+
+
+class BuildModel(ToRunner):
+    init: dict[str, Any]
+    seed: int
+
+
+class AttachArena(ToRunner):
+    """Comes with the arena's descriptor."""
+
+    size: int
+
+
+class BeginTurn(ToRunner):
+    """This and `EndTurn` are outside the judge's clock."""
+
+    with_memory: bool
+
+
+class EndTurn(ToRunner): ...
+
+
+class Rest(ToRunner):
+    """Between attempts, a baseline holds little memory. The reply says whether it kept its model."""
+
+
+class AdoptWeights(ToRunner):
+    """The reply is a `WeightsReply`."""
+
+
 class CallRequest(BaseModel):
     seed: int
     inputs: Any
     output_start: int
     output_end: int
     output_bytes: int
+
+
+class RunCalls(ToRunner):
+    """The reply is a `CallReply`."""
+
+    calls: list[CallRequest]
+    mode: CallMode
+    copy_inputs: bool
+    plan: NoisePlan | None = None
 
 
 class CallResult(BaseModel):

@@ -14,8 +14,13 @@ from ...problems.task import Case
 from ...problems.tensors.seeds import generator_state, seed_all
 from ...problems.tensors.tree import clone_tensors, describe, input_tensors, leaves, tensors
 from ..verdict import Notice
-from .calls import Bench, Call
-from .faults import Rejected
+from .calls import Call
+from .context import AttemptContext
+from .contracts.base import Contract
+from .contracts.checker import CheckerContract
+from .contracts.distribution import DistributionContract
+from .contracts.values import ValuesContract
+from .faults import ReferenceFailed, Rejected
 from .pair import ModelPair
 from .runners import RunnerHandle
 
@@ -27,35 +32,34 @@ class ProblemTraits:
     stateful: bool
     """A call changes what later calls return."""
     stochastic: bool
-    by_distribution: bool
+    contract: type[Contract]
     tf32: bool
     draws: list[Draw]
     inputs: list[str]
     outputs: list[str]
     warnings: list[Notice]
 
-    def pair(self, bench: Bench, runner: RunnerHandle) -> ModelPair:
-        return ModelPair(bench, runner, stateful=self.stateful, by_distribution=self.by_distribution)
+    def pair(self, context: AttemptContext, runner: RunnerHandle) -> ModelPair:
+        return ModelPair(context, runner, self.contract, stateful=self.stateful)
 
 
-def audit_problem(bench: Bench, baseline: RunnerHandle) -> ProblemTraits:
-    traits = _survey(bench, bench.task.cases[0])
-    pair = traits.pair(bench, baseline)
+def audit_problem(context: AttemptContext, baseline: RunnerHandle) -> ProblemTraits:
+    traits = _survey(context, context.task.cases[0])
+    pair = traits.pair(context, baseline)
     try:
-        pair.start(bench.task.cases[0])
+        pair.start(context.task.cases[0])
         for _ in range(2 if traits.stateful else 1):
-            pair.check(bench.new_call(pair.case, "audit"))
+            pair.check(context.new_call(pair.case, "audit"))
     except Rejected as rejection:
-        code = "killed" if rejection.verdict.code == "killed" else "unrepeatable_reference"
-        raise _unrepeatable("in another process", rejection.verdict.feedback, code) from None
+        raise ReferenceFailed(rejection, "unrepeatable_reference", _unrepeatable("in another process")) from None
     return traits
 
 
-def record_draws(bench: Bench, oracle: Oracle, call: Call) -> list[Draw]:
+def record_draws(context: AttemptContext, oracle: Oracle, call: Call) -> list[Draw]:
     own = clone_tensors(call.inputs)
-    seed_all(call.seed, bench.device)
-    recorder = DrawRecorder(bench.device, str(bench.request.staged.folder))
-    with bench.problem_code(), torch.no_grad(), recorder:
+    seed_all(call.seed, context.device)
+    recorder = DrawRecorder(context.device, str(context.request.staged.folder))
+    with context.problem_code(), torch.no_grad(), recorder:
         oracle.model(*own.args, **own.kwargs)
     return recorder.draws
 
@@ -69,35 +73,42 @@ def _strides(leaf: object) -> str:
     return f" strides {list(leaf.stride())}" if isinstance(leaf, torch.Tensor) and not leaf.is_contiguous() else ""
 
 
-def _survey(bench: Bench, case: Case) -> ProblemTraits:
-    call, oracle = bench.new_call(case, "audit"), bench.new_oracle(case)
+def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
+    call, oracle = context.new_call(case, "audit"), context.new_oracle(case)
     before = clone_tensors(model_state(oracle.model))
-    with bench.problem_code():
+    with context.problem_code():
         native = oracle.run_native(call.inputs, call.seed)
         stateful = _is_stateful(oracle, call, native, before)
     if not native.tensors and all(leaf is None for leaf in native.outputs.values()):
         raise ProblemError("The reference returns nothing and writes to no input, so there is nothing to check.")
-    seed_all(call.seed, bench.device)
-    stochastic = native.state != generator_state(bench.device) and not bench.task.checker
-    by_distribution = stochastic and (bench.request.options.rng or bench.task.rng) == "distribution"
-    if stateful and by_distribution:
+    seed_all(call.seed, context.device)
+    stochastic = native.state != generator_state(context.device) and not context.task.checker
+    contract = _choose_contract(context, stochastic)
+    if stateful and contract is DistributionContract:
         raise ProblemError("A stateful problem cannot be judged by distribution: its calls are not independent.")
-    if not (bench.task.checker or by_distribution):
-        with bench.problem_code():
+    if contract is ValuesContract:
+        with context.problem_code():
             repeats = not stateful and _repeats(oracle, call, native)
         if not repeats:
-            _require_only_rounding_to_vary(bench, case, call)
-    weakness = None if bench.task.checker else _weakness(bench, case, call, native, stochastic)
+            _require_only_rounding_to_vary(context, case, call)
+    weakness = None if contract is CheckerContract else _weakness(context, case, call, native, stochastic)
     return ProblemTraits(
         stateful=stateful,
         stochastic=stochastic,
-        by_distribution=by_distribution,
+        contract=contract,
         tf32=native.tf32,
-        draws=record_draws(bench, oracle, call) if stochastic else [],
+        draws=record_draws(context, oracle, call) if stochastic else [],
         inputs=describe_inputs(call),
         outputs=[f"{path}: {describe(leaf)}" for path, leaf in native.outputs.items()],
         warnings=[Notice(code="weak_problem", message=weakness)] if weakness else [],
     )
+
+
+def _choose_contract(context: AttemptContext, stochastic: bool) -> type[Contract]:
+    if context.task.checker:
+        return CheckerContract
+    by_distribution = stochastic and (context.request.options.rng or context.task.rng) == "distribution"
+    return DistributionContract if by_distribution else ValuesContract
 
 
 def _is_stateful(oracle: Oracle, call: Call, first: NativeResult, before: dict[str, object]) -> bool:
@@ -115,25 +126,25 @@ def _repeats(oracle: Oracle, call: Call, first: NativeResult) -> bool:
     return all(_same(tensor, again.get(path)) for path, tensor in first.tensors.items())
 
 
-def _require_only_rounding_to_vary(bench: Bench, case: Case, call: Call) -> None:
+def _require_only_rounding_to_vary(context: AttemptContext, case: Case, call: Call) -> None:
     """Noise that no seed controls would pass for the reference's rounding error, and widen every bound.
 
     Two fp64 runs tell them apart: the order of atomic additions hardly shows there, and noise keeps its size.
     """
-    first, second = (_fp64_sample(bench, case, call) for _ in range(2))
+    first, second = (_fp64_sample(context, case, call) for _ in range(2))
     for path, target in first.items():
         if path in second and second[path].truth.shape == target.truth.shape:
             error = worst_error(path, second[path].truth, target)
             if error.wrong:
                 detail = f"{path} differs by up to {error.error:.3g} between two runs in fp64."
-                raise _unrepeatable("twice", detail, "unrepeatable_reference")
+                raise ProblemError(f"{_unrepeatable('twice')}\n{detail}", "unrepeatable_reference")
 
 
-def _fp64_sample(bench: Bench, case: Case, call: Call) -> dict[str, Target]:
+def _fp64_sample(context: AttemptContext, case: Case, call: Call) -> dict[str, Target]:
     """From a new model. Empty if there is no fp64 run, for then no bound is widened."""
-    oracle = bench.new_oracle(case)
+    oracle = context.new_oracle(case)
     oracle.prepare_fp64()
-    with bench.problem_code():
+    with context.problem_code():
         native = oracle.run_native(call.inputs, call.seed)
     found = {}
     for path, truth in (oracle.run_precise(call.inputs, call.seed, native) or {}).items():
@@ -143,11 +154,10 @@ def _fp64_sample(bench: Bench, case: Case, call: Call) -> dict[str, Target]:
     return found
 
 
-def _unrepeatable(how: str, detail: str, code: str) -> ProblemError:
-    return ProblemError(
+def _unrepeatable(how: str) -> str:
+    return (
         f"The reference fails against itself, run {how} with the same seeds. Look for randomness "
-        f"that torch's, numpy's or Python's global seed does not control.\n{detail}",
-        code,
+        "that torch's, numpy's or Python's global seed does not control."
     )
 
 
@@ -157,15 +167,15 @@ def _same(left: object, right: object) -> bool:
     return type(left) is type(right) and repr(left) == repr(right)
 
 
-def _weakness(bench: Bench, case: Case, call: Call, first: NativeResult, stochastic: bool) -> str | None:
+def _weakness(context: AttemptContext, case: Case, call: Call, first: NativeResult, stochastic: bool) -> str | None:
     """A problem is weak if the right answer for one input passes for another."""
     if stochastic and not input_tensors(call.inputs):
         return None
     # One or two numbers, such as a label, can agree by chance.
     few = sum(tensor.numel() for tensor in first.tensors.values()) < 64
     for _ in range(6 if few else 1):
-        other, oracle = bench.new_call(case, "audit"), bench.new_oracle(case)
-        with bench.problem_code():
+        other, oracle = context.new_call(case, "audit"), context.new_oracle(case)
+        with context.problem_code():
             second = oracle.run_native(other.inputs, call.seed)
         if form_fault(first.outputs, second.outputs) or first.tensors.keys() != second.tensors.keys():
             return None

@@ -1,27 +1,25 @@
-"""What all stages of one attempt share: the problem, the secret seeds, and the way to a runner."""
+"""Has a runner make calls: lays their inputs out in the arena, and reads the answers from it."""
 
-import copy
 import time
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 import torch
 
-from ...problems.compare.oracle import Oracle, Rules
 from ...problems.findings import Draw
-from ...problems.task import Case, Inputs, Model, Task
+from ...problems.rng.noise_plans import NoisePlan
+from ...problems.task import Inputs
 from ...problems.tensors.gpu_memory import unused_cache_bytes
-from ...problems.tensors.seeds import GeneratorState, derive_seed, seed_all
+from ...problems.tensors.seeds import GeneratorState
 from ...problems.tensors.tree import clone_tensors, input_tensors, map_tensors
 from ..ipc.arena import GAP, POISON, Arena, Layout
-from ..ipc.messages import CallMode, CallReply, CallRequest, JudgeRequest
+from ..ipc.messages import AttachArena, BeginTurn, CallMode, CallReply, CallRequest, EndTurn, JudgeRequest, RunCalls
 from ..runtime.torch_setup import synchronize
-from ..verdict import KernelTime, Notice
+from ..verdict import KernelTime
 from .faults import problem_code
-from .runners import RunnerHandle, WorkerChannel
+from .runners import RunnerHandle
 
 _LARGE = 2**28
 
@@ -53,52 +51,12 @@ class TimedBatch:
     sampled: dict[int, Answer]
 
 
-class Bench:
-    def __init__(self, request: JudgeRequest, task: Task, device: torch.device, worker: WorkerChannel) -> None:
+class RunnerCalls:
+    def __init__(self, request: JudgeRequest, device: torch.device) -> None:
         self.request = request
-        self.task = task
         self.device = device
-        self.worker = worker
-        self.warnings: dict[str, Notice] = {}
-        self.weight_seed = derive_seed(request.secret, "weights")
-        self._counters: dict[str, Iterator[int]] = {}
-        self._pristine: tuple[dict[str, Any], Model] | None = None
         self._arena: Arena | None = None
         self._attached: set[RunnerHandle] = set()
-
-    def warn(self, code: str, message: str) -> None:
-        self.warnings.setdefault(code, Notice(code=code, message=message))
-
-    def problem_code(self) -> AbstractContextManager[None]:
-        return problem_code(self.request.staged.folder)
-
-    def next_seed(self, purpose: str) -> int:
-        """Each purpose has its own sequence, so that a replay gets the same checks however the timing went."""
-        return derive_seed(self.request.secret, purpose, next(self._counters.setdefault(purpose, count())))
-
-    def rewind_seeds(self) -> None:
-        self._counters.clear()
-
-    def new_call(self, case: Case, purpose: str) -> Call:
-        self.worker.show_life()
-        seed_all(self.next_seed(f"{purpose} inputs"), self.device)
-        with self.problem_code(), torch.no_grad():
-            return Call(self.task.make_inputs(case, self.device), self.next_seed(f"{purpose} call"))
-
-    def new_oracle(self, case: Case) -> Oracle:
-        rules = Rules(
-            {**self.task.tolerances, **self.request.options.tolerances}, self.task.allow_tf32, self.request.memory_bytes
-        )
-        if self._pristine is None or self._pristine[0] != case.init:
-            self._pristine = (case.init, self._build_reference(case))
-        with suppress(TypeError, RuntimeError, copy.Error):
-            return Oracle(copy.deepcopy(self._pristine[1]), self.device, rules)
-        return Oracle(self._build_reference(case), self.device, rules)
-
-    def _build_reference(self, case: Case) -> Model:
-        seed_all(self.weight_seed, self.device)
-        with self.problem_code():
-            return self.task.build_reference(case, self.device)
 
     def call(
         self,
@@ -108,7 +66,7 @@ class Bench:
         mode: CallMode,
         *,
         copy_inputs: bool,
-        plan: Any = None,
+        plan: NoisePlan | None = None,
     ) -> Answer:
         """One call, with poison after each input."""
         layouts, requests, arena = self._lay_out(runner, [call], output_bytes)
@@ -137,7 +95,7 @@ class Bench:
         copies = [pair for layout in layouts for pair in layout.copies(arena)]
         self._release_memory()
         # An empty batch needs no memory, and must not make the next real one forget its own need.
-        runner.ask("begin_turn", with_memory=mode != "empty")
+        runner.ask(BeginTurn(with_memory=mode != "empty"))
         start = time.perf_counter()
         for destination, source in copies:
             destination.copy_(source)
@@ -147,7 +105,7 @@ class Bench:
             answer = self._answer(arena, requests[index], reply, index)
             with suppress(torch.OutOfMemoryError):
                 return _taken(answer, written)
-            runner.ask("end_turn")
+            runner.ask(EndTurn())
             return _taken(answer, written)
 
         with self._decoding(runner):
@@ -157,7 +115,7 @@ class Bench:
             times = [result.nanoseconds for result in reply.results]
             if min(times) < 0.5 * sum(times) / len(times) and (quickest := times.index(min(times))) != sample:
                 sampled[quickest] = take(quickest)
-        runner.ask("end_turn")
+        runner.ask(EndTurn())
         runner.freeze()
         return TimedBatch(reply, wall, sampled)
 
@@ -175,7 +133,7 @@ class Bench:
         room = -(-(output_bytes + min(output_bytes, max(output_bytes // 64, 2**22))) // GAP) * GAP
         layouts, requests, end = [], [], GAP
         for call in calls:
-            with self.problem_code():
+            with problem_code(self.request.staged.folder):
                 layouts.append(layout := Layout(call.inputs, end))
             end = layout.end + room
             place = {"output_start": layout.end, "output_end": end, "output_bytes": output_bytes}
@@ -190,7 +148,7 @@ class Bench:
             self._arena = Arena(size if size > _LARGE else 2 * size, self.device)
             self._arena.raw(0, GAP).fill_(POISON)
         if runner not in self._attached:
-            runner.ask("attach", (self._arena.descriptor,), size=self._arena.size)
+            runner.ask(AttachArena(size=self._arena.size), (self._arena.descriptor,))
             self._attached.add(runner)
         return self._arena
 
@@ -203,11 +161,17 @@ class Bench:
             torch.cuda.synchronize()
 
     def _ask(
-        self, runner: RunnerHandle, requests: list[CallRequest], mode: CallMode, copy_inputs: bool, plan: Any
+        self,
+        runner: RunnerHandle,
+        requests: list[CallRequest],
+        mode: CallMode,
+        copy_inputs: bool,
+        plan: NoisePlan | None,
     ) -> CallReply:
         synchronize(self.device)
-        calls = [request.model_dump() for request in requests]
-        reply = runner.parse(CallReply, runner.ask("call", calls=calls, mode=mode, copy_inputs=copy_inputs, plan=plan))
+        reply = runner.parse(
+            CallReply, runner.ask(RunCalls(calls=requests, mode=mode, copy_inputs=copy_inputs, plan=plan))
+        )
         if len(reply.results) != len(requests):
             raise runner.garbled()
         return reply

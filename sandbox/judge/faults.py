@@ -7,18 +7,17 @@ from typing import Any
 
 import torch
 
-from kernelloop.errors import ProblemError
+from kernelloop.errors import KernelloopError, ProblemError
 
 from ..ipc.tracebacks import own_traceback
-from ..verdict import Status, Verdict
+from ..verdict import Status, Verdict, VerdictError
 
 
-class Rejected(Exception):
-    """What is in a runner is at fault."""
+class Rejected(VerdictError):
+    """The code in a runner is at fault."""
 
     def __init__(self, status: Status, code: str, feedback: str, **evidence: Any) -> None:
-        super().__init__(feedback)
-        self.verdict = Verdict(status=status, code=code, feedback=feedback, **evidence)
+        super().__init__(Verdict(status=status, code=code, feedback=feedback, **evidence))
 
     def without_frames(self) -> "Rejected":
         """The frames of a failed comparison hold its tensors, which may fill the device."""
@@ -28,6 +27,16 @@ class Rejected(Exception):
         feedback = "\n".join(part for part in (before, self.verdict.feedback, after) if part)
         self.verdict = self.verdict.model_copy(update={"feedback": feedback, **changes})
         return self
+
+
+class ReferenceFailed(KernelloopError):
+    """A runner that holds the reference failed. That is the problem's fault, unless its process was killed."""
+
+    def __init__(self, rejection: Rejected, code: str, opening: str = "") -> None:
+        killed = rejection.verdict.code == "killed"
+        message = rejection.verdict.feedback
+        super().__init__(message if killed else f"{opening}\n{message}".strip(), "killed" if killed else code)
+        self.owner = "infrastructure" if killed else "problem"
 
 
 @contextmanager

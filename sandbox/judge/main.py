@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import torch
 
-from kernelloop.errors import ProblemError
+from kernelloop.errors import InfraError, KernelloopError
 
 from ..ipc.channel import Channel, ChannelClosed
-from ..ipc.messages import JudgeRequest
-from ..verdict import Verdict
-from .faults import Rejected
+from ..ipc.messages import Done, Failed, JudgeRequest
+from ..verdict import verdict_for
+from .faults import ReferenceFailed, Rejected
 from .runners import WorkerChannel
 from .session import Session
 
@@ -28,19 +28,18 @@ def serve(channel: Channel) -> None:
             except ChannelClosed:
                 raise
             except Exception as error:
-                # The worker ends this judge, since its state can no longer be trusted.
-                worker.tell("failed", verdict=_failure(error).model_dump_json())
+                worker.tell(Failed(verdict=verdict_for(_with_owner(error)).model_dump_json()))
                 return
-            worker.tell("done", result=result.model_dump_json(), fit=session.rest())
+            worker.tell(Done(result=result.model_dump_json(), can_go_on=session.rest()))
 
 
-def _failure(error: Exception) -> Verdict:
-    if isinstance(error, ProblemError):
-        return Verdict(status="problem_error", code=error.code, feedback=str(error))
+def _with_owner(error: Exception) -> KernelloopError:
+    """A candidate's faults are verdicts by now, so a rejection that comes this far is of the reference."""
+    if isinstance(error, KernelloopError):
+        return error
     if isinstance(error, Rejected):
-        return Verdict(status="problem_error", code="reference_failed", feedback=error.verdict.feedback)
+        return ReferenceFailed(error, "reference_failed")
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         message = "The device has too little free memory to judge this problem. --size can make a problem smaller."
-        return Verdict(status="infra_error", code="out_of_memory", feedback=message)
-    details = "".join(traceback.format_exception(error)[-8:])
-    return Verdict(status="infra_error", code="internal", feedback=f"The judge failed:\n{details}")
+        return InfraError(message, "out_of_memory")
+    return InfraError(f"The judge failed:\n{''.join(traceback.format_exception(error)[-8:])}")

@@ -1,4 +1,4 @@
-"""The judge's side of its worker, and of one runner."""
+"""How a judge talks to its worker, and to one runner."""
 
 import signal
 import socket
@@ -8,8 +8,21 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from kernelloop.errors import InfraError
+
 from ..ipc.channel import Channel, ChannelClosed
-from ..ipc.messages import Failure, RunnerRole, StagedProblem
+from ..ipc.messages import (
+    Alive,
+    BuildWanted,
+    EndRunner,
+    Failure,
+    Open,
+    RunnerRole,
+    StagedProblem,
+    StartRunner,
+    ToRunner,
+    ToWorker,
+)
 from ..isolation.handle import Finished
 from ..isolation.supervisor import FREEZE, THAW
 from ..verdict import Diagnostic
@@ -29,25 +42,25 @@ class WorkerChannel:
         self.channel = channel
         self._last_shown = 0.0
 
-    def ask(self, what: str, **details: Any) -> dict[str, Any]:
-        self.channel.send({"ask": what, **details})
+    def ask(self, message: ToWorker) -> dict[str, Any]:
+        self.tell(message)
         return self.channel.receive()
 
-    def tell(self, what: str, **details: Any) -> None:
-        self.channel.send({"ask": what, **details})
+    def tell(self, message: ToWorker) -> None:
+        self.channel.send(message.to_wire())
 
     def show_life(self) -> None:
         """The worker gives up on a judge that is silent for too long. A verdict may call this thousands of times."""
         if (now := time.monotonic()) > self._last_shown + 1:
             self._last_shown = now
-            self.tell("alive")
+            self.tell(Alive())
 
     def open_runner(self, role: RunnerRole, staged: StagedProblem, seconds: float = _START_SECONDS) -> "RunnerHandle":
         """Returns at once. The runner's first reply says that it has the device and the problem."""
-        self.ask("runner", role=role)
+        self.ask(StartRunner(role=role))
         channel, turns = self.channel.take_descriptors()
         runner = RunnerHandle(self, role, Channel.from_descriptor(channel), socket.socket(fileno=turns), seconds)
-        runner.send("open", staged=staged.model_dump(mode="json"), role=role)
+        runner.send(Open(staged=staged, role=role))
         return runner
 
 
@@ -73,19 +86,19 @@ class RunnerHandle:
         """How long, in all, the judge will wait for it from now on."""
         self._allowed = self.seconds_left = seconds
 
-    def ask(self, what: str, descriptors: tuple[int, ...] = (), **details: Any) -> Any:
-        self.send(what, descriptors, **details)
+    def ask(self, request: ToRunner, descriptors: tuple[int, ...] = ()) -> Any:
+        self.send(request, descriptors)
         return self.receive()
 
-    def send(self, what: str, descriptors: tuple[int, ...] = (), **details: Any) -> None:
+    def send(self, request: ToRunner, descriptors: tuple[int, ...] = ()) -> None:
         self.thaw()
         # `receive` then finds the runner gone or stuck, and says how.
         with suppress(ChannelClosed, TimeoutError):
-            self._channel.send({"do": what, **details}, descriptors, timeout=max(self.seconds_left, 0.1))
+            self._channel.send(request.to_wire(), descriptors, timeout=max(self.seconds_left, 0.1))
 
     def receive(self) -> Any:
         while "build" in (reply := self._next_message()):
-            answer = self._worker.ask("build", request=reply["build"])
+            answer = self._worker.ask(BuildWanted(request=str(reply["build"])))
             with suppress(ChannelClosed, TimeoutError):
                 self._channel.send(answer, timeout=10)
         if "done" in reply:
@@ -93,6 +106,13 @@ class RunnerHandle:
         failure = self.parse(Failure, reply.get("failure"))
         diagnostics = [Diagnostic(line=failure.line, message=failure.message)] if failure.line else []
         raise Rejected(failure.status, failure.code, failure.message, diagnostics=diagnostics)
+
+    def await_start(self) -> None:
+        """No submitted code has run yet, so a failure is ours."""
+        try:
+            self.receive()
+        except Rejected as rejection:
+            raise InfraError(f"A runner could not start. {rejection.verdict.feedback}") from None
 
     def parse(self, kind: type[Reply], reply: object) -> Reply:
         try:
@@ -113,7 +133,7 @@ class RunnerHandle:
     def end(self, *, gently: bool = False) -> Finished:
         if self._finished is None:
             self._channel.close()
-            self._finished = Finished(**self._worker.ask("end", role=self.role, grace=15 if gently else 0))
+            self._finished = Finished(**self._worker.ask(EndRunner(role=self.role, grace=15 if gently else 0)))
             self._turns.close()
         return self._finished
 

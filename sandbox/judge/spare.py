@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import torch
 
-from ..ipc.messages import StagedProblem
+from ..ipc.messages import PromoteSpare, StagedProblem
 from .faults import Rejected
 from .runners import RunnerHandle, WorkerChannel
 
@@ -35,7 +35,7 @@ class Spare:
     def take(self) -> RunnerHandle | None:
         runner, self._runner = self._runner, None
         if runner:
-            self._worker.tell("promote")
+            self._worker.tell(PromoteSpare())
             runner.role = "candidate"
         return runner
 

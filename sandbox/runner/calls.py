@@ -13,11 +13,12 @@ import torch
 from kernelloop.errors import InvalidCandidate
 
 from ...problems.rng.draws import DrawRecorder, NoiseReplay
+from ...problems.rng.noise_plans import NoisePlan
 from ...problems.task import Inputs, Model
 from ...problems.tensors.seeds import generator_state, seed_all
 from ...problems.tensors.tree import input_tensors, map_tensors, span
 from ..ipc.arena import Arena, Layout
-from ..ipc.messages import CallMode, CallReply, CallRequest, CallResult
+from ..ipc.messages import CallMode, CallReply, CallRequest, CallResult, RunCalls
 from .guards import GuardedMemory
 from .loan import MemoryLoan
 from .profile import KernelProfile
@@ -38,24 +39,17 @@ class ModelCaller:
         self._cache_filler: torch.Tensor | None = None
         self._stand_in_output: Any = None
 
-    def run(
-        self,
-        model: Model,
-        arena: Arena,
-        requests: list[CallRequest],
-        mode: CallMode,
-        copy_inputs: bool,
-        noise: list[torch.Tensor] | None,
-    ) -> CallReply:
+    def run(self, model: Model, arena: Arena, batch: RunCalls) -> CallReply:
+        mode = batch.mode
         recorder, guards = DrawRecorder(self._device, str(self._folder)), GuardedMemory(self._device)
         profile = KernelProfile(self._device)
         watchers = {"observed": [guards, recorder], "profiled": [profile]}.get(mode, [])
         watchers += [torch.cuda.profiler.profile()] if mode == "counted" else []
-        watchers += [NoiseReplay(noise)] if noise else []
+        watchers += [NoiseReplay(_noise(batch.plan, batch.calls[0].seed, self._device))] if batch.plan else []
         timed = mode in ("timed", "empty")
         with torch.no_grad(), nullcontext() if timed else self.loan.held(), self._steady(timed):
             waited = _time_without_a_core()
-            results = [self._call(model, arena, request, mode, copy_inputs, watchers) for request in requests]
+            results = [self._call(model, arena, request, mode, batch.copy_inputs, watchers) for request in batch.calls]
             waited = max(_time_without_a_core() - waited, 0)
         self._join_all_streams()
         return CallReply(
@@ -165,9 +159,9 @@ def _spread_threads(cores: set[int]) -> None:
     os.sched_setaffinity(0, cores)
 
 
-def noise_from(code: str, order: list[tuple[str, int | None]], seed: int, device: torch.device) -> list[torch.Tensor]:
+def _noise(plan: NoisePlan, seed: int, device: torch.device) -> list[torch.Tensor]:
     """Runs the code of a replay plan under the call's seed."""
     names: dict[str, Any] = {"torch": torch}
     seed_all(seed, device)
-    exec(code, names)
-    return [names[name] if row is None else names[name][row] for name, row in order]
+    exec(plan.code, names)
+    return [names[name] if row is None else names[name][row] for name, row in plan.noise]

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 import threading
+from functools import singledispatchmethod
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,10 +21,22 @@ from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest
 from ..ipc.arena import Arena
 from ..ipc.channel import Channel, ChannelClosed
-from ..ipc.messages import CallMode, CallRequest, RunnerRole, StagedProblem
+from ..ipc.messages import (
+    AdoptWeights,
+    AttachArena,
+    BeginTurn,
+    BuildModel,
+    EndTurn,
+    FindBuilds,
+    LoadCandidate,
+    Open,
+    Rest,
+    RunCalls,
+    ToRunner,
+)
 from ..runtime.heap import release_free_memory
 from ..runtime.torch_setup import open_device, open_task
-from .calls import ModelCaller, noise_from
+from .calls import ModelCaller
 from .compilers import stop_compilers
 from .failures import describe_failure
 from .first_pass import find_builds
@@ -34,7 +47,7 @@ _INCLUDE = Path(__file__).parents[1] / "include"
 
 
 class Runner:
-    """Each `do_*` method is one request."""
+    """`handle` has one method for each kind of request."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -44,27 +57,34 @@ class Runner:
         self._model: Model | None = None
         self._arena: Arena | None = None
 
-    def do_open(self, staged: dict[str, Any], role: RunnerRole) -> None:
-        parsed = StagedProblem.model_validate(staged)
-        self._role = role
-        self._device = open_device(parsed.device)
-        self._task = open_task(parsed, self._device)
-        self._caller = ModelCaller(self._device, self.folder, parsed.timing_core)
+    @singledispatchmethod
+    def handle(self, request: ToRunner) -> Any:
+        raise NotImplementedError(request)
 
-    def do_first_pass(self, staged: dict[str, Any], source: str, arch: str | None) -> None:
-        task = open_task(StagedProblem.model_validate(staged), torch.device("cpu"))
+    @handle.register
+    def _open(self, request: Open) -> None:
+        self._role = request.role
+        self._device = open_device(request.staged.device)
+        self._task = open_task(request.staged, self._device)
+        self._caller = ModelCaller(self._device, self.folder, request.staged.timing_core)
+
+    @handle.register
+    def _find_builds(self, request: FindBuilds) -> None:
+        task = open_task(request.staged, torch.device("cpu"))
         sys.path.append(str(_INCLUDE))
-        find_builds(task, source, self.folder, self._ask_for_build, arch)
+        find_builds(task, request.source, self.folder, self._ask_for_build, request.arch)
 
-    def do_load(self, source: str) -> None:
+    @handle.register
+    def _load(self, request: LoadCandidate) -> None:
         sys.path.append(str(_INCLUDE))
         intercept.install(self._ask_for_build, load=True)
-        self._module = self._task.import_candidate(source, self.folder)
+        self._module = self._task.import_candidate(request.source, self.folder)
 
-    def do_build(self, case: dict[str, Any], seed: int) -> None:
+    @handle.register
+    def _build(self, request: BuildModel) -> None:
         self._model = None
-        self._case, self._weight_seed = Case(**case), seed
-        seed_all(seed, self._device)
+        self._case, self._weight_seed = Case("", init=request.init), request.seed
+        seed_all(request.seed, self._device)
         if self._module:
             self._model = self._task.build_candidate(self._module, self._case, self._device)
         else:
@@ -76,12 +96,13 @@ class Runner:
                 options: dict[str, Any] = {"bundle_triton_into_fx_graph_cache": False}
                 self._model = torch.compile(self._model, dynamic=False, options=options)
 
-    def do_attach(self, size: int) -> None:
+    @handle.register
+    def _attach(self, request: AttachArena) -> None:
         self._close_arena()
-        self._arena = Arena(size, self._device, *self._channel.take_descriptors())
+        self._arena = Arena(request.size, self._device, *self._channel.take_descriptors())
 
-    def do_rest(self) -> bool:
-        """Between attempts, a baseline holds little memory. Returns whether it kept its model."""
+    @handle.register
+    def _rest(self, _: Rest) -> bool:
         self._close_arena()
         if byte_count(model_state(self._model)) > _LARGEST_KEPT_MODEL:
             self._model = None
@@ -92,24 +113,23 @@ class Runner:
             torch.cuda.empty_cache()
         return self._model is not None
 
-    def do_begin_turn(self, with_memory: bool) -> None:
-        """This and `end_turn` are outside the judge's clock."""
+    @handle.register
+    def _begin_turn(self, request: BeginTurn) -> None:
         stop_compilers()
-        if with_memory:
+        if request.with_memory:
             self._caller.loan.take()
 
-    def do_end_turn(self) -> None:
+    @handle.register
+    def _end_turn(self, _: EndTurn) -> None:
         self._caller.loan.give_back()
 
-    def do_call(
-        self, calls: list[dict[str, Any]], mode: CallMode, copy_inputs: bool, plan: dict[str, Any] | None
-    ) -> dict[str, Any]:
+    @handle.register
+    def _run_calls(self, request: RunCalls) -> dict[str, Any]:
         assert self._arena and self._model is not None
-        requests = [CallRequest(**call) for call in calls]
-        noise = noise_from(plan["code"], plan["noise"], requests[0].seed, self._device) if plan else None
-        return self._caller.run(self._model, self._arena, requests, mode, copy_inputs, noise).model_dump()
+        return self._caller.run(self._model, self._arena, request).model_dump()
 
-    def do_adopt_weights(self) -> dict[str, Any]:
+    @handle.register
+    def _adopt_weights(self, _: AdoptWeights) -> dict[str, Any]:
         seed_all(self._weight_seed, self._device)
         reference: Model = self._task.build_reference(self._case, self._device)
         return {"replaced": adopt_weights(self._model, reference)}
@@ -134,7 +154,7 @@ def serve(channel: Channel) -> None:
         except ChannelClosed:
             return
         try:
-            reply = {"done": getattr(runner, f"do_{request.pop('do')}")(**request)}
+            reply = {"done": runner.handle(ToRunner.from_wire(request))}
         except BaseException as error:
             reply = {"failure": describe_failure(error, runner.folder).model_dump()}
         if os.getpid() != own_process:

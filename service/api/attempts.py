@@ -12,7 +12,7 @@ from ...sandbox.options import Stage
 from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch
 from ..records.common import Line, Page
 from .bodies import AttemptRequest, BatchRequest
-from .context import Acting, Id, IdempotencyKey, Wait
+from .context import Acting, IdempotencyKey, PathId, Wait
 from .waiting import EVENT_STREAM, event_stream, wait_until
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def list_attempts(query: Annotated[AttemptQuery, Query()], gateway: Acting) -> P
 
 @router.get("/attempts/{id}")
 async def get_attempt(
-    id: Id,
+    id: PathId,
     request: Request,
     gateway: Acting,
     wait: Wait = 0,
@@ -65,19 +65,19 @@ async def get_attempt(
 
 
 @router.get("/attempts/{id}/events", **EVENT_STREAM)
-async def follow_attempt(id: Id, request: Request, gateway: Acting) -> StreamingResponse:
+async def follow_attempt(id: PathId, request: Request, gateway: Acting) -> StreamingResponse:
     """Server-sent events: `progress` for each change, then `done`. The data is the attempt."""
     return await event_stream(request, id, lambda: gateway.get(id))
 
 
 @router.post("/attempts/{id}/cancel")
-def cancel_attempt(id: Id, gateway: Acting) -> Attempt:
+def cancel_attempt(id: PathId, gateway: Acting) -> Attempt:
     """It ends as `infra_error`, with the code `cancelled`. One that is done keeps its verdict."""
     return gateway.cancel(id)
 
 
 @router.post("/attempts/{id}/verify", status_code=202)
-def verify_attempt(id: Id, gateway: Acting, idempotency_key: IdempotencyKey = None) -> AttemptSummary:
+def verify_attempt(id: PathId, gateway: Acting, idempotency_key: IdempotencyKey = None) -> AttemptSummary:
     """Queue a new attempt that measures this one again. Whether it held shows in this one's `verifications`."""
     return gateway.verify(id, idempotency_key)
 
@@ -91,19 +91,19 @@ def submit_batch(body: BatchRequest, gateway: Acting, idempotency_key: Idempoten
 
 
 @router.get("/batches/{id}")
-async def get_batch(id: Id, request: Request, gateway: Acting, wait: Wait = 0) -> Batch:
+async def get_batch(id: PathId, request: Request, gateway: Acting, wait: Wait = 0) -> Batch:
     if wait:
         await wait_until(request, id, lambda: gateway.unfinished_in_batch(id), lambda last: last is None, wait)
     return await run_in_threadpool(gateway.batch, id)
 
 
 @router.get("/batches/{id}/events", **EVENT_STREAM)
-async def follow_batch(id: Id, request: Request, gateway: Acting) -> StreamingResponse:
+async def follow_batch(id: PathId, request: Request, gateway: Acting) -> StreamingResponse:
     """Server-sent events: `progress` for each change, then `done`. The data is the batch."""
     return await event_stream(request, id, lambda: gateway.batch(id))
 
 
 @router.post("/batches/{id}/cancel")
-def cancel_batch(id: Id, gateway: Acting) -> Batch:
+def cancel_batch(id: PathId, gateway: Acting) -> Batch:
     """Cancel each of its attempts that has no verdict yet."""
     return gateway.cancel_batch(id)

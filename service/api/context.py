@@ -38,7 +38,7 @@ async def _gateway(request: Request) -> DirectGateway:
 
 
 Acting = Annotated[DirectGateway, Depends(_gateway)]
-Id = Annotated[str, Path(max_length=200, pattern=LINE)]
+PathId = Annotated[str, Path(max_length=200, pattern=LINE)]
 Wait = Annotated[
     float,
     Query(

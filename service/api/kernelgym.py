@@ -18,7 +18,7 @@ from ..app.direct import DirectGateway
 from ..records.attempts import Attempt, Details
 from ..records.common import LINE
 from ..store import intake
-from .context import Acting, Id
+from .context import Acting, PathId
 from .waiting import wait_until
 
 _ROUNDS = 3
@@ -97,12 +97,12 @@ async def gym_evaluate(task: GymTask, request: Request, gateway: Acting) -> GymR
 
 
 @router.get("/status/{task_id:path}")
-def gym_status(task_id: Id, gateway: Acting) -> GymResult:
+def gym_status(task_id: PathId, gateway: Acting) -> GymResult:
     return _result(gateway, task_id)
 
 
 @router.get("/results/{task_id:path}")
-def gym_results(task_id: Id, gateway: Acting) -> GymResult:
+def gym_results(task_id: PathId, gateway: Acting) -> GymResult:
     return _result(gateway, task_id)
 
 

@@ -9,7 +9,7 @@ from ..records.attempts import AttemptSummary
 from ..records.common import Line, Page
 from ..records.problems import Audit, ProblemDetail, ProblemSummary
 from .bodies import AuditRequest, NamedProblem
-from .context import Acting, Cursor, Id, Limit, Wait
+from .context import Acting, Cursor, Limit, PathId, Wait
 from .waiting import wait_until
 
 router = APIRouter(prefix="/v1", tags=["problems"])
@@ -33,7 +33,7 @@ def list_problems(gateway: Acting, cursor: Cursor = None, limit: Limit = 1000) -
 
 
 @router.get("/problems/{id:path}")
-def get_problem(id: Id, gateway: Acting, include: Literal["files"] | None = None) -> ProblemDetail:
+def get_problem(id: PathId, gateway: Acting, include: Literal["files"] | None = None) -> ProblemDetail:
     """By id, name or `name@version`."""
     summary = gateway.problem_summary(id)
     problem = gateway.problem(summary.id, text_only=include is None)
@@ -48,7 +48,7 @@ def request_audit(body: AuditRequest, gateway: Acting) -> Audit:
 
 
 @router.get("/audits/{id}")
-async def get_audit(id: Id, request: Request, gateway: Acting, wait: Wait = 0) -> Audit:
+async def get_audit(id: PathId, request: Request, gateway: Acting, wait: Wait = 0) -> Audit:
     return await wait_until(request, id, lambda: gateway.audit(id), lambda audit: audit.state == "done", wait)
 
 

@@ -11,7 +11,7 @@ from ..records.attempts import AttemptSummary
 from ..records.common import Line, Page
 from ..records.runs import Pulse, Run
 from .bodies import ReopenRequest, RunRequest
-from .context import Acting, Cursor, Id, IdempotencyKey, Limit, Wait, server_of
+from .context import Acting, Cursor, IdempotencyKey, Limit, PathId, Wait, server_of
 from .waiting import EVENT_STREAM, event_stream, wait_until
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
@@ -41,25 +41,25 @@ def list_runs(
 
 
 @router.get("/{id}")
-async def get_run(id: Id, request: Request, gateway: Acting, wait: Wait = 0) -> Run:
+async def get_run(id: PathId, request: Request, gateway: Acting, wait: Wait = 0) -> Run:
     """Its attempts are at `/v1/attempts?run=ID`."""
     return await wait_until(request, id, lambda: gateway.runs.get(id), lambda run: run.state == "done", wait)
 
 
 @router.get("/{id}/events", **EVENT_STREAM)
-async def follow_run(id: Id, request: Request, gateway: Acting) -> StreamingResponse:
+async def follow_run(id: PathId, request: Request, gateway: Acting) -> StreamingResponse:
     """Server-sent events: `progress` for each change, then `done`. The data is the run."""
     return await event_stream(request, id, lambda: gateway.runs.get(id))
 
 
 @router.post("/{id}/stop")
-def stop_run(id: Id, gateway: Acting) -> Run:
+def stop_run(id: PathId, gateway: Acting) -> Run:
     return gateway.runs.stop(id)
 
 
 @router.get("/{id}/proposals")
 def list_proposals(
-    id: Id, gateway: Acting, cursor: Annotated[int, Query(ge=0, lt=2**31)] = 0, limit: Limit = 100
+    id: PathId, gateway: Acting, cursor: Annotated[int, Query(ge=0, lt=2**31)] = 0, limit: Limit = 100
 ) -> Page[Entry]:
     """In order, each with its prompt, reply, tokens, cost and verdict."""
     found = gateway.runs.entries(id, cursor, limit + 1)
@@ -67,7 +67,7 @@ def list_proposals(
 
 
 @driving.post("/proposals")
-def save_proposal(id: Id, body: Proposal, gateway: Acting) -> Pulse:
+def save_proposal(id: PathId, body: Proposal, gateway: Acting) -> Pulse:
     """Saving a number again changes nothing."""
     gateway.runs.save(id, body)
     return Pulse(stop_requested=gateway.runs.heartbeat(id))
@@ -75,24 +75,24 @@ def save_proposal(id: Id, body: Proposal, gateway: Acting) -> Pulse:
 
 @driving.post("/proposals/{number}/attempt", status_code=202)
 def submit_proposal(
-    id: Id, number: Annotated[int, Path(ge=1, lt=2**31)], body: Options, gateway: Acting
+    id: PathId, number: Annotated[int, Path(ge=1, lt=2**31)], body: Options, gateway: Acting
 ) -> AttemptSummary:
     """Returns the proposal's attempt if it has one, unless that ended in `infra_error`."""
     return gateway.summary(gateway.runs.submit(id, number, body))
 
 
 @driving.post("/heartbeat")
-def show_run_alive(id: Id, gateway: Acting) -> Pulse:
+def show_run_alive(id: PathId, gateway: Acting) -> Pulse:
     return Pulse(stop_requested=gateway.runs.heartbeat(id))
 
 
 @driving.post("/finish")
-def finish_run(id: Id, body: Outcome, gateway: Acting) -> Run:
+def finish_run(id: PathId, body: Outcome, gateway: Acting) -> Run:
     gateway.runs.finish(id, body)
     return gateway.runs.get(id)
 
 
 @driving.post("/reopen")
-def reopen_run(id: Id, body: ReopenRequest, gateway: Acting) -> Run:
+def reopen_run(id: PathId, body: ReopenRequest, gateway: Acting) -> Run:
     """Clear its outcome, for the caller to drive it further."""
     return gateway.runs.reopen(id, body.settings)

@@ -78,6 +78,8 @@ class AttemptSummary(Record):
     """What it was measured on."""
     variant: str = ""
     """The settings that change the problem, such as other sizes, as JSON. Only equal variants are ranked together."""
+    checker_version: int | None = None
+    """Of the rules that it was judged by. Results of different versions are not ranked together."""
     time_us: float | None = None
     ratio: float | None = None
     """The speed-up over eager, with its interval in `low` and `high`."""
@@ -94,6 +96,11 @@ class AttemptSummary(Record):
     """The name of the token."""
     created_at: datetime
     finished_at: datetime | None = None
+
+    @property
+    def ranking_key(self) -> tuple[object, ...]:
+        """Attempts with equal keys may be ranked together."""
+        return self.problem_id, self.hardware, self.variant, self.checker_version
 
 
 class Attempt(AttemptSummary):

@@ -14,6 +14,7 @@ from types import FrameType
 import uvicorn
 
 from kernelloop.errors import Refused
+from kernelloop.settings import token as chosen_token
 
 from ..api.context import Server
 from ..app.access import REQUESTS_PER_SECOND, Access, owner_token

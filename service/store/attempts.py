@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, bindparam, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, exists, select
 
 from kernelloop.errors import NotFound
 
@@ -76,7 +76,11 @@ def unfinished_in_batch(connection: Connection, batch_id: str) -> str | None:
 
 
 def leaderboard(connection: Connection, problem_digest: str, limit: int) -> list[AttemptSummary]:
-    found = select(boards.c.id).where(boards.c.problem_digest == problem_digest).order_by("hardware", "variant")
+    found = (
+        select(boards.c.id)
+        .where(boards.c.problem_digest == problem_digest, _is_newest_board())
+        .order_by("hardware", "variant")
+    )
     best_first = SUMMARIES.order_by(attempts.c.low.desc()).limit(limit)
     return [
         as_summary(row)
@@ -87,15 +91,28 @@ def leaderboard(connection: Connection, problem_digest: str, limit: int) -> list
 
 def leaders(connection: Connection, limit: int = 200) -> list[AttemptSummary]:
     """The best attempt for each problem, variant and hardware, newest first."""
-    query = SUMMARIES.where(attempts.c.id.in_(leaders_query())).order_by(attempts.c.id.desc()).limit(limit)
+    query = (
+        SUMMARIES.where(attempts.c.id.in_(leaders_query(_is_newest_board())))
+        .order_by(attempts.c.id.desc())
+        .limit(limit)
+    )
     return [as_summary(row) for row in connection.execute(query)]
 
 
-def leaders_query() -> Select[Any]:
+def leaders_query(*of_boards: ColumnElement[bool]) -> Select[Any]:
     ranked = attempts.alias()
     best = select(ranked.c.id).where(ranked.c.board == boards.c.id).order_by(ranked.c.low.desc()).limit(1)
-    found = select(best.correlate(boards).scalar_subquery().label("id")).select_from(boards).subquery()
+    found = (
+        select(best.correlate(boards).scalar_subquery().label("id")).select_from(boards).where(*of_boards).subquery()
+    )
     return select(found.c.id).where(found.c.id.is_not(None))
+
+
+def _is_newest_board() -> ColumnElement[bool]:
+    """The results of an older checker are shown only until a newer one has ranked something in their place."""
+    newer, member = boards.alias(), attempts.alias()
+    same = [newer.c[name] == boards.c[name] for name in ("problem_digest", "hardware", "variant")]
+    return ~exists().where(*same, newer.c.checker_version > boards.c.checker_version, member.c.board == newer.c.id)
 
 
 def as_summary(row: Row[Any]) -> AttemptSummary:

@@ -59,6 +59,7 @@ def _columns(verdict: Verdict) -> dict[str, Any]:
         "code": verdict.code,
         "hardware": verdict.environment and verdict.environment.hardware,
         "evidence": evidence_level(verdict),
+        "checker_version": verdict.checker_version,
     }
 
 
@@ -70,6 +71,7 @@ def _board(connection: Connection, attempt: Attempt, verdict: Verdict) -> str | 
         return None
     digest = connection.scalar(select(problems.c.digest).where(problems.c.id == attempt.problem_id))
     row = {"problem_digest": digest, "hardware": verdict.environment.hardware, "variant": attempt.variant}
+    row["checker_version"] = verdict.checker_version
     board = derived_id(*row.values())
     connection.execute(insert_new(connection, boards), row | {"id": board})
     return board

@@ -94,3 +94,11 @@ def test_runs_in_a_server_and_through_it(command, serve_api, samples, direct, tm
 def test_wrong_usage_is_named(command, flags, cause):
     output, errors = finish(command("optimize", "rotary", "--json", *flags), 2)
     assert cause in errors and json.loads(output)["best"] is None
+
+
+def test_a_slower_run_leaves_the_faster_kernel_in_its_file(command, samples, direct, write, tmp_path):
+    slower = direct.replace("        return", "        for _ in range(100):\n            x = -(-x)\n        return")
+    flags = ["--attempts", 1, "--eager-only", "--device", "cpu", "--out", "out"]
+    for source in (direct, slower):
+        output, _ = finish(command("optimize", samples / "wasteful.py", "--from", write("mine.py", source), *flags))
+    assert (tmp_path / "out/kernel.py").read_text() == direct and "faster kernel" in " ".join(output.split())

@@ -68,3 +68,9 @@ def test_a_users_copy_of_the_prompts_still_renders(stored):
     succeeded(stored, "optimize", PROBLEM, "--command", command, "--prompts", "prompts", *flags)
     asked = (stored / "asked").read_text()
     assert all(words in asked for words in ("Write a new candidate", "send the repaired file", "Make it faster"))
+
+
+def test_a_stored_backward_kernel_leaves_the_forward_leaderboard(stored):
+    attempts = [json.loads(line) for line in succeeded(stored, "attempts", "dump").splitlines()]
+    filed = {(each["verdict"]["options"]["backward"], each["variant"]) for each in attempts}
+    assert filed == {(False, ""), (True, '{"backward": true}')}

@@ -111,11 +111,20 @@ def _run(name: str, path: Path, predefined: Values | None = None) -> Any:
 def _build(path: Path) -> Any:
     from torch.utils.cpp_extension import load
 
-    named = re.search(r"^[ \t]*PYBIND11_MODULE\s*\(\s*(?!TORCH_EXTENSION_NAME)(\w+)", path.read_text("utf-8"), re.M)
+    source = path.read_text("utf-8")
+    named = re.search(r"^[ \t]*PYBIND11_MODULE\s*\(\s*(?!TORCH_EXTENSION_NAME)(\w+)", source, re.M)
     name = named[1] if named else f"kernel_{EVIDENCE['sha256'][:12]}"
+    headers = _cutlass_headers() if re.search(r"#\s*include\s*[<\"](?:cutlass|cute)/", source) else []
     if path.suffix == ".cu":
-        return load(name, [str(path)], extra_cuda_cflags=["-O3", "--use_fast_math"])
-    return load(name, [str(path)], extra_cflags=["-O3"])
+        return load(name, [str(path)], extra_cuda_cflags=["-O3", "--use_fast_math"], extra_include_paths=headers)
+    return load(name, [str(path)], extra_cflags=["-O3"], extra_include_paths=headers)
+
+
+def _cutlass_headers() -> list[str]:
+    package = importlib.util.find_spec("cutlass_library")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("This kernel includes CUTLASS: pip install nvidia-cutlass")
+    return [str(Path(package.origin).with_name("source") / part) for part in ("include", "tools/util/include")]
 
 
 def _add_to_path(variable: str, folder: Path) -> None:

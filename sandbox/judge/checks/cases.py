@@ -4,6 +4,8 @@ from ....problems.rng.diagnosis import FUSING_HINT, both_patterns
 from ....problems.rng.patterns import first_difference
 from ....problems.task import Case
 from ..audit import ProblemTraits, describe_inputs
+from ..contracts.distribution import DistributionContract
+from ..contracts.values import ValuesContract
 from ..faults import Rejected
 from ..pair import ModelPair
 from .diagnosis import diagnose
@@ -15,7 +17,7 @@ _MANY_CASES = 8
 
 def check_cases(pair: ModelPair, traits: ProblemTraits) -> list[list[str]]:
     """Returns the inputs of each case, in words."""
-    cases = pair.bench.task.cases
+    cases = pair.context.task.cases
     later_calls = 1 if len(cases) > _MANY_CASES else 2
     checked = []
     for number, case in enumerate(cases):
@@ -32,27 +34,27 @@ def _check_case(pair: ModelPair, traits: ProblemTraits, case: Case, calls: int) 
     for number in range(calls):
         if number >= 2 and not has_time_for(pair, calls=20):
             break
-        call = pair.bench.new_call(case, "check")
+        call = pair.context.new_call(case, "check")
         described = describe_inputs(call)
         try:
             pair.check(call)
         except Rejected as rejection:
             raise diagnose(pair, traits, call, rejection.without_frames()) from None
-    if traits.by_distribution:
+    if traits.contract is DistributionContract:
         check_distribution(pair)
     return described
 
 
 def check_under_watch(pair: ModelPair, traits: ProblemTraits) -> None:
     """One call with fresh memory poisoned and guarded, and its draws recorded."""
-    call = pair.bench.new_call(pair.case, "watch")
+    call = pair.context.new_call(pair.case, "watch")
     try:
         answer = pair.check(call, "observed")
     except Rejected as rejection:
         raise diagnose(pair, traits, call, rejection.without_frames(), watched=True) from None
-    by_luck = traits.stochastic and not traits.by_distribution and pair.case == pair.bench.task.cases[0]
-    if by_luck and answer.draws and pair.bench.device.type == "cpu" and first_difference(traits.draws, answer.draws):
-        pair.bench.warn(
+    by_luck = traits.stochastic and traits.contract is ValuesContract and pair.case == pair.context.task.cases[0]
+    if by_luck and answer.draws and pair.context.device.type == "cpu" and first_difference(traits.draws, answer.draws):
+        pair.context.warn(
             "rng_order",
             "Its draws equal the reference's only by luck of their size on the CPU. On a GPU they will differ.\n"
             f"{both_patterns(traits.draws, answer.draws)}\n{FUSING_HINT}",

@@ -13,7 +13,7 @@ from ....problems.rng.noise_plans import NoisePlan
 from ....problems.tensors.seeds import generator_state
 from ....problems.tensors.tree import clone_tensors, tensors
 from ...ipc.arena import POISON
-from ...ipc.messages import CallMode, WeightsReply
+from ...ipc.messages import AdoptWeights, CallMode, WeightsReply
 from ..audit import ProblemTraits, record_draws
 from ..calls import Answer, Call
 from ..faults import Rejected
@@ -64,13 +64,13 @@ def _examine(
     return rejection.amended(after=_unsteadiness(pair, call))
 
 
-def _try_again(pair: ModelPair, call: Call, mode: CallMode, plan: Any = None) -> tuple[Answer, bool]:
+def _try_again(pair: ModelPair, call: Call, mode: CallMode, plan: NoisePlan | None = None) -> tuple[Answer, bool]:
     """Also says whether the values were right."""
     pair.start(pair.case, afresh=pair.stateful)
     return _call_and_rule(pair, call, mode, plan)
 
 
-def _call_and_rule(pair: ModelPair, call: Call, mode: CallMode, plan: Any = None) -> tuple[Answer, bool]:
+def _call_and_rule(pair: ModelPair, call: Call, mode: CallMode, plan: NoisePlan | None = None) -> tuple[Answer, bool]:
     native = pair.expect(call)
     answer = pair.answer(call, mode, plan)
     return answer, pair.is_right(call, native, replace(answer, generators=None))
@@ -90,7 +90,7 @@ def _unwritten(output: Any) -> str | None:
 
 def _weights_at_fault(pair: ModelPair, call: Call, rejection: Rejected) -> Rejected | None:
     pair.start(pair.case, afresh=pair.stateful)
-    replaced = pair.runner.parse(WeightsReply, pair.runner.ask("adopt_weights")).replaced
+    replaced = pair.runner.parse(WeightsReply, pair.runner.ask(AdoptWeights())).replaced
     if not replaced:
         return None
     names = ", ".join(name[:80] for name in replaced[:6])
@@ -117,18 +117,18 @@ def _draws_at_fault(pair: ModelPair, call: Call, rejection: Rejected, answer: An
         return (
             rejection if _try_again(pair, call, "plain")[1] else rejection.amended(before=message, code="rng_generator")
         )
-    bench, seeded = pair.bench, pair.seeded_state(call)
-    draws = record_draws(bench, bench.new_oracle(pair.case), call)
-    reference = Stream(draws, seeded, generator_state(bench.device))
+    context, seeded = pair.context, pair.reference.seeded_state(call)
+    draws = record_draws(context, context.new_oracle(pair.case), call)
+    reference = Stream(draws, seeded, generator_state(context.device))
 
     def replay(plan: NoisePlan) -> bool:
         with suppress(Rejected):
             if pair.runner.alive and pair.memory.seconds * 4 < pair.runner.seconds_left:
-                return _try_again(pair, call, "plain", {"code": plan.code, "noise": plan.noise})[1]
+                return _try_again(pair, call, "plain", plan)[1]
         return False
 
     candidate = Stream(answer.draws, seeded, answer.generators)
-    finding = diagnose_draws(reference, candidate, bench.request.source or "", output_is_right=right, replay=replay)
+    finding = diagnose_draws(reference, candidate, context.request.source or "", output_is_right=right, replay=replay)
     report = DrawReport(reference=draws[:200], candidate=answer.draws[:200], suggestion=finding.suggestion)
     if finding.code is None:
         return rejection.amended(after=finding.message, draws=report)

@@ -13,15 +13,15 @@ from ..pair import ModelPair
 
 
 def check_distribution(pair: ModelPair) -> None:
-    bench = pair.bench
-    inputs, choice = bench.new_call(pair.case, "distribution").inputs, bench.next_seed("thinning")
+    context = pair.context
+    inputs, choice = context.new_call(pair.case, "distribution").inputs, context.next_seed("thinning")
     ours: dict[str, list[torch.Tensor]] = {}
     theirs: dict[str, list[torch.Tensor]] = {}
     native = None
     for _ in range(distribution.CALLS):
-        bench.worker.show_life()
-        native = pair.run_reference(Call(inputs, bench.next_seed("samples")))
-        answer = pair.answer(Call(inputs, bench.next_seed("samples")))
+        context.worker.show_life()
+        native = pair.reference.run(Call(inputs, context.next_seed("samples")))
+        answer = pair.answer(Call(inputs, context.next_seed("samples")))
         outputs = dict(leaves(answer.output, "output"))
         if fault := form_fault(outputs, native.outputs, values=False):
             raise Rejected("incorrect", fault.code, fault.message)
@@ -29,7 +29,7 @@ def check_distribution(pair: ModelPair) -> None:
             ours.setdefault(path, []).append(distribution.thinned(tensor, choice))
             theirs.setdefault(path, []).append(distribution.thinned((outputs | answer.inputs_after)[path], choice))
     assert native
-    level = distribution.FALSE_REJECTION_RATE / 2 / (len(ours) * len(bench.task.cases))
+    level = distribution.FALSE_REJECTION_RATE / 2 / (len(ours) * len(context.task.cases))
     for path in ours:
         reference, candidate = torch.stack(ours[path]), torch.stack(theirs[path])
         _check_fixed_elements(path, reference, candidate, native)

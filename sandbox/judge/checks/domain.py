@@ -13,6 +13,7 @@ from ....problems.compare.oracle import NativeResult
 from ....problems.task import Inputs
 from ....problems.tensors.tree import input_tensors, leaves, map_tensors
 from ..calls import Call
+from ..contracts.values import ValuesContract
 from ..faults import Rejected
 from ..pair import ModelPair
 from .cases import has_time_for
@@ -23,17 +24,17 @@ _CLEARLY_WRONG = 30
 
 def probe_domain(pair: ModelPair) -> None:
     """Warns if a candidate that is right on the declared inputs is wrong on other signs or scales."""
-    bench, case = pair.bench, pair.case
-    if bench.task.checker or pair.by_distribution or not has_time_for(pair, calls=10):
+    context, case = pair.context, pair.case
+    if not isinstance(pair.contract, ValuesContract) or not has_time_for(pair, calls=10):
         return
-    call = bench.new_call(case, "domain")
+    call = context.new_call(case, "domain")
     # Fixed bounds are meant for the declared scale.
-    pair.oracle.rules = replace(pair.oracle.rules, tolerances={})
+    pair.reference.oracle.rules = replace(pair.reference.oracle.rules, tolerances={})
     for name, change in _other_domains(call.inputs):
         # Under its own name, so that the scale of these outputs widens no bound of the declared ones.
         pair.start(replace(case, name=f"{case.name}, {name}"))
         if complaint := _complaint(pair, Call(_changed(call.inputs, change), call.seed)):
-            bench.warn("narrow_domain", f"It is right on the declared inputs, but not {name}. {complaint}")
+            context.warn("narrow_domain", f"It is right on the declared inputs, but not {name}. {complaint}")
             return
 
 

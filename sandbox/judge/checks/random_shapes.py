@@ -19,12 +19,12 @@ _SHRINKING_CALLS = 150
 
 def check_random_shapes(pair: ModelPair) -> list[list[str]]:
     """Returns the inputs of each round, in words."""
-    bench, rounds = pair.bench, pair.bench.task.random_rounds
+    context, rounds = pair.context, pair.context.task.random_rounds
     if not rounds:
         return []
-    generator = random.Random(bench.next_seed("shapes"))
-    with bench.problem_code():
-        drawn = [bench.task.random_case(generator) for _ in range(rounds * _DRAWS_PER_ROUND)]
+    generator = random.Random(context.next_seed("shapes"))
+    with context.problem_code():
+        drawn = [context.task.random_case(generator) for _ in range(rounds * _DRAWS_PER_ROUND)]
     pool = sorted(drawn, key=lambda case: _size(case.inputs))
     checked = []
     # Evenly through the sizes, the smallest and largest included, so that the rounds span every bucket.
@@ -40,7 +40,7 @@ def check_random_shapes(pair: ModelPair) -> list[list[str]]:
 
 def _check(pair: ModelPair, case: Case) -> list[str]:
     pair.start(case)
-    call = pair.bench.new_call(case, "shapes")
+    call = pair.context.new_call(case, "shapes")
     pair.check(call, "observed")
     return describe_inputs(call)
 
@@ -49,7 +49,7 @@ def _shrink(pair: ModelPair, case: Case, rejection: Rejected, pool: list[Case]) 
     deadline, calls = time.monotonic() + _SHRINKING_SECONDS, 0
     options = _smaller(case, pool)
     # After a fault on the GPU, every later call fails whatever its shape.
-    trustworthy = rejection.verdict.status == "incorrect" or pair.bench.device.type == "cpu"
+    trustworthy = rejection.verdict.status == "incorrect" or pair.context.device.type == "cpu"
     while trustworthy and pair.runner.alive and calls < _SHRINKING_CALLS and time.monotonic() < deadline:
         if (option := next(options, None)) is None:
             break

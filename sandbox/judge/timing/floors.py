@@ -49,12 +49,12 @@ def _tensor_core_rate(operator: str, operand: torch.Tensor, *_: torch.Tensor) ->
 
 def compute_floor(pair: ModelPair) -> ComputeFloor:
     """Empty off the GPU, and where the reference has no such operator or cannot be called an extra time."""
-    bench = pair.bench
-    if not bench.request.environment.clock_mhz or pair.stateful or bench.task.checker:
+    context = pair.context
+    if not context.request.environment.clock_mhz or pair.stateful or not pair.contract.needs_reference:
         return ComputeFloor()
-    own = bench.new_call(pair.case, "floor").inputs
-    with bench.problem_code(), torch.no_grad(), _CycleCount() as count:
-        pair.oracle.model(*own.args, **own.kwargs)
+    own = context.new_call(pair.case, "floor").inputs
+    with context.problem_code(), torch.no_grad(), _CycleCount() as count:
+        pair.reference.oracle.model(*own.args, **own.kwargs)
     multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
-    seconds = count.cycles / multiprocessors / (bench.request.environment.clock_mhz * 1e6)
+    seconds = count.cycles / multiprocessors / (context.request.environment.clock_mhz * 1e6)
     return ComputeFloor(seconds or None, count.on_tensor_cores)

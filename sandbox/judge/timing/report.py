@@ -4,7 +4,7 @@ import math
 from statistics import median
 
 from ...verdict import CaseResult, KernelTime, Speedup, Timing, Verdict
-from ..calls import Bench
+from ..context import AttemptContext
 from .statistics import Estimate, combine, estimate, process_noise, to_speedup, typical_seconds
 from .timer import CaseTimes
 
@@ -18,14 +18,18 @@ def custom_share(kernels: list[KernelTime] | None) -> float | None:
     return sum(kernel.total_us for kernel in kernels if kernel.custom) / total if total > 0 else 0.0
 
 
-def timed_verdict(bench: Bench, timed: list[CaseTimes], profiles: dict[str, list[KernelTime] | None]) -> Verdict:
-    cases = [_case_result(bench, times, profiles.get(times.case.name)) for times in timed]
+def timed_verdict(
+    context: AttemptContext, timed: list[CaseTimes], profiles: dict[str, list[KernelTime] | None]
+) -> Verdict:
+    cases = [_case_result(context, times, profiles.get(times.case.name)) for times in timed]
     names = [name for name in _BASELINE_NAMES if all(name in case.speedup for case in cases)]
-    speedup = {name: _overall_speedup(bench, timed, name) for name in names}
-    time_us = _overall_time(bench, [(case.weight, case.times["candidate"].median_us) for case in cases])
-    _warn_of_cases(bench, cases)
+    speedup = {name: _overall_speedup(context, timed, name) for name in names}
+    time_us = _overall_time(context, [(case.weight, case.times["candidate"].median_us) for case in cases])
+    _warn_of_cases(context, cases)
     if any(_estimate(times, name).disturbed for times in timed for name in names):
-        bench.warn("cpu_shared", "Other processes kept taking the cores, so the times are rough and the interval wide.")
+        context.warn(
+            "cpu_shared", "Other processes kept taking the cores, so the times are rough and the interval wide."
+        )
     lines = [f"Correct, in {microseconds(time_us)} a call."]
     lines += [f"Against {_BASELINE_NAMES[name]}: {speedup_text(speedup[name])}." for name in names]
     if len(cases) > 1:
@@ -52,13 +56,13 @@ def _estimate(times: CaseTimes, baseline: str) -> Estimate:
     return estimate(times.contestants[baseline].turns, times.contestants["candidate"].turns)
 
 
-def _noise(bench: Bench, timed: list[CaseTimes], baseline: str) -> float:
+def _noise(context: AttemptContext, timed: list[CaseTimes], baseline: str) -> float:
     sides = [times.contestants[name] for times in timed for name in ("candidate", baseline)]
     shares = [median(turn.host_share for turn in side.turns) for side in sides]
-    return process_noise(bench.device.type, max(shares))
+    return process_noise(context.device.type, max(shares))
 
 
-def _case_result(bench: Bench, times: CaseTimes, kernels: list[KernelTime] | None) -> CaseResult:
+def _case_result(context: AttemptContext, times: CaseTimes, kernels: list[KernelTime] | None) -> CaseResult:
     timings = {
         name: Timing(
             median_us=typical_seconds(contestant.turns) * 1e6,
@@ -68,12 +72,12 @@ def _case_result(bench: Bench, times: CaseTimes, kernels: list[KernelTime] | Non
         for name, contestant in times.contestants.items()
     }
     baselines = [name for name in timings if name != "candidate"]
-    bandwidth = bench.request.environment.bandwidth_gbps
+    bandwidth = context.request.environment.bandwidth_gbps
     return CaseResult(
         name=times.case.name,
         weight=times.case.weight,
         times=timings,
-        speedup={name: to_speedup(_estimate(times, name), _noise(bench, [times], name)) for name in baselines},
+        speedup={name: to_speedup(_estimate(times, name), _noise(context, [times], name)) for name in baselines},
         confirmable_us=times.confirmable_seconds * 1e6,
         floor_us=times.bytes_moved / bandwidth / 1e3 if bandwidth else None,
         compute_floor_us=times.compute_floor.seconds and times.compute_floor.seconds * 1e6,
@@ -83,9 +87,9 @@ def _case_result(bench: Bench, times: CaseTimes, kernels: list[KernelTime] | Non
     )
 
 
-def _overall_speedup(bench: Bench, timed: list[CaseTimes], baseline: str) -> Speedup:
+def _overall_speedup(context: AttemptContext, timed: list[CaseTimes], baseline: str) -> Speedup:
     estimates, weights = [_estimate(times, baseline) for times in timed], [times.case.weight for times in timed]
-    if bench.task.ranking == "mean":
+    if context.task.ranking == "mean":
         weights = [times.case.weight * typical_seconds(times.contestants["candidate"].turns) for times in timed]
         ratio = sum(weight * math.exp(one.centre) for weight, one in zip(weights, estimates, strict=True)) / sum(
             weights
@@ -93,24 +97,24 @@ def _overall_speedup(bench: Bench, timed: list[CaseTimes], baseline: str) -> Spe
         overall = Estimate(math.log(ratio), combine(estimates, weights).margin)
     else:
         overall = combine(estimates, weights)
-    return to_speedup(overall, _noise(bench, timed, baseline))
+    return to_speedup(overall, _noise(context, timed, baseline))
 
 
-def _overall_time(bench: Bench, weighted: list[tuple[float, float]]) -> float:
+def _overall_time(context: AttemptContext, weighted: list[tuple[float, float]]) -> float:
     total = sum(weight for weight, _ in weighted)
-    if bench.task.ranking == "mean":
+    if context.task.ranking == "mean":
         return sum(weight * time for weight, time in weighted) / total
     return math.exp(sum(weight * math.log(time) for weight, time in weighted) / total)
 
 
-def _warn_of_cases(bench: Bench, cases: list[CaseResult]) -> None:
+def _warn_of_cases(context: AttemptContext, cases: list[CaseResult]) -> None:
     if len(cases) > 1 and (slower := [case for case in cases if case.speedup["eager"].high < 1]):
         listed = "; ".join(f"{case.name} ({case.speedup['eager'].ratio:.2g}x)" for case in slower)
-        bench.warn("slower_shape", f"It is slower than eager for {listed}.")
+        context.warn("slower_shape", f"It is slower than eager for {listed}.")
     for case in cases:
         # The reference itself may beat the floor, by reading only a part of its input.
         if case.floor_us and case.times["candidate"].median_us < case.floor_us < case.times["eager"].median_us:
-            bench.warn(
+            context.warn(
                 "below_bandwidth_floor",
                 f"It takes less than the {microseconds(case.floor_us)} that this GPU needs to read the inputs and "
                 "write the outputs once. Make sure that it does all the work.",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median, stdev
 
 from ...verdict import Speedup
@@ -138,3 +138,19 @@ def batch_mean(times: Sequence[float], waking_allowance: float) -> float:
     usual = median(times[1:])
     first = max(usual, times[0] - waking_allowance) if times[0] > usual else times[0]
     return fmean([first, *times[1:]])
+
+
+def held_to_clock(turns: Sequence[Turn], overhead: float) -> tuple[list[Turn], bool]:
+    """The turns, with none much quicker than the judge's clock allows, and whether the runner's cannot be believed.
+
+    Noise only adds to the judge's time. So one slow reading is no lie, but a claim far below the usual reading is.
+    """
+    seen = [max(turn.seconds + turn.unclaimed - overhead, turn.seconds) for turn in turns]
+    usual = sorted(seen)[len(seen) // 4]
+    false = [min(time, usual) > 1.1 * turn.seconds + overhead / 2 for turn, time in zip(turns, seen, strict=True)]
+    if sum(false) > _TRIMMED * len(turns):
+        return [replace(turn, seconds=time) for turn, time in zip(turns, seen, strict=True)], True
+    return [
+        replace(turn, seconds=min(time, usual)) if is_false else turn
+        for turn, time, is_false in zip(turns, seen, false, strict=True)
+    ], False

@@ -5,23 +5,21 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 import torch
-
-from kernelloop.errors import ProblemError
 
 from ....problems.task import Case
 from ....problems.tensors.tree import byte_count
 from ...ipc.messages import CallMode
 from ..calls import Call, TimedBatch
 from ..checks.diagnosis import after_right_calls
-from ..faults import Rejected
+from ..faults import ReferenceFailed, Rejected
 from ..pair import ModelPair
 from ..runners import RunnerHandle
 from .floors import ComputeFloor
-from .statistics import StoppingRule, Turn, batch_mean
+from .statistics import StoppingRule, Turn, batch_mean, held_to_clock
 
 _BATCH_SECONDS = 0.01
 _INPUT_SECONDS = 0.03
@@ -49,17 +47,23 @@ class CaseTimes:
     compute_floor: ComputeFloor = field(default_factory=ComputeFloor)
 
 
+class BaselineFailed(ReferenceFailed):
+    def __init__(self, runner: RunnerHandle, rejection: Rejected) -> None:
+        super().__init__(rejection, "baseline_failed", f"The {runner.role} baseline failed.")
+        self.runner = runner
+
+
 class CaseTimer:
-    """One case."""
+    """Times one case."""
 
     def __init__(self, pair: ModelPair, baselines: dict[str, RunnerHandle], case: Case) -> None:
         self._pair = pair
-        self._bench = pair.bench
+        self._context = pair.context
         self._case = case
         self._contestants = {
             name: Contestant(runner) for name, runner in ({"candidate": pair.runner} | baselines).items()
         }
-        self._chance = random.Random(self._bench.next_seed("sampling"))
+        self._chance = random.Random(self._context.next_seed("sampling"))
         self._overheads: list[float] = []
 
     def run(self, rule: StoppingRule) -> CaseTimes:
@@ -89,7 +93,7 @@ class CaseTimer:
     def _warm_up(self, name: str) -> None:
         """Also chooses the size of its batches."""
         contestant, start = self._contestants[name], time.perf_counter()
-        call = self._bench.new_call(self._case, "timing")
+        call = self._context.new_call(self._case, "timing")
         input_seconds, self._bytes_moved = time.perf_counter() - start, byte_count(call.inputs)
         if name == "compile":
             # In a timed call, its compilers would be kept to the one core that launches.
@@ -104,7 +108,7 @@ class CaseTimer:
             _MOST_STATEFUL_CALLS if self._pair.stateful else _MOST_CALLS,
             _BATCH_SECONDS / seconds,
             _INPUT_SECONDS / input_seconds,
-            _BATCH_BYTES[self._bench.device.type] / self._bytes_moved,
+            _BATCH_BYTES[self._context.device.type] / self._bytes_moved,
         ]
         contestant.batch_size = max(int(min(limits)), 1)
         if contestant.batch_size > 1:
@@ -120,7 +124,7 @@ class CaseTimer:
 
     def _turn(self, name: str) -> TimedBatch:
         contestant = self._contestants[name]
-        calls = [self._bench.new_call(self._case, "timing") for _ in range(contestant.batch_size)]
+        calls = [self._context.new_call(self._case, "timing") for _ in range(contestant.batch_size)]
         if name != "candidate":
             return self._baseline_batch(contestant.runner, calls, "timed")
         batch = self._batch(contestant.runner, calls, "timed")
@@ -132,8 +136,8 @@ class CaseTimer:
 
     def _batch(self, runner: RunnerHandle, calls: list[Call], mode: CallMode) -> TimedBatch:
         memory, sample = self._pair.memory, self._chance.randrange(len(calls))
-        with idle_threads(self._bench.device):
-            return self._bench.timed_batch(
+        with idle_threads(self._context.device):
+            return self._context.calls.timed_batch(
                 runner,
                 calls,
                 memory.output_bytes,
@@ -167,36 +171,14 @@ class CaseTimer:
         """Returns the smallest time that the judge can confirm."""
         ours = self._contestants["candidate"]
         overhead, claimed = max(median(self._overheads), 0), median(turn.seconds for turn in ours.turns)
-        slack = overhead / 2 + 0.1 * claimed
-        # Noise only ever adds to the judge's time, while a false timer shows in nearly every round.
-        hidden = sorted(turn.unclaimed for turn in ours.turns)[len(ours.turns) // 4] - overhead
-        if hidden > slack:
-            ours.turns = [
-                replace(turn, seconds=turn.seconds + max(turn.unclaimed - overhead, 0)) for turn in ours.turns
-            ]
-            self._bench.warn(
+        ours.turns, disagrees = held_to_clock(ours.turns, overhead)
+        if disagrees:
+            self._context.warn(
                 "timer_disagrees",
                 f"Its process reported {claimed * 1e6:,.1f} us a call, but the judge's clock shows "
                 f"{median(turn.seconds for turn in ours.turns) * 1e6:,.1f} us. The judge's time is used.",
             )
         return 1.5 * overhead
-
-
-class BaselineFailed(ProblemError):
-    def __init__(self, runner: RunnerHandle, rejection: Rejected) -> None:
-        code = "killed" if rejection.verdict.code == "killed" else "baseline_failed"
-        super().__init__(f"The {runner.role} baseline failed.\n{rejection.verdict.feedback}", code)
-        self.runner = runner
-
-
-def build_baseline(pair: ModelPair, runner: RunnerHandle, case: Case) -> None:
-    """A baseline's outputs are not compared, so the weights of an earlier attempt will do. Its state will not."""
-    try:
-        if pair.stateful or runner.built_for != case.init:
-            runner.ask("build", case=asdict(case), seed=pair.bench.weight_seed)
-            runner.built_for = case.init
-    except Rejected as rejection:
-        raise BaselineFailed(runner, rejection) from None
 
 
 def _measured(batch: TimedBatch) -> Turn:

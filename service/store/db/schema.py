@@ -19,7 +19,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest revision. Knowing it saves importing Alembic when there is nothing to do."""
 
 metadata = MetaData(
@@ -108,7 +108,7 @@ runs = Table(
     Index(None, "finished_at"),
 )
 
-# Attempts that may be ranked together: one problem, with the same settings, on one model of device.
+# Attempts that may be ranked together: one problem, with the same settings, on one model of device, by one checker.
 boards = Table(
     "boards",
     metadata,
@@ -116,6 +116,7 @@ boards = Table(
     Column("problem_digest", Id, nullable=False),
     Column("hardware", Text, nullable=False),
     Column("variant", Text, nullable=False),
+    Column("checker_version", Integer, nullable=False, server_default="1"),
     Index(None, "problem_digest"),
 )
 
@@ -148,6 +149,7 @@ attempts = Table(
     Column("board", Id, ForeignKey("boards.id")),
     Column("held", Boolean),
     Column("held_reason", Text),
+    Column("checker_version", Integer),
     *(Index(None, column, "id") for column in ("problem_id", "problem", "digest", "submitter")),
     *(_index_where_set(column, "id") for column in ("parent", "run", "batch", "verifies", "status", "hardware")),
     _index_where_set("board", "low"),

@@ -5,10 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from kernelloop.agent.export.folder import write_export
+from kernelloop.agent.export.folder import export_files, write_export
 from kernelloop.problems.source.catalog import builtin_problem, resolve_problem, starters
 from kernelloop.sandbox.options import Options
 from kernelloop.service.library.exporting import files_of, find_attempt
+from service_doubles import correct
 
 from kernelloop.errors import ProblemError
 
@@ -76,3 +77,22 @@ def test_a_users_own_files_are_not_overwritten(tmp_path):
     with pytest.raises(ProblemError, match=r"already holds README\.md"):
         write_export({"kernel.py": b"", "README.md": b"ours"}, tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_an_export_builds_with_the_cutlass_headers_that_the_judge_had(gateway, samples, write, tmp_path, monkeypatch):
+    write("site/cutlass_library/__init__.py", "")
+    write("site/cutlass_library/source/include/cute/marker.hpp", "")
+    problem = resolve_problem(str(samples / "robust"))
+    source = "#include <cute/marker.hpp>\n" + (samples / "affine.cu").read_text()
+    verdict = correct().model_copy(update={"options": Options()})
+    write_export(
+        export_files(problem, source, verdict, attempt="a", confirmed=False, package="fast"), tmp_path / "fast"
+    )
+    script = """
+import torch.utils.cpp_extension as extension
+extension.load = lambda *_, extra_include_paths=(), **__: print(*extra_include_paths)
+import fast.loading
+fast.loading.kernel()"""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    asked = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
+    assert str(tmp_path / "site/cutlass_library/source/include") in asked

@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from kernelloop.problems.formats.table import format_of
 from kernelloop.problems.source.catalog import (
     builtin_names,
     builtin_problem,
@@ -10,7 +11,6 @@ from kernelloop.problems.source.catalog import (
     read_candidate,
     resolve_problem,
     starters,
-    summary,
 )
 from kernelloop.problems.text import parse_python
 
@@ -106,7 +106,7 @@ def test_an_upload_cannot_name_a_path_outside_itself():
 @pytest.mark.parametrize("name", builtin_names())
 def test_builtins_have_a_summary_and_standalone_starters(name):
     problem = builtin_problem(name)
-    assert summary(problem)
+    assert format_of(problem).summary(problem)
     for starter in starters(problem):
         assert parse_python(starter.source) is not None
         assert "__file__" not in starter.source

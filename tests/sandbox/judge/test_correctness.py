@@ -303,3 +303,34 @@ def test_a_chaotic_reference_does_not_blame_another_rounding(judge, step, status
     assert verdict.status == status, verdict.feedback
     codes = {verdict.code, *(warning.code for warning in verdict.warnings)}
     assert ("ill_conditioned" in codes) == (status != "incorrect")
+
+
+def test_an_exception_after_a_hidden_build_error_is_reported_as_itself(judge):
+    init = """
+        from torch.utils.cpp_extension import load_inline
+        try:
+            load_inline("hidden", "int one() { return uno; }", functions=["one"])
+        except RuntimeError:
+            pass"""
+    verdict = judge("return x * 2", "return x.no_such_thing", own_init=init)
+    assert verdict.status == "runtime_error" and "no_such_thing" in verdict.feedback
+    assert "build_failed" in [warning.code for warning in verdict.warnings]
+
+
+def test_what_a_candidate_printed_outlasts_a_judge_that_fails(judge):
+    extra = """
+        SHAPES = [{"rows": 4}, {"rows": 5}]
+        def get_inputs(rows):
+            return [torch.randn(rows, 9)] if rows == 4 else os._exit(7)"""
+    verdict = judge("return x * 2", "print('so far'); return x + x", extra=extra)
+    assert verdict.status == "problem_error" and "so far" in verdict.output
+
+
+@pytest.mark.parametrize(("value", "status"), [("torch.bfloat16", "correct"), ("range(3)", "problem_error")])
+def test_a_shape_may_hold_a_dtype_and_any_other_object_is_named(judge, value, status):
+    extra = f"""
+        SHAPES = [{{"kind": {value}}}]
+        def get_inputs(kind):
+            return [torch.randn(99).to(kind)]"""
+    verdict = judge("return x * 2", "return x + x", extra=extra)
+    assert verdict.status == status and ("`kind`" in verdict.feedback) == (status != "correct"), verdict.feedback

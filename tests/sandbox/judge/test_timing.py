@@ -132,3 +132,25 @@ def test_freed_memory_is_used_again_without_page_faults(judge):
     """
     verdict = judge("return x * 2", candidate)
     assert verdict.status == "correct", verdict.feedback
+
+
+def test_false_times_in_two_rounds_of_three_are_overruled(judge):
+    tamper = """
+        import gc
+        self.calls = self.hidden = 0
+        for caller in gc.get_objects():
+            if type(caller).__name__.endswith("Caller"):
+                caller._clock = lambda: time.perf_counter_ns() - self.hidden"""
+    candidate = f"self.calls += 1; self.hidden += 19_000_000 * bool(self.calls % 3); {SLOW}"
+    verdict = judge(SLOW, candidate, own_init=tamper, stop_after=None)
+    assert "timer_disagrees" in warned(verdict) and verdict.time_us > 10_000
+
+
+def test_a_baseline_that_is_killed_is_no_fault_of_the_problem(judge):
+    # The eager baseline's first call is the audit's, and the judge runs its own copies under an operator mode.
+    reference = """
+        if not torch._C._len_torch_dispatch_stack() and next(CALLS) == 1:
+            os.kill(os.getpid(), 9)
+        return x * 2"""
+    verdict = judge(reference, "return x + x", extra="CALLS = iter(range(10**9))", stop_after=None)
+    assert (verdict.status, verdict.code) == ("infra_error", "killed"), verdict.feedback

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from kernelloop.agent.ledger import Outcome, Proposal
 from kernelloop.agent.settings import RunSettings
 from kernelloop.problems.spec import Problem
 from kernelloop.sandbox.options import Options
@@ -185,19 +184,6 @@ def test_the_client_names_a_wrong_token_and_a_missing_server(paused):
             client.devices()
 
 
-def test_a_ledger_works_over_rest(client, problem):
-    ledger = client.start_run(problem, RunSettings(attempts=2))
-    ledger.save(proposal := Proposal(number=1, origin="model", label="a", source="pass", reply="half \ud83d"))
-    attempt = ledger.submit(proposal, Options())
-    assert ledger.submit(proposal, Options()) == attempt and ledger.wait(attempt, 0).verdict is None
-    client.runs.stop(ledger.run_id)
-    assert ledger.stop_requested()
-    ledger.finish(Outcome(ending="stopped", message="Stopped."))
-    resumed = client.resume_run(client.latest_run(problem))
-    assert [(entry.attempt, entry.proposal.reply) for entry in resumed.entries()] == [(attempt, "half ?")]
-    assert resumed.problem == problem and resumed.settings == ledger.settings and not resumed.stop_requested()
-
-
 def test_metrics_and_the_log_follow_an_attempt(paused):
     def queued():
         families = text_string_to_metric_families(paused.http.get("/metrics").text)
@@ -220,3 +206,10 @@ def test_attempts_are_dumped_and_pruned_from_the_command_line(paused, client):
     assert dumped() == [(sent[1], "x = 1"), (sent[0], "x = 0")]
     assert paused.command("attempts", "prune", "--older-than", "0s", "--yes").returncode == 0
     assert dumped() == [(sent[1], "x = 1")]
+
+
+@pytest.mark.parametrize(("asked", "stored"), [({}, 360), ({"timeout": 180}, 180)])
+def test_a_timeout_that_is_given_beats_the_tasks_own_even_if_it_is_the_default(client, samples, asked, stored):
+    task = client.find_problem(str(samples / "gpumode/set/scale_py"))
+    assert client.get(client.submit(task, "pass", Options(**asked)).id).options.timeout == stored
+    assert client.start_run(task, RunSettings(options=Options(**asked))).settings.options.timeout == stored

@@ -7,8 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import alembic.command
 import pytest
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from kernelloop.service.library.local import LocalGateway
@@ -17,7 +19,7 @@ from kernelloop.service.store.db import schema
 from kernelloop.service.store.db.database import Database
 from kernelloop.service.store.db.upgrade import SCRIPTS, upgrade
 from service_doubles import WRONG, ScriptedPool
-from sqlalchemy import inspect, text
+from sqlalchemy import MetaData, create_engine, inspect, text
 
 from kernelloop.errors import Refused, Unavailable
 
@@ -110,3 +112,22 @@ def test_an_unusable_database_is_named_without_its_password(tmp_path):
     with pytest.raises(Refused, match="KERNELLOOP_DATABASE_URL") as refusal:
         Database("mysql://me:secret@127.0.0.1/x")
     assert "secret" not in str(refusal.value)
+
+
+def test_a_postgresql_database_of_the_first_revision_keeps_its_leaderboard(postgresql, tmp_path):
+    url = postgresql.new_database()
+    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as old:
+        old.executescript(Path(__file__).with_name("data").joinpath("0001.sql").read_text())
+    with engine.begin() as new, create_engine(f"sqlite:///{tmp_path}/old.db").connect() as old:
+        config = Config(attributes={"connection": new})
+        config.set_main_option("script_location", str(SCRIPTS))
+        alembic.command.upgrade(config, "0001")
+        (tables := MetaData()).reflect(new, only=list(schema.metadata.tables))
+        new.execute(text("SET session_replication_role = replica"))  # Rows may come before those that they name.
+        for table in tables.tables.values():
+            if rows := old.execute(table.select()).mappings().all():
+                new.execute(table.insert(), [dict(row) for row in rows])
+    engine.dispose()
+    with LocalGateway(database_url=url, device_pool=ScriptedPool(lambda *_: WRONG)) as gateway:
+        assert (gateway.leaderboard("relu")[0].ratio, gateway.leaderboard("relu")[0].checker_version) == (3, 1)

@@ -8,7 +8,7 @@ from kernelloop.problems.spec import Problem
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import Verdict
 from kernelloop.service.records.attempts import AttemptFilter, Details
-from kernelloop.service.store import attempts, problems, runs, tokens, upkeep
+from kernelloop.service.store import attempts, problems, tokens, upkeep
 from kernelloop.service.store.db import schema
 from service_doubles import A100, H100, WRONG, claim, correct, finish, judged
 from service_harness import PROBLEM
@@ -117,32 +117,6 @@ def test_a_verification_has_new_inputs_and_the_same_hardware(gateway):
         gateway.verify(again.id)
 
 
-def test_a_ledger_saves_once_submits_once_and_resumes(gateway, problem):
-    ledger = gateway.start_run(problem, RunSettings(attempts=3))
-    first = Proposal(number=1, origin="model", label="a", source="pass", prompt="\0", reply="r", input_tokens=5, cost=1)
-    ledger.save(first)
-    ledger.save(first.model_copy(update={"reply": "other"}))
-    cancelled = ledger.submit(first, Options())
-    assert ledger.submit(first, Options()) == cancelled
-    ledger.cancel(cancelled)
-    attempt = ledger.submit(first, Options())
-    finish(gateway, job := claim(gateway), correct())
-    assert (job.id, job.place.hardware) == (attempt, H100) and attempt != cancelled
-    assert not ledger.stop_requested() and gateway.runs.stop(ledger.run_id).state == "stopping"
-    assert ledger.stop_requested()
-    with pytest.raises(Refused, match="winner"):
-        ledger.finish(Outcome(ending="stopped", message="", best=cancelled))
-    ledger.finish(Outcome(ending="stopped", message="Stopped.", best=attempt))
-    run = gateway.runs.get(ledger.run_id)
-    assert (run.state, run.proposals, run.judged, run.tokens, run.cost, run.best.id) == ("done", 1, 1, 5, 1, attempt)
-
-    resumed = gateway.resume_run(gateway.latest_run(problem), RunSettings(attempts=9))
-    assert [(entry.proposal, entry.verdict) for entry in resumed.entries()] == [(first, correct())]
-    assert resumed.settings.attempts == 9 and not resumed.stop_requested()
-    with gateway.service.database.read() as connection:
-        assert [step.attempt.id for step in runs.steps(connection, run.id)] == [attempt]
-
-
 @pytest.mark.parametrize(("source", "evidence"), [("pass", "verified"), ("x = 1", "reproducible")])
 def test_a_confirmation_counts_as_evidence_only_for_the_same_source(gateway, problem, source, evidence):
     ledger, parent = gateway.start_run(problem, RunSettings()), None
@@ -186,3 +160,20 @@ def test_tokens_are_stored_hashed_and_can_be_revoked(database):
         for taken in ("ci", "owner"):
             with pytest.raises(Refused, match="taken"):
                 tokens.create(connection, taken, "admin")
+
+
+def test_a_backward_kernel_is_filed_apart_from_the_forward_ones(gateway, samples):
+    problem, both = gateway.find_problem(str(samples / "robust")), (samples / "affine.cpp").read_text()
+    only_backward = both.replace('m.def("forward", &forward);', "")
+    forward, backward = (gateway.submit(problem, source) for source in (both, only_backward))
+    assert (forward.variant, backward.variant) == ("", '{"backward": true}')
+
+
+def test_results_of_an_older_checker_are_shown_only_until_a_newer_one_has_any(gateway):
+    def by_checker(version, ratio):
+        return judged(gateway, correct(ratio).model_copy(update={"checker_version": version}))
+
+    old = by_checker(1, 9)
+    assert [each.id for each in gateway.leaderboard("relu")] == [old]
+    new = by_checker(2, 2)
+    assert [each.id for each in gateway.leaderboard("relu")] == [new]

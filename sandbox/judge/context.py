@@ -1,0 +1,65 @@
+"""What all stages of one attempt share: the problem, the secret seeds and the warnings."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from itertools import count
+from typing import Any
+
+import torch
+
+from ...problems.compare.oracle import Oracle, Rules
+from ...problems.task import Case, Model, Task
+from ...problems.tensors.seeds import derive_seed, seed_all
+from ..ipc.messages import JudgeRequest
+from ..verdict import Notice
+from .calls import Call, RunnerCalls
+from .faults import problem_code
+from .runners import WorkerChannel
+
+
+class AttemptContext:
+    def __init__(self, request: JudgeRequest, task: Task, device: torch.device, worker: WorkerChannel) -> None:
+        self.request = request
+        self.task = task
+        self.device = device
+        self.worker = worker
+        self.calls = RunnerCalls(request, device)
+        self.warnings: dict[str, Notice] = {}
+        self.weight_seed = derive_seed(request.secret, "weights")
+        self._counters: dict[str, Iterator[int]] = {}
+        self._pristine: tuple[dict[str, Any], Model] | None = None
+
+    def warn(self, code: str, message: str) -> None:
+        self.warnings.setdefault(code, Notice(code=code, message=message))
+
+    def problem_code(self) -> AbstractContextManager[None]:
+        return problem_code(self.request.staged.folder)
+
+    def next_seed(self, purpose: str) -> int:
+        """Each purpose has its own sequence, so that a replay gets the same checks however the timing went."""
+        return derive_seed(self.request.secret, purpose, next(self._counters.setdefault(purpose, count())))
+
+    def rewind_seeds(self) -> None:
+        self._counters.clear()
+
+    def new_call(self, case: Case, purpose: str) -> Call:
+        self.worker.show_life()
+        seed_all(self.next_seed(f"{purpose} inputs"), self.device)
+        with self.problem_code(), torch.no_grad():
+            return Call(self.task.make_inputs(case, self.device), self.next_seed(f"{purpose} call"))
+
+    def new_oracle(self, case: Case) -> Oracle:
+        rules = Rules(
+            {**self.task.tolerances, **self.request.options.tolerances}, self.task.allow_tf32, self.request.memory_bytes
+        )
+        if self._pristine is None or self._pristine[0] != case.init:
+            self._pristine = (case.init, self._build_reference(case))
+        with suppress(TypeError, RuntimeError, copy.Error):
+            return Oracle(copy.deepcopy(self._pristine[1]), self.device, rules)
+        return Oracle(self._build_reference(case), self.device, rules)
+
+    def _build_reference(self, case: Case) -> Model:
+        seed_all(self.weight_seed, self.device)
+        with self.problem_code():
+            return self.task.build_reference(case, self.device)

@@ -1,0 +1,83 @@
+"""Every element is within its bound of the truth, and the generators end as the reference leaves them."""
+
+import torch
+
+from ....problems.compare.bounds import has_few_elements
+from ....problems.compare.elements import Target, reference_errs_as_much, worst_error
+from ....problems.compare.error_patterns import error_text, with_pattern
+from ....problems.compare.oracle import NativeResult, same_bits
+from ....problems.tensors.tree import input_tensors
+from ..calls import Answer, Call
+from ..faults import Rejected
+from .base import Contract
+
+_CALIBRATION_CALLS = 4
+_CALLS_JUDGED_IN_FP64 = 2
+
+
+class ValuesContract(Contract):
+    needs_fp64 = True
+
+    def rule(self, call: Call, native: NativeResult | None, answer: Answer) -> None:
+        assert native
+        got = self._of_right_form(call, native, answer, values=True)
+        if not self._clearly_right(got, native):
+            self._rule_on_values(call, native, got)
+        if answer.generators and answer.generators != native.state != self.reference.seeded_state(call):
+            raise Rejected("incorrect", "rng_state", "The output is right, but the generator's state is not.")
+
+    def _clearly_right(self, got: dict[str, torch.Tensor], native: NativeResult) -> bool:
+        """The reference errs by a quarter of the bound at most, so within half of it of the reference is right."""
+        memory = self.reference.memory
+        if self.reference.stateful:
+            return False
+        if memory.right_calls and all(same_bits(got[path], rough) for path, rough in native.tensors.items()):
+            return True
+        if memory.calls_in_fp64 < _CALLS_JUDGED_IN_FP64 or got.keys() != memory.bounds.keys():
+            return False
+        halved = {path: Target(rough, rough, memory.bounds[path].halved()) for path, rough in native.tensors.items()}
+        return not any(worst_error(path, got[path], target).wrong for path, target in halved.items())
+
+    def _targets(self, call: Call, native: NativeResult) -> dict[str, Target]:
+        if (
+            not self.reference.memory.calls_in_fp64
+            and not self.reference.stateful
+            and any(map(has_few_elements, native.tensors.values()))
+        ):
+            for _ in range(_CALIBRATION_CALLS):
+                other = self.context.new_call(self.reference.case, "calibration")
+                self.reference.oracle.targets(
+                    other.inputs, other.seed, self.reference.run(other), self.reference.case.name
+                )
+        targets = self.reference.oracle.targets(call.inputs, call.seed, native, self.reference.case.name)
+        self.reference.memory.calls_in_fp64 += 1
+        self.reference.memory.bounds = {path: target.bound for path, target in targets.items()}
+        if swamped := [path for path, target in targets.items() if target.swamped]:
+            remedy = "--no-tf32, or a --tolerance" if native.tf32 else "a higher precision, or a --tolerance"
+            self.ill_conditioned = (
+                f"The reference amplifies its own rounding: the bound of {swamped[0]} had to be "
+                f"{targets[swamped[0]].bound.atol:.2g}, over a quarter of its typical size. Try {remedy} of your own."
+            )
+        return targets
+
+    def _rule_on_values(self, call: Call, native: NativeResult, got: dict[str, torch.Tensor]) -> None:
+        targets = self._targets(call, native)
+        errors = [worst_error(path, got[path], target) for path, target in targets.items()]
+        wrong = {error.output: got[error.output] for error in errors if error.wrong}
+        if wrong and (
+            self.reference.stateful
+            or not self.reference.oracle.flips_explain(wrong, targets, call.inputs, call.seed, native)
+        ):
+            if all(reference_errs_as_much(error, targets[error.output]) for error in errors if error.wrong):
+                message = "It cannot be told whether the candidate is right: the reference is about as far off."
+                raise Rejected("problem_error", "ill_conditioned", f"{message} {self.ill_conditioned}")
+            found = [with_pattern(error, got[error.output], targets[error.output]) for error in errors if error.wrong]
+            text = "\n".join(map(error_text, found[:3]))
+            given = input_tensors(call.inputs)
+            if skipped := [path for path in wrong if path in given and same_bits(got[path], given[path])]:
+                text = f"The reference writes to {skipped[0]} in place, and the candidate does not.\n{text}"
+            raise Rejected("incorrect", "mismatch", text, errors=found)
+        for error in errors:
+            known = self.worst.get(error.output)
+            if not error.wrong and (known is None or error.error * known.bound > known.error * error.bound):
+                self.worst[error.output] = error
