@@ -18,7 +18,7 @@ from scripted_endpoint import KEY, Endpoint
 SAMPLES = Path(__file__).with_name("samples")
 SHARED = Path(os.environ.get("KERNELLOOP_TEST_SHARED", Path(__file__).parents[2] / "shared"))
 
-SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "paused", "postgresql", "run", "export"}
+SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "paused", "postgresql"}
 """Each needs a judge, a compiler or a server."""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -40,7 +40,9 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: {"service": 0, "problems": 1}.get(folder(item).partition("/")[0], 2))
     for item in items:
         item.add_marker(pytest.mark.xdist_group("compilers" if folder(item) == "sandbox/compile" else "judges"))
-        if SLOW_FIXTURES & set(item.fixturenames) or "postgresql" in item.name or folder(item) == "sandbox/include":
+        needs_compiler = item.get_closest_marker("nvcc") or folder(item) == "sandbox/include"
+        judges = "gateway" in item.fixturenames and not folder(item).startswith("service")
+        if SLOW_FIXTURES & set(item.fixturenames) or "postgresql" in item.name or needs_compiler or judges:
             item.add_marker(pytest.mark.slow)
 
 
@@ -88,6 +90,15 @@ def evaluator(private_folders):
 
     with Evaluator() as evaluator:
         yield evaluator
+
+
+@pytest.fixture(scope="session")
+def gateway(private_folders):
+    """One that really judges. The service's tests have their own."""
+    from kernelloop.service.library.local import LocalGateway
+
+    with LocalGateway() as gateway:
+        yield gateway
 
 
 @pytest.fixture

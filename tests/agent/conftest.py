@@ -17,14 +17,6 @@ def key():
     return KEY
 
 
-@pytest.fixture(scope="session")
-def gateway(private_folders):
-    from kernelloop.service.library.local import LocalGateway
-
-    with LocalGateway() as gateway:
-        yield gateway
-
-
 @pytest.fixture
 def run(gateway, wasteful):
     """Runs the loop on the CPU, and returns its outcome and entries."""

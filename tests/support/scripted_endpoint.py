@@ -74,5 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests.append(body | {"path": self.path, "headers": self.headers})
         (server.stream(server.events(step)) if isinstance(step, str) else step)(self)
 
+    def do_GET(self):
+        self.server.script[-1](self)
+
     def log_message(self, *_):
         pass

@@ -12,7 +12,7 @@ from sqlalchemy import select
 
 from ....agent.prompts.guidance import comparison
 from ....sandbox.verdict import Diagnostic, Status
-from ...api.context import Cursor, Id
+from ...api.context import Cursor, PathId
 from ...records.attempts import Attempt, AttemptFilter, Technique
 from ...records.common import Line, State
 from ...records.techniques import TAGS
@@ -58,7 +58,7 @@ def attempt_list(request: Request, visitor: Visiting, cursor: Cursor = None) -> 
 
 
 @router.get("/attempts/{attempt_id}")
-def attempt_page(request: Request, visitor: Visiting, attempt_id: Id) -> Response:
+def attempt_page(request: Request, visitor: Visiting, attempt_id: PathId) -> Response:
     gateway = visitor.gateway
     attempt = gateway.get(attempt_id, source=True)
     parent = gateway.get(attempt.parent, source=True) if attempt.parent else None
@@ -83,12 +83,12 @@ def attempt_page(request: Request, visitor: Visiting, attempt_id: Id) -> Respons
 
 
 @router.get("/attempts/{attempt_id}/source")
-def attempt_source(visitor: Visiting, attempt_id: Id) -> Response:
+def attempt_source(visitor: Visiting, attempt_id: PathId) -> Response:
     return PlainTextResponse(visitor.gateway.get(attempt_id, source=True).source)
 
 
 @router.get("/attempts/{attempt_id}/export")
-def attempt_export(visitor: Visiting, attempt_id: Id) -> Response:
+def attempt_export(visitor: Visiting, attempt_id: PathId) -> Response:
     from ....agent.export.folder import package_name
     from ...library.exporting import files_of
 
@@ -102,12 +102,12 @@ def attempt_export(visitor: Visiting, attempt_id: Id) -> Response:
 
 
 @router.post("/attempts/{attempt_id}/cancel")
-def cancel(visitor: Visiting, _: Posted, attempt_id: Id) -> Response:
+def cancel(visitor: Visiting, _: Posted, attempt_id: PathId) -> Response:
     return see(f"/attempts/{visitor.gateway.cancel(attempt_id).id}")
 
 
 @router.post("/attempts/{attempt_id}/verify")
-def verify(visitor: Visiting, _: Posted, attempt_id: Id) -> Response:
+def verify(visitor: Visiting, _: Posted, attempt_id: PathId) -> Response:
     return see(f"/attempts/{visitor.gateway.verify(attempt_id).id}")
 
 

@@ -13,7 +13,7 @@ from ....problems.rng.patterns import pattern_text
 from ....problems.source.catalog import starters
 from ....problems.text import decode_source
 from ....sandbox.options import Options
-from ...api.context import Id, server_of
+from ...api.context import PathId, server_of
 from ...records.attempts import Details, Submission
 from ...records.common import Line
 from ...store import attempts, audits
@@ -38,7 +38,7 @@ def problem_list(request: Request, visitor: Visiting) -> Response:
 
 @router.get("/problems/{reference:path}")
 def problem_page(
-    request: Request, visitor: Visiting, reference: Id, parent: Line | None = None, starter: str = ""
+    request: Request, visitor: Visiting, reference: PathId, parent: Line | None = None, starter: str = ""
 ) -> Response:
     form = {"parent": parent, "source": visitor.gateway.get(parent, source=True).source or ""} if parent else {}
     return _page(request, visitor, reference, form | {"starter": starter})

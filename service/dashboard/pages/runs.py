@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import Path, Query, Request, Response
 
 from ....agent.settings import RunSettings
-from ...api.context import Cursor, Id
+from ...api.context import Cursor, PathId
 from ...app.direct import DirectGateway
 from ...records.runs import Run, Step
 from ...store import runs
@@ -32,7 +32,7 @@ def run_list(request: Request, visitor: Visiting, cursor: Cursor = None) -> Resp
 
 
 @router.get("/runs/{run_id}")
-def run_page(request: Request, visitor: Visiting, run_id: Id, page: Annotated[int, Query(ge=1)] = 1) -> Response:
+def run_page(request: Request, visitor: Visiting, run_id: PathId, page: Annotated[int, Query(ge=1)] = 1) -> Response:
     gateway = visitor.gateway
     run = gateway.runs.get(run_id)
     with gateway.service.database.read() as connection:
@@ -59,7 +59,7 @@ def run_page(request: Request, visitor: Visiting, run_id: Id, page: Annotated[in
 
 @router.get("/runs/{run_id}/proposals/{number}")
 def proposal_page(
-    request: Request, visitor: Visiting, run_id: Id, number: Annotated[int, Path(ge=1, lt=2**31)]
+    request: Request, visitor: Visiting, run_id: PathId, number: Annotated[int, Path(ge=1, lt=2**31)]
 ) -> Response:
     """For a proposal that has no attempt, such as a reply with no code in it."""
     with visitor.gateway.service.database.read() as connection:
@@ -72,7 +72,7 @@ def proposal_page(
 
 
 @router.post("/runs/{run_id}/stop")
-def stop(visitor: Visiting, _: Posted, run_id: Id) -> Response:
+def stop(visitor: Visiting, _: Posted, run_id: PathId) -> Response:
     return see(f"/runs/{visitor.gateway.runs.stop(run_id).id}")
 
 

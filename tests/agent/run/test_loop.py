@@ -162,6 +162,6 @@ def test_a_model_that_brings_nothing_new_does_not_use_up_the_budget(run, endpoin
 
 
 def test_streams_that_break_after_they_were_billed_do_not_pass_the_limit(run, endpoint):
-    endpoint.script = [endpoint.stream(endpoint.events("lost " * 400)[:30])]
-    outcome, entries = run(endpoint, tokens=6000, parallel=1)
-    assert History(entries).tokens <= 6000 and outcome.ending == "tokens" and len(endpoint.requests) > 1
+    endpoint.script = [endpoint.stream(endpoint.events("lost " * 400)[:8])]
+    outcome, entries = run(endpoint, tokens=4000, parallel=1)
+    assert History(entries).tokens <= 4000 and outcome.ending == "tokens" and len(endpoint.requests) > 1
