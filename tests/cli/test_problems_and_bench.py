@@ -7,6 +7,8 @@ import sys
 import pytest
 from kernelloop.problems.source.problem_sets import find_problem_set
 
+pytestmark = pytest.mark.slow
+
 PROBLEM = """
     import torch
     class Model(torch.nn.Module):

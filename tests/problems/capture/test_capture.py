@@ -55,6 +55,7 @@ def captured(samples, tmp_path_factory):
     return folder, mixer
 
 
+@pytest.mark.slow
 def test_the_folder_holds_what_the_module_imports(captured):
     problem = resolve_problem(str(captured[0]))
     sources = sorted(name.removeprefix("source/shop/") for name in problem.files if name.startswith("source/"))

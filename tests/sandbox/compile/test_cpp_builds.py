@@ -163,6 +163,7 @@ def test_a_cancelled_build_is_not_remembered(build):
     assert build(request).reply.ok
 
 
+@pytest.mark.slow
 def test_an_unusual_flag_goes_to_stock_and_leaves_nothing_in_the_cache(tmp_path):
     outcome = Builder(tmp_path).build(bare_library(cflags=["-fno-rtti"]), into=tmp_path, arch=None)
     assert (outcome.report.ok, outcome.report.path, outcome.report.key) == (True, "stock", None)

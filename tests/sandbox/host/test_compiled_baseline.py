@@ -26,6 +26,7 @@ def files_in(folder):
     return sorted(path.name for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_it_is_timed_on_request_and_a_later_evaluator_does_not_compile_it_again(device, tmp_path, monkeypatch):
     def graphs(scratch):
         return {path: path.stat().st_mtime_ns for path in scratch.glob(f"{INDUCTOR_FOLDER}/fxgraph/*/*/*")}

@@ -20,6 +20,8 @@ from kernelloop.sandbox.options import Options
 
 from kernelloop.errors import Cancelled
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.skipif(bool(missing_base_layers()), reason="needs Landlock and seccomp")
 
 

@@ -10,6 +10,8 @@ from kernelloop.service.library.local import LocalGateway
 from kernelloop.service.mcp.server import make_server
 from mcp import Client, StdioServerParameters
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def gateway():

@@ -89,6 +89,7 @@ def test_serve_names_a_port_that_is_taken(server):
     assert result.returncode == 2 and "Choose another" in result.stderr
 
 
+@pytest.mark.slow
 def test_check_takes_files_or_strings_and_records_without_a_server(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELLOOP_HOME", str(tmp_path / "home"))
     (tmp_path / "my problem.py").write_text(PROBLEM)
