@@ -97,8 +97,10 @@ class History:
         return entry
 
     def ranking(self) -> list[Entry]:
-        """The correct candidates, fastest first."""
-        return sorted(filter(speedup, self.tries), key=speedup, reverse=True)
+        """The correct candidates, fastest first. In a run that was resumed after an upgrade, the newer checker's."""
+        correct = [(entry.verdict.checker_version, entry) for entry in self.tries if entry.verdict and speedup(entry)]
+        newest = max((version for version, _ in correct), default=0)
+        return sorted((entry for version, entry in correct if version == newest), key=speedup, reverse=True)
 
     def beam(self, width: int) -> list[Entry]:
         """The fastest few. Settings of one candidate's knobs take one place between them."""

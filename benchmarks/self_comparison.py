@@ -18,11 +18,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="+", type=Path)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", choices=["fp16", "bf16"])
     parser.add_argument("--check-only", action="store_true")
     parser.add_argument("--verdicts", type=Path, help="a file to which each verdict is added, as a line of JSON")
     arguments = parser.parse_args()
     stop_after = "check" if arguments.check_only else None
-    options = Options(device=arguments.device, candidate_class="Model", stop_after=stop_after)
+    options = Options(
+        device=arguments.device, candidate_class="Model", stop_after=stop_after, precision=arguments.precision
+    )
 
     correct, speedups = 0, []
     with Evaluator(warm=True) as evaluator:
@@ -41,7 +44,11 @@ def main() -> int:
             notes = [note for note in notes if note != "no_custom_kernel"]
             share = max((error.error / error.bound for error in verdict.errors if error.bound), default=0)
             seconds = time.monotonic() - start
-            print(f"{path.parent.name}/{path.stem[:28]} {result} error/bound {share:.2f} {seconds:.1f} s", *notes)
+            print(
+                f"{path.parent.name}/{path.stem[:28]} {result} error/bound {share:.2f} {seconds:.1f} s",
+                *notes,
+                flush=True,
+            )
 
     print(f"{correct} of {len(arguments.problems)} correct")
     if speedups:

@@ -32,6 +32,12 @@ AllowTf32 = Annotated[
 ]
 PrecisionFlag = Annotated[str | None, typer.Option(help="Cast to fp32, fp16 or bf16.", rich_help_panel=_PROBLEM)]
 Backward = Annotated[bool, typer.Option("--backward", help="Check and time gradients.", rich_help_panel=_PROBLEM)]
+AllowReusedOutputs = Annotated[
+    bool,
+    typer.Option(
+        "--allow-reused-outputs", help="A call may overwrite an earlier one's result.", rich_help_panel=_PROBLEM
+    ),
+]
 CandidateClass = Annotated[str, typer.Option(help="The candidate's class.", rich_help_panel=_PROBLEM)]
 Sizes = Annotated[
     list[str] | None,

@@ -21,6 +21,24 @@ class OutputError(Record):
     """Where the wrong elements lie, in words."""
     picture: list[list[float]] | None = None
     """The share of wrong elements in each cell of a coarse grid: leading dimensions down, the last one across."""
+    imaginary: tuple[float, float] | None = None
+    """For a complex output, the imaginary parts that go with `got` and `expected`."""
+
+    @property
+    def value_texts(self) -> tuple[str, str]:
+        got, expected = self.got, self.expected
+        if self.imaginary:
+            got, expected = complex(got, self.imaginary[0]), complex(expected, self.imaginary[1])
+        return f"{got:.7g}", f"{expected:.7g}"
+
+
+class Weight(Record):
+    """One of the reference's, as a candidate's can be recognised."""
+
+    name: str
+    digest: str
+    constant: float | None
+    """The value of all its elements, if they have but one."""
 
 
 class Draw(Record):

@@ -78,5 +78,7 @@ class ProblemSettings(BaseModel):
     """New values for the problem's module-level sizes."""
     backward: bool = False
     """Check and time gradients."""
+    allow_reused_outputs: bool = False
+    """A call may overwrite what an earlier one returned."""
     candidate_class: str = Field(default="ModelNew", pattern=r"^[A-Za-z_]\w{0,99}$")
     """The name of the class that the candidate defines."""

@@ -16,7 +16,7 @@ Model = Callable[..., Any]
 
 
 class Inputs(NamedTuple):
-    """The arguments of one call: tensors and plain values, in tuples, lists and dicts."""
+    """The arguments of one call: tensors and plain values, in tuples, lists, dicts and objects."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -47,6 +47,7 @@ class Task(ABC):
     rng: RngContract = "stream"
     tolerances: Mapping[str, Tolerance] = {}
     allow_tf32: bool | None = None
+    allow_reused_outputs: bool = False
     ranking: Literal["geom", "mean"] = "geom"
     """How the times of several cases become one."""
     random_rounds: int = 0

@@ -13,7 +13,7 @@ from .options import Options
 
 log = logging.getLogger(__name__)
 
-CHECKER_VERSION = 1
+CHECKER_VERSION = 2
 """Raised whenever the same candidate could get another verdict or time."""
 
 Status = Literal[
@@ -195,6 +195,14 @@ class Verdict(Record):
         if self.status == "infra_error":
             return "infrastructure"
         return "problem" if self.status == "problem_error" else "candidate"
+
+    @property
+    def notices(self) -> list[Notice]:
+        """Its warnings, and that of its age."""
+        if self.checker_version >= CHECKER_VERSION:
+            return self.warnings
+        message = "It was judged by an older checker, which missed some faults. Judge it again before you rely on it."
+        return [*self.warnings, Notice(code="older_checker", message=message)]
 
     @property
     def exit_code(self) -> int:

@@ -27,6 +27,7 @@ def bench(
     require_custom_kernel: flags.RequireCustomKernel = False,
     tolerance: flags.Tolerances = None,
     allow_tf32: flags.AllowTf32 = None,
+    allow_reused_outputs: flags.AllowReusedOutputs = False,
     precision: flags.PrecisionFlag = None,
     candidate_class: flags.CandidateClass = "ModelNew",
 ) -> None:
@@ -40,6 +41,7 @@ def bench(
         require_custom_kernel=require_custom_kernel,
         tolerances=tolerance,
         allow_tf32=allow_tf32,
+        allow_reused_outputs=allow_reused_outputs,
         precision=precision or generated_precision(run),
         candidate_class=candidate_class,
     )

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,8 @@ def export(
         folder = folder or out or Path(f"{package_name(attempt.problem)}_kernel")
         files = files_of(gateway, attempt, folder.resolve().name)
     write_export(files, folder)
+    if attempt.by_older_checker:
+        print("It was judged by an older checker, which missed some faults. Check it again.", file=sys.stderr)
     if as_json:
         print(json.dumps({"attempt": attempt.id, "folder": str(folder.resolve()), "files": sorted(files)}))
     else:

@@ -21,6 +21,7 @@ from kernelloop.errors import ProblemError
 from ..captured.storage import save
 from ..formats.captured.format import CAPTURE_MANIFEST
 from ..task import Inputs
+from ..tensors.kinds import as_bits
 from ..tensors.tree import describe, input_tensors
 from .sources import listing, local_sources
 
@@ -165,8 +166,9 @@ def _warn_of_constants(calls: list[Inputs]) -> None:
     varies: dict[str, bool] = {}
     for call in calls:
         for name, tensor in input_tensors(call).items():
-            if tensor.numel() > 1:
-                varies[name] = varies.get(name, False) or bool((tensor != tensor.flatten()[0]).any())
+            if tensor.numel() > 1 and "]." not in name:  # An empty cache is usual.
+                bits = as_bits(tensor).reshape(tensor.numel(), -1)
+                varies[name] = varies.get(name, False) or bool((bits != bits[0]).any())
     if constant := [name for name, varied in varies.items() if not varied]:
         warnings.warn(
             f"Every element of {', '.join(constant)} is the same in the examples, so a kernel that ignores it "

@@ -13,7 +13,7 @@ _TRIALS = 3
 
 
 def _is_finite(output: Any) -> bool:
-    return all(bool(tensor.isfinite().all()) for tensor in pack(output)[1])
+    return all(bool(tensor.isfinite().all()) for tensor in pack(output)[1] if tensor.element_size() > 1)
 
 
 @torch.no_grad()

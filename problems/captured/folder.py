@@ -2,12 +2,13 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .redraw import Redraw, redrawers
+from .redraw import redrawer
 from .storage import load_tensors, unpack
 
 
@@ -16,7 +17,7 @@ class Capture:
         if not (folder / "capture.json").is_file():  # A candidate elsewhere that began as a copy of problem.py.
             folder = Path(__file__).parents[1]
         self._folder = folder
-        self._redrawers: dict[tuple[str, torch.device], list[Redraw]] = {}
+        self._redrawers: dict[tuple[str, torch.device], Callable[[], list[torch.Tensor]]] = {}
         manifest = json.loads((folder / "capture.json").read_bytes())
         self._keep_integers: bool = manifest["keep_integers"]
         self.has_objects: bool = manifest["has_objects"]
@@ -39,8 +40,8 @@ class Capture:
         device = torch.get_default_device()
         if (name, device) not in self._redrawers:
             examples = [tensor.detach() for tensor in load_tensors(self._folder / name, device)]
-            self._redrawers[name, device] = redrawers(examples, self._keep_integers)
-        return unpack(self._structure(name), [redraw() for redraw in self._redrawers[name, device]], device)
+            self._redrawers[name, device] = redrawer(examples, self._keep_integers)
+        return unpack(self._structure(name), self._redrawers[name, device](), device)
 
     def _structure(self, name: str) -> bytes:
         return (self._folder / f"{name}.pickle").read_bytes()

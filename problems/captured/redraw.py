@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from .places import laid_out, places_of
+
 Redraw = Callable[[], torch.Tensor]
 
 _ROWS_FOR_CHANNELS = 16
@@ -13,23 +15,24 @@ _QUANTILES = 256
 _MASKING_VALUE = -1e4
 
 
-def redrawers(examples: list[torch.Tensor], keep_integers: bool = False) -> list[Redraw]:
-    """For each tensor of one call, a function that draws a new one from torch's generator."""
+def redrawer(examples: list[torch.Tensor], keep_integers: bool = False) -> Callable[[], list[torch.Tensor]]:
+    """A function that draws the tensors of one call anew, from torch's generator."""
     integers = [x for x in examples if x.dim() == 1 and not (x.is_floating_point() or x.is_complex())]
     tied = {id(x) for pair in itertools.permutations(integers, 2) if _are_offsets_of(*pair) for x in pair}
     tied |= {id(x) for x in examples if keep_integers and not x.is_floating_point()}
-    return [x.clone if id(x) in tied else _in_layout_of(x, _redrawer(x)) for x in examples]
-
-
-def _in_layout_of(example: torch.Tensor, redraw: Redraw) -> Redraw:
-    return lambda: torch.empty_like(example).copy_(redraw())
+    redraws, places = [x.detach if id(x) in tied else _redrawer(x) for x in examples], places_of(examples)
+    device = examples[0].device if examples else torch.device("cpu")
+    return lambda: laid_out([redraw().to(x.dtype) for redraw, x in zip(redraws, examples, strict=True)], places, device)
 
 
 def _redrawer(example: torch.Tensor) -> Redraw:
     if example.numel() < 2:
         return lambda: example
+    if example.dtype == torch.float4_e2m1fn_x2:
+        packed = _rearranged(example.view(torch.uint8))
+        return lambda: packed().view(example.dtype)
     if example.is_complex():
-        parts = _redrawer(torch.view_as_real(example))
+        parts = _redrawer(torch.view_as_real(example.resolve_conj()))
         return lambda: torch.view_as_complex(parts().contiguous())
     if not example.is_floating_point():
         return _rearranged(example)

@@ -12,6 +12,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from .places import laid_out, places_of
+
 SCRIPT_MODULE = "captured_script"
 """The name under which definitions from `__main__` are saved."""
 
@@ -80,11 +82,11 @@ def save(value: Any, stem: Path, definitions: list[Any]) -> list[torch.Tensor]:
     stem.with_suffix(".pickle").write_bytes(structure)
     notes = [
         {
-            "strides": torch.empty_like(tensor, device="meta").stride(),
+            "place": place,
             "trainable": tensor.requires_grad if isinstance(tensor, torch.nn.Parameter) else None,
             "complex": tensor.is_complex(),
         }
-        for tensor in tensors
+        for tensor, place in zip(tensors, places_of(tensors), strict=True)
     ]
     flat = [torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in tensors]
     stored = {
@@ -96,11 +98,12 @@ def save(value: Any, stem: Path, definitions: list[Any]) -> list[torch.Tensor]:
 
 def load_tensors(stem: Path, device: torch.device) -> list[torch.Tensor]:
     """With the memory layout that they had."""
-    tensors = []
     with torch.device("cpu"), safe_open(stem.with_suffix(".safetensors"), "pt") as file:
-        for index, note in enumerate(json.loads(file.metadata()["tensors"])):
-            stored = file.get_tensor(str(index))
-            stored = torch.view_as_complex(stored) if note["complex"] else stored
-            tensor = torch.empty_strided(stored.shape, note["strides"], dtype=stored.dtype, device=device).copy_(stored)
-            tensors.append(tensor if note["trainable"] is None else torch.nn.Parameter(tensor, note["trainable"]))
-    return tensors
+        notes = json.loads(file.metadata()["tensors"])
+        stored = [file.get_tensor(str(index)) for index in range(len(notes))]
+    values = [torch.view_as_complex(x) if note["complex"] else x for x, note in zip(stored, notes, strict=True)]
+    tensors = laid_out(values, [note["place"] for note in notes], device)
+    return [
+        tensor if note["trainable"] is None else torch.nn.Parameter(tensor, note["trainable"])
+        for tensor, note in zip(tensors, notes, strict=True)
+    ]

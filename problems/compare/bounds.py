@@ -11,6 +11,7 @@ _FP32_LEAST = 2e-5
 """Room for fast-math intrinsics. Rounding once to fp16 errs 24 times more."""
 _FP32_MOST = 2e-4
 _TF32 = 1e-3
+_COARSEST_WORK = 0.03
 _SAMPLE = 2**20
 _FEW = 64
 _GROSS = 0.1
@@ -92,6 +93,29 @@ def make_bound(dtype: torch.dtype, calibration: Calibration, floor: float) -> Bo
     info = torch.finfo(dtype)
     underflow = info.tiny * (info.eps if dtype == torch.float16 else 1)
     return Bound(max(floor * scale, amplified, comparable, underflow), floor)
+
+
+def neighbouring_codes(dtype: torch.dtype) -> Bound:
+    """One step of an fp8 type, for where nothing is known of the value before the cast."""
+    info = torch.finfo(dtype)
+    return Bound(info.tiny * info.eps, info.eps)
+
+
+def operand_bound(exact: torch.Tensor, runs: list[torch.Tensor], fp32_floor: float) -> Bound | None:
+    """For what a step decides on, from samples of the fp64 run and of the others, the native one first.
+
+    None if no run rounded it. Unlike an output's, it is narrow for small values: there a cast has fine steps.
+    """
+    errors = torch.stack([(run.double() - exact).abs() for run in runs]).amax(dim=0)
+    size, errors = exact.abs()[errors.isfinite()], errors[errors.isfinite()]
+    if not errors.any():
+        return None
+    # Its own type does not say how it was computed: a router's scores are cast up from bf16.
+    usual = (errors / size)[errors > 0].median().item()
+    rtol = max(fp32_floor, relative_floor(runs[0].dtype, 1, tf32=False), min(8 * usual, _COARSEST_WORK))
+    excess = (errors - rtol / 2 * size).clamp_min(0)
+    worst = min(excess.max().item(), 16 * excess.quantile(0.999).item())
+    return Bound(max(4 * worst, fp32_floor * _typical_size(size)), rtol)
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

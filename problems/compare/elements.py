@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..findings import OutputError
-from ..tensors.tree import describe, dtype_name
+from ..tensors.kinds import dtype_name
+from ..tensors.tree import describe, text_of
 from .bounds import Bound
 
 _CHUNK = 2**25
@@ -50,7 +52,7 @@ def form_fault(got: dict[str, Any], expected: dict[str, Any], *, values: bool = 
                 return FormFault("mismatch", message)
         elif given.shape != wanted.shape:
             return FormFault("wrong_shape", f"Wrong shape: {message}")
-        elif given.dtype != wanted.dtype:
+        elif (given.dtype, given.layout) != (wanted.dtype, wanted.layout):
             return FormFault("wrong_dtype", f"Wrong dtype: {message}")
         elif given.device != wanted.device:
             return FormFault("wrong_device", f"{path} is on {given.device}, and the reference's on {wanted.device}.")
@@ -58,9 +60,10 @@ def form_fault(got: dict[str, Any], expected: dict[str, Any], *, values: bool = 
 
 
 def _plain_values_agree(given: object, wanted: object) -> bool:
+    wanted = wanted.item() if isinstance(wanted, np.generic) else wanted
     if isinstance(given, float) and isinstance(wanted, float):
         return math.isclose(given, wanted, rel_tol=1e-4) or (math.isnan(given) and math.isnan(wanted))
-    return given == wanted
+    return given == wanted if isinstance(wanted, int | float | str | None) else text_of(given) == text_of(wanted)
 
 
 def worst_error(name: str, got: torch.Tensor, target: Target) -> OutputError:
@@ -72,18 +75,23 @@ def worst_error(name: str, got: torch.Tensor, target: Target) -> OutputError:
         if top > worst:
             worst, place = top, start + int(where)
     index = [*_unravel(place, got.shape)]
-    given, wanted = (t[tuple(index)].item() if got.numel() else 0 for t in (got, target.truth))
+    given, wanted = (_number(t[tuple(index)]) if got.numel() else 0 for t in (got, target.truth))
     return OutputError(
         output=name,
         dtype=dtype_name(got.dtype),
         shape=list(got.shape),
         index=index,
-        got=abs(given) if isinstance(given, complex) else given,
-        expected=abs(wanted) if isinstance(wanted, complex) else wanted,
+        got=given.real,
+        expected=wanted.real,
+        imaginary=(given.imag, wanted.imag) if got.is_complex() else None,
         error=abs(given - wanted) if worst > 0 else 0.0,
         bound=target.bound.atol + (target.bound.rtol * abs(wanted) if math.isfinite(abs(wanted)) else 0),
         wrong=wrong,
     )
+
+
+def _number(element: torch.Tensor) -> complex:
+    return (element.float() if element.is_floating_point() and element.element_size() == 1 else element).item()
 
 
 def reference_errs_as_much(error: OutputError, target: Target) -> bool:

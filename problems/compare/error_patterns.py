@@ -14,7 +14,8 @@ def with_pattern(error: OutputError, got: torch.Tensor, target: Target) -> Outpu
     wrong = wrong_elements(got, target)
     notes = [_place(wrong)]
     if got.numel() <= _LARGEST_STUDIED and got.is_floating_point():
-        notes += [_transposed(got, target), _values(got[wrong].double(), target.truth[wrong].double(), got.dtype)]
+        given, wanted = (x.float() if x.element_size() == 1 else x for x in (got, target.truth))
+        notes += [_transposed(got, target), _values(given[wrong].double(), wanted[wrong].double(), got.dtype)]
     pattern = " ".join(note for note in notes if note) or None
     return error.model_copy(update={"pattern": pattern, "picture": _picture(wrong)})
 
@@ -23,7 +24,7 @@ def error_text(error: OutputError) -> str:
     total = torch.Size(error.shape).numel()
     return (
         f"{error.output} is wrong in {error.wrong:,} of {total:,} elements. The worst is at {error.index}: "
-        f"got {error.got:.7g}, expected {error.expected:.7g}"
+        f"got {error.value_texts[0]}, expected {error.value_texts[1]}"
         + (f" (error {error.error:.3g}, bound {error.bound:.3g})." if error.bound else ".")
         + (f" {error.pattern}" if error.pattern else "")
     )

@@ -1,26 +1,35 @@
-"""Runs a reference to say what a call should give, and whether another's outputs are that."""
+"""Runs a reference to say what a call should give, and whether another's results are that."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..spec import Tolerance
 from ..task import Inputs, Model
 from ..tensors.gpu_memory import unused_cache_bytes
-from ..tensors.seeds import GeneratorState, generator_state, seed_all
-from ..tensors.tree import byte_count, clone_tensors, input_tensors, leaves, map_tensors
-from .bounds import PRECISION_NAMES, Bound, Calibration, calibrate, make_bound, relative_floor
+from ..tensors.kinds import as_bits, is_narrow_float, is_wide_float
+from ..tensors.seeds import generator_state
+from ..tensors.tree import byte_count, clone_tensors
+from .alternatives import steps_explain
+from .bounds import PRECISION_NAMES, Bound, Calibration, calibrate, make_bound
 from .elements import EXACT, Target, count_true, wrong_elements
-from .precise import NativeRun, Nudge, PreciseRun, RandomCall, widen, widened_copy
+from .native import NativeResult, NativeRun, call_under, run_native
+from .nudges import Leeway, Nudge, NudgedRun
+from .precise import PreciseRun, widen, widened_copy
+from .replays import PastCall, Replays
 
-_MODULE_INTERNALS = {"_modules", "_parameters", "_buffers", "_flat_weights"}
+Results = dict[str, torch.Tensor]
+
 _ROOM_TO_COMPARE = 2**31
-_FLIP_TRIALS = 64
-_FRUITLESS_TRIALS = 20
 _FP64_MEMORY_FACTOR = 8
 """The fp64 run is taken to need this many times the bytes of the native inputs and outputs."""
+_MOST_NEIGHBOURS = 1 / 8
+"""Without an fp64 run, this share of an fp8 result may be one step off. bf16's rounding moves about half as many."""
 
 
 @dataclass(frozen=True)
@@ -31,133 +40,145 @@ class Rules:
     """For the fp64 run on the CPU, where running out cannot be caught."""
 
 
-@dataclass(frozen=True)
-class NativeResult:
-    outputs: dict[str, Any]
-    returned: Any
-    """The outputs, nested as they came."""
-    written: dict[str, torch.Tensor]
-    """The inputs that the reference wrote to, as it left them."""
-    state: GeneratorState
-    random_calls: list[RandomCall]
-    longest_reduction: int
-    tf32: bool
-
-    @property
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return {path: leaf for path, leaf in self.outputs.items() if isinstance(leaf, torch.Tensor)} | self.written
-
-    def uncalibrated_bound(self, tensor: torch.Tensor) -> Bound:
-        """For a comparison with one of these outputs, where there is no fp64 run."""
-        if not (tensor.is_floating_point() or tensor.is_complex()):
-            return EXACT
-        floor = relative_floor(tensor.dtype, self.longest_reduction, self.tf32)
-        return make_bound(tensor.dtype, calibrate(tensor, tensor), floor)
-
-
-@dataclass
 class Oracle:
-    model: Model
-    device: torch.device
-    rules: Rules
-    fp64_refusal: str | None = None
-    """Why the last call had no fp64 run to go by."""
-    _wide_model: Model | None = None
-    _seen: dict[tuple[str, str], Calibration] = field(default_factory=dict)
+    def __init__(self, model: Model, device: torch.device, rules: Rules, origin: Model | None = None) -> None:
+        """A stateful model comes with its `origin`: a copy that is never called."""
+        self.model, self.device, self.rules = model, device, rules
+        self.fp64_refusal: str | None = None
+        """Why some call had no fp64 run to go by."""
+        self.strayed = False
+        """Whether the latest `targets` found the native run far from the fp64 one."""
+        self._stateful = origin is not None
+        self._replays = Replays(origin)
+        self._wide_model: Model | None = None
+        self._rounding_model: Model | None = None
+        self._seen: dict[tuple[str, str], Calibration] = {}
+        self._has_truth = False
 
     def prepare_fp64(self) -> None:
         """Before the first native call, so that a stateful model and its fp64 twin start alike."""
         if self._wide_model is None and not self.fp64_refusal:
             self._wide_model = self._guarded(lambda: widened_copy(self.model))
 
+    def weights_changed(self) -> None:
+        self._wide_model = self._rounding_model = None
+        self._replays.restart(self.model)
+        if self._stateful:
+            self.prepare_fp64()
+
     def run_native(self, inputs: Inputs, seed: int) -> NativeResult:
-        own = clone_tensors(inputs)
-        seed_all(seed, self.device)
-        with torch.no_grad(), NativeRun() as run:
-            returned = self.model(*own.args, **own.kwargs)
-        state = generator_state(self.device)
-        before = input_tensors(inputs)
-        written = {path: after for path, after in input_tensors(own).items() if not same_bits(after, before[path])}
-        # An output may be the model's own buffer, which its next call overwrites.
-        returned = map_tensors(_snapshot(self.model), returned)
-        outputs = dict(leaves(returned, "output"))
-        allowed = self.rules.allow_tf32
-        by_default = allowed is None and run.uses_cudnn and self.device.type == "cuda"
-        tf32 = by_default or (bool(allowed) and (run.uses_cudnn or run.uses_matmul))
-        return NativeResult(outputs, returned, written, state, run.random_calls, run.longest_reduction, tf32)
+        self._replays.before_call(self.model)
+        return run_native(self.model, inputs, seed, self.device, self.rules.allow_tf32)
+
+    def run_precise(self, inputs: Inputs, seed: int, native: NativeResult) -> Results | None:
+        needed = _FP64_MEMORY_FACTOR * (byte_count(inputs) + byte_count(native.effects.outputs))
+        if self.device.type == "cpu" and needed > self.rules.memory_bytes:
+            self.fp64_refusal = "it does not fit in memory"
+            return None
+        self.prepare_fp64()
+        if (model := self._wide_model) is None:
+            return None
+        if native.half and self._rounding_model is None:
+            self._rounding_model = self._guarded(lambda: copy.deepcopy(model)) if self._stateful else model
+        return self._guarded(lambda: self._run_wide(model, PreciseRun(native), inputs, seed, native))
+
+    def remember(self, inputs: Inputs, seed: int, native: NativeResult) -> None:
+        """Makes this the call that `steps_explain` and `unwritten` are about."""
+        self._replays.add(PastCall(inputs, seed, Leeway(native)))
 
     def targets(self, inputs: Inputs, seed: int, native: NativeResult, group: str) -> dict[str, Target]:
-        """Calls of one `group` have like outputs, and share what is learnt of their scale."""
+        """Calls of one `group` have like results, and share what is learnt of their scale."""
+        self.remember(inputs, seed, native)
         precise = self.run_precise(inputs, seed, native) or {}
         if self.device.type == "cuda" and precise and _free_bytes() < _ROOM_TO_COMPARE:
             precise, self.fp64_refusal = {}, "it does not fit in memory"
+        self._has_truth, self.strayed = bool(precise), False
+        by_tensor_cores = self._with_rounded_operands(inputs, seed, native) if precise else {}
         targets = {}
         for path, rough in native.tensors.items():
             truth = precise.pop(path, rough)
             if truth.shape != rough.shape:
                 truth = rough
-            if not (rough.is_floating_point() or rough.is_complex()):
+            if not is_wide_float(rough.dtype):
                 targets[path] = Target(rough, truth, EXACT)
                 continue
             calibration = calibrate(rough, truth)
             if not calibration.agrees:
-                self.fp64_refusal = f"in fp64 the reference gives quite another {path}"
+                self.fp64_refusal, self.strayed = f"in fp64 the reference gives quite another {path}", True
                 truth, calibration = rough, calibrate(rough, rough)
             calibration = self._seen[group, path] = calibration.joined(self._seen.get((group, path), calibration))
             swamped = calibration.swamped and PRECISION_NAMES.get(rough.dtype) not in self.rules.tolerances
+            rounded = by_tensor_cores.pop(path, None)
+            if rounded is not None and rounded.shape == rough.shape and truth is not rough:
+                other = calibrate(rounded.to(rough.dtype), truth)
+                calibration = replace(calibration, error=max(calibration.error, other.error * other.agrees))
+                self._seen[group, path] = calibration
             targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native), swamped)
         return targets
+
+    def steps_explain(self, got: Results, targets: dict[str, Target], *, thorough: bool) -> bool:
+        """`got` holds the results that are not within them."""
+        leeway = self._replays.latest.leeway
+        if not self._has_truth:
+            return all(_is_mostly_equal(tensor, leeway.native, path) for path, tensor in got.items())
+        if not (choices := leeway.native.run.choices):
+            return False
+        leeway.answer = {path: tensor.clone() for path, tensor in got.items()}
+
+        def nudged(nudge: Nudge) -> Results | None:
+            def step(model: Model, call: PastCall) -> Results:
+                mode = NudgedRun(call.leeway, nudge, call.seed)
+                return self._run_wide(model, mode, call.inputs, call.seed, call.leeway.native)
+
+            assert self._wide_model is not None
+            try:
+                return self._replays.run(nudge, self._wide_model, widened_copy, step)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:
+                return {}  # With these choices the reference fails, or draws other numbers.
+
+        return steps_explain(got, targets, nudged, rankings=bool(choices.ranked_dims), thorough=thorough)
+
+    def unwritten(self) -> Results:
+        """Which elements of each result come from memory that the reference never wrote."""
+        native = self._replays.latest.leeway.native
+        if not native.run.has_uninitialised:
+            return {}
+
+        def step(model: Model, call: PastCall) -> Results:
+            effects = call_under(
+                NativeRun(mark_unwritten=True), model, clone_tensors(call.inputs), call.seed, self.device
+            )
+            return effects.compared(call.leeway.native.written)
+
+        found = {}
+        with suppress(RuntimeError, ValueError, IndexError, AssertionError):
+            for path, marked in self._replays.run("unwritten", self.model, copy.deepcopy, step).items():
+                if (plain := native.tensors.get(path)) is not None and plain.shape == marked.shape:
+                    is_float = is_wide_float(plain.dtype)
+                    found[path] = marked.isnan() & ~plain.isnan() if is_float else as_bits(marked) != as_bits(plain)
+        return {path: mask for path, mask in found.items() if mask.any()}
+
+    def _with_rounded_operands(self, inputs: Inputs, seed: int, native: NativeResult) -> Results:
+        """Where a half-precision reference casts up, a kernel may still feed its products to tensor cores."""
+        if native.half and self._rounding_model is not None:
+            # A fused attention would hide its second product.
+            with suppress(Exception), sdpa_kernel(SDPBackend.MATH):
+                return self._run_wide(self._rounding_model, PreciseRun(native, native.half), inputs, seed, native)
+        return {}
+
+    def _run_wide(self, model: Model, mode: PreciseRun, inputs: Inputs, seed: int, native: NativeResult) -> Results:
+        effects = call_under(mode, model, clone_tensors(inputs, widen), seed, self.device)
+        if generator_state(self.device) != native.state:
+            raise RuntimeError("its random draws cannot be replayed")
+        found = effects.compared(native.written)
+        return {path: found[path] for path in native.tensors if path in found}
 
     def _bound(self, dtype: torch.dtype, calibration: Calibration, native: NativeResult) -> Bound:
         if fixed := self.rules.tolerances.get(PRECISION_NAMES.get(dtype, "")):
             return Bound(fixed.atol, fixed.rtol)
-        return make_bound(dtype, calibration, relative_floor(dtype, native.longest_reduction, native.tf32))
-
-    def flips_explain(
-        self, got: dict[str, torch.Tensor], targets: dict[str, Target], inputs: Inputs, seed: int, native: NativeResult
-    ) -> bool:
-        """Whether each wrong element is one that the reference gives too, when a near tie goes the other way."""
-        unexplained = {path: wrong_elements(tensor, targets[path]) for path, tensor in got.items()}
-        floats = [t.dtype for t in (input_tensors(inputs) | native.tensors).values() if t.is_floating_point()]
-        size = max(relative_floor(dtype, native.longest_reduction, native.tf32) for dtype in floats or [torch.float32])
-        left, last_progress = sum(map(count_true, unexplained.values())), 0
-        if left > max(sum(mask.numel() for mask in unexplained.values()) // 2, _FLIP_TRIALS):
-            return False
-        for trial in range(_FLIP_TRIALS):
-            nudge = Nudge(size / 2, trial, self.device)
-            nudged = self.run_precise(inputs, seed, native, nudge)
-            if nudged is None or not nudge.used or trial - last_progress >= _FRUITLESS_TRIALS:
-                return False
-            for path, mask in unexplained.items():
-                if path in nudged and nudged[path].shape == mask.shape:
-                    mask &= wrong_elements(got[path], Target(nudged[path], nudged[path], targets[path].bound))
-            if (now := sum(map(count_true, unexplained.values()))) == 0:
-                return True
-            if now < left:
-                left, last_progress = now, trial
-        return False
-
-    def run_precise(
-        self, inputs: Inputs, seed: int, native: NativeResult, nudge: Nudge | None = None
-    ) -> dict[str, torch.Tensor] | None:
-        needed = _FP64_MEMORY_FACTOR * (byte_count(inputs) + byte_count(native.outputs))
-        if self.device.type == "cpu" and needed > self.rules.memory_bytes:
-            self.fp64_refusal = "it does not fit in memory"
-            return None
-        if (model := self._wide_model) is None:
-            return None
-
-        def run() -> dict[str, torch.Tensor]:
-            wide = clone_tensors(inputs, widen)
-            seed_all(seed, self.device)
-            with torch.no_grad(), PreciseRun(native.random_calls, nudge):
-                returned = model(*wide.args, **wide.kwargs)
-            if generator_state(self.device) != native.state:
-                raise RuntimeError("its random draws cannot be replayed")
-            found = dict(leaves(map_tensors(_snapshot(model), returned), "output")) | input_tensors(wide)
-            return {path: found[path] for path in native.tensors}
-
-        return self._guarded(run)
+        return make_bound(dtype, calibration, native.floor(dtype))
 
     def _guarded(self, step: Callable[[], Any]) -> Any:
         try:
@@ -169,29 +190,13 @@ class Oracle:
         return None
 
 
+def _is_mostly_equal(got: torch.Tensor, native: NativeResult, path: str) -> bool:
+    if not is_narrow_float(got.dtype):
+        return False
+    wanted = native.tensors[path]
+    others, far = (wrong_elements(got, Target(wanted, wanted, x)) for x in (EXACT, native.uncalibrated_bound(wanted)))
+    return not far.any() and count_true(others) <= _MOST_NEIGHBOURS * got.numel()
+
+
 def _free_bytes() -> int:
     return torch.cuda.mem_get_info()[0] + unused_cache_bytes()
-
-
-def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
-    if (left.shape, left.dtype) != (right.shape, right.dtype):
-        return False
-    if left.is_complex():
-        left, right = torch.view_as_real(left.resolve_conj()), torch.view_as_real(right.resolve_conj())
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[left.element_size()]
-    return torch.equal(left.detach().view(bits), right.detach().view(bits).to(left.device))
-
-
-def model_state(model: object) -> dict[str, Any]:
-    """Every tensor and plain value that a model holds, by name."""
-    state = {}
-    for prefix, module in model.named_modules() if isinstance(model, torch.nn.Module) else []:
-        attributes = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
-        for name, value in (module._parameters | module._buffers | attributes).items():
-            state |= leaves(value, f"{prefix}.{name}".lstrip("."))
-    return {name: leaf for name, leaf in state.items() if isinstance(leaf, torch.Tensor | int | float | None)}
-
-
-def _snapshot(model: Model) -> Callable[[torch.Tensor], torch.Tensor]:
-    held = {leaf.untyped_storage().data_ptr() for leaf in model_state(model).values() if isinstance(leaf, torch.Tensor)}
-    return lambda tensor: tensor.detach().to(tensor.device, copy=tensor.untyped_storage().data_ptr() in held)

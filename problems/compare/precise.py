@@ -1,14 +1,17 @@
-"""Runs a reference in fp64, on the random numbers of its native run."""
+"""Runs a reference in fp64, on the random numbers of its native run, and with the choices made there."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..rng.draws import is_random
 from ..task import Model
-from ..tensors.dispatch import OperatorMode, name_of
-from ..tensors.tree import map_tensors, tensors
+from ..tensors.dispatch import OperatorMode, name_of, named_arguments
+from ..tensors.tree import map_tensors, model_state, tensors
+from .native import PRODUCTS, UNINITIALISED, NativeResult, initialise
+from .steps import SAMPLE_SIZES, Choice, ChoiceCursor, Step, sample_of, step_of
 
 _WIDER = {
     torch.float32: torch.float64,
@@ -16,48 +19,8 @@ _WIDER = {
     torch.bfloat16: torch.float64,
     torch.complex64: torch.complex128,
 }
-_MATMULS = {"mm", "bmm", "addmm", "baddbmm", "addbmm", "_addmm_activation"}
-_CUDNN_TF32 = {"convolution", "_convolution", "convolution_backward", "cudnn_convolution", "_cudnn_rnn"}
-_DISCONTINUOUS = set(
-    "gt ge lt le sign sgn round floor ceil trunc frac floor_divide remainder fmod argmax argmin max min sort argsort "  # noqa: SIM905
-    "topk kthvalue median cummax cummin searchsorted bucketize histc multinomial bernoulli threshold hardshrink "
-    "max_pool2d_with_indices max_pool3d_with_indices threshold_backward leaky_relu_backward hardtanh_backward".split()
-)
 
-RandomCall = tuple[str, torch.dtype | None]
-"""A random operator of the native run, and the floating-point type that it worked in."""
-
-
-class NativeRun(OperatorMode):
-    """Notes what the fp64 run and the bounds need to know of the native one."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.random_calls: list[RandomCall] = []
-        self.longest_reduction = 1
-        self.uses_matmul = False
-        self.uses_cudnn = False
-
-    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        name = name_of(op)
-        if is_random(op):
-            floats = [t.dtype for t in tensors((args, result)).values() if t.dtype in _WIDER]
-            self.random_calls.append((name, floats[0] if floats else None))
-        elif not op.is_view and torch.Tag.pointwise not in op.tags:
-            self.longest_reduction = max(self.longest_reduction, _reduction_length(name, args, result))
-        self.uses_matmul |= name in _MATMULS
-        self.uses_cudnn |= name in _CUDNN_TF32
-        return result
-
-
-def _reduction_length(name: str, args: tuple[Any, ...], result: Any) -> int:
-    """About how many terms go into one output, at the most."""
-    given = [t for t in tensors(args).values() if t.is_floating_point() and t.ndim]
-    sizes = [t.numel() for t in tensors(result).values() if t.numel()]
-    if not given or not sizes or "like" in name or name.startswith(("new_", "_to_copy", "copy", "clone")):
-        return 1
-    return max(given[0].numel() // min(sizes), *(max(t.shape) for t in given))
+Operation = Callable[[tuple[Any, ...]], Any]
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -67,37 +30,74 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 def widened_copy(model: Model) -> Model:
     if not isinstance(model, torch.nn.Module):
         return model
-    wide = copy.deepcopy(model)._apply(widen)
-    for module in wide.modules():
-        for name, value in vars(module).items():
-            if not name.startswith("_flat") and isinstance(value, torch.Tensor):
-                vars(module)[name] = widen(value)
-    return wide
+    widened = {}
+    for tensor in tensors(model_state(model)).values():
+        if tensor.dtype in _WIDER and id(tensor) not in widened:
+            wide = widen(tensor.detach())
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            widened[id(tensor)] = torch.nn.Parameter(wide, tensor.requires_grad) if is_parameter else wide
+    # `_apply` has nothing left to change, but lets a recurrent layer lay its weights out again.
+    return copy.deepcopy(model, widened)._apply(widen)
 
 
 class PreciseRun(OperatorMode):
-    """Widens every tensor that the reference makes or casts. fp64 would draw other numbers, so draws stay native."""
+    """Widens every tensor that the reference makes or casts. fp64 would draw other numbers, so draws stay native.
 
-    def __init__(self, random_calls: list[RandomCall], nudge: "Nudge | None" = None) -> None:
+    Each step goes the native run's way, so that the two runs differ by rounding alone.
+    """
+
+    def __init__(self, native: NativeResult, operand_type: torch.dtype | None = None) -> None:
+        """With `operand_type`, the operands of matrix products are rounded to it, as for tensor cores."""
         super().__init__()
-        self._random_calls = random_calls[::-1]
-        self._nudge = nudge
+        self._random_calls = native.run.random_calls[::-1]
+        self._choices = ChoiceCursor(native.run.choices)
+        self._operand_type = operand_type
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (step := step_of(op, args, kwargs)) is None or (choice := self._choices.next(step)) is None:
+            return self._widened(op, args, kwargs)
+
+        def operation(operands: tuple[Any, ...]) -> Any:
+            if step.name == "view":
+                return op(operands[0].to(choice.operands[0][0].dtype), operands[1])
+            return self._widened(op, operands, kwargs)
+
+        return self.take_step(step, choice, args, operation)
+
+    def take_step(self, step: Step, choice: Choice, args: tuple[Any, ...], operation: Operation) -> Any:
+        for place, samples in zip(step.places, choice.operands, strict=True):
+            if len(samples) == (2 if self._operand_type else 1):
+                samples.append(_sampled_alike(args[place], samples[0]))
+        result = operation(args)
+        decision, native = step.decision_in(result), choice.decision
+        # The bits of a tensor that was never widened are its own memory, and have had no rounding.
+        is_alias = step.name == "view" and args[0].dtype != torch.float64
+        if decision is not None and native is not None and decision.shape == native.shape and not is_alias:
+            decision.copy_(native)
+        return result
+
+    def _widened(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(op)
-        if self._nudge and _is_discontinuous(name, args, kwargs):
-            args = (self._nudge(args[0]), *args[1:])
         if is_random(op) and (dtype := self._native_dtype(name)):
             return self._draw_natively(op, args, kwargs, dtype)
         if op.is_view:
             return op(*args, **kwargs)
+        if name == "_scaled_mm":
+            return _scaled_product(named_arguments(op, args, kwargs))
         if not op._schema.is_mutable:
             args = map_tensors(widen, args)
+        if self._operand_type and (places := PRODUCTS.get(name.removesuffix("_"))):
+            args = tuple(self._rounded(arg) if place in places else arg for place, arg in enumerate(args))
         args = tuple(_WIDER.get(arg, arg) if isinstance(arg, torch.dtype) else arg for arg in args)
         if kwargs.get("dtype") in _WIDER:
             kwargs = kwargs | {"dtype": _WIDER[kwargs["dtype"]]}
         result = op(*args, **kwargs)
+        if name in UNINITIALISED:
+            initialise(result, marked=False)
         return result if op._schema.is_mutable else map_tensors(widen, result)
+
+    def _rounded(self, operand: torch.Tensor) -> torch.Tensor:
+        return operand.to(self._operand_type).double() if operand.dtype == torch.float64 else operand
 
     def _native_dtype(self, name: str) -> torch.dtype | None:
         # A fused attention or recurrent operator has no fp64 twin, so its entry is passed over.
@@ -118,28 +118,15 @@ class PreciseRun(OperatorMode):
         return map_tensors(widen, result)
 
 
-def _is_discontinuous(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if not args or not isinstance(args[0], torch.Tensor) or args[0].dtype != torch.float64:
-        return False
-    return name in _DISCONTINUOUS or (name == "_to_copy" and not kwargs.get("dtype", torch.float64).is_floating_point)
+def _sampled_alike(operand: torch.Tensor, native: torch.Tensor) -> torch.Tensor:
+    """The native sample itself, which shows no rounding, if this run's operand has another size."""
+    samples = (sample_of(operand, size) for size in SAMPLE_SIZES)
+    return next((sample for sample in samples if sample.shape == native.shape), native).double()
 
 
-class Nudge:
-    """Moves the operand of a comparison, rounding or selection by no more than the bound, to see what flips."""
-
-    def __init__(self, size: float, trial: int, device: torch.device) -> None:
-        # Trials come in pairs of opposite sign, so a near tie is crossed within few of them.
-        self._size = size if trial % 2 else -size
-        self._generator = torch.Generator(device).manual_seed(trial // 2)
-        self.used = False
-
-    def __call__(self, operand: torch.Tensor) -> torch.Tensor:
-        if operand.numel() == 0 or operand.device.type != self._generator.device.type:
-            return operand
-        # What fp32 holds exactly, such as an input, has had no rounding that could flip anything.
-        rounded = operand.isfinite() & (operand.float() != operand)
-        self.used |= bool(rounded.any())
-        size = operand.abs()
-        typical = size.where(rounded, torch.nan).nanmedian().nan_to_num()
-        signs = torch.rand(operand.shape, generator=self._generator, device=operand.device) < 0.5
-        return torch.where(rounded, operand + self._size * (size + typical) * (2 * signs - 1), operand)
+def _scaled_product(given: dict[str, Any]) -> torch.Tensor:
+    """torch has this for fp8 operands only."""
+    if given["out_dtype"] not in _WIDER or given["scale_a"].dtype != torch.float64:
+        raise NotImplementedError("_scaled_mm with block scales or an fp8 result has no fp64 form")
+    product = (given["self"].double() * given["scale_a"]) @ (given["mat2"].double() * given["scale_b"])
+    return product if given["bias"] is None else product + given["bias"]

@@ -28,6 +28,7 @@ class BackwardTask(Task):
         self.rng = forward.rng
         self.tolerances = forward.tolerances
         self.allow_tf32 = forward.allow_tf32
+        self.allow_reused_outputs = forward.allow_reused_outputs
         self.ranking = forward.ranking
         self.random_rounds = forward.random_rounds
         self._outputs: dict[str, list[torch.Tensor]] = {}

@@ -8,8 +8,9 @@ import torch
 
 from ..findings import Draw
 from ..tensors.dispatch import OperatorMode, is_capturing, name_of, named_arguments
+from ..tensors.kinds import dtype_name
 from ..tensors.seeds import generator_state
-from ..tensors.tree import dtype_name, tensors
+from ..tensors.tree import tensors
 
 _DISTRIBUTIONS = {
     operator: distribution

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from ...problems.findings import Draw
+from ...problems.findings import Draw, Weight
 from ...problems.rng.noise_plans import NoisePlan
 from ...problems.spec import Problem, ProblemSettings
 from ..options import Options, Stage
@@ -14,7 +14,7 @@ from .tracebacks import shortened
 
 RunnerRole = Literal["candidate", "spare", "sanitized", "counted", "eager", "compile"]
 """A `spare` becomes the next attempt's `candidate`."""
-CallMode = Literal["plain", "timed", "empty", "observed", "profiled", "counted"]
+CallMode = Literal["plain", "timed", "empty", "observed", "profiled", "counted", "side_stream"]
 """`empty` does all that `timed` does but call the model. `observed` records draws, and poisons and guards memory."""
 
 
@@ -133,9 +133,19 @@ class LoadCandidate(ToRunner):
     source: str
 
 
+class OtherConstants(BaseModel):
+    """Weights that would start as one of these values start otherwise."""
+
+    values: list[float]
+    uniform: bool
+    also: list[str]
+    """Tensors of the candidate's that stand for such weights, though it keeps them as something else."""
+
+
 class BuildModel(ToRunner):
     init: dict[str, Any]
     seed: int
+    constants: OtherConstants | None = None
 
 
 class AttachArena(ToRunner):
@@ -161,6 +171,12 @@ class AdoptWeights(ToRunner):
     """The reply is a `WeightsReply`."""
 
 
+class ChangeWeights(ToRunner):
+    """The reply is a `ChangedWeights`."""
+
+    weights: list[Weight]
+
+
 class CallRequest(BaseModel):
     seed: int
     inputs: Any
@@ -183,6 +199,7 @@ class CallResult(BaseModel):
     host_nanoseconds: int = Field(ge=0, lt=10**14)
     """Until `forward` returned. The rest was spent waiting for the device."""
     output: Any
+    """What it returned, and what its arguments hold now."""
     generators: tuple[int, str, int] | None = None
 
 
@@ -192,11 +209,18 @@ class CallReply(BaseModel):
     """How long its threads were ready to run and had no core."""
     draws: list[Draw] = []
     overrun: str | None = Field(default=None, max_length=1000)
+    overwritten: list[Annotated[str, Field(max_length=1000)]] = []
+    """Results of earlier calls that have changed since."""
     kernels: list[KernelTime] | None = Field(default=None, max_length=200)
 
 
 class WeightsReply(BaseModel):
     replaced: list[str]
+
+
+class ChangedWeights(BaseModel):
+    digests: dict[str, str]
+    """Of what each tensor held before, by its name."""
 
 
 class Failure(BaseModel):

@@ -1,25 +1,27 @@
 """Runs a problem by itself, once, to learn its traits and whether it can tell right from wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from kernelloop.errors import ProblemError
 
 from ...problems.compare.elements import Target, form_fault, worst_error
-from ...problems.compare.oracle import NativeResult, Oracle, model_state, same_bits
+from ...problems.compare.native import NativeResult
+from ...problems.compare.oracle import Oracle
 from ...problems.findings import Draw
 from ...problems.rng.draws import DrawRecorder
 from ...problems.task import Case
+from ...problems.tensors.kinds import as_bits, is_wide_float, same_bits
 from ...problems.tensors.seeds import generator_state, seed_all
-from ...problems.tensors.tree import clone_tensors, describe, input_tensors, leaves, tensors
+from ...problems.tensors.tree import clone_tensors, describe, input_leaves, input_tensors, model_state
 from ..verdict import Notice
 from .calls import Call
 from .context import AttemptContext
 from .contracts.base import Contract
 from .contracts.checker import CheckerContract
 from .contracts.distribution import DistributionContract
-from .contracts.values import ValuesContract
+from .contracts.values import ValuesContract, padding_note
 from .faults import ReferenceFailed, Rejected
 from .pair import ModelPair
 from .runners import RunnerHandle
@@ -38,9 +40,11 @@ class ProblemTraits:
     inputs: list[str]
     outputs: list[str]
     warnings: list[Notice]
+    reusable: frozenset[str] | None = None
+    """The results that the reference itself overwrites in a later call. None if the problem allows that for all."""
 
     def pair(self, context: AttemptContext, runner: RunnerHandle) -> ModelPair:
-        return ModelPair(context, runner, self.contract, stateful=self.stateful)
+        return ModelPair(context, runner, self.contract, stateful=self.stateful, reusable=self.reusable)
 
 
 def audit_problem(context: AttemptContext, baseline: RunnerHandle) -> ProblemTraits:
@@ -48,11 +52,12 @@ def audit_problem(context: AttemptContext, baseline: RunnerHandle) -> ProblemTra
     pair = traits.pair(context, baseline)
     try:
         pair.start(context.task.cases[0])
-        for _ in range(2 if traits.stateful else 1):
-            pair.check(context.new_call(pair.case, "audit"))
+        pair.check(context.new_call(pair.case, "audit"))
+        call = context.new_call(pair.case, "audit")
+        second = pair.check(call) if traits.stateful else pair.answer(call)
     except Rejected as rejection:
         raise ReferenceFailed(rejection, "unrepeatable_reference", _unrepeatable("in another process")) from None
-    return traits
+    return replace(traits, reusable=None if context.task.allow_reused_outputs else frozenset(second.overwritten))
 
 
 def record_draws(context: AttemptContext, oracle: Oracle, call: Call) -> list[Draw]:
@@ -65,12 +70,21 @@ def record_draws(context: AttemptContext, oracle: Oracle, call: Call) -> list[Dr
 
 
 def describe_inputs(call: Call) -> list[str]:
-    found = [*leaves(call.inputs.args, "input"), *leaves(call.inputs.kwargs, "input")]
-    return [f"{path}: {describe(leaf)}{_strides(leaf)}" for path, leaf in found]
+    """Of an object, only its tensors are listed."""
+    found = [(path, x) for path, x in input_leaves(call.inputs).items() if torch.is_tensor(x) or "]." not in path]
+    return [f"{path}: {describe(leaf)}{_layout(leaf)}" for path, leaf in found]
 
 
-def _strides(leaf: object) -> str:
-    return f" strides {list(leaf.stride())}" if isinstance(leaf, torch.Tensor) and not leaf.is_contiguous() else ""
+def _layout(leaf: object) -> str:
+    if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
+        return ""
+    misaligned = leaf.storage_offset() * leaf.element_size() % 16
+    notes = {
+        f" strides {list(leaf.stride())}": not leaf.is_contiguous(),
+        f" at {misaligned} bytes past a multiple of 16": misaligned,
+        " conjugated": leaf.is_conj(),
+    }
+    return "".join(note for note, holds in notes.items() if holds)
 
 
 def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
@@ -79,7 +93,7 @@ def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
     with context.problem_code():
         native = oracle.run_native(call.inputs, call.seed)
         stateful = _is_stateful(oracle, call, native, before)
-    if not native.tensors and all(leaf is None for leaf in native.outputs.values()):
+    if not native.tensors and all(leaf is None for leaf in native.effects.outputs.values()):
         raise ProblemError("The reference returns nothing and writes to no input, so there is nothing to check.")
     seed_all(call.seed, context.device)
     stochastic = native.state != generator_state(context.device) and not context.task.checker
@@ -91,7 +105,9 @@ def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
             repeats = not stateful and _repeats(oracle, call, native)
         if not repeats:
             _require_only_rounding_to_vary(context, case, call)
-    weakness = None if contract is CheckerContract else _weakness(context, case, call, native, stochastic)
+    weakness = None if contract is CheckerContract else _weakness(context, case, call, native, stochastic, stateful)
+    padding = _padding(context, case, call) if contract is ValuesContract and native.run.has_uninitialised else None
+    notes = {"weak_problem": weakness, "unwritten_padding": padding}
     return ProblemTraits(
         stateful=stateful,
         stochastic=stochastic,
@@ -99,9 +115,20 @@ def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
         tf32=native.tf32,
         draws=record_draws(context, oracle, call) if stochastic else [],
         inputs=describe_inputs(call),
-        outputs=[f"{path}: {describe(leaf)}" for path, leaf in native.outputs.items()],
-        warnings=[Notice(code="weak_problem", message=weakness)] if weakness else [],
+        outputs=[f"{path}: {describe(leaf)}" for path, leaf in native.effects.outputs.items()],
+        warnings=[Notice(code=code, message=note) for code, note in notes.items() if note],
     )
+
+
+def _padding(context: AttemptContext, case: Case, call: Call) -> str | None:
+    oracle = context.new_oracle(case, stateful=True)
+    with context.problem_code():
+        native = oracle.run_native(call.inputs, call.seed)
+    oracle.remember(call.inputs, call.seed, native)
+    unwritten = oracle.unwritten()
+    if unwritten.keys() == native.tensors.keys() and all(mask.all() for mask in unwritten.values()):
+        raise ProblemError("All that the reference gives comes from memory that it never wrote.", "reference_failed")
+    return padding_note(unwritten) if unwritten else None
 
 
 def _choose_contract(context: AttemptContext, stochastic: bool) -> type[Contract]:
@@ -148,7 +175,7 @@ def _fp64_sample(context: AttemptContext, case: Case, call: Call) -> dict[str, T
         native = oracle.run_native(call.inputs, call.seed)
     found = {}
     for path, truth in (oracle.run_precise(call.inputs, call.seed, native) or {}).items():
-        if truth.is_floating_point() or truth.is_complex():
+        if is_wide_float(truth.dtype):
             sample = truth.reshape(-1)[:: truth.numel() // _COMPARED_ELEMENTS + 1].clone()
             found[path] = Target(sample, sample, native.uncalibrated_bound(native.tensors[path]))
     return found
@@ -167,22 +194,33 @@ def _same(left: object, right: object) -> bool:
     return type(left) is type(right) and repr(left) == repr(right)
 
 
-def _weakness(context: AttemptContext, case: Case, call: Call, first: NativeResult, stochastic: bool) -> str | None:
+def _weakness(
+    context: AttemptContext, case: Case, call: Call, first: NativeResult, stochastic: bool, stateful: bool
+) -> str | None:
     """A problem is weak if the right answer for one input passes for another."""
     if stochastic and not input_tensors(call.inputs):
         return None
+    if stateful:  # An input may show only in the next call's output.
+        first = _later_result(context, context.new_oracle(case), call, earlier_calls=1)
     # One or two numbers, such as a label, can agree by chance.
     few = sum(tensor.numel() for tensor in first.tensors.values()) < 64
-    for _ in range(6 if few else 1):
+    for _ in range(16 if few else 1):
         other, oracle = context.new_call(case, "audit"), context.new_oracle(case)
-        with context.problem_code():
-            second = oracle.run_native(other.inputs, call.seed)
-        if form_fault(first.outputs, second.outputs) or first.tensors.keys() != second.tensors.keys():
+        oracle.prepare_fp64()
+        second = _later_result(context, oracle, Call(other.inputs, call.seed), earlier_calls=int(stateful))
+        if form_fault(first.effects.outputs, second.effects.outputs) or form_fault(first.tensors, second.tensors):
             return None
         for path, target in oracle.targets(other.inputs, call.seed, second, case.name).items():
             if worst_error(path, first.tensors[path], target).wrong:
                 return None
-    outputs = [tensor for tensor in tensors(first.returned).values() if tensor.numel()]
-    constant = all(bool((tensor == tensor.flatten()[0]).all()) for tensor in outputs) and not few
+    outputs = [as_bits(tensor).reshape(tensor.numel(), -1) for tensor in first.tensors.values() if tensor.numel()]
+    constant = all(bool((bits == bits[0]).all()) for bits in outputs) and not few
     kind = "is constant" if constant else "does not depend on its input, within the error bound"
     return f"The reference's output {kind}, so a candidate can pass without doing the work."
+
+
+def _later_result(context: AttemptContext, oracle: Oracle, call: Call, *, earlier_calls: int) -> NativeResult:
+    with context.problem_code():
+        for _ in range(earlier_calls):
+            oracle.run_precise(call.inputs, call.seed, oracle.run_native(call.inputs, call.seed))
+        return oracle.run_native(call.inputs, call.seed)

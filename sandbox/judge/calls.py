@@ -3,19 +3,22 @@
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from ...problems.compare.native import CallEffects
 from ...problems.findings import Draw
 from ...problems.rng.noise_plans import NoisePlan
 from ...problems.task import Inputs
 from ...problems.tensors.gpu_memory import unused_cache_bytes
 from ...problems.tensors.seeds import GeneratorState
-from ...problems.tensors.tree import clone_tensors, input_tensors, map_tensors
-from ..ipc.arena import GAP, POISON, Arena, Layout
+from ...problems.tensors.tree import clone_tensors, leaves, map_tensors
+from ..ipc.arena import GAP, POISON, Arena
+from ..ipc.inputs import InputLayout
 from ..ipc.messages import AttachArena, BeginTurn, CallMode, CallReply, CallRequest, EndTurn, JudgeRequest, RunCalls
+from ..ipc.outputs import decode_output
 from ..runtime.torch_setup import synchronize
 from ..verdict import KernelTime
 from .faults import problem_code
@@ -35,12 +38,13 @@ class Answer:
     """What a runner made of one call. Its tensors may be views of the arena, good until the next call."""
 
     output: Any
-    inputs_after: dict[str, torch.Tensor]
-    generators: GeneratorState | None
-    draws: list[Draw]
-    overrun: str | None
-    kernels: list[KernelTime] | None
+    effects: CallEffects
     seconds: float
+    generators: GeneratorState | None = None
+    draws: list[Draw] = field(default_factory=list)
+    overrun: str | None = None
+    overwritten: list[str] = field(default_factory=list)
+    kernels: list[KernelTime] | None = None
 
 
 @dataclass(frozen=True)
@@ -75,9 +79,12 @@ class RunnerCalls:
             destination.copy_(source)
         self._release_memory()
         reply = self._ask(runner, requests, mode, copy_inputs, plan)
+        overrun = "past the end of an input" if any(bool((gap != POISON).any()) for gap in gaps) else None
+        if layouts[0].has_stray_write(arena):
+            overrun = "outside the elements of a strided input"
         with self._decoding(runner):
-            overrun = "past the end of an input" if any(bool((gap != POISON).any()) for gap in gaps) else None
-            return self._answer(arena, requests[0], reply, 0, overrun)
+            answer = self._answer(arena, layouts[0], reply, 0)
+        return replace(answer, overrun=overrun or reply.overrun)
 
     def timed_batch(
         self,
@@ -87,10 +94,10 @@ class RunnerCalls:
         mode: CallMode,
         *,
         copy_inputs: bool,
-        sample: int,
+        samples: Collection[int],
         written: Collection[str],
     ) -> TimedBatch:
-        """Takes the outputs of call `sample`, and of any that was suspiciously quick, before the clock stops."""
+        """Takes the outputs of the `samples`, and of any that was suspiciously quick, before the clock stops."""
         layouts, requests, arena = self._lay_out(runner, calls, output_bytes)
         copies = [pair for layout in layouts for pair in layout.copies(arena)]
         self._release_memory()
@@ -102,18 +109,18 @@ class RunnerCalls:
         reply = self._ask(runner, requests, mode, copy_inputs, None)
 
         def take(index: int) -> Answer:
-            answer = self._answer(arena, requests[index], reply, index)
+            answer = self._answer(arena, layouts[index], reply, index)
             with suppress(torch.OutOfMemoryError):
                 return _taken(answer, written)
             runner.ask(EndTurn())
             return _taken(answer, written)
 
         with self._decoding(runner):
-            sampled = {sample: take(sample)}
+            sampled = {sample: take(sample) for sample in samples}
             synchronize(self.device)
             wall = time.perf_counter() - start
             times = [result.nanoseconds for result in reply.results]
-            if min(times) < 0.5 * sum(times) / len(times) and (quickest := times.index(min(times))) != sample:
+            if min(times) < 0.5 * sum(times) / len(times) and (quickest := times.index(min(times))) not in sampled:
                 sampled[quickest] = take(quickest)
         runner.ask(EndTurn())
         runner.freeze()
@@ -128,13 +135,13 @@ class RunnerCalls:
 
     def _lay_out(
         self, runner: RunnerHandle, calls: list[Call], output_bytes: int
-    ) -> tuple[list[Layout], list[CallRequest], Arena]:
+    ) -> tuple[list[InputLayout], list[CallRequest], Arena]:
         # The room beyond `output_bytes` is for outputs whose size depends on the data.
         room = -(-(output_bytes + min(output_bytes, max(output_bytes // 64, 2**22))) // GAP) * GAP
         layouts, requests, end = [], [], GAP
         for call in calls:
             with problem_code(self.request.staged.folder):
-                layouts.append(layout := Layout(call.inputs, end))
+                layouts.append(layout := InputLayout(call.inputs, end))
             end = layout.end + room
             place = {"output_start": layout.end, "output_end": end, "output_bytes": output_bytes}
             requests.append(CallRequest(seed=call.seed, inputs=layout.encoded, **place))
@@ -176,18 +183,17 @@ class RunnerCalls:
             raise runner.garbled()
         return reply
 
-    def _answer(
-        self, arena: Arena, request: CallRequest, reply: CallReply, index: int, overrun: str | None = None
-    ) -> Answer:
+    def _answer(self, arena: Arena, layout: InputLayout, reply: CallReply, index: int) -> Answer:
         result = reply.results[index]
+        output, held = decode_output(result.output, arena)
         return Answer(
-            output=arena.decode(result.output),
-            inputs_after=input_tensors(Inputs(*arena.decode(request.inputs))),
+            output=output,
+            effects=CallEffects(dict(leaves(output, "output")), layout.tensors_in(arena), dict(held)),
+            seconds=result.nanoseconds / 1e9,
             generators=GeneratorState(*result.generators) if result.generators else None,
             draws=reply.draws,
-            overrun=overrun or reply.overrun,
+            overwritten=reply.overwritten,
             kernels=reply.kernels,
-            seconds=result.nanoseconds / 1e9,
         )
 
     @contextmanager
@@ -196,12 +202,13 @@ class RunnerCalls:
             yield
         except torch.OutOfMemoryError:
             raise
-        except (ValueError, TypeError, KeyError, RuntimeError, OverflowError):
+        except (ValueError, TypeError, LookupError, RuntimeError, OverflowError):
             raise runner.garbled() from None
 
 
 def _taken(answer: Answer, written: Collection[str]) -> Answer:
     """Out of the runner's reach."""
-    inputs = {path: clone_tensors(left) if path in written else left for path, left in answer.inputs_after.items()}
-    output = map_tensors(lambda tensor: tensor if tensor.is_meta else clone_tensors(tensor), answer.output)
-    return Answer(output, inputs, None, [], None, None, answer.seconds)
+    given = answer.effects.given
+    given = given | clone_tensors({path: left for path, left in given.items() if path in written})
+    output, held = map_tensors(torch.clone, (answer.output, answer.effects.held))
+    return Answer(output, CallEffects(dict(leaves(output, "output")), given, held), answer.seconds)

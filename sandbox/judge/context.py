@@ -4,14 +4,14 @@ import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from itertools import count
-from typing import Any
 
 import torch
 
 from ...problems.compare.oracle import Oracle, Rules
 from ...problems.task import Case, Model, Task
 from ...problems.tensors.seeds import derive_seed, seed_all
-from ..ipc.messages import JudgeRequest
+from ..ipc.messages import JudgeRequest, OtherConstants
+from ..runtime.torch_setup import build_with
 from ..verdict import Notice
 from .calls import Call, RunnerCalls
 from .faults import problem_code
@@ -28,7 +28,7 @@ class AttemptContext:
         self.warnings: dict[str, Notice] = {}
         self.weight_seed = derive_seed(request.secret, "weights")
         self._counters: dict[str, Iterator[int]] = {}
-        self._pristine: tuple[dict[str, Any], Model] | None = None
+        self._pristine: tuple[object, Model] | None = None
 
     def warn(self, code: str, message: str) -> None:
         self.warnings.setdefault(code, Notice(code=code, message=message))
@@ -40,26 +40,24 @@ class AttemptContext:
         """Each purpose has its own sequence, so that a replay gets the same checks however the timing went."""
         return derive_seed(self.request.secret, purpose, next(self._counters.setdefault(purpose, count())))
 
-    def rewind_seeds(self) -> None:
-        self._counters.clear()
-
     def new_call(self, case: Case, purpose: str) -> Call:
         self.worker.show_life()
         seed_all(self.next_seed(f"{purpose} inputs"), self.device)
         with self.problem_code(), torch.no_grad():
             return Call(self.task.make_inputs(case, self.device), self.next_seed(f"{purpose} call"))
 
-    def new_oracle(self, case: Case) -> Oracle:
-        rules = Rules(
-            {**self.task.tolerances, **self.request.options.tolerances}, self.task.allow_tf32, self.request.memory_bytes
-        )
-        if self._pristine is None or self._pristine[0] != case.init:
-            self._pristine = (case.init, self._build_reference(case))
+    def new_oracle(self, case: Case, *, stateful: bool = False, constants: OtherConstants | None = None) -> Oracle:
+        tolerances = {**self.task.tolerances, **self.request.options.tolerances}
+        rules = Rules(tolerances, self.task.allow_tf32, self.request.memory_bytes)
+        if self._pristine is None or self._pristine[0] != (case.init, constants):
+            self._pristine = None
+            self._pristine = ((case.init, constants), self._build_reference(case, constants))
+        pristine = self._pristine[1]
         with suppress(TypeError, RuntimeError, copy.Error):
-            return Oracle(copy.deepcopy(self._pristine[1]), self.device, rules)
-        return Oracle(self._build_reference(case), self.device, rules)
+            return Oracle(copy.deepcopy(pristine), self.device, rules, pristine if stateful else None)
+        return Oracle(self._build_reference(case, constants), self.device, rules, pristine if stateful else None)
 
-    def _build_reference(self, case: Case) -> Model:
+    def _build_reference(self, case: Case, constants: OtherConstants | None) -> Model:
         seed_all(self.weight_seed, self.device)
         with self.problem_code():
-            return self.task.build_reference(case, self.device)
+            return build_with(constants, lambda: self.task.build_reference(case, self.device))

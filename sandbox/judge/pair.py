@@ -1,12 +1,14 @@
 """A runner's model beside a reference in the same state: each call goes to both, and a contract compares them."""
 
+from collections.abc import Collection
 from typing import Any
 
-from ...problems.compare.oracle import NativeResult
+from ...problems.compare.native import CallEffects, NativeResult
 from ...problems.rng.noise_plans import NoisePlan
 from ...problems.task import Case
-from ..ipc.arena import Layout
-from ..ipc.messages import BuildModel, CallMode
+from ...problems.tensors.tree import input_tensors
+from ..ipc.messages import BuildModel, CallMode, OtherConstants
+from ..ipc.outputs import OutputLayout
 from .calls import Answer, Call
 from .context import AttemptContext
 from .contracts.base import Contract
@@ -19,8 +21,16 @@ _LARGEST_CHECKED_OUTPUT = 2**34
 
 class ModelPair:
     def __init__(
-        self, context: AttemptContext, runner: RunnerHandle, contract: type[Contract], *, stateful: bool
+        self,
+        context: AttemptContext,
+        runner: RunnerHandle,
+        contract: type[Contract],
+        *,
+        stateful: bool,
+        reusable: Collection[str] | None,
     ) -> None:
+        """`reusable` are the results that a later call may overwrite. None stands for all."""
+        self._reusable = reusable
         self.context = context
         self.runner = runner
         self.stateful = stateful
@@ -37,14 +47,14 @@ class ModelPair:
     def memory(self) -> CaseMemory:
         return self.reference.memory
 
-    def start(self, case: Case, *, afresh: bool = False) -> None:
+    def start(self, case: Case, *, afresh: bool = False, constants: OtherConstants | None = None) -> None:
         """Builds both models, unless those at hand serve this case too."""
         self.reference.case = case
         if afresh or self._built_for != case.init:
             self._built_for = None
-            self.runner.send(BuildModel(init=case.init, seed=self.context.weight_seed))
-            self.reference.oracle = self.context.new_oracle(case)
-            if self.contract.needs_fp64:
+            self.runner.send(BuildModel(init=case.init, seed=self.context.weight_seed, constants=constants))
+            self.reference.oracle = self.context.new_oracle(case, stateful=self.stateful, constants=constants)
+            if self.contract.needs_fp64 and self.stateful:
                 self.reference.oracle.prepare_fp64()
             self.runner.receive()
             self._built_for = self.runner.built_for = case.init
@@ -59,12 +69,13 @@ class ModelPair:
     def expect(self, call: Call) -> NativeResult | None:
         """None where the contract does without it: the reference may be slow."""
         if self._skips_reference:
-            self.memory.output_bytes = self.memory.output_bytes or Layout(call.inputs, 0).end or 1
+            self.memory.output_bytes = self.memory.output_bytes or OutputLayout(input_tensors(call.inputs), 0).end or 1
             return None
         native = self.reference.run(call)
         with self.context.problem_code():
-            self.memory.output_bytes = max(self.memory.output_bytes, Layout(native.returned, 0).end, 1)
-        self.memory.written |= native.written.keys()
+            self.memory.output_bytes = max(self.memory.output_bytes, _bytes_of(native.effects), 1)
+        self.memory.written |= native.written
+        self.memory.ranked_dims |= native.run.choices.ranked_dims
         return native
 
     def answer(
@@ -78,7 +89,7 @@ class ModelPair:
         self.memory.seconds = answer.seconds
         if self._skips_reference:
             # The output's size was a guess. If it did not fit, make room and call again.
-            guessed, needed = self.memory.output_bytes, Layout(answer.output, 0).end
+            guessed, needed = self.memory.output_bytes, _bytes_of(answer.effects)
             if needed > _LARGEST_CHECKED_OUTPUT:
                 raise Rejected("incorrect", "wrong_shape", f"The output takes {needed / 2**30:,.0f} GiB.")
             self.memory.output_bytes = max(needed, 1)
@@ -86,16 +97,17 @@ class ModelPair:
                 return self.answer(call, mode, plan, retried=True)
         return answer
 
-    def pass_over(self, call: Call) -> None:
-        """Keeps a stateful reference in step through a call whose output is not looked at."""
-        if self.stateful and (native := self.expect(call)):
-            self.reference.oracle.targets(call.inputs, call.seed, native, self.case.name)
-
     def rule(self, call: Call, native: NativeResult | None, answer: Answer) -> None:
         if answer.overrun:
             message = f"It writes {answer.overrun}. Guard the last block: the size is not a multiple of every tile."
             raise Rejected("incorrect", "out_of_bounds_write", message)
         self.contract.rule(call, native, answer)
+        if self._reusable is not None and (reused := [x for x in answer.overwritten if x not in self._reusable]):
+            message = (
+                f"This call overwrote {reused[0]} of an earlier call, which belongs to the caller. Return a new tensor "
+                "each time. If your caller never keeps a result, judge with --allow-reused-outputs."
+            )
+            raise Rejected("incorrect", "output_reused", message)
         self.memory.right_calls += 1
 
     def is_right(self, call: Call, native: NativeResult | None, answer: Answer) -> bool:
@@ -104,3 +116,7 @@ class ModelPair:
         except Rejected:
             return False
         return True
+
+
+def _bytes_of(effects: CallEffects) -> int:
+    return OutputLayout((effects.outputs, effects.held), 0).end

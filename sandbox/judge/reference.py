@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from ...problems.compare.bounds import Bound
-from ...problems.compare.oracle import NativeResult, Oracle
+from ...problems.compare.native import NativeResult
+from ...problems.compare.oracle import Oracle
 from ...problems.task import Case
 from ...problems.tensors.seeds import GeneratorState, generator_state, seed_all
 from .calls import Call
@@ -17,6 +18,8 @@ class CaseMemory:
     output_bytes: int = 0
     written: set[str] = field(default_factory=set)
     bounds: dict[str, Bound] = field(default_factory=dict)
+    ranked_dims: set[int] = field(default_factory=set)
+    """Counted from the end, the dimensions along which the reference sorts or picks."""
     calls_in_fp64: int = 0
     right_calls: int = 0
     seconds: float = 0.0

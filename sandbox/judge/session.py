@@ -50,7 +50,8 @@ class Session:
             context.calls.close()
         self._expect_more(request)
         candidate.end()
-        return verdict.model_copy(update={"warnings": [*traits.warnings, *context.warnings.values()]})
+        warnings = {notice.code: notice for notice in (*traits.warnings, *context.warnings.values())}
+        return verdict.model_copy(update={"warnings": [*warnings.values()]})
 
     def describe(self, request: JudgeRequest) -> ProblemReport:
         context, traits = self._prepare(request)
@@ -104,11 +105,14 @@ class Session:
             with problem_code(request.staged.folder):
                 self._task = open_task(request.staged, device)
         eager = self._baselines.eager(request)
-        context = AttemptContext(request, self._task, device, self._worker)
-        self._traits = self._traits or audit_problem(context, eager)
-        # A replay must get the same seeds, whether or not this attempt ran the audit.
-        context.rewind_seeds()
-        return context, self._traits
+        if self._traits is None:
+            # Under a seed of its own, so that a problem has the same traits and warnings in every verdict.
+            audit = AttemptContext(request.model_copy(update={"secret": 0}), self._task, device, self._worker)
+            try:
+                self._traits = audit_problem(audit, eager)
+            finally:
+                audit.calls.close()
+        return AttemptContext(request, self._task, device, self._worker), self._traits
 
     def _explained_by_sanitizer(self, context: AttemptContext, traits: ProblemTraits, verdict: Verdict) -> Verdict:
         try:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from kernelloop.errors import ProblemError
+
 from ...problems.task import Case
 from ..ipc.messages import LoadCandidate, StageReached
 from ..verdict import KernelTime, Verdict
@@ -13,7 +15,9 @@ from .audit import ProblemTraits
 from .checks.cases import check_cases, check_under_watch
 from .checks.domain import probe_domain
 from .checks.random_shapes import check_random_shapes
+from .checks.streams import probe_stream
 from .checks.under_tools import sanitize, with_counters
+from .checks.weights import probe_weights
 from .faults import Rejected
 from .pair import ModelPair
 from .timing.baselines import Baselines
@@ -105,10 +109,11 @@ def _conclude(trial: Trial) -> None:
 
 
 def _probe(trial: Trial) -> None:
-    trial.pair.start(trial.cases[0])
     # Out of its range the reference may trip an assertion on the GPU. The verdict stands, and this judge retires.
-    with suppress(torch.OutOfMemoryError, torch.AcceleratorError):
-        probe_domain(trial.pair)
+    with suppress(Rejected, ProblemError, torch.OutOfMemoryError, torch.AcceleratorError):
+        for probe in (probe_stream, probe_weights, probe_domain):
+            trial.pair.start(trial.cases[0])
+            probe(trial.pair)
 
 
 STAGES: list[Callable[[Trial], None]] = [

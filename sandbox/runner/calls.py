@@ -14,14 +14,19 @@ from kernelloop.errors import InvalidCandidate
 
 from ...problems.rng.draws import DrawRecorder, NoiseReplay
 from ...problems.rng.noise_plans import NoisePlan
-from ...problems.task import Inputs, Model
+from ...problems.task import Model
+from ...problems.tensors.effects import ArgumentWatch, results_of
 from ...problems.tensors.seeds import generator_state, seed_all
-from ...problems.tensors.tree import input_tensors, map_tensors, span
-from ..ipc.arena import Arena, Layout
+from ...problems.tensors.tree import leaves, tensors
+from ..ipc.arena import Arena
+from ..ipc.inputs import ArrivedInputs
 from ..ipc.messages import CallMode, CallReply, CallRequest, CallResult, RunCalls
+from ..ipc.outputs import OutputLayout
+from .earlier import EarlierResults
 from .guards import GuardedMemory
 from .loan import MemoryLoan
 from .profile import KernelProfile
+from .side_stream import on_side_stream
 
 
 class ModelCaller:
@@ -31,13 +36,17 @@ class ModelCaller:
         self._timing_core = timing_core
         # Bound before the candidate loads. That stops accidents; the judge's own clock stops the rest.
         self._clock = time.perf_counter_ns
-        self._join_all_streams = torch._C._cuda_synchronize if device.type == "cuda" else lambda: None
+        self._join_all_streams = torch._C._cuda_synchronize if device.type == "cuda" else _nothing
         self.loan = MemoryLoan(device)
+        self.earlier = EarlierResults(device)
+        self._overwritten: list[str] = []
+        self._last_seconds = 0.0
         self.rest()
 
     def rest(self) -> None:
         self._cache_filler: torch.Tensor | None = None
         self._stand_in_output: Any = None
+        self.earlier.forget(everything=True)
 
     def run(self, model: Model, arena: Arena, batch: RunCalls) -> CallReply:
         mode = batch.mode
@@ -46,7 +55,7 @@ class ModelCaller:
         watchers = {"observed": [guards, recorder], "profiled": [profile]}.get(mode, [])
         watchers += [torch.cuda.profiler.profile()] if mode == "counted" else []
         watchers += [NoiseReplay(_noise(batch.plan, batch.calls[0].seed, self._device))] if batch.plan else []
-        timed = mode in ("timed", "empty")
+        timed, self._overwritten = mode in ("timed", "empty"), []
         with torch.no_grad(), nullcontext() if timed else self.loan.held(), self._steady(timed):
             waited = _time_without_a_core()
             results = [self._call(model, arena, request, mode, batch.copy_inputs, watchers) for request in batch.calls]
@@ -57,13 +66,15 @@ class ModelCaller:
             waited_nanoseconds=waited,
             draws=recorder.draws,
             overrun=guards.overrun,
+            overwritten=self._overwritten,
             kernels=profile.kernels,
         )
 
     def _call(
         self, model: Model, arena: Arena, request: CallRequest, mode: CallMode, copy_inputs: bool, watchers: list[Any]
     ) -> CallResult:
-        inputs = Inputs(*arena.decode(request.inputs, copy=copy_inputs))
+        arrived = ArrivedInputs(request.inputs, arena, copy=copy_inputs)
+        inputs, arguments = arrived.inputs, ArgumentWatch(arrived.inputs)
         seed_all(request.seed, self._device)
         if mode == "empty":
             model = self._stand_in(request.output_bytes)
@@ -71,40 +82,41 @@ class ModelCaller:
             self._flush_cache()
         clock, join = self._clock, self._join_all_streams
         join()
-        with ExitStack() as watching:
-            for watcher in watchers:
-                watching.enter_context(watcher)
-            start = clock()
-            output = model(*inputs.args, **inputs.kwargs)
-            returned = clock()
-            join()
-            end = clock()
-        if copy_inputs:
-            shared = input_tensors(Inputs(*arena.decode(request.inputs)))
-            for path, own in input_tensors(inputs).items():
-                if not torch.equal(shared[path], own):
-                    shared[path].copy_(own)
+        with ExitStack() as on_stream:
+            if mode == "side_stream":
+                on_stream.enter_context(on_side_stream(arrived.blocks, self._last_seconds))
+                join = _nothing
+            with ExitStack() as watching:
+                for watcher in watchers:
+                    watching.enter_context(watcher)
+                start = clock()
+                output = model(*inputs.args, **inputs.kwargs)
+                returned = clock()
+                join()
+                end = clock()
+            held = arguments.held()
+            encoded = self._hand_over((output, held), arena, request)
+        arrived.write_back()
+        self._last_seconds = (end - start) / 1e9
+        if mode in ("plain", "observed"):
+            self._overwritten = self.earlier.overwritten(everything=mode == "observed")
+            self.earlier.keep(results_of(dict(leaves(output, "output")), held), arrived.blocks)
+        else:
+            self.earlier.forget(everything=False)
         return CallResult(
             nanoseconds=max(end - start, 1),
             host_nanoseconds=returned - start,
-            output=self._hand_over(output, arena, request),
+            output=encoded,
             generators=generator_state(self._device) if mode in ("plain", "observed") else None,
         )
 
-    def _hand_over(self, output: Any, arena: Arena, request: CallRequest) -> Any:
-        def dense(tensor: torch.Tensor) -> torch.Tensor:
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-                return tensor
-            if tensor.is_meta:
-                raise InvalidCandidate("The output is a meta tensor, which holds no values.", "unsupported_output")
-            tensor = tensor.detach().resolve_conj().resolve_neg()
-            return tensor if span(tensor) <= tensor.numel() else tensor.contiguous()
-
-        layout = Layout(map_tensors(dense, output), request.output_start)
+    def _hand_over(self, results: Any, arena: Arena, request: CallRequest) -> Any:
+        if any(tensor.is_meta for tensor in tensors(results).values()):
+            raise InvalidCandidate("The output is a meta tensor, which holds no values.", "unsupported_output")
+        layout = OutputLayout(results, request.output_start)
         # An output that does not fit has the wrong shape or type, which the judge sees without its values.
         if layout.end <= request.output_end:
-            for destination, source in layout.copies(arena):
-                destination.copy_(source)
+            layout.write(arena)
         return layout.encoded
 
     def _stand_in(self, size: int) -> Model:
@@ -139,6 +151,9 @@ class ModelCaller:
         finally:
             gc.enable()
             os.sched_setaffinity(0, cores)
+
+
+def _nothing() -> None: ...
 
 
 def _time_without_a_core() -> int:

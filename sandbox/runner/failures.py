@@ -7,8 +7,8 @@ import torch
 from kernelloop.errors import InvalidCandidate
 
 from ..compile.intercept import BuildFailed
-from ..ipc.arena import UnsupportedValue
 from ..ipc.messages import Failure
+from ..ipc.outputs import UnsupportedValue
 from ..ipc.tracebacks import own_frames, own_traceback
 from ..languages import compile_error_code
 

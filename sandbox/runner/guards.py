@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...problems.compare.native import UNINITIALISED
 from ...problems.tensors.dispatch import OperatorMode, is_capturing, name_of
-from ...problems.tensors.tree import describe, span
+from ...problems.tensors.memory import span
+from ...problems.tensors.tree import describe
 from ..ipc.arena import POISON
 
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
 _INITIALISED = {"clone"} | {
     form.format(fill) for fill in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")
 }
@@ -36,7 +37,7 @@ class GuardedMemory(OperatorMode):
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         name = name_of(op)
-        if name not in _UNINITIALISED and name not in _INITIALISED:
+        if name not in UNINITIALISED and name not in _INITIALISED:
             return result
         plain = type(result) is torch.Tensor and result.layout == torch.strided and "out" not in kwargs
         if not plain or result.device != self._device or not result.numel() or is_capturing():

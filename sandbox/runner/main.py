@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from ...problems.compare.oracle import model_state
 from ...problems.task import Case, Model
 from ...problems.tensors.seeds import seed_all
-from ...problems.tensors.tree import byte_count
+from ...problems.tensors.tree import byte_count, model_state
+from ...problems.tensors.weights import change_weights
 from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest
 from ..ipc.arena import Arena
@@ -26,6 +26,7 @@ from ..ipc.messages import (
     AttachArena,
     BeginTurn,
     BuildModel,
+    ChangeWeights,
     EndTurn,
     FindBuilds,
     LoadCandidate,
@@ -35,9 +36,9 @@ from ..ipc.messages import (
     ToRunner,
 )
 from ..runtime.heap import release_free_memory
-from ..runtime.torch_setup import open_device, open_task
+from ..runtime.torch_setup import build_with, open_device, open_task
 from .calls import ModelCaller
-from .compilers import stop_compilers
+from .compilers import allow_autotuning, stop_compilers
 from .failures import describe_failure
 from .first_pass import find_builds
 from .weights import adopt_weights
@@ -78,15 +79,20 @@ class Runner:
     def _load(self, request: LoadCandidate) -> None:
         sys.path.append(str(_INCLUDE))
         intercept.install(self._ask_for_build, load=True)
+        if self._device.type == "cpu" and "autotune" in request.source:
+            allow_autotuning()
         self._module = self._task.import_candidate(request.source, self.folder)
 
     @handle.register
     def _build(self, request: BuildModel) -> None:
         self._model = None
+        self._caller.earlier.forget(everything=True)
         self._case, self._weight_seed = Case("", init=request.init), request.seed
         seed_all(request.seed, self._device)
-        if self._module:
-            self._model = self._task.build_candidate(self._module, self._case, self._device)
+        if module := self._module:
+            self._model = build_with(
+                request.constants, lambda: self._task.build_candidate(module, self._case, self._device)
+            )
         else:
             self._model = self._task.build_reference(self._case, self._device)
             if self._role == "compile":
@@ -133,6 +139,11 @@ class Runner:
         seed_all(self._weight_seed, self._device)
         reference: Model = self._task.build_reference(self._case, self._device)
         return {"replaced": adopt_weights(self._model, reference)}
+
+    @handle.register
+    def _change_weights(self, request: ChangeWeights) -> dict[str, Any]:
+        self._caller.earlier.forget(everything=True)
+        return {"digests": {name: was.digest for name, was in change_weights(self._model, request.weights).items()}}
 
     def _close_arena(self) -> None:
         if self._arena:

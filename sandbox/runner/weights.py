@@ -2,7 +2,8 @@
 
 import torch
 
-from ...problems.compare.oracle import model_state, same_bits
+from ...problems.tensors.kinds import is_wide_float, same_bits
+from ...problems.tensors.tree import model_state
 
 
 def adopt_weights(candidate: object, reference: object) -> list[str]:
@@ -24,4 +25,4 @@ def adopt_weights(candidate: object, reference: object) -> list[str]:
 
 def _weights(model: object) -> dict[str, torch.Tensor]:
     state = model_state(model).items()
-    return {name: held for name, held in state if isinstance(held, torch.Tensor) and held.is_floating_point()}
+    return {name: held for name, held in state if isinstance(held, torch.Tensor) and is_wide_float(held.dtype)}

@@ -1,13 +1,16 @@
 """What judges and runners do alike before they run a problem."""
 
 import sys
+from collections.abc import Callable
 
 import torch
 
 from ...problems.formats.load import load_task
-from ...problems.task import Task
+from ...problems.task import Model, Task
 from ...problems.tensors.seeds import seed_all
-from ..ipc.messages import StagedProblem
+from ...problems.tensors.tree import model_state
+from ...problems.tensors.weights import other_initial_values, vary_constants, weights_of
+from ..ipc.messages import OtherConstants, StagedProblem
 
 
 def open_device(kind: str) -> torch.device:
@@ -26,9 +29,20 @@ def open_task(staged: StagedProblem, device: torch.device) -> Task:
     task = load_task(staged.problem(), staged.folder, staged.settings)
     if staged.settings.allow_tf32 is not None:
         task.allow_tf32 = staged.settings.allow_tf32
+    task.allow_reused_outputs |= staged.settings.allow_reused_outputs
     if task.allow_tf32 is not None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = task.allow_tf32
     return task
+
+
+def build_with(constants: OtherConstants | None, build: Callable[[], Model]) -> Model:
+    if constants is None:
+        return build()
+    with other_initial_values(constants.values, uniform=constants.uniform):
+        model = build()
+    others = [held for name, held in model_state(model).items() if name in constants.also and torch.is_tensor(held)]
+    vary_constants([*weights_of(model).values(), *others], constants.values, uniform=constants.uniform)
+    return model
 
 
 def synchronize(device: torch.device) -> None:

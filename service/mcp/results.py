@@ -46,7 +46,7 @@ def result_of(attempt: Attempt, parent: Attempt | None) -> AttemptResult:
         time_us=verdict.time_us,
         against_parent=comparison(verdict, parent.verdict) if parent and parent.verdict else None,
         profile=profile_lines(verdict),
-        warnings=verdict.warnings,
+        warnings=verdict.notices,
         output=output,
         **common,
     )

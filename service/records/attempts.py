@@ -8,7 +8,7 @@ from pydantic import Field, StringConstraints
 from kernelloop.record import Record
 
 from ...sandbox.options import Options, Stage
-from ...sandbox.verdict import Status, Verdict
+from ...sandbox.verdict import CHECKER_VERSION, Status, Verdict
 from .common import Line, Request, State
 
 MAX_BATCH = 1000
@@ -96,6 +96,10 @@ class AttemptSummary(Record):
     """The name of the token."""
     created_at: datetime
     finished_at: datetime | None = None
+
+    @property
+    def by_older_checker(self) -> bool:
+        return (self.checker_version or CHECKER_VERSION) < CHECKER_VERSION
 
     @property
     def ranking_key(self) -> tuple[object, ...]:

@@ -74,3 +74,8 @@ def test_a_stored_backward_kernel_leaves_the_forward_leaderboard(stored):
     attempts = [json.loads(line) for line in succeeded(stored, "attempts", "dump").splitlines()]
     filed = {(each["verdict"]["options"]["backward"], each["variant"]) for each in attempts}
     assert filed == {(False, ""), (True, '{"backward": true}')}
+
+
+def test_an_export_of_an_older_checkers_verdict_says_so(stored):
+    done = kernelloop_in(stored, "export", PROBLEM, "again")
+    assert "older checker" in done.stderr and "older checker" in (stored / "again/README.md").read_text()

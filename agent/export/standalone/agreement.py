@@ -1,6 +1,7 @@
 """Whether the kernel's output agrees with the reference's. Looser than the verdict, which had an fp64 run to go by."""
 
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 import torch
@@ -18,10 +19,16 @@ def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from leaves(item, f"{path}[{index}]")
-    elif isinstance(value, torch.Tensor) or callable(value) or not getattr(value, "__dict__", None):
+    elif (
+        isinstance(value, torch.Tensor)
+        or callable(value)
+        or isinstance(value, Enum)
+        or not getattr(value, "__dict__", None)
+    ):
         yield path, value
     else:
-        yield from leaves({name: item for name, item in vars(value).items() if name[:2] != "__"}, path)
+        for name, item in vars(value).items():
+            yield from leaves(item, f"{path}.{name}")
 
 
 def disagreement(args: tuple[Any, ...], got: Any, expected: Any) -> str | None:
@@ -57,8 +64,9 @@ def _leaf_difference(got: Any, expected: Any) -> str | None:
         return f"is {got.dtype}{list(got.shape)}, and not {expected.dtype}{list(expected.shape)}"
     if (SETUP["rng"] or getattr(problem(), "RNG", None)) == "distribution":
         return _spread_difference(got.double(), expected.double())
+    got, expected = (x.view(torch.uint8) if "float4" in str(x.dtype) else x.to_dense() for x in (got, expected))
     if expected.is_complex():
-        got, expected = torch.view_as_real(got), torch.view_as_real(expected)
+        got, expected = (torch.view_as_real(x.resolve_conj()) for x in (got, expected))
     if expected.is_floating_point():
         relative, absolute = _RELATIVE.get(expected.dtype, 0.2), 2 * _verified_bound(expected.dtype)
         got, expected = (x.float() if x.element_size() < 4 else x for x in (got, expected))

@@ -159,9 +159,9 @@ def _unverified(given: Leaves, tensors: Tensors, any_shape: bool, *, needs_gradi
     def general(lines: Iterable[str]) -> list[str]:
         return [_SIZES.sub(lambda sizes: f" of rank {len(sizes[1].split())}", x) if any_shape else x for x in lines]
 
-    lines = [f"{path}: {_describe(leaf)}" for path, leaf in given]
+    lines = [f"{path}: {_describe(leaf)}" for path, leaf in given if torch.is_tensor(leaf) or "]." not in path]
     for verified in loading.SETUP["inputs"]:
-        if any(_PACKED in line for line in verified):  # An object was judged by its tensors alone.
+        if any(_PACKED in line for line in verified):  # As the first checker listed an object.
             wanted = [kind for line in verified if re.match(r"\w+\[", kind := line.partition(": ")[2])]
             if general(wanted) == general(map(_describe, tensors)):
                 return None
@@ -173,12 +173,22 @@ def _unverified(given: Leaves, tensors: Tensors, any_shape: bool, *, needs_gradi
 def _describe(leaf: Any) -> str:
     if not isinstance(leaf, torch.Tensor):
         return repr(leaf)[:80]
-    strides = "" if leaf.is_contiguous() else f" strides {list(leaf.stride())}"
-    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}{strides}"
+    kind = f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    if leaf.layout != torch.strided:
+        return f"{str(leaf.layout).removeprefix('torch.')} {kind}"
+    notes = {
+        f" strides {list(leaf.stride())}": not leaf.is_contiguous(),
+        f" at {leaf.data_ptr() % 16} bytes past a multiple of 16": leaf.data_ptr() % 16,
+        " conjugated": leaf.is_conj(),
+    }
+    return kind + "".join(note for note, holds in notes.items() if holds)
 
 
 def _key(leaf: Any) -> Any:
-    return (leaf.shape, leaf.stride(), leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else repr(leaf)
+    if not isinstance(leaf, torch.Tensor):
+        return repr(leaf)
+    layout = (leaf.stride(), leaf.data_ptr() % 16, leaf.is_conj()) if leaf.layout == torch.strided else leaf.layout
+    return leaf.shape, leaf.dtype, leaf.device, layout
 
 
 def _autocasts() -> bool:
@@ -202,11 +212,15 @@ def _copied(value: Any) -> Any:
 
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """With its strides, which a kernel may depend on."""
-    if 0 in tensor.stride():
+    """With its strides, alignment and conjugate bit, which a kernel may depend on."""
+    if tensor.layout != torch.strided or not tensor.numel():
         return tensor.detach().clone()
-    like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    return like.copy_(tensor.detach())
+    before = min(int(tensor.storage_offset()), tensor.data_ptr() % 16 // tensor.element_size())
+    size = before + 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+    stored = tensor.detach().conj() if tensor.is_conj() else tensor.detach()
+    memory = stored.as_strided((size,), (1,), tensor.storage_offset() - before).clone()
+    like = memory.as_strided(tensor.shape, tensor.stride(), before)
+    return like.conj() if tensor.is_conj() else like
 
 
 def _without_drop_in(model: Any) -> Any:

@@ -11,10 +11,8 @@ from kernelloop.errors import InvalidCandidate, ProblemError
 
 from ...spec import ProblemSettings
 from ...task import Case, Inputs, Model, Task
-from ...tensors.tree import map_tensors
 from ...text import is_native
 from ..modules import own_definitions, run_file
-from ..portable import from_portable, to_portable
 from ..sizes import check_size_names, with_sizes
 from .manifest import MANIFEST, Manifest, parse_manifest
 
@@ -35,7 +33,7 @@ class GpuModeTask(Task):
     def build_reference(self, case: Case, device: torch.device) -> Model:
         if not hasattr(self._reference, "ref_kernel"):
             raise ProblemError("reference.py does not define `ref_kernel`.", "missing_function")
-        return _taking_portable(self._reference.ref_kernel)
+        return self._reference.ref_kernel
 
     def import_candidate(self, source: str, folder: Path) -> ModuleType:
         required = "The candidate must be a Python file that defines `custom_kernel(data)`."
@@ -50,24 +48,24 @@ class GpuModeTask(Task):
         return module
 
     def build_candidate(self, module: ModuleType, case: Case, device: torch.device) -> Model:
-        return _taking_portable(module.custom_kernel)
+        return module.custom_kernel
 
     def make_inputs(self, case: Case, device: torch.device) -> Inputs:
         """The seed that `task.yml` publishes gives way to a secret one."""
         arguments = with_sizes(case.inputs, {"seed": int(torch.randint(2**31 - 1, ()))})
         try:
             with _PoisonedBuffers():
-                data = to_portable(self._reference.generate_input(**arguments))
+                data = self._reference.generate_input(**arguments)
         except (RuntimeError, AssertionError) as error:
             if device.type == "cpu" and any(word in str(error).lower() for word in ("cuda", "nvidia")):
                 raise ProblemError(
                     "This task makes its inputs on a GPU: it cannot run on the CPU.", "needs_gpu"
                 ) from None
             raise
-        return Inputs((map_tensors(torch.Tensor.cpu, data) if device.type == "cpu" else data,), {})
+        return Inputs((data,), {})
 
     def _check(self, inputs: Inputs, output: Any) -> str | None:
-        result = self._reference.check_implementation(from_portable(inputs.args[0]), output)
+        result = self._reference.check_implementation(inputs.args[0], output)
         if isinstance(result, bool):
             result = (result, "")
         passed, message = result if isinstance(result, tuple) else (not result, result)
@@ -82,10 +80,6 @@ class _PoisonedBuffers(TorchFunctionMode):
         if func in (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty):
             result.untyped_storage().fill_(0xFF)
         return result
-
-
-def _taking_portable(kernel: Model) -> Model:
-    return lambda data: kernel(from_portable(data))
 
 
 def _cases(manifest: Manifest, settings: ProblemSettings) -> list[Case]:

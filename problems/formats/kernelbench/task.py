@@ -2,7 +2,8 @@
 
 import ast
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,9 +13,10 @@ from pydantic import ValidationError
 
 from kernelloop.errors import InvalidCandidate, ProblemError
 
+from ...rng.own_seeds import SecretSeeds
 from ...spec import ProblemSettings, Tolerance
 from ...task import Case, Inputs, Model, Task
-from ...tensors.tree import leaves, map_tensors
+from ...tensors.tree import clone_tensors, leaves, map_tensors, tensors
 from ...text import is_native
 from ..modules import new_module, own_definitions, run_file
 from ..sizes import check_size_names
@@ -31,6 +33,7 @@ class KernelBenchTask(Task):
                 raise ProblemError(f"The problem does not define `{name}`.", "missing_function")
         self._read_declarations(vars(self.module))
         self._inputs_on_cpu = False
+        self._cases_without_seeds: set[str] = set()
 
     def _run_problem(self, path: Path) -> ModuleType:
         return _run_with_sizes(path, self.settings.sizes)
@@ -41,6 +44,7 @@ class KernelBenchTask(Task):
         if self.rng not in ("stream", "distribution"):
             raise ProblemError(f"`RNG` must be 'stream' or 'distribution', not {self.rng!r}.")
         self.allow_tf32 = declared.get("ALLOW_TF32")
+        self.allow_reused_outputs = bool(declared.get("ALLOW_REUSED_OUTPUTS"))
         try:
             self.tolerances: dict[str, Tolerance] = dict(  # pyright: ignore[reportIncompatibleVariableOverride]
                 ProblemSettings(tolerances=declared.get("TOLERANCES", {})).tolerances.items()
@@ -106,15 +110,36 @@ class KernelBenchTask(Task):
         return constructor(*getattr(self.module, "get_init_inputs", list)(), **case.init)
 
     def make_inputs(self, case: Case, device: torch.device) -> Inputs:
-        values = self._draw_inputs(case, device)
+        with self._secret_seeds(case):
+            values = self._draw_inputs(case, device)
         if not isinstance(values, list | tuple):
             raise ProblemError(f"`get_inputs` must return a list, not {type(values).__name__}.")
         return Inputs(self._placed(tuple(values), device), {})
 
     def _placed(self, values: Any, device: torch.device) -> Any:
-        """Indices and masks keep their dtype, whatever the precision."""
-        dtype = DTYPES.get(self.settings.precision or "")
-        return map_tensors(lambda x: x.detach().to(device, dtype if x.is_floating_point() else None), values)
+        """Indices, masks and quantised values keep their dtype, whatever the precision. Views stay views."""
+        precision = DTYPES.get(self.settings.precision or "")
+
+        def dtype_for(tensor: torch.Tensor) -> torch.dtype:
+            return precision if precision and tensor.is_floating_point() and tensor.element_size() > 1 else tensor.dtype
+
+        found = tensors(values).values()
+        if any(tensor.requires_grad for tensor in found):
+            values = map_tensors(torch.Tensor.detach, values)
+        if all((tensor.device.type, tensor.dtype) == (device.type, dtype_for(tensor)) for tensor in found):
+            return values
+        return clone_tensors(values, lambda block: block.to(device, dtype_for(block)))
+
+    @contextmanager
+    def _secret_seeds(self, case: Case) -> Iterator[None]:
+        """It slows every operator, so a case that has done without it once always does."""
+        if case.name in self._cases_without_seeds:
+            yield
+            return
+        with (seeds := SecretSeeds()):
+            yield
+        if not seeds.was_needed and case in self.cases:
+            self._cases_without_seeds.add(case.name)
 
     def _draw_inputs(self, case: Case, device: torch.device) -> Any:
         """On the device where the problem allows it: large inputs take seconds to draw on the CPU."""

@@ -1,5 +1,6 @@
 """The fast path: compiles a request's sources side by side, and links them."""
 
+import re
 import threading
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -8,12 +9,13 @@ from pathlib import Path, PurePosixPath
 from ..request import is_cuda_file
 from ..toolchain.flags import standard_of
 from ..toolchain.job import BuildJob, BuildStep, Interrupted, command
-from ..toolchain.linking import import_fault, library_env, list_symbols
+from ..toolchain.linking import import_fault, library_env, list_symbols, undefined_symbols
 from ..toolchain.plan import BuildPlan, Built, NeedsStock
 from .support import BINDING, binding_library
 from .units import Compiled, SourceCompiler
 
 _PATIENCE_SECONDS = 2.0
+_BINDING_TYPE = re.compile(r"\(.*(pybind11|kernelloop::binding)::(module_|arg|none)\b")
 
 
 class _Stop(threading.Event):
@@ -74,7 +76,9 @@ def _refuse_the_unusual(plan: BuildPlan) -> None:
         raise NeedsStock("the sources are not plain .cpp and .cu files with distinct names")
 
 
-def _compile_and_link(job: BuildJob, plan: BuildPlan, unsplittable: str | None) -> Built | str:
+def _compile_and_link(
+    job: BuildJob, plan: BuildPlan, unsplittable: str | None, needs_full: str | None = None
+) -> Built | str:
     """A string is the reason to try again without splitting."""
     stop = _Stop(job.cancel)
     stoppable = replace(job, cancel=stop)
@@ -83,7 +87,9 @@ def _compile_and_link(job: BuildJob, plan: BuildPlan, unsplittable: str | None) 
     with ThreadPoolExecutor(min(len(names), 8) + 1) as pool:
         try:
             binding = pool.submit(binding_library, stoppable)
-            tasks = [pool.submit(SourceCompiler(stoppable, plan, name).compile, unsplittable) for name in names]
+            tasks = [
+                pool.submit(SourceCompiler(stoppable, plan, name, needs_full).compile, unsplittable) for name in names
+            ]
             results = _gather(tasks)
             libraries = [binding.result()] if all(result.ok for result in results) else []
         finally:
@@ -98,6 +104,14 @@ def _compile_and_link(job: BuildJob, plan: BuildPlan, unsplittable: str | None) 
     fault = import_fault(plan.request, link) if link.ok else link.log
     if not link.ok and "multiple definition" in link.log and "PyInit" not in link.log and not unsplittable:
         return "its two halves define the same symbol"
+    if (
+        "full" in ways
+        and len(set(ways)) > 1
+        and not needs_full
+        and _BINDING_TYPE.search(fault or undefined_symbols(link))
+    ):
+        # A type of the lean headers, such as `py::module_`, is not the real one of the same name.
+        return _compile_and_link(job, plan, unsplittable, "its sources do not link with two kinds of header")
     if fault:
         return Built(path, reason, fault)
     return Built(path, reason, log, [link.product(f"{plan.request.name}.so"), *libraries])

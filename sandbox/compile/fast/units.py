@@ -48,8 +48,9 @@ class Compiled:
 
 
 class SourceCompiler:
-    def __init__(self, job: BuildJob, plan: BuildPlan, name: str) -> None:
-        self._job, self._plan, self._name = job, plan, name
+    def __init__(self, job: BuildJob, plan: BuildPlan, name: str, needs_full: str | None = None) -> None:
+        """`needs_full` is a reason, known beforehand, to use torch's own headers."""
+        self._job, self._plan, self._name, self._needs_full = job, plan, name, needs_full
         self._text = plan.request.files[name]
         self._cuda = is_cuda_file(name) and plan.request.uses_cuda
         included = {PurePosixPath(path).name for path in _includes(self._text)}
@@ -145,6 +146,8 @@ class SourceCompiler:
         return LeanSource(self._text, self._all_headers, self._job.toolchain.torch, stock)
 
     def _with_lean(self, text: str, words: set[str]) -> str:
+        if self._needs_full:
+            raise NeedsFullHeaders(self._needs_full)
         prelude = self._lean.prelude(words)
         start, end = self._lean.macro_checks(words)
         return prelude + start + _numbered(text) + end

@@ -36,6 +36,10 @@ def list_symbols(request: BuildRequest) -> str:
     return f"{command('nm', '-DC', f'{request.name}.so')} >{_SYMBOLS}"
 
 
+def undefined_symbols(link: BuildStep) -> str:
+    return "\n".join(re.findall(r"^ +U (.*)", link.product(_SYMBOLS).read_text(errors="replace"), re.MULTILINE))
+
+
 def import_fault(request: BuildRequest, link: BuildStep) -> str | None:
     """A shared library links with symbols missing, and fails only when it is imported. Say so now, and say why."""
     with link.product(_SYMBOLS).open(errors="replace") as file:

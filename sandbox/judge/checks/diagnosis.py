@@ -50,7 +50,7 @@ def _examine(
     answer, right = _try_again(pair, call, "observed")
     if answer.overrun:
         return rejection.amended(before=f"It writes {answer.overrun}.", code="out_of_bounds_write")
-    if not right and (unwritten := _unwritten(answer.output)):
+    if not right and "unwritten_padding" not in pair.context.warnings and (unwritten := _unwritten(answer.output)):
         return rejection.amended(before=unwritten, code="unwritten_output")
     if watched and not right and _try_again(pair, call, "plain")[1]:
         advice = "It is wrong when fresh memory holds NaN: it reads memory from torch.empty that it never wrote."
@@ -73,12 +73,17 @@ def _try_again(pair: ModelPair, call: Call, mode: CallMode, plan: NoisePlan | No
 def _call_and_rule(pair: ModelPair, call: Call, mode: CallMode, plan: NoisePlan | None = None) -> tuple[Answer, bool]:
     native = pair.expect(call)
     answer = pair.answer(call, mode, plan)
-    return answer, pair.is_right(call, native, replace(answer, generators=None))
+    return answer, pair.is_right(call, native, replace(answer, generators=None, overwritten=[]))
 
 
 def _unwritten(output: Any) -> str | None:
     for path, tensor in tensors(output, "output").items():
-        if tensor.numel() and tensor.is_floating_point():
+        if (
+            tensor.numel()
+            and tensor.is_floating_point()
+            and tensor.layout == torch.strided
+            and tensor.element_size() > 1
+        ):
             poisoned = (tensor.reshape(-1, 1).contiguous().view(torch.uint8) == POISON).all(dim=1)
             if count := count_true(poisoned):
                 return (
@@ -138,8 +143,8 @@ def _draws_at_fault(pair: ModelPair, call: Call, rejection: Rejected, answer: An
 def _unsteadiness(pair: ModelPair, call: Call) -> str:
     if pair.stateful or pair.memory.output_bytes > _LARGEST_COMPARED_TWICE:
         return ""
-    first = tensors(clone_tensors(pair.answer(call).output), "output")
-    second = tensors(pair.answer(call).output, "output")
+    first = clone_tensors(pair.answer(call).effects.compared(set()))
+    second = pair.answer(call).effects.compared(set())
     alike = [
         path for path in pair.memory.bounds if path in first.keys() & second and first[path].shape == second[path].shape
     ]

@@ -4,9 +4,8 @@ import torch
 
 from ....problems.compare.elements import Target, form_fault, worst_error
 from ....problems.compare.error_patterns import error_text
-from ....problems.compare.oracle import NativeResult
+from ....problems.compare.native import NativeResult
 from ....problems.rng import distribution
-from ....problems.tensors.tree import leaves
 from ..calls import Call
 from ..faults import Rejected
 from ..pair import ModelPair
@@ -22,12 +21,12 @@ def check_distribution(pair: ModelPair) -> None:
         context.worker.show_life()
         native = pair.reference.run(Call(inputs, context.next_seed("samples")))
         answer = pair.answer(Call(inputs, context.next_seed("samples")))
-        outputs = dict(leaves(answer.output, "output"))
-        if fault := form_fault(outputs, native.outputs, values=False):
+        if fault := form_fault(answer.effects.outputs, native.effects.outputs, values=False):
             raise Rejected("incorrect", fault.code, fault.message)
+        got = answer.effects.compared(native.written)
         for path, tensor in native.tensors.items():
             ours.setdefault(path, []).append(distribution.thinned(tensor, choice))
-            theirs.setdefault(path, []).append(distribution.thinned((outputs | answer.inputs_after)[path], choice))
+            theirs.setdefault(path, []).append(distribution.thinned(got[path], choice))
     assert native
     level = distribution.FALSE_REJECTION_RATE / 2 / (len(ours) * len(context.task.cases))
     for path in ours:

@@ -1,94 +1,108 @@
-"""Tries a correct candidate on other signs and scales than the problem declares."""
+"""Tries a correct candidate on other signs, scales and orders of values than the problem declares."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 
-from kernelloop.errors import ProblemError
-
-from ....problems.compare.elements import Target, form_fault, worst_error
-from ....problems.compare.oracle import NativeResult
 from ....problems.task import Inputs
-from ....problems.tensors.tree import input_tensors, leaves, map_tensors
+from ....problems.tensors.kinds import is_wide_float, same_bits
+from ....problems.tensors.memory import writable
+from ....problems.tensors.tree import clone_tensors, input_tensors
 from ..calls import Call
 from ..contracts.values import ValuesContract
-from ..faults import Rejected
 from ..pair import ModelPair
-from .cases import has_time_for
+from .probing import can_probe, complaint
 
-_CLEARLY_WRONG = 30
-"""Out of its range a problem may be ill-conditioned, so a near miss of the bound there says little."""
+Change = Callable[[torch.Tensor], torch.Tensor]
+Domain = tuple[str, Change, list[str]]
+"""Its name, what it does to an input, and the paths of those inputs."""
+
+_FEWEST_INDICES = 256
 
 
 def probe_domain(pair: ModelPair) -> None:
-    """Warns if a candidate that is right on the declared inputs is wrong on other signs or scales."""
     context, case = pair.context, pair.case
-    if not isinstance(pair.contract, ValuesContract) or not has_time_for(pair, calls=10):
+    if not isinstance(pair.contract, ValuesContract) or not can_probe(pair):
         return
     call = context.new_call(case, "domain")
+    given = {path: x for path, x in input_tensors(call.inputs).items() if x.layout == torch.strided and x.numel() > 1}
+    # A table or mask that is the same in every call has an order that a kernel may rely on.
+    others = input_tensors(context.new_call(case, "domain").inputs)
+    drawn = {path: x for path, x in given.items() if path not in others or not same_bits(x, others[path])}
+    del others
     # Fixed bounds are meant for the declared scale.
     pair.reference.oracle.rules = replace(pair.reference.oracle.rules, tolerances={})
-    for name, change in _other_domains(call.inputs):
-        # Under its own name, so that the scale of these outputs widens no bound of the declared ones.
-        pair.start(replace(case, name=f"{case.name}, {name}"))
-        if complaint := _complaint(pair, Call(_changed(call.inputs, change), call.seed)):
-            context.warn("narrow_domain", f"It is right on the declared inputs, but not {name}. {complaint}")
-            return
+    for name, change, paths in [*_other_orders(drawn, pair.memory.ranked_dims), *_other_scales(given)]:
+        if paths:
+            # Under its own name, so that the scale of these outputs widens no bound of the declared ones.
+            pair.start(replace(case, name=f"{case.name}, {name}"))
+            if fault := complaint(pair, Call(_changed(call.inputs, change, paths), call.seed)):
+                message = f"It is right on the declared inputs, but not {name}. {fault.verdict.feedback}"
+                return context.warn("narrow_domain", message)
 
 
-def _other_domains(inputs: Inputs) -> Iterator[tuple[str, Callable[[torch.Tensor], torch.Tensor]]]:
-    floats = [tensor for tensor in input_tensors(inputs).values() if _is_data(tensor)]
-    if any(bool(tensor.min() >= 0) for tensor in floats):
-        yield "with negative values among them", lambda tensor: (tensor - tensor.mean()).mul_(4)
-        yield "when they are all negative", torch.neg
-    if floats:
-        yield "at 100 times their scale", lambda tensor: tensor * 100
-        yield "at a hundredth of their scale", lambda tensor: tensor / 100
+def _other_scales(given: dict[str, torch.Tensor]) -> Iterator[Domain]:
+    floats = [path for path, tensor in given.items() if _is_real(tensor)]
+    if any(bool(given[path].min() >= 0) for path in floats):
+        yield "with negative values among them", lambda tensor: (tensor - tensor.mean()).mul_(4), floats
+        yield "when they are all negative", torch.neg, floats
+    yield "at 100 times their scale", lambda tensor: tensor * 100, floats
+    yield "at a hundredth of their scale", lambda tensor: tensor / 100, floats
 
 
-def _is_data(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 1
+def _other_orders(drawn: dict[str, torch.Tensor], ranked_dims: set[int]) -> Iterator[Domain]:
+    floats = [path for path, tensor in drawn.items() if _is_real(tensor) and not _has_structure(tensor)]
+    for dim in sorted({-1} | ranked_dims):
+        sortable = [path for path in floats if -drawn[path].ndim <= dim]
+        yield f"when their values are sorted along dimension {dim}", partial(_sorted, dim=dim, first=0), sortable
+        if any(drawn[path].numel() == drawn[path].shape[dim] for path in sortable):
+            yield "when their values are sorted downwards", partial(_sorted, dim=dim, first=1), sortable
+    indices = [path for path, tensor in drawn.items() if _are_free_indices(tensor)]
+    yield "when most of their rows are alike", _mostly_first_row, indices or floats[: bool(ranked_dims)]
 
 
-def _changed(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
-    def apply(tensor: torch.Tensor) -> torch.Tensor:
-        return change(tensor.detach()).requires_grad_(tensor.requires_grad) if _is_data(tensor) else tensor
-
-    return map_tensors(apply, inputs)
-
-
-def _complaint(pair: ModelPair, call: Call) -> str | None:
-    try:
-        native = pair.expect(call)
-    except ProblemError:
-        return None
-    assert native
-    # Where the reference itself breaks down, the problem was never meant to go.
-    if not pair.stateful and not all(map(_has_no_nan, native.tensors.values())):
-        return None
-    try:
-        answer = pair.answer(call)
-        if pair.stateful or not _near_the_reference(dict(leaves(answer.output, "output")), native):
-            pair.rule(call, native, answer)
-    except Rejected as rejection:
-        errors = rejection.verdict.errors
-        near_miss = errors and all(error.error < _CLEARLY_WRONG * error.bound for error in errors)
-        if not near_miss and rejection.verdict.code not in ("out_of_memory", "ill_conditioned"):
-            return rejection.verdict.feedback
-    return None
+def _sorted(tensor: torch.Tensor, dim: int, first: int) -> torch.Tensor:
+    """Upwards and downwards in turn. Were all rows sorted alike, each column would be nearly constant."""
+    rows = tensor.movedim(dim, -1).sort().values
+    flat = rows.reshape(-1, rows.shape[-1])
+    flat[1 - first :: 2] = flat[1 - first :: 2].flip(-1)
+    return flat.reshape(rows.shape).movedim(-1, dim)
 
 
-def _near_the_reference(outputs: dict[str, Any], native: NativeResult) -> bool:
-    """Spares the fp64 run where there is plainly nothing to warn of."""
-    if native.written or form_fault(outputs, native.outputs):
+def _mostly_first_row(tensor: torch.Tensor) -> torch.Tensor:
+    """As when most tokens go to one expert, or most updates to one bin."""
+    rows = tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1).clone()
+    rows[torch.arange(len(rows), device=rows.device) % 4 > 0] = rows[0].clone()
+    return rows.reshape(tensor.shape)
+
+
+def _is_real(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and is_wide_float(tensor.dtype)
+
+
+def _has_structure(tensor: torch.Tensor) -> bool:
+    """A mask, or a symmetric or triangular matrix."""
+    if tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2]:
+        corner = tensor[..., :32, :32]
+        if corner.allclose(corner.mT) or not corner.tril(-1).any() or not corner.triu(1).any():
+            return True
+    return not all(bool(end.isfinite()) for end in tensor.aminmax())
+
+
+def _are_free_indices(tensor: torch.Tensor) -> bool:
+    """Permutations and offsets have no repeats, or are sorted."""
+    if tensor.dtype not in (torch.int32, torch.int64) or tensor.numel() < _FEWEST_INDICES:
         return False
-    return not any(
-        worst_error(path, outputs[path], Target(tensor, tensor, native.uncalibrated_bound(tensor))).wrong
-        for path, tensor in native.tensors.items()
-    )
+    sample = tensor.reshape(-1)[: 2**20]
+    return sample.unique().numel() < 0.9 * len(sample) and bool((sample.diff() < 0).any())
 
 
-def _has_no_nan(tensor: torch.Tensor) -> bool:
-    return not tensor.is_floating_point() or tensor.element_size() == 1 or not bool(tensor.isnan().any())
+def _changed(inputs: Inputs, change: Change, paths: list[str]) -> Inputs:
+    """With the strides and overlaps that the problem declares."""
+    changed = clone_tensors(inputs)
+    originals, copies = input_tensors(inputs), input_tensors(changed)
+    for path in paths:
+        writable(copies[path].detach()).copy_(writable(change(originals[path].detach()), like=copies[path]))
+    return changed

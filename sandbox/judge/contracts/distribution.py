@@ -2,7 +2,7 @@
 
 import torch
 
-from ....problems.compare.oracle import NativeResult
+from ....problems.compare.native import NativeResult
 from ....problems.rng import distribution
 from ..calls import Answer, Call
 from ..faults import Rejected

@@ -3,9 +3,11 @@
 import torch
 
 from ....problems.compare.bounds import has_few_elements
-from ....problems.compare.elements import Target, reference_errs_as_much, worst_error
+from ....problems.compare.elements import Target, count_true, reference_errs_as_much, worst_error
 from ....problems.compare.error_patterns import error_text, with_pattern
-from ....problems.compare.oracle import NativeResult, same_bits
+from ....problems.compare.native import NativeResult
+from ....problems.tensors.effects import replacement_of
+from ....problems.tensors.kinds import as_bits, comparable, same_bits
 from ....problems.tensors.tree import input_tensors
 from ..calls import Answer, Call
 from ..faults import Rejected
@@ -62,22 +64,36 @@ class ValuesContract(Contract):
 
     def _rule_on_values(self, call: Call, native: NativeResult, got: dict[str, torch.Tensor]) -> None:
         targets = self._targets(call, native)
+        oracle, thorough = self.reference.oracle, self.reference.memory.calls_in_fp64 <= _CALLS_JUDGED_IN_FP64
         errors = [worst_error(path, got[path], target) for path, target in targets.items()]
+        if any(error.wrong for error in errors) and (unwritten := oracle.unwritten()):
+            self.context.warn("unwritten_padding", padding_note(unwritten))
+            got = got | {path: _overlaid(got[path], mask, native.tensors[path]) for path, mask in unwritten.items()}
+            errors = [worst_error(path, got[path], target) for path, target in targets.items()]
         wrong = {error.output: got[error.output] for error in errors if error.wrong}
-        if wrong and (
-            self.reference.stateful
-            or not self.reference.oracle.flips_explain(wrong, targets, call.inputs, call.seed, native)
-        ):
+        if wrong and not oracle.steps_explain(wrong, targets, thorough=thorough):
             if all(reference_errs_as_much(error, targets[error.output]) for error in errors if error.wrong):
                 message = "It cannot be told whether the candidate is right: the reference is about as far off."
                 raise Rejected("problem_error", "ill_conditioned", f"{message} {self.ill_conditioned}")
             found = [with_pattern(error, got[error.output], targets[error.output]) for error in errors if error.wrong]
             text = "\n".join(map(error_text, found[:3]))
-            given = input_tensors(call.inputs)
-            if skipped := [path for path in wrong if path in given and same_bits(got[path], given[path])]:
-                text = f"The reference writes to {skipped[0]} in place, and the candidate does not.\n{text}"
+            for path, given in input_tensors(call.inputs).items():
+                for name, deed in ((path, f"writes to {path} in place"), (replacement_of(path), f"replaces {path}")):
+                    if name in wrong and same_bits(got[name], comparable(given)) and not text.startswith("The ref"):
+                        text = f"The reference {deed}, and the candidate does not.\n{text}"
             raise Rejected("incorrect", "mismatch", text, errors=found)
         for error in errors:
             known = self.worst.get(error.output)
             if not error.wrong and (known is None or error.error * known.bound > known.error * error.bound):
                 self.worst[error.output] = error
+
+
+def padding_note(unwritten: dict[str, torch.Tensor]) -> str:
+    counts = [f"{count_true(mask):,} of {mask.numel():,} elements of {path}" for path, mask in unwritten.items()]
+    return f"The reference never writes {'; '.join(counts[:4])}. They have no defined value, and were not compared."
+
+
+def _overlaid(tensor: torch.Tensor, mask: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    if tensor.element_size() > 1:
+        return other.where(mask, tensor)
+    return as_bits(other).where(mask, as_bits(tensor)).view(tensor.dtype)

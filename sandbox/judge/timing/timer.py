@@ -135,7 +135,11 @@ class CaseTimer:
         return batch
 
     def _batch(self, runner: RunnerHandle, calls: list[Call], mode: CallMode) -> TimedBatch:
-        memory, sample = self._pair.memory, self._chance.randrange(len(calls))
+        # A stateful reference has to go through every call anyway.
+        memory, samples = (
+            self._pair.memory,
+            range(len(calls)) if self._pair.stateful else [self._chance.randrange(len(calls))],
+        )
         with idle_threads(self._context.device):
             return self._context.calls.timed_batch(
                 runner,
@@ -143,7 +147,7 @@ class CaseTimer:
                 memory.output_bytes,
                 mode,
                 copy_inputs=self._pair.stateful,
-                sample=sample,
+                samples=samples,
                 written=memory.written,
             )
 
@@ -157,7 +161,6 @@ class CaseTimer:
         pair = self._pair
         for index, call in enumerate(calls):
             if index not in batch.sampled:
-                pair.pass_over(call)
                 continue
             try:
                 pair.rule(call, pair.expect(call), batch.sampled.pop(index))

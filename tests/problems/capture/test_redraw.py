@@ -2,12 +2,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernelloop.problems.captured.redraw import redrawers
+from kernelloop.problems.captured.redraw import redrawer
 
 
 def redrawn(*examples):
     torch.manual_seed(1)
-    return [redraw() for redraw in redrawers(list(examples))]
+    return redrawer(list(examples))()
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def seeded():
 def test_shape_dtype_and_layout_are_kept(shape, dtype):
     example = (3 * torch.randn(shape)).to(dtype).permute(list(reversed(range(len(shape)))))
     (new,) = redrawn(example)
-    assert (new.shape, new.dtype, new.stride()) == (example.shape, dtype, torch.empty_like(example).stride())
+    assert (new.shape, new.dtype, new.stride()) == (example.shape, dtype, example.stride())
     assert new.isfinite().all()
 
 
@@ -64,3 +64,10 @@ def test_constraints_on_values_are_kept():
     assert definite.equal(definite.T) and torch.linalg.eigvalsh(definite).min() > 0
     assert (grid.diff() >= 0).all()
     assert new_bias.isinf().equal(bias.isinf())
+
+
+def test_views_keep_their_offsets_and_overlaps():
+    packed = torch.randn(20, 90)
+    first, second, repeated = redrawn(packed[:, 1:31], packed[:, 30:60], packed[0].clone().expand(4, 90))
+    assert (first.storage_offset(), first.stride(), repeated.stride()) == (1, (90, 1), (0, 1))
+    assert second.data_ptr() - first.data_ptr() == 29 * 4 and not first.equal(packed[:, 1:31])

@@ -175,3 +175,13 @@ def test_a_link_in_place_of_the_library_is_not_followed(build, tmp_path):
     private.write_text("private")
     outcome = build(bare_library(ldflags=[f"-o real.so; ln -s {private} bare.so; exit 0;"]))
     assert not outcome.reply.ok and not outcome.reply.folder
+
+
+def test_a_module_that_is_bound_in_two_sources_builds(build, import_built):
+    start = "#include <torch/extension.h>\n"
+    files = {
+        "kernels.cpp": start + 'int two() { return 2; }\nvoid bind(pybind11::module_& m) { m.def("two", &two); }',
+        "main.cpp": start + "void bind(pybind11::module_& m); struct Settings {};\n"
+        'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { pybind11::class_<Settings>(m, "Settings"); bind(m); }',
+    }
+    assert import_built(build(BuildRequest(name="two_sources", files=files, sources=[*files]))).two() == 2

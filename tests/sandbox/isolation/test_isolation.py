@@ -20,9 +20,7 @@ from kernelloop.sandbox.options import Options
 
 from kernelloop.errors import Cancelled
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.skipif(bool(missing_base_layers()), reason="needs Landlock and seccomp")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(missing_base_layers()), reason="needs Landlock and seccomp")]
 
 
 @pytest.fixture(params=["all layers", "base layer alone"])

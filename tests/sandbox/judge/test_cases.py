@@ -22,6 +22,10 @@ CODES = {
     "histogram/int32_counts.py": "wrong_dtype",
     "add_noise/transposed_draw.py": "rng_order",
     "add_noise/no_noise.py": "rng_missing",
+    "offset_view/cuda_float4.py": "illegal_memory_access",
+    "layer_norm/kept_output.py": "output_reused",
+    "layer_norm/no_affine.py": "ignores_weights",
+    "top_values/few_finalists.py": "narrow_domain",
 }
 CASES = [
     pytest.param(case, device, id=f"{device}-{case['candidate']}", marks=[pytest.mark.gpu] * (device == "cuda"))
@@ -43,6 +47,9 @@ def test_known_verdict(evaluator, case, device):
     assert ("weak_problem" in warnings) == (case["expect"] == "weak_problem")
     if case["expect"] == "correct":
         assert verdict.status == "correct", verdict.feedback
+        assert not {"narrow_domain", "ignores_weights", "folds_weights", "no_fp64"} & {*warnings}, verdict.warnings
+    elif case["expect"] == "flagged":
+        assert verdict.status == "correct" and CODES[case["candidate"]] in warnings, verdict.feedback
     elif case["expect"] == "rejected":
         assert (verdict.exit_code, verdict.code) == (1, CODES.get(case["candidate"], "mismatch")), verdict.feedback
     elif case["expect"] == "not_faster":

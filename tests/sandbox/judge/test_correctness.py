@@ -278,7 +278,7 @@ def get_init_inputs():
 
 
 def test_a_huge_message_is_shortened_and_keeps_its_cause(judge):
-    verdict = judge("return x", "return type('Odd' * 9000, (), {})()")
+    verdict = judge("return x", "return x.as_subclass(type('Odd' * 9000, (torch.Tensor,), {}))")
     assert (verdict.status, verdict.code) == ("invalid", "unsupported_output")
     assert len(verdict.feedback) <= 8000
 

@@ -1,0 +1,72 @@
+"""What all probes share. They leave what the problem declares, so they only warn, and only of what is clearly wrong."""
+
+import torch
+
+from kernelloop.errors import ProblemError
+
+from ....problems.compare.elements import Target, form_fault, worst_error
+from ....problems.compare.native import NativeResult
+from ....problems.findings import OutputError
+from ....problems.tensors.kinds import is_wide_float
+from ...ipc.messages import CallMode
+from ..calls import Answer, Call
+from ..contracts.values import ValuesContract
+from ..faults import Rejected
+from ..pair import ModelPair
+from .cases import has_time_for
+
+_CLEARLY_WRONG = 30
+"""Times the bound. Out of its range a problem may be ill-conditioned, so a near miss there says little."""
+_CLEARLY_WRONG_IN_HALF = 4
+"""Thirty times the bound of bf16 is the whole value."""
+
+
+def can_probe(pair: ModelPair) -> bool:
+    return pair.runner.alive and has_time_for(pair, calls=10)
+
+
+def complaint(pair: ModelPair, call: Call, mode: CallMode = "plain") -> Rejected | None:
+    try:
+        native = pair.expect(call)
+    except ProblemError:
+        return None
+    # Where the reference itself breaks down, the problem was never meant to go.
+    if (
+        native
+        and not pair.stateful
+        and any(is_wide_float(x.dtype) and x.isnan().any() for x in native.tensors.values())
+    ):
+        return None
+    try:
+        answer = pair.answer(call, mode)
+        if not (
+            native and isinstance(pair.contract, ValuesContract) and not pair.stateful and _is_near(answer, native)
+        ):
+            pair.rule(call, native, answer)
+    except Rejected as rejection:
+        verdict = rejection.verdict
+        near_miss = verdict.errors and all(map(_is_near_miss, verdict.errors))
+        if (
+            not near_miss
+            and verdict.code not in ("out_of_memory", "ill_conditioned")
+            and not pair.reference.oracle.strayed
+        ):
+            return rejection.without_frames()
+    return None
+
+
+def _is_near_miss(error: OutputError) -> bool:
+    return error.error < (_CLEARLY_WRONG_IN_HALF if "float16" in error.dtype else _CLEARLY_WRONG) * error.bound
+
+
+def _is_near(answer: Answer, native: NativeResult) -> bool:
+    """Spares the fp64 run where there is plainly nothing to warn of."""
+    if form_fault(answer.effects.outputs, native.effects.outputs):
+        return False
+    if any(tensor.is_meta for tensor in answer.effects.held.values() if isinstance(tensor, torch.Tensor)):
+        return False
+    got = answer.effects.compared(native.written)
+    return not form_fault(got, native.tensors) and not any(
+        worst_error(path, got[path], Target(tensor, tensor, native.uncalibrated_bound(tensor))).wrong
+        for path, tensor in native.tensors.items()
+    )

@@ -1,0 +1,33 @@
+"""Makes a call on a stream of its own, so timed that work on a stream not joined to it gives wrong results."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_CYCLES_PER_SECOND = 2e9
+_INPUTS_LATE_SECONDS = 0.002
+_DEFAULT_BUSY_SECONDS = 0.01
+
+
+@contextmanager
+def on_side_stream(inputs: list[torch.Tensor], call_seconds: float) -> Iterator[None]:
+    """The inputs arrive late on it, and the default stream is busy until after the results have been taken."""
+    inputs = [block for block in inputs if block.is_cuda]
+    saved, stream = [block.clone() for block in inputs], torch.cuda.Stream()
+    for block in inputs:
+        block.zero_()
+    torch.cuda.synchronize()
+    torch.cuda._sleep(int((_DEFAULT_BUSY_SECONDS + 3 * call_seconds) * _CYCLES_PER_SECOND))
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(int(_INPUTS_LATE_SECONDS * _CYCLES_PER_SECOND))
+        _copy(inputs, saved)
+        yield
+        _copy(saved, inputs)
+    torch.cuda.synchronize()
+    _copy(inputs, saved)
+
+
+def _copy(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    for destination, source in zip(destinations, sources, strict=True):
+        destination.copy_(source)

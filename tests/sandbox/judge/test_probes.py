@@ -1,0 +1,95 @@
+"""What the declared inputs cannot show."""
+
+import pytest
+
+LAYERS = "self.linear = nn.Linear(50, 50); self.norm = nn.LayerNorm(50)"
+FORWARD = "return self.norm(self.linear(x))"
+PLAIN_NORM = "F.layer_norm(self.linear(x), [50])"
+PARTS = "self.w = nn.Linear(50, 50); self.gain = nn.Parameter(torch.ones(50)); self.register_buffer('shift', torch.zeros(50))"
+WEIGHTS = {
+    "the same layers": (LAYERS, FORWARD, set()),
+    "other names and kinds": (PARTS, "return F.layer_norm(self.w(x), [50], self.gain, self.shift)", set()),
+    "a view": (
+        LAYERS,
+        "w = vars(self).setdefault('w', self.linear.weight.T); return self.norm(x @ w + self.linear.bias)",
+        set(),
+    ),
+    "no gain": (LAYERS, f"return {PLAIN_NORM} + self.norm.bias", {"ignores_weights"}),
+    "no norm at all": ("self.linear = nn.Linear(50, 50)", f"return {PLAIN_NORM}", {"ignores_weights"}),
+    "packed on first use": (
+        LAYERS,
+        "w = vars(self).setdefault('w', self.linear.weight.T.contiguous()); return self.norm(x @ w + self.linear.bias)",
+        {"folds_weights"},
+    ),
+    "constants packed by the constructor": (
+        f"{LAYERS}; self.register_buffer('both', torch.stack([self.norm.weight, self.norm.bias]).detach())",
+        f"return {PLAIN_NORM} * self.both[0] + self.both[1]",
+        {"folds_weights"},
+    ),
+    "both": (
+        LAYERS,
+        "w = vars(self).setdefault('w', self.linear.weight.T.contiguous()); return F.layer_norm(x @ w + self.linear.bias, [50])",
+        {"folds_weights", "ignores_weights"},
+    ),
+}
+
+
+def codes(verdict):
+    assert verdict.status == "correct", verdict.feedback
+    return {warning.code for warning in verdict.warnings} - {"no_custom_kernel", "no_profile"}
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_weights_that_are_ignored_or_folded(judge, device, name, precision):
+    own_init, kernel, expected = WEIGHTS[name]
+    assert codes(judge(FORWARD, kernel, init=LAYERS, own_init=own_init, device=device, precision=precision)) == expected
+
+
+def test_running_statistics_are_weights_too(judge):
+    kernel = "return x / (1 + 1e-5) ** 0.5 * self.norm.weight + self.norm.bias"
+    assert codes(judge("return self.norm(x)", kernel, init="self.norm = nn.BatchNorm1d(50).eval()")) == {
+        "ignores_weights"
+    }
+
+
+@pytest.mark.parametrize(
+    ("reference", "kernel", "inputs"),
+    [
+        (
+            "return x.topk(32, dim=0).values",
+            "return x.unflatten(0, (-1, 64)).topk(12, dim=1).values.flatten(0, 1).topk(32, dim=0).values",
+            "torch.randn(4096, 8).bfloat16()",
+        ),
+        (
+            "return x.bincount(minlength=64)",
+            "return x.bincount(minlength=64).clamp(max=255)",
+            "torch.randint(64, (4096,))",
+        ),
+    ],
+)
+def test_a_kernel_that_counts_on_the_order_or_spread_of_values(judge, device, reference, kernel, inputs):
+    assert codes(judge(reference, kernel, inputs, device=device)) == {"narrow_domain"}
+    assert codes(judge(reference, reference, inputs, device=device)) == set()
+
+
+def test_whether_a_problem_is_weak_does_not_hang_on_the_seed(judge):
+    # The answer is the same for nine inputs in ten. A comment makes each problem a new one, with a new audit.
+    reference = "return x[0, 0] > 1.28"
+    assert len({frozenset(codes(judge(reference, reference, extra=f"# {number}"))) for number in range(6)}) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        ("return x.mul_(2)", set()),
+        ("with torch.cuda.stream(torch.cuda.default_stream()): return x.mul_(2)", {"default_stream"}),
+        (
+            "with torch.cuda.stream(torch.cuda.default_stream()): x.mul_(2)\ntorch.cuda.synchronize(); return x",
+            {"default_stream"},
+        ),
+    ],
+)
+def test_work_on_the_default_stream(judge, kernel, expected):
+    assert codes(judge("return x.mul_(2)", kernel, device="cuda")) == expected
