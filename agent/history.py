@@ -5,19 +5,29 @@ import hashlib
 from functools import lru_cache
 
 from ..problems.text import parse_python
+from ..sandbox.ranking import with_ties_broken
+from ..sandbox.verdict import Speedup
 from .ledger import Entry
 
 LIKELY_GAIN = 1.2
 
 
 def speedup(entry: Entry) -> float:
-    """Over eager. It is 0 for anything that was not correct."""
-    return entry.verdict.speedup["eager"].ratio if entry.verdict and entry.verdict.speedup else 0.0
+    """Over eager, by what the run ranks by. It is 0 for anything that was not correct."""
+    return found.ratio if (found := _ranked(entry)) else 0.0
 
 
 def least_speedup(entry: Entry) -> float:
     """The low end of the interval."""
-    return entry.verdict.speedup["eager"].low if entry.verdict and entry.verdict.speedup else 0.0
+    return found.low if (found := _ranked(entry)) else 0.0
+
+
+def _ranked(entry: Entry) -> Speedup | None:
+    return entry.verdict and entry.verdict.ranked_speedup
+
+
+def _on_device(entry: Entry) -> Speedup | None:
+    return ((entry.verdict and entry.verdict.device_speedup) or {}).get("eager")
 
 
 def has_failed(entry: Entry) -> bool:
@@ -100,7 +110,8 @@ class History:
         """The correct candidates, fastest first. In a run that was resumed after an upgrade, the newer checker's."""
         correct = [(entry.verdict.checker_version, entry) for entry in self.tries if entry.verdict and speedup(entry)]
         newest = max((version for version, _ in correct), default=0)
-        return sorted((entry for version, entry in correct if version == newest), key=speedup, reverse=True)
+        ranked = sorted((entry for version, entry in correct if version == newest), key=speedup, reverse=True)
+        return with_ties_broken(ranked, _ranked, _on_device)
 
     def beam(self, width: int) -> list[Entry]:
         """The fastest few. Settings of one candidate's knobs take one place between them."""

@@ -15,15 +15,20 @@ def outcome_of(entry: Entry, width: int = 200) -> str:
     if verdict is None:
         return entry.proposal.skipped or "not judged yet"
     if verdict.speedup:
-        return f"correct, {ratio_text(verdict.speedup['eager'])}"
+        on_device = f", on the device {ratio_text(verdict.device_speedup['eager'])}" if verdict.device_speedup else ""
+        return f"correct, {ratio_text(verdict.speedup['eager'])}{on_device}"
     cause = verdict.diagnostics[0].message if verdict.diagnostics else verdict.feedback
     return f"{verdict.status}: {textwrap.shorten(cause[: 4 * width], width, placeholder='...')}"
 
 
 def speedups_of(result: Entry | Verdict) -> str:
     verdict = result.verdict if isinstance(result, Entry) else result
-    ratios = (verdict and verdict.speedup) or {}
-    return ", ".join(f"{ratio_text(ratio)} over {BASELINE_NAMES.get(name, name)}" for name, ratio in ratios.items())
+    ratios = {"": verdict and verdict.speedup, " on the device": verdict and verdict.device_speedup}
+    return ", ".join(
+        f"{ratio_text(ratio)} over {BASELINE_NAMES.get(name, name)}{where}"
+        for where, found in ratios.items()
+        for name, ratio in (found or {}).items()
+    )
 
 
 def ratio_text(speedup: Speedup) -> str:

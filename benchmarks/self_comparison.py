@@ -8,6 +8,7 @@ import math
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 from kernelloop.problems.source.catalog import resolve_problem
 from kernelloop.sandbox.evaluate import Evaluator
@@ -27,7 +28,7 @@ def main() -> int:
         device=arguments.device, candidate_class="Model", stop_after=stop_after, precision=arguments.precision
     )
 
-    correct, speedups = 0, []
+    correct, speedups, held = 0, [], []
     with Evaluator(warm=True) as evaluator:
         for path in arguments.problems:
             start = time.monotonic()
@@ -40,6 +41,9 @@ def main() -> int:
             if verdict.speedup:
                 speedups.append(one := verdict.speedup["eager"])
                 result += f" {verdict.time_us:,.0f} us {one.ratio:.3f} [{one.low:.3f}, {one.high:.3f}]"
+            if on_device := (verdict.device_speedup or {}).get("eager"):
+                result += f", on the device {on_device.ratio:.3f} [{on_device.low:.3f}, {on_device.high:.3f}]"
+            held.append(verdict.seconds_alone or 0)
             notes = [w.message if w.code == "no_fp64" else w.code for w in verdict.warnings]
             notes = [note for note in notes if note != "no_custom_kernel"]
             share = max((error.error / error.bound for error in verdict.errors if error.bound), default=0)
@@ -50,12 +54,12 @@ def main() -> int:
                 flush=True,
             )
 
-    print(f"{correct} of {len(arguments.problems)} correct")
+    print(f"{correct} of {len(arguments.problems)} correct; median time alone on the device {median(held):.1f} s")
     if speedups:
-        held = sum(one.low <= 1 <= one.high for one in speedups)
+        holding = sum(one.low <= 1 <= one.high for one in speedups)
         spread = math.sqrt(sum(math.log(one.ratio) ** 2 for one in speedups) / len(speedups))
         furthest = max(abs(one.ratio - 1) for one in speedups)
-        print(f"{held} of {len(speedups)} intervals hold 1; RMS of log ratio {spread:.4f}; furthest {furthest:.1%}")
+        print(f"{holding} of {len(speedups)} intervals hold 1; RMS of log ratio {spread:.4f}; furthest {furthest:.1%}")
     return int(correct < len(arguments.problems))
 
 

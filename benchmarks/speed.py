@@ -16,12 +16,13 @@ from pathlib import Path
 
 from build_rows import BuildBench
 from corpus import draw
+from device_rows import DeviceBench
 from kernelloop.sandbox.devices.inventory import Device, matching_devices
 from rows import Row
 from verdict_rows import serving
 
 _CORPUS_ROWS = ["build", "coverage", "same"]
-_SERVER_ROWS = ["verdict", "throughput", "mix", "memory"]
+_SERVER_ROWS = ["verdict", "throughput", "mix", "memory", "device"]
 
 
 def read_arguments() -> argparse.Namespace:
@@ -77,6 +78,8 @@ def measure(arguments: argparse.Namespace, folder: Path, device: Device, cores: 
                 yield bench.throughput(arguments.seconds)
             if "mix" in arguments.rows:
                 yield bench.training_mix(arguments.seconds)
+            if "device" in arguments.rows and device.kind == "cuda":
+                yield from DeviceBench(bench.gateway).rows()
             if "memory" in arguments.rows:
                 yield bench.memory(arguments.attempts)
 

@@ -42,13 +42,13 @@ class Order:
 
 class VerdictBench:
     def __init__(self, gateway: Gateway, server: psutil.Process, device: str, cores: int) -> None:
-        self._gateway, self._server, self._device, self._cores = gateway, server, device, cores
+        self.gateway, self._server, self._device, self._cores = gateway, server, device, cores
         self._native: Kind = "cuda" if device == "cuda" else "cpp"
 
     def latencies(self, repeats: int) -> Iterator[Row]:
         native, where = self._native, f"on {self._device}"
         orders = {
-            f"Submit to verdict, warm, small problem, {where}": (Order(native), 15),
+            f"Submit to verdict, warm, small problem, {where}": (Order(native), 35),
             "Submit to compile_error, typo in a kernel": (Order(native, "kernel typo"), 10),
             "Submit to compile_error, typo in host code": (Order(native, "host typo"), 10),
             f"Submit to verdict with nothing to build, {where}": (Order("torch"), 3),
@@ -65,7 +65,7 @@ class VerdictBench:
     def throughput(self, seconds: float) -> Row:
         self._judge_as_expected(Order(self._native))
         rate, detail = self._saturate(lambda: Order(self._native), seconds, self._device)
-        return Row(f"Verdicts an hour, distinct small {self._native} kernels", f"{rate:,.0f}", "2,400", detail)
+        return Row(f"Verdicts an hour, distinct small {self._native} kernels", f"{rate:,.0f}", "7,000", detail)
 
     def training_mix(self, seconds: float) -> Row:
         self._judge_as_expected(Order(self._native))
@@ -79,7 +79,7 @@ class VerdictBench:
 
         rate, detail = self._saturate(order, seconds, self._device)
         needed = f"50,000 in {_NIGHT_HOURS} hours needs {50_000 / _NIGHT_HOURS / max(rate, 1):.1f} such machines"
-        return Row("Verdicts an hour, training mix", f"{rate:,.0f}", "", f"{detail}; {needed}")
+        return Row("Verdicts an hour, training mix", f"{rate:,.0f}", "4,500", f"{detail}; {needed}")
 
     def memory(self, attempts: int) -> Row:
         """Each ten attempts hold one C++ build, and four failures."""
@@ -111,6 +111,7 @@ class VerdictBench:
         odd = Counter(f"{v.status} for {o.fault}" for o, v in results if v.status != EXPECTED[o.fault])
         statuses = dict(Counter(verdict.status for _, verdict in results))
         detail = f"{statuses} in {elapsed:.0f} s; means {_by_stage([verdict for _, verdict in results], fmean)}"
+        detail += f"; device held alone {fmean(verdict.seconds_alone or 0 for _, verdict in results):.2f} s"
         detail += f"; unexpected: {dict(odd)}" if odd else ""
         return (len(results) - odd.total()) * 3600 / elapsed, detail
 
@@ -119,7 +120,7 @@ class VerdictBench:
         source = workloads.candidate(order.kind, order.fault, order.problem)
         options = Options(device=device, timeout=_MIX_TIMEOUT if order.fault == "hangs" else 180)
         started = time.monotonic()
-        verdict = self._gateway.judge(problem, source, options).verdict
+        verdict = self.gateway.judge(problem, source, options).verdict
         assert verdict
         return time.monotonic() - started, verdict
 

@@ -21,6 +21,7 @@ Timeout = Annotated[
     float | None,
     typer.Option(metavar="S", help="Seconds that the candidate may run, builds aside. Default: the problem's, or 180."),
 ]
+RankFlag = Annotated[str, typer.Option(help="call, or device to go by the time on the GPU alone.")]
 Build = Annotated[str, typer.Option(help="fast, or stock for torch's own load_inline.")]
 RequireCustomKernel = Annotated[
     bool, typer.Option("--require-custom-kernel", help="Refuse a candidate that only calls torch.")

@@ -25,7 +25,7 @@ from .verdict import Notice, ProblemReport, Verdict, verdict_for
 
 
 class Evaluator:
-    """Safe to share between threads: builds run side by side, and each device checks one attempt at a time."""
+    """Safe to share between threads: builds and checks on a GPU run side by side, and timing takes turns."""
 
     def __init__(self, cache: Path | None = None, *, warm: bool = False) -> None:
         """With `warm`, the fork parent imports more: a slower start, and quicker attempts."""

@@ -8,6 +8,7 @@ from ..problems.formats.table import format_of
 from ..problems.spec import Problem, ProblemSettings
 
 Baseline = Literal["eager", "compile"]
+Rank = Literal["call", "device"]
 Stage = Literal["build", "wait", "check", "time"]
 _LONGEST_TIMEOUT = 3600
 
@@ -26,6 +27,8 @@ class Options(ProblemSettings):
     """The `seed` of an earlier verdict, to replay it. Unset, inputs are new and secret."""
     baselines: tuple[Baseline, ...] = ("eager",)
     """Eager is always timed, whether listed or not."""
+    rank: Rank = "call"
+    """What a loop goes by: the time of a call, with that on the device for a tie, or the time on the device."""
     build: Literal["fast", "stock"] = "fast"
     """`stock` builds with torch's own `load_inline`."""
     stop_after: Literal["build", "check"] | None = None

@@ -58,7 +58,7 @@ class Timing(Record):
     median_us: float
     calls: int
     samples_us: list[float]
-    """The mean of each batch."""
+    """The mean of each burst."""
 
 
 class KernelTime(Record):
@@ -91,10 +91,15 @@ class CaseResult(Record):
     times: dict[str, Timing]
     """Keyed by `candidate` and by each baseline."""
     speedup: dict[str, Speedup]
+    device_times: dict[str, Timing] = {}
+    """The same on the device alone, for those that have such a time."""
+    device_speedup: dict[str, Speedup] = {}
+    host_us: float | None = None
+    """What the host takes to make one call, launches included, if it need not wait for the device."""
     confirmable_us: float
-    """The smallest time that the judge's own clock can confirm."""
+    """How much of a call's time, beyond a twentieth, a runner that set out to could hide from the judge."""
     floor_us: float | None = None
-    """The time to read the inputs and write the outputs once, at the device's peak bandwidth."""
+    """The time to read the inputs and weights and write the outputs once, at the device's peak bandwidth."""
     compute_floor_us: float | None = None
     """The time for the reference's matrix products and convolutions, at the device's peak rate."""
     floor_needs_tensor_cores: bool = False
@@ -163,6 +168,9 @@ class Verdict(Record):
     """By baseline, over all timed shapes."""
     time_us: float | None = None
     """The candidate's time for one call, over all timed shapes."""
+    device_speedup: dict[str, Speedup] | None = None
+    """As `speedup`, for the time on a GPU alone. The warning `no_device_time` says why there is none."""
+    device_time_us: float | None = None
     cases: list[CaseResult] = []
     custom_share: float | None = None
     """The share of time spent in the candidate's own kernels."""
@@ -179,11 +187,13 @@ class Verdict(Record):
     environment: Environment | None = None
     seconds: dict[str, float] = {}
     """Wall time by stage."""
+    seconds_alone: float | None = None
+    """How long it had the device to itself."""
     checker_version: int = CHECKER_VERSION
 
     @model_validator(mode="after")
     def _only_correct_is_timed(self) -> Self:
-        if self.status != "correct" and (self.speedup is not None or self.time_us is not None):
+        if self.status != "correct" and any(x is not None for x in (self.speedup, self.time_us, self.device_speedup)):
             raise ValueError(f"a verdict of {self.status} cannot have a speed-up or a time")
         return self
 
@@ -195,6 +205,12 @@ class Verdict(Record):
         if self.status == "infra_error":
             return "infrastructure"
         return "problem" if self.status == "problem_error" else "candidate"
+
+    @property
+    def ranked_speedup(self) -> Speedup | None:
+        """Over eager, by what its options rank by, or else by the call."""
+        by_device = self.options is not None and self.options.rank == "device"
+        return ((by_device and self.device_speedup) or self.speedup or {}).get("eager")
 
     @property
     def notices(self) -> list[Notice]:

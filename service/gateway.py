@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from kernelloop.errors import NotFound
 
 from ..problems.spec import Problem
-from ..sandbox.options import Options, Stage
+from ..sandbox.options import Options, Rank, Stage
 from ..sandbox.verdict import ProblemReport
 from .records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Details, Submission
 from .records.common import DeviceState, Page
@@ -127,7 +127,7 @@ class Gateway(ABC):
     ) -> Page[AttemptSummary]: ...
 
     @abstractmethod
-    def leaderboard(self, problem: ProblemRef, *, limit: int = 10) -> list[AttemptSummary]:
+    def leaderboard(self, problem: ProblemRef, *, limit: int = 10, rank: Rank = "call") -> list[AttemptSummary]:
         """The best correct attempts: up to `limit` for each hardware and variant, by the low end of the speed-up."""
 
     @abstractmethod

@@ -29,8 +29,11 @@ def comparison(verdict: Verdict, parent: Verdict) -> str:
         return f"Its parent was {parent.status}, and this one is {verdict.status}."
     if verdict.environment and parent.environment and verdict.environment.hardware != parent.environment.hardware:
         return f"Its parent was timed on other hardware ({parent.environment.hardware}), so they are not compared."
-    new, old = verdict.speedup["eager"], parent.speedup["eager"]
-    figures = f"{old.ratio:.2f}x to {new.ratio:.2f}x over eager"
+    new, old, where = verdict.speedup["eager"], parent.speedup["eager"], ""
+    by_device = (verdict.options and verdict.options.rank == "device") or (new.low <= old.high and old.low <= new.high)
+    if by_device and verdict.device_speedup and parent.device_speedup:
+        new, old, where = verdict.device_speedup["eager"], parent.device_speedup["eager"], " on the device"
+    figures = f"{old.ratio:.2f}x to {new.ratio:.2f}x over eager{where}"
     if new.low > old.high:
         return f"{new.ratio / old.ratio:.2f} times faster than its parent: from {figures}."
     if new.high < old.low:
@@ -44,7 +47,12 @@ def _case_lines(case: CaseResult, on_gpu: bool) -> list[str]:
     counted = f", {launches} {'launch(es)' if on_gpu else 'operator call(s)'}" if case.kernels else ""
     lines = [f"Shape {case.name}: {time_text(time)} a call{counted}.", *kernel_lines(case.kernels)]
     busy = sum(kernel.total_us for kernel in case.kernels)
-    if on_gpu and 0 < busy < 0.6 * time:
+    if (on_device := case.device_times.get("candidate")) and case.host_us:
+        lines.append(
+            f"The host takes {time_text(case.host_us)} to launch, and the device {time_text(on_device.median_us)}."
+        )
+        time = on_device.median_us
+    elif on_gpu and 0 < busy < 0.6 * time:
         lines.append(f"Kernels fill only {busy / time:.0%} of the call. The rest is launching and host code.")
     elif busy > 1.5 * time:
         lines.append("The profiler slowed these down, so go by their shares.")
@@ -57,7 +65,7 @@ def _floor_lines(case: CaseResult, time: float) -> list[str]:
         lines.append(f"It avoids arithmetic that the reference does, which alone would take {time_text(arithmetic)}.")
         arithmetic = 0.0
     floors = {
-        "reading the inputs and writing the outputs, weights aside,": case.floor_us or 0.0,
+        "reading the inputs and weights and writing the outputs": case.floor_us or 0.0,
         "arithmetic on tensor cores" if case.floor_needs_tensor_cores else "arithmetic": arithmetic,
     }
     bound, floor = max(floors.items(), key=lambda item: item[1])

@@ -20,7 +20,7 @@ from ...agent.run.loop import check_can_run, run_loop
 from ...agent.settings import HostSettings, RunSettings
 from ...problems.source.catalog import read_candidate
 from ...problems.spec import Problem
-from ...sandbox.options import Options
+from ...sandbox.options import Options, Rank
 from ...service.gateway import Gateway
 from ...service.library.connect import open_gateway
 from ...service.records.attempts import AttemptFilter, AttemptSummary
@@ -159,7 +159,15 @@ def _faster_than(gateway: Gateway, attempt_id: str, source: bytes) -> AttemptSum
     new, same_source = gateway.get(attempt_id), AttemptFilter(digest=hashlib.sha256(source).hexdigest())
     judged = (old for old in gateway.attempts(same_source).items if old.status not in (None, "infra_error"))
     old = next((old for old in judged if old.ranking_key == new.ranking_key and (old.ratio or old.code)), None)
-    return old if old and old.digest != new.digest and (old.ratio or 0) > (new.ratio or 0) else None
+    return (
+        old
+        if old and old.digest != new.digest and _figure(old, new.options.rank) > _figure(new, new.options.rank)
+        else None
+    )
+
+
+def _figure(attempt: AttemptSummary, rank: Rank) -> float:
+    return (rank == "device" and attempt.device_ratio) or attempt.ratio or 0
 
 
 @contextmanager

@@ -17,6 +17,7 @@ def check(
     device: flags.DeviceFlag = "auto",
     timeout: flags.Timeout = None,
     as_json: flags.AsJson = False,
+    rank: flags.RankFlag = "call",
     server: flags.ServerFlag = None,
     baseline: Annotated[list[str] | None, typer.Option(help="`compile` also times torch.compile.")] = None,
     build: flags.Build = "fast",
@@ -45,6 +46,7 @@ def check(
     judging = {
         "device": device,
         "timeout": timeout,
+        "rank": rank,
         "baselines": ["eager", *(baseline or [])],
         "build": build,
         "stop_after": stop_after,

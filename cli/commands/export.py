@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..flags import AsJson, ServerFlag
+from ..flags import AsJson, RankFlag, ServerFlag, make_options
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
@@ -18,6 +18,7 @@ def export(
     target: Annotated[str, typer.Argument(help="An attempt's id, a run's id, or a problem for its best attempt.")],
     folder: Annotated[Path | None, typer.Argument(help="Where to write. Default: PROBLEM_kernel.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The same as FOLDER.")] = None,
+    rank: RankFlag = "call",
     server: ServerFlag = None,
     as_json: AsJson = False,
 ) -> None:
@@ -27,7 +28,7 @@ def export(
     from ...service.library.exporting import files_of, find_attempt
 
     with open_gateway(server) as gateway:
-        attempt = find_attempt(gateway, target)
+        attempt = find_attempt(gateway, target, make_options(rank=rank).rank)
         folder = folder or out or Path(f"{package_name(attempt.problem)}_kernel")
         files = files_of(gateway, attempt, folder.resolve().name)
     write_export(files, folder)

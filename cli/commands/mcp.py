@@ -18,6 +18,7 @@ def mcp(
     server: flags.ServerFlag = None,
     rng: flags.Rng = None,
     tolerance: flags.Tolerances = None,
+    rank: flags.RankFlag = "call",
     allow_tf32: flags.AllowTf32 = None,
     allow_reused_outputs: flags.AllowReusedOutputs = False,
     precision: flags.PrecisionFlag = None,
@@ -31,6 +32,7 @@ def mcp(
     options = flags.make_options(
         device=device,
         timeout=timeout,
+        rank=rank,
         require_custom_kernel=require_custom_kernel,
         rng=rng,
         tolerances=tolerance,

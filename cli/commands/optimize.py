@@ -27,6 +27,7 @@ def optimize(
     timeout: flags.Timeout = None,
     require_custom_kernel: flags.RequireCustomKernel = False,
     eager_only: Annotated[bool, typer.Option("--eager-only", help="Do not time torch.compile at the end.")] = False,
+    rank: flags.RankFlag = "call",
     server: flags.ServerFlag = None,
     as_json: flags.AsJson = False,
     model: Annotated[str | None, _flag(_WHO, "openai/NAME or anthropic/NAME. Default: no model.")] = None,
@@ -73,6 +74,7 @@ def optimize(
     judging = {
         "device": device,
         "timeout": timeout,
+        "rank": rank,
         "baselines": ["eager"] if eager_only else ["eager", "compile"],
         "require_custom_kernel": require_custom_kernel,
         "counters": counters,

@@ -1,4 +1,4 @@
-"""Ranks checker versions apart, and writes down the options that revision 0001 left to the judge to work out."""
+"""Adds checker versions, device times and shared verdicts, and writes down the options that 0001 left implied."""
 
 import hashlib
 import json
@@ -15,6 +15,11 @@ revision, down_revision = "0002", "0001"
 def upgrade() -> None:
     op.add_column("boards", sa.Column("checker_version", sa.Integer(), nullable=False, server_default="1"))
     op.add_column("attempts", sa.Column("checker_version", sa.Integer()))
+    for name in ("time_us", "ratio", "low", "high"):
+        op.add_column("attempts", sa.Column(f"device_{name}", sa.Double()))
+    op.add_column("attempts", sa.Column("shares", sa.Text().with_variant(sa.Text(collation="C"), "postgresql")))
+    op.add_column("jobs", sa.Column("fingerprint", sa.Text()))
+    op.create_index("ix_jobs_fingerprint", "jobs", ["fingerprint", "state"])
     _run("UPDATE attempts SET checker_version = 1 WHERE status IS NOT NULL")
     for old in _run("SELECT * FROM boards").all():
         new = _board(old.problem_digest, old.hardware, old.variant)

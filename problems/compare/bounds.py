@@ -1,7 +1,7 @@
 """How far an output may be from the truth: `atol + rtol * abs(truth)`, calibrated for each output of each call."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -38,6 +38,8 @@ class Calibration:
     elements: int
     agrees: bool
     """False if the two runs are unrelated: the fp64 run is then no truth."""
+    flipped: bool = False
+    """Some element is too far off to have been rounded."""
 
     @property
     def swamped(self) -> bool:
@@ -48,7 +50,7 @@ class Calibration:
         """A few numbers can be small, or exact, by luck. Over several calls they are not."""
         if self.elements >= _FEW:
             return self
-        return Calibration(max(self.scale, other.scale), max(self.error, other.error), self.elements, self.agrees)
+        return replace(self, scale=max(self.scale, other.scale), error=max(self.error, other.error))
 
 
 def has_few_elements(tensor: torch.Tensor) -> bool:
@@ -82,7 +84,8 @@ def calibrate(native: torch.Tensor, truth: torch.Tensor) -> Calibration:
     worst = excess.max().item() if excess.numel() else 0.0
     if excess.numel() >= 10_000:
         worst = min(worst, 16 * excess.topk(excess.numel() // 1000).values[-1].item())
-    return Calibration(scale, worst, native.numel(), agrees=gross.sum().item() <= 0.1 * gross.numel())
+    flips = int(gross.sum())
+    return Calibration(scale, worst, native.numel(), agrees=flips <= 0.1 * gross.numel(), flipped=flips > 0)
 
 
 def make_bound(dtype: torch.dtype, calibration: Calibration, floor: float) -> Bound:

@@ -47,7 +47,7 @@ class Oracle:
         self.fp64_refusal: str | None = None
         """Why some call had no fp64 run to go by."""
         self.strayed = False
-        """Whether the latest `targets` found the native run far from the fp64 one."""
+        """Whether the latest `targets` found that rounding alone puts some element far from the truth."""
         self._stateful = origin is not None
         self._replays = Replays(origin)
         self._wide_model: Model | None = None
@@ -103,14 +103,16 @@ class Oracle:
                 targets[path] = Target(rough, truth, EXACT)
                 continue
             calibration = calibrate(rough, truth)
+            self.strayed |= calibration.flipped
             if not calibration.agrees:
-                self.fp64_refusal, self.strayed = f"in fp64 the reference gives quite another {path}", True
+                self.fp64_refusal = f"in fp64 the reference gives quite another {path}"
                 truth, calibration = rough, calibrate(rough, rough)
             calibration = self._seen[group, path] = calibration.joined(self._seen.get((group, path), calibration))
             swamped = calibration.swamped and PRECISION_NAMES.get(rough.dtype) not in self.rules.tolerances
             rounded = by_tensor_cores.pop(path, None)
             if rounded is not None and rounded.shape == rough.shape and truth is not rough:
                 other = calibrate(rounded.to(rough.dtype), truth)
+                self.strayed |= other.flipped
                 calibration = replace(calibration, error=max(calibration.error, other.error * other.agrees))
                 self._seen[group, path] = calibration
             targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native), swamped)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..tensors.dispatch import OperatorMode
-from ..tensors.seeds import derive_seed
+from ..tensors.seeds import derive_seed, generator_state, seed_all
 from ..tensors.tree import tensors
 from .draws import is_random
 
@@ -18,10 +18,12 @@ from .draws import is_random
 class SecretSeeds(OperatorMode):
     """Each seed that is set inside is mixed with the caller's. Equal seeds still give equal numbers."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._secret = torch.initial_seed()
-        self._ours = {self._secret}
+        self._device = device
+        # From the generator's state, since several inputs may be drawn under one seed.
+        self._secret = derive_seed(0, generator_state(device))
+        self._ours = {torch.initial_seed()}
         self.was_needed = False
 
     def __enter__(self) -> Any:
@@ -44,6 +46,8 @@ class SecretSeeds(OperatorMode):
     def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
         super().__exit__(exc_type, exc_val, exc_tb)
         self._patches.close()
+        if self.was_needed:
+            seed_all(derive_seed(self._secret, "next"), self._device)
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_random(op):

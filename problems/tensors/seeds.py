@@ -13,12 +13,24 @@ def derive_seed(secret: int, *purpose: object) -> int:
     return int.from_bytes(hashlib.sha256(repr((secret, *purpose)).encode()).digest()[:8]) >> 1
 
 
-def seed_all(seed: int, device: torch.device) -> None:
+def seed_torch(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[0].manual_seed(seed)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_torch(seed, device)
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+def has_drawn_outside_torch(seed: int) -> bool:
+    """Since `seed_all` with this seed. It moves those generators on."""
+    return (random.random(), np.random.random()) != (
+        random.Random(seed).random(),
+        np.random.RandomState(seed % 2**32).rand(),
+    )
 
 
 class GeneratorState(NamedTuple):

@@ -1,9 +1,12 @@
 """One attempt as the worker sees it: build, take the device, hand over to a judge."""
 
+import fcntl
+import re
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,16 +16,18 @@ from ...problems.spec import Problem
 from ..compile.builder import Builder
 from ..devices.inventory import Device, other_users
 from ..devices.locks import DeviceLock
-from ..ipc.messages import Failure, JudgeRequest
+from ..ipc.messages import Access, Failure, JudgeRequest
 from ..isolation.layers import BASE_LAYERS, missing_base_layers
 from ..languages import may_build
 from ..options import Options, Stage
-from ..verdict import Diagnostic, Notice, ProblemReport, Verdict
+from ..verdict import Diagnostic, Notice, ProblemReport, Verdict, VerdictError
 from .builds import AttemptBuilds
 from .environment import environment_of
 from .first_pass import run_first_pass
 from .fork_server import ForkServer
 from .judges import AttemptHooks, Judge, WarmJudges, write_problem
+
+_OUT_OF_MEMORY = re.compile(r"out.of.memory|ALLOC_FAILED|not fit in memory", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,10 @@ class Evaluation:
         self._cancel = cancel
         self._on_stage = on_stage
         self._lock = DeviceLock(devices, cancel)
+        self._lock.on_long_wait = lambda: self._announce("wait")
+        self._announced: Stage | None = None
+        self._seconds_alone = 0.0
+        self._alone_since: float | None = None
         self._builds = AttemptBuilds(
             resources.builder, self._subfolder("libraries"), self._lock, self._device.arch, options.build, cancel
         )
@@ -67,7 +76,7 @@ class Evaluation:
     def evaluate(self, source: str) -> Verdict:
         if verdict := self._build_ahead(source):
             return verdict
-        verdict = Verdict.model_validate_json(self._ask_judge(source))
+        verdict = Verdict.model_validate_json(self._judged(source))
         if verdict.code == "build_failed" and self._builds.any_failed:
             return self._builds.compile_error(source)
         if self._builds.built_cuda and self._device.kind == "cpu":
@@ -80,7 +89,7 @@ class Evaluation:
         return verdict
 
     def describe(self) -> ProblemReport:
-        report = ProblemReport.model_validate_json(self._ask_judge(None))
+        report = ProblemReport.model_validate_json(self._judged(None))
         return report.model_copy(update={"environment": environment_of(self._device)})
 
     def with_record(self, verdict: Verdict) -> Verdict:
@@ -96,6 +105,7 @@ class Evaluation:
             "seed": self._secret,
             "environment": environment_of(self._device),
             "seconds": {stage: round(seconds, 3) for stage, seconds in self._seconds.items()},
+            "seconds_alone": round(self._seconds_alone, 3),
         }
         return verdict.model_copy(update=record)
 
@@ -130,11 +140,54 @@ class Evaluation:
             return _refusal(failure)
         return _built(for_lack_of_gpu=no_gpu)
 
-    def _ask_judge(self, source: str | None) -> str:
+    def _judged(self, source: str | None) -> str:
+        """Whatever runs out of memory beside other attempts is done again alone. It may have been their doing."""
+        if self._device.kind == "cuda":
+            try:
+                result = self._ask_judge(source, alone=False)
+                if self._lock.is_alone or not _OUT_OF_MEMORY.search(result):
+                    return result
+            except VerdictError as error:
+                if self._lock.is_alone or not _OUT_OF_MEMORY.search(f"{error.verdict.code} {error}"):
+                    raise
+        return self._ask_judge(source, alone=True)
+
+    def _hold(self, access: Access) -> None:
+        self._count_time_alone()
+        with self._waiting():
+            if access == "alone":
+                self._lock.acquire()
+            else:
+                self._lock.compute({"none": None, "shared": fcntl.LOCK_SH, "timing": fcntl.LOCK_EX}[access])
+        self._alone_since = time.monotonic() if access in ("timing", "alone") else None
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """Counted as waiting, but announced only if it lasts."""
+        start = time.monotonic()
+        yield
+        if self._stage:
+            waited = time.monotonic() - start
+            self._stage = (self._stage[0], self._stage[1] + waited)
+            self._seconds["wait"] = self._seconds.get("wait", 0) + waited
+            self._announce(self._stage[0])
+
+    def _count_time_alone(self) -> None:
+        if self._alone_since is not None:
+            self._seconds_alone += time.monotonic() - self._alone_since
+        self._alone_since = None
+
+    def _announce(self, stage: Stage) -> None:
+        if stage != self._announced:
+            self._announced = stage
+            self._on_stage(stage)
+
+    def _ask_judge(self, source: str | None, *, alone: bool) -> str:
         resources, settings = self._resources, self._options.problem_settings()
         self._enter("wait")
         resources.forks.wait_until_ready()
-        self._device = self._lock.acquire()
+        self._device = self._lock.acquire(alone=alone)
+        self._alone_since = time.monotonic() if alone else None
         try:
             self._enter("check")
             key = (self._problem.digest, settings.model_dump_json(), self._device.name)
@@ -148,15 +201,20 @@ class Evaluation:
                 secret=self._secret,
                 environment=environment_of(self._device),
                 memory_bytes=memory_limit(),
+                alone=alone,
+            )
+            hooks = AttemptHooks(
+                self._builds, self._cancel, self._enter, self._keep_output, self._hold, self._lock.is_wanted
             )
             try:
-                result = judge.run(request, AttemptHooks(self._builds, self._cancel, self._enter, self._keep_output))
+                result = judge.run(request, hooks)
             except BaseException:
                 self._output = judge.close() or self._output
                 raise
             resources.judges.keep(key, judge, self._device)
             return result
         finally:
+            self._count_time_alone()
             self._lock.release()
 
     def _enter(self, stage: Stage | None) -> None:
@@ -164,11 +222,12 @@ class Evaluation:
         if self._stage:
             self._seconds[self._stage[0]] = self._seconds.get(self._stage[0], 0) + now - self._stage[1]
         self._stage = (stage, now) if stage else None
-        if stage == "time" and self._device.kind == "cuda" and (others := other_users(self._device)):
+        is_first_timing = stage == "time" and "time" not in self._seconds
+        if is_first_timing and self._device.kind == "cuda" and (others := other_users(self._device)):
             message = f"Other processes are using this GPU ({', '.join(map(str, others))}), which can distort times."
             self._warnings.append(Notice(code="gpu_shared", message=message))
         if stage:
-            self._on_stage(stage)
+            self._announce(stage)
 
     def _keep_output(self, output: str) -> None:
         self._output = output

@@ -1,11 +1,9 @@
 """The worker's side of judges: starts them, serves their requests, and keeps a few warm."""
 
-import select
 import shutil
 import tempfile
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,15 +14,18 @@ from kernelloop.settings import machine_memory, warm_problems
 
 from ...problems.spec import Problem, ProblemSettings
 from ..compile.cache import Cache
-from ..devices.inventory import Device, timing_core
+from ..devices.inventory import Device, spare_cores, timing_core
 from ..devices.tools import wrapper_for
 from ..ipc.channel import Channel, ChannelClosed
 from ..ipc.messages import (
+    Access,
     Alive,
     BuildWanted,
     Done,
     EndRunner,
     Failed,
+    Hold,
+    IsDeviceWanted,
     JudgeRequest,
     NeedsTime,
     PromoteSpare,
@@ -54,6 +55,8 @@ class AttemptHooks:
     cancel: threading.Event
     on_stage: Callable[[Stage], None]
     on_candidate_output: Callable[[str], None]
+    hold: Callable[[Access], None]
+    is_device_wanted: Callable[[], bool]
 
 
 def write_problem(problem: Problem, settings: ProblemSettings, device: Device, folder: Path) -> StagedProblem:
@@ -77,15 +80,15 @@ def device_policy(device: Device, scratch: Path, readable: list[Path]) -> Policy
         "TORCHINDUCTOR_CACHE_DIR": str(scratch / INDUCTOR_FOLDER),
         "KINETO_LOG_LEVEL": "6",
     }
-    return make_policy(scratch, readable, env, gpu=device.kind == "cuda")
+    policy = make_policy(scratch, readable, env, gpu=device.kind == "cuda")
+    # A runner moves to the timing core for its bursts, and finds no one else there.
+    return replace(policy, cores=spare_cores()) if device.kind == "cuda" else policy
 
 
 def await_message(channel: Channel, seconds: float, cancel: threading.Event) -> dict[str, Any]:
     deadline = time.monotonic() + seconds
-    arrival = select.poll()
-    arrival.register(channel, select.POLLIN)
     while not cancel.is_set():
-        if arrival.poll(100):
+        if channel.has_message(0.1):
             return channel.receive(timeout=max(deadline - time.monotonic(), 1))
         if time.monotonic() > deadline:
             raise TimeoutError
@@ -155,6 +158,11 @@ class Judge:
         match message:
             case StageReached(stage=stage):
                 hooks.on_stage(stage)
+            case Hold(access=access):
+                hooks.hold(access)
+                channel.send({})
+            case IsDeviceWanted():
+                channel.send({"wanted": hooks.is_device_wanted()})
             case BuildWanted(request=request):
                 channel.send(hooks.builds.answer(request, self._libraries))
             case StartRunner(role=role) if role not in self._runners:
@@ -206,40 +214,44 @@ class Judge:
         return ProblemError(message.strip(), "reference_failed")
 
 
+JudgeKey = tuple[str, str, str]
+"""A problem's digest, its settings and the device."""
+
+
 class WarmJudges:
-    """Idle judges by problem, settings and device. The least recently used go when memory runs short."""
+    """Idle judges. A problem may have several. The least recently used go when memory runs short."""
 
     def __init__(self) -> None:
-        self._idle: OrderedDict[tuple[str, str, str], Judge] = OrderedDict()
+        self._idle: list[tuple[JudgeKey, Judge]] = []
         self._lock = threading.Lock()
 
-    def take(self, key: tuple[str, str, str]) -> Judge | None:
+    def take(self, key: JudgeKey) -> Judge | None:
         with self._lock:
-            judge = self._idle.pop(key, None)
+            place = max((place for place, (other, _) in enumerate(self._idle) if other == key), default=None)
+            judge = None if place is None else self._idle.pop(place)[1]
         if judge and not judge.is_whole:
             judge.close()
             return None
         return judge
 
-    def keep(self, key: tuple[str, str, str], judge: Judge, device: Device) -> None:
+    def keep(self, key: JudgeKey, judge: Judge, device: Device) -> None:
         with self._lock:
-            surplus = [self._idle.pop(key)] if key in self._idle else []
-            self._idle[key] = judge
-            neighbours = [other for other in self._idle if other[-1] == key[-1]]
-            surplus += [self._idle.pop(other) for other in neighbours[: max(len(neighbours) - _room(device), 0)]]
-        for old in surplus:
+            self._idle.append((key, judge))
+            neighbours = [entry for entry in self._idle if entry[0][-1] == key[-1]]
+            surplus = neighbours[: max(len(neighbours) - _room(device), 0)]
+            self._idle = [entry for entry in self._idle if entry not in surplus]
+        for _, old in surplus:
             old.close()
 
     def close(self) -> None:
         with self._lock:
-            idle, self._idle = self._idle, OrderedDict()
-        for judge in idle.values():
+            idle, self._idle = self._idle, []
+        for _, judge in idle:
             judge.close()
 
 
 def _room(device: Device) -> int:
-    """A tenth of the device's memory, and a fifth of the host's."""
+    """A fifth of the device's memory, and of the host's."""
     if (chosen := warm_problems()) is not None:
         return chosen
-    host = machine_memory() // 5
-    return max(min(host, (device.memory_bytes or 10 * host) // 10) // _WARM_BYTES, 1)
+    return max(min(machine_memory(), device.memory_bytes or machine_memory()) // 5 // _WARM_BYTES, 1)

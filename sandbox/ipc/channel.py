@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import time
 from collections.abc import Sequence
@@ -53,6 +54,11 @@ class Channel:
         if not isinstance(message, dict):
             raise ChannelClosed("the message is not a JSON object")
         return message
+
+    def has_message(self, timeout: float = 0) -> bool:
+        arrival = select.poll()
+        arrival.register(self._socket, select.POLLIN)
+        return bool(arrival.poll(timeout * 1000))
 
     def take_descriptors(self) -> list[int]:
         """Those that came with the last message. The caller closes them."""

@@ -10,7 +10,7 @@ from kernelloop.errors import ProblemError
 
 from ...problems.captured.storage import pack, unpack
 from ...problems.task import Inputs
-from ...problems.tensors.kinds import as_bits, dense_parts
+from ...problems.tensors.kinds import as_bits, dense_parts, is_narrow_float
 from ...problems.tensors.memory import put_together, take_apart, writable
 from ...problems.tensors.tree import input_tensors
 from .arena import GAP, Arena
@@ -64,23 +64,83 @@ class InputLayout:
         return not all(map(torch.equal, after, self._blocks))
 
 
-class ArrivedInputs:
-    """In a runner."""
+class BurstLayout:
+    """The inputs of many calls. Plain tensors of one shape, as most are, are described once and written at once."""
 
-    def __init__(self, encoded: Any, arena: Arena, *, copy: bool) -> None:
-        """With `copy`, the model may keep them."""
-        self._shared = [arena.raw(start, end) for start, end, _ in encoded["blocks"]]
-        self._own = [
-            block.to("cpu" if on_host else arena.device, copy=copy)
-            for block, (*_, on_host) in zip(self._shared, encoded["blocks"], strict=True)
-        ]
-        self.inputs = Inputs(*unpack(base64.b64decode(encoded["structure"]), put_together(self._own, encoded["forms"])))
+    def __init__(self, inputs: list[Inputs], start: int) -> None:
+        self._inputs, self._start = inputs, start
+        self._layouts = {0: InputLayout(inputs[0], start)}
+        self.pitch = self._layouts[0].end - start
+        form = _plain_form(inputs[0])
+        self.is_uniform = form is not None and all(_plain_form(other) == form for other in inputs[1:])
+        self._columns: list[torch.Tensor] = []
+        if self.is_uniform:
+            self.end = start + self.pitch * len(inputs)
+            rows = ([x for x in each.args if isinstance(x, torch.Tensor)] for each in inputs)
+            self._columns = [torch.stack(x) if len(x) > 1 else x[0][None] for x in map(list, zip(*rows, strict=True))]
+            return
+        for index, each in enumerate(inputs[1:], 1):
+            self._layouts[index] = InputLayout(each, self._layouts[index - 1].end)
+        self.end = self._layouts[len(inputs) - 1].end
+
+    def __len__(self) -> int:
+        return len(self._inputs)
 
     @property
-    def blocks(self) -> list[torch.Tensor]:
-        return self._own
+    def encoded(self) -> list[Any]:
+        return [self._layouts[index].encoded for index in range(1 if self.is_uniform else len(self))]
+
+    def of_call(self, index: int) -> InputLayout:
+        if index not in self._layouts:
+            self._layouts[index] = InputLayout(self._inputs[index], self._start + index * self.pitch)
+        return self._layouts[index]
+
+    def copies(self, arena: Arena) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        if not self.is_uniform:
+            return [pair for layout in self._layouts.values() for pair in layout.copies(arena)]
+        columns = [column.reshape(len(self), -1) for column in self._columns]
+        return [
+            (arena.view(start, column.dtype, [*column.shape], [self.pitch // column.element_size(), 1]), column)
+            for (start, _, _), column in zip(self._layouts[0].encoded["blocks"], columns, strict=True)
+        ]
+
+
+def _plain_form(inputs: Inputs) -> list[Any] | None:
+    """None unless every argument is a number, a string, or a contiguous tensor that fills a storage of its own."""
+    form, storages = [], set()
+    for value in inputs.args:
+        if isinstance(value, int | float | str | None):
+            form.append(value)
+            continue
+        is_dense = type(value) is torch.Tensor and value.layout == torch.strided and value.is_contiguous()
+        if not is_dense or value.storage_offset() or value.is_conj() or value.data_ptr() in storages:
+            return None
+        if not value.numel() or is_narrow_float(value.dtype) or value.requires_grad:
+            return None
+        storages.add(value.data_ptr())
+        form.append((value.shape, value.dtype, value.device))
+    return None if inputs.kwargs else form
+
+
+class ArrivedInputs:
+    """In a runner. They can be made before the judge has written their values."""
+
+    def __init__(self, encoded: Any, arena: Arena, *, copy: bool, shift: int = 0) -> None:
+        """With `copy`, the model may keep them."""
+        shared = [(arena.raw(start + shift, end + shift), on_host) for start, end, on_host in encoded["blocks"]]
+        self.blocks = [
+            torch.empty_like(block, device="cpu" if on_host else None) if copy or on_host != block.is_cpu else block
+            for block, on_host in shared
+        ]
+        self._copies = [(own, block) for own, (block, _) in zip(self.blocks, shared, strict=True) if own is not block]
+        self.inputs = Inputs(
+            *unpack(base64.b64decode(encoded["structure"]), put_together(self.blocks, encoded["forms"]))
+        )
+
+    def load(self) -> None:
+        for own, shared in self._copies:
+            own.copy_(shared)
 
     def write_back(self) -> None:
-        for shared, own in zip(self._shared, self._own, strict=True):
-            if own is not shared:
-                shared.copy_(own)
+        for own, shared in self._copies:
+            shared.copy_(own)

@@ -14,8 +14,11 @@ from .tracebacks import shortened
 
 RunnerRole = Literal["candidate", "spare", "sanitized", "counted", "eager", "compile"]
 """A `spare` becomes the next attempt's `candidate`."""
-CallMode = Literal["plain", "timed", "empty", "observed", "profiled", "counted", "side_stream"]
-"""`empty` does all that `timed` does but call the model. `observed` records draws, and poisons and guards memory."""
+CallMode = Literal["plain", "observed", "profiled", "counted", "side_stream"]
+"""`observed` records draws, and poisons and guards memory."""
+Access = Literal["none", "shared", "timing", "alone"]
+"""To a GPU. `shared` is for checks, and gives way to any `timing`. `alone` lasts for the rest of the attempt."""
+Seeding = Literal["none", "torch", "all"]
 
 
 class StagedProblem(BaseModel):
@@ -61,6 +64,8 @@ class JudgeRequest(BaseModel):
     secret: int
     environment: Environment
     memory_bytes: int
+    alone: bool
+    """Otherwise the device is shared, and the judge asks for what it needs."""
 
 
 class ToWorker(Message):
@@ -78,6 +83,16 @@ class NeedsTime(ToWorker):
 
 class StageReached(ToWorker):
     stage: Stage
+
+
+class Hold(ToWorker):
+    """The reply comes once it is granted."""
+
+    access: Access
+
+
+class IsDeviceWanted(ToWorker):
+    """The reply's `wanted` says whether another attempt waits to be timed."""
 
 
 class BuildWanted(ToWorker):
@@ -154,13 +169,39 @@ class AttachArena(ToRunner):
     size: int
 
 
-class BeginTurn(ToRunner):
-    """This and `EndTurn` are outside the judge's clock."""
-
-    with_memory: bool
+class AttachSignals(ToRunner):
+    """Comes with their descriptor. The reply says why a stream cannot wait for them, if it cannot."""
 
 
-class EndTurn(ToRunner): ...
+class TimeLaunch(ToRunner):
+    """The reply is the seconds that it takes to launch a kernel that does nothing, and to wait for it."""
+
+
+class PrepareBurst(ToRunner):
+    """All that can be done before the inputs have values. This and `EndBurst` are outside the judge's clock."""
+
+    inputs: list[Any]
+    """Of each call, or with a `pitch`, of the first."""
+    pitch: int | None
+    seeds: list[int]
+    seeding: Seeding
+    output_start: int
+    output_end: int
+    copy_inputs: bool
+    copy_outputs: bool
+    """The model reuses its buffers."""
+    gated: bool
+    """The calls are queued behind a gate, and none is waited for."""
+    empty: bool
+    """Does all but call the model, whose last results stand in."""
+
+
+class RunBurst(ToRunner):
+    """On the CPU, `{"finished": true}` comes before the results are copied. The reply is a `BurstReply`."""
+
+
+class EndBurst(ToRunner):
+    """The reply is a `BurstEnd`."""
 
 
 class Rest(ToRunner):
@@ -177,41 +218,42 @@ class ChangeWeights(ToRunner):
     weights: list[Weight]
 
 
-class CallRequest(BaseModel):
+class RunCall(ToRunner):
+    """The reply is a `CallReply`."""
+
     seed: int
     inputs: Any
     output_start: int
     output_end: int
-    output_bytes: int
-
-
-class RunCalls(ToRunner):
-    """The reply is a `CallReply`."""
-
-    calls: list[CallRequest]
     mode: CallMode
     copy_inputs: bool
     plan: NoisePlan | None = None
 
 
-class CallResult(BaseModel):
-    nanoseconds: int = Field(gt=0, lt=10**14)
-    host_nanoseconds: int = Field(ge=0, lt=10**14)
-    """Until `forward` returned. The rest was spent waiting for the device."""
-    output: Any
+class CallReply(BaseModel):
+    results: Any
     """What it returned, and what its arguments hold now."""
     generators: tuple[int, str, int] | None = None
-
-
-class CallReply(BaseModel):
-    results: list[CallResult]
-    waited_nanoseconds: int = Field(default=0, ge=0, lt=10**14)
-    """How long its threads were ready to run and had no core."""
     draws: list[Draw] = []
     overrun: str | None = Field(default=None, max_length=1000)
     overwritten: list[Annotated[str, Field(max_length=1000)]] = []
     """Results of earlier calls that have changed since."""
     kernels: list[KernelTime] | None = Field(default=None, max_length=200)
+
+
+class BurstReply(BaseModel):
+    """It holds no time: the judge measures those."""
+
+    results: list[Any] = []
+    stacked: Any = None
+    """In place of `results`: see `write_stacked`."""
+    quickest: int | None = Field(default=None, ge=0)
+    """A call that was suspiciously quick."""
+
+
+class BurstEnd(BaseModel):
+    waited_nanoseconds: int = Field(ge=0, lt=10**14)
+    """How long its threads were ready to run and had no core."""
 
 
 class WeightsReply(BaseModel):

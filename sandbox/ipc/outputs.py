@@ -83,6 +83,35 @@ class OutputLayout:
         return [self._placed[-1][0], dtype_name(part.dtype), [*part.shape], stride]
 
 
+def write_stacked(outputs: list[Any], arena: Arena, start: int, end: int) -> Any | None:
+    """Many outputs as one, with a first dimension for the calls. None unless each is a tensor, or a few, alike."""
+    single = type(outputs[0]) is torch.Tensor
+    if not single and type(outputs[0]) not in (tuple, list):
+        return None
+    described = []
+    try:
+        for column in [outputs] if single else zip(*outputs, strict=True):
+            first = column[0]
+            is_plain = type(first) is torch.Tensor and first.layout == torch.strided and first.device == arena.device
+            if not is_plain or span(first) != first.numel() or 0 in first.stride() or is_narrow_float(first.dtype):
+                return None
+            size, shape, stride = first.numel(), [len(column), *first.shape], [first.numel(), *first.stride()]
+            if start + len(column) * first.nbytes > end or not size:
+                return None
+            # Each in the order of its memory, which for all but a contiguous tensor is another than that of its shape.
+            order = sorted(range(first.ndim), key=lambda axis: -stride[axis + 1])
+            rows = list(column) if first.is_contiguous() else [tensor.permute(order) for tensor in column]
+            place = arena.view(start, first.dtype, [len(column) * size], [1])
+            torch.stack(rows, out=place.view(len(column), *rows[0].shape))
+            described.append(
+                {"tensor": [[start, dtype_name(first.dtype), shape, stride]], "sparse": None, "host": False}
+            )
+            start += -(-place.nbytes // GAP) * GAP
+    except (RuntimeError, TypeError, ValueError):
+        return None
+    return described[0] if single else {"tuple": described}
+
+
 def decode_output(node: Any, arena: Arena) -> Any:
     """Trusts nothing. An object comes back as its attributes, and a tensor that did not fit has no values."""
     match node:

@@ -13,8 +13,9 @@ from ...problems.findings import Draw
 from ...problems.rng.draws import DrawRecorder
 from ...problems.task import Case
 from ...problems.tensors.kinds import as_bits, is_wide_float, same_bits
-from ...problems.tensors.seeds import generator_state, seed_all
+from ...problems.tensors.seeds import generator_state, has_drawn_outside_torch, seed_all
 from ...problems.tensors.tree import clone_tensors, describe, input_leaves, input_tensors, model_state
+from ..ipc.messages import Seeding
 from ..verdict import Notice
 from .calls import Call
 from .context import AttemptContext
@@ -34,6 +35,8 @@ class ProblemTraits:
     stateful: bool
     """A call changes what later calls return."""
     stochastic: bool
+    seeding: Seeding
+    """The generators that a call draws from."""
     contract: type[Contract]
     tf32: bool
     draws: list[Draw]
@@ -92,6 +95,7 @@ def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
     before = clone_tensors(model_state(oracle.model))
     with context.problem_code():
         native = oracle.run_native(call.inputs, call.seed)
+        draws_elsewhere = has_drawn_outside_torch(call.seed)
         stateful = _is_stateful(oracle, call, native, before)
     if not native.tensors and all(leaf is None for leaf in native.effects.outputs.values()):
         raise ProblemError("The reference returns nothing and writes to no input, so there is nothing to check.")
@@ -111,6 +115,7 @@ def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
     return ProblemTraits(
         stateful=stateful,
         stochastic=stochastic,
+        seeding="all" if draws_elsewhere else "torch" if stochastic else "none",
         contract=contract,
         tf32=native.tf32,
         draws=record_draws(context, oracle, call) if stochastic else [],

@@ -10,6 +10,7 @@ import torch
 from ...problems.compare.oracle import Oracle, Rules
 from ...problems.task import Case, Model, Task
 from ...problems.tensors.seeds import derive_seed, seed_all
+from ...problems.tensors.tree import byte_count, model_state
 from ..ipc.messages import JudgeRequest, OtherConstants
 from ..runtime.torch_setup import build_with
 from ..verdict import Notice
@@ -41,10 +42,15 @@ class AttemptContext:
         return derive_seed(self.request.secret, purpose, next(self._counters.setdefault(purpose, count())))
 
     def new_call(self, case: Case, purpose: str) -> Call:
+        return self.new_calls(case, purpose, 1)[0]
+
+    def new_calls(self, case: Case, purpose: str, number: int) -> list[Call]:
         self.worker.show_life()
         seed_all(self.next_seed(f"{purpose} inputs"), self.device)
         with self.problem_code(), torch.no_grad():
-            return Call(self.task.make_inputs(case, self.device), self.next_seed(f"{purpose} call"))
+            drawn = [self.task.make_inputs(case, self.device) for _ in range(number)]
+        self.worker.access.make_room(lambda: byte_count(drawn[0]))
+        return [Call(inputs, self.next_seed(f"{purpose} call")) for inputs in drawn]
 
     def new_oracle(self, case: Case, *, stateful: bool = False, constants: OtherConstants | None = None) -> Oracle:
         tolerances = {**self.task.tolerances, **self.request.options.tolerances}
@@ -58,6 +64,11 @@ class AttemptContext:
         return Oracle(self._build_reference(case, constants), self.device, rules, pristine if stateful else None)
 
     def _build_reference(self, case: Case, constants: OtherConstants | None) -> Model:
-        seed_all(self.weight_seed, self.device)
-        with self.problem_code():
-            return build_with(constants, lambda: self.task.build_reference(case, self.device))
+        def build() -> Model:
+            seed_all(self.weight_seed, self.device)
+            with self.problem_code():
+                return build_with(constants, lambda: self.task.build_reference(case, self.device))
+
+        model = self.worker.access.in_background(build)
+        self.worker.access.make_room(lambda: byte_count(model_state(model)))
+        return model

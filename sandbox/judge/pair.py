@@ -31,6 +31,7 @@ class ModelPair:
     ) -> None:
         """`reusable` are the results that a later call may overwrite. None stands for all."""
         self._reusable = reusable
+        self.reuses_outputs = False
         self.context = context
         self.runner = runner
         self.stateful = stateful
@@ -38,6 +39,10 @@ class ModelPair:
         self.contract = contract(self.reference)
         self._skips_reference = not (contract.needs_reference or stateful)
         self._built_for: dict[str, Any] | None = None
+
+    @property
+    def reference_reuses_outputs(self) -> bool:
+        return self.reuses_outputs if self._reusable is None else bool(self._reusable)
 
     @property
     def case(self) -> Case:
@@ -75,6 +80,7 @@ class ModelPair:
         with self.context.problem_code():
             self.memory.output_bytes = max(self.memory.output_bytes, _bytes_of(native.effects), 1)
         self.memory.written |= native.written
+        self.memory.draws |= bool(native.run.random_calls)
         self.memory.ranked_dims |= native.run.choices.ranked_dims
         return native
 
@@ -108,6 +114,7 @@ class ModelPair:
                 "each time. If your caller never keeps a result, judge with --allow-reused-outputs."
             )
             raise Rejected("incorrect", "output_reused", message)
+        self.reuses_outputs |= bool(answer.overwritten)
         self.memory.right_calls += 1
 
     def is_right(self, call: Call, native: NativeResult | None, answer: Answer) -> bool:

@@ -20,6 +20,7 @@ class CaseMemory:
     bounds: dict[str, Bound] = field(default_factory=dict)
     ranked_dims: set[int] = field(default_factory=set)
     """Counted from the end, the dimensions along which the reference sorts or picks."""
+    draws: bool = False
     calls_in_fp64: int = 0
     right_calls: int = 0
     seconds: float = 0.0

@@ -3,6 +3,7 @@
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ from ..ipc.messages import (
 from ..isolation.handle import Finished
 from ..isolation.supervisor import FREEZE, THAW
 from ..verdict import Diagnostic
+from .access import POLL_SECONDS, DeviceAccess
 from .faults import Rejected
 
 Reply = TypeVar("Reply", bound=BaseModel)
@@ -41,6 +43,8 @@ class WorkerChannel:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self._last_shown = 0.0
+        self._runners: list[RunnerHandle] = []
+        self.access = DeviceAccess(self.ask, lambda: [each for each in self._runners if each.alive and each.is_started])
 
     def ask(self, message: ToWorker) -> dict[str, Any]:
         self.tell(message)
@@ -51,6 +55,7 @@ class WorkerChannel:
 
     def show_life(self) -> None:
         """The worker gives up on a judge that is silent for too long. A verdict may call this thousands of times."""
+        self.access.give_way()
         if (now := time.monotonic()) > self._last_shown + 1:
             self._last_shown = now
             self.tell(Alive())
@@ -60,6 +65,7 @@ class WorkerChannel:
         self.ask(StartRunner(role=role))
         channel, turns = self.channel.take_descriptors()
         runner = RunnerHandle(self, role, Channel.from_descriptor(channel), socket.socket(fileno=turns), seconds)
+        self._runners = [each for each in self._runners if each.alive] + [runner]
         runner.send(Open(staged=staged, role=role))
         return runner
 
@@ -73,7 +79,7 @@ class RunnerHandle:
         self._worker = worker
         self._channel = channel
         self._turns = turns
-        self._frozen = False
+        self._frozen = self.is_started = False
         self.built_for: dict[str, Any] | None = None
         """The `init` of the case for which it holds a model."""
         self.allow(seconds)
@@ -96,11 +102,21 @@ class RunnerHandle:
         with suppress(ChannelClosed, TimeoutError):
             self._channel.send(request.to_wire(), descriptors, timeout=max(self.seconds_left, 0.1))
 
-    def receive(self) -> Any:
-        while "build" in (reply := self._next_message()):
-            answer = self._worker.ask(BuildWanted(request=str(reply["build"])))
+    def has_replied(self) -> bool:
+        return self._channel.has_message()
+
+    def receive(self, on_finished: Callable[[], None] = lambda: None) -> Any:
+        """`on_finished` is for the message that comes in the middle of a burst."""
+        while "build" in (reply := self._next_message()) or "finished" in reply:
+            if "finished" in reply:
+                on_finished()
+                continue
+            with self._worker.access.released():
+                answer = self._worker.ask(BuildWanted(request=str(reply["build"])))
+            self.thaw()
             with suppress(ChannelClosed, TimeoutError):
                 self._channel.send(answer, timeout=10)
+        self.is_started = True
         if "done" in reply:
             return reply["done"]
         failure = self.parse(Failure, reply.get("failure"))
@@ -145,8 +161,15 @@ class RunnerHandle:
                 self._turns.recv(1)
 
     def _next_message(self) -> dict[str, Any]:
+        access = self._worker.access
+        self.thaw()
         start = time.monotonic()
         try:
+            while access.is_shared and self.seconds_left > 0 and not self._channel.has_message(POLL_SECONDS):
+                self.seconds_left -= time.monotonic() - start
+                access.give_way(runner_is_busy=self.is_started)
+                self.thaw()
+                start = time.monotonic()
             return self._channel.receive(timeout=max(self.seconds_left, 0))
         except TimeoutError:
             self.end()

@@ -48,8 +48,8 @@ class Session:
                 verdict = self._explained_by_sanitizer(context, traits, verdict)
         finally:
             context.calls.close()
-        self._expect_more(request)
         candidate.end()
+        self._expect_more(request)
         warnings = {notice.code: notice for notice in (*traits.warnings, *context.warnings.values())}
         return verdict.model_copy(update={"warnings": [*warnings.values()]})
 
@@ -80,6 +80,7 @@ class Session:
 
     def rest(self) -> bool:
         """Between attempts, hold no more memory than is needed to stay warm. Returns whether it can judge again."""
+        self._worker.access.hold("none")
         self._baselines.rest()
         gc.collect()
         release_free_memory()
@@ -100,11 +101,13 @@ class Session:
     def _prepare(self, request: JudgeRequest) -> tuple[AttemptContext, ProblemTraits]:
         self._attempts += 1
         self._baselines.start_eager(request)
+        self._worker.access.begin(request)
         device = open_device(request.staged.device)
         if self._task is None:
             with problem_code(request.staged.folder):
                 self._task = open_task(request.staged, device)
         eager = self._baselines.eager(request)
+        self._worker.access.hold("shared")
         if self._traits is None:
             # Under a seed of its own, so that a problem has the same traits and warnings in every verdict.
             audit = AttemptContext(request.model_copy(update={"secret": 0}), self._task, device, self._worker)

@@ -10,7 +10,7 @@ from .runners import RunnerHandle, WorkerChannel
 
 
 class Spare:
-    """It starts after the timing, which it would disturb, and is ready before the device passes to another attempt."""
+    """It starts after its own attempt's timing, and is ready before the next attempt."""
 
     def __init__(self, worker: WorkerChannel) -> None:
         self._worker = worker

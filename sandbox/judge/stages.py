@@ -9,7 +9,7 @@ import torch
 from kernelloop.errors import ProblemError
 
 from ...problems.task import Case
-from ..ipc.messages import LoadCandidate, StageReached
+from ..ipc.messages import LoadCandidate
 from ..verdict import KernelTime, Verdict
 from .audit import ProblemTraits
 from .checks.cases import check_cases, check_under_watch
@@ -56,9 +56,7 @@ def _check(trial: Trial) -> None:
 
 def _time(trial: Trial) -> None:
     if trial.timed_cases and not trial.options.stop_after:
-        trial.context.worker.tell(StageReached(stage="time"))
-        trial.times = trial.baselines.time(trial.pair, trial.timed_cases)
-    trial.context.worker.tell(StageReached(stage="check"))
+        trial.times = trial.baselines.time(trial.pair, trial.timed_cases, trial.traits.seeding)
     trial.after_timing()
 
 
@@ -92,6 +90,7 @@ def _run_tools(trial: Trial) -> None:
     if trial.options.sanitize:
         sanitize(trial.context, trial.traits, trial.cases[0])
     if trial.options.counters:
+        trial.context.worker.access.hold("alone")
         case = next(case for case in trial.cases if case.name in trial.profiles)
         trial.profiles[case.name] = with_counters(trial.context, trial.traits, case, trial.profiles[case.name] or [])
 

@@ -24,23 +24,29 @@ from ..ipc.channel import Channel, ChannelClosed
 from ..ipc.messages import (
     AdoptWeights,
     AttachArena,
-    BeginTurn,
+    AttachSignals,
     BuildModel,
     ChangeWeights,
-    EndTurn,
+    EndBurst,
     FindBuilds,
     LoadCandidate,
     Open,
+    PrepareBurst,
     Rest,
-    RunCalls,
+    RunBurst,
+    RunCall,
+    TimeLaunch,
     ToRunner,
 )
+from ..ipc.signals import Signals, Word
 from ..runtime.heap import release_free_memory
-from ..runtime.torch_setup import build_with, open_device, open_task
+from ..runtime.torch_setup import build_with, open_device, open_task, synchronize
+from .bursts import BurstCaller
 from .calls import ModelCaller
 from .compilers import allow_autotuning, stop_compilers
 from .failures import describe_failure
 from .first_pass import find_builds
+from .loan import MemoryLoan
 from .weights import adopt_weights
 
 _LARGEST_KEPT_MODEL = 2**27
@@ -67,7 +73,10 @@ class Runner:
         self._role = request.role
         self._device = open_device(request.staged.device)
         self._task = open_task(request.staged, self._device)
-        self._caller = ModelCaller(self._device, self.folder, request.staged.timing_core)
+        self._caller, self._loan = ModelCaller(self._device, self.folder), MemoryLoan(self._device)
+        self._bursts = BurstCaller(
+            self._device, request.staged.timing_core, self._loan, is_baseline=self._role == "eager"
+        )
 
     @handle.register
     def _find_builds(self, request: FindBuilds) -> None:
@@ -112,7 +121,7 @@ class Runner:
         self._close_arena()
         if byte_count(model_state(self._model)) > _LARGEST_KEPT_MODEL:
             self._model = None
-        self._caller.rest()
+        self._caller.earlier.forget(everything=True)
         gc.collect()
         release_free_memory()
         if self._device.type == "cuda":
@@ -120,19 +129,42 @@ class Runner:
         return self._model is not None
 
     @handle.register
-    def _begin_turn(self, request: BeginTurn) -> None:
+    def _attach_signals(self, _: AttachSignals) -> str | None:
+        if self._bursts.signals:
+            self._bursts.signals.close()
+        self._bursts.signals = signals = Signals(*self._channel.take_descriptors())
+        try:
+            signals.set_from_stream(Word.STARTED)
+        except RuntimeError as error:
+            return str(error)
+        synchronize(self._device)
+        return None
+
+    @handle.register
+    def _time_launch(self, _: TimeLaunch) -> float:
+        return self._bursts.time_launch()
+
+    @handle.register
+    def _prepare_burst(self, request: PrepareBurst) -> None:
+        assert self._arena
         stop_compilers()
-        if request.with_memory:
-            self._caller.loan.take()
+        self._caller.earlier.forget(everything=False)
+        self._bursts.prepare(request, self._arena)
 
     @handle.register
-    def _end_turn(self, _: EndTurn) -> None:
-        self._caller.loan.give_back()
+    def _run_burst(self, _: RunBurst) -> dict[str, Any]:
+        assert self._model is not None
+        return dict(self._bursts.run(self._model, lambda: self._channel.send({"finished": True})))
 
     @handle.register
-    def _run_calls(self, request: RunCalls) -> dict[str, Any]:
+    def _end_burst(self, _: EndBurst) -> dict[str, Any]:
+        return self._bursts.end().model_dump()
+
+    @handle.register
+    def _run_call(self, request: RunCall) -> dict[str, Any]:
         assert self._arena and self._model is not None
-        return self._caller.run(self._model, self._arena, request).model_dump()
+        with self._loan.held():
+            return self._caller.run(self._model, self._arena, request).model_dump()
 
     @handle.register
     def _adopt_weights(self, _: AdoptWeights) -> dict[str, Any]:
@@ -147,6 +179,7 @@ class Runner:
 
     def _close_arena(self) -> None:
         if self._arena:
+            self._bursts.rest()
             self._arena.close()
             self._arena = None
 

@@ -1,5 +1,6 @@
 """What judges and runners do alike before they run a problem."""
 
+import functools
 import sys
 from collections.abc import Callable
 
@@ -45,6 +46,17 @@ def build_with(constants: OtherConstants | None, build: Callable[[], Model]) -> 
     return model
 
 
+def flush_cache(device: torch.device) -> None:
+    """Reading leaves a GPU's L2 cache cold and clean. Writing would charge the next kernel for the write-back."""
+    if device.type == "cuda":
+        cache_filler().amax()
+
+
+@functools.cache
+def cache_filler() -> torch.Tensor:
+    return torch.zeros(torch.cuda.get_device_properties(0).L2_cache_size // 2, device="cuda")
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.synchronize()
+        torch._C._cuda_synchronize()

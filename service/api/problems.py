@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
 
+from ...sandbox.options import Rank
 from ..records.attempts import AttemptSummary
 from ..records.common import Line, Page
 from ..records.problems import Audit, ProblemDetail, ProblemSummary
@@ -53,6 +54,6 @@ async def get_audit(id: PathId, request: Request, gateway: Acting, wait: Wait = 
 
 
 @router.get("/leaderboard")
-def get_leaderboard(problem: Line, gateway: Acting, limit: Limit = 10) -> Page[AttemptSummary]:
+def get_leaderboard(problem: Line, gateway: Acting, limit: Limit = 10, rank: Rank = "call") -> Page[AttemptSummary]:
     """The best correct attempts: up to `limit` for each hardware and variant, by the low end of the speed-up."""
-    return Page[AttemptSummary](items=gateway.leaderboard(problem, limit=limit))
+    return Page[AttemptSummary](items=gateway.leaderboard(problem, limit=limit, rank=rank))

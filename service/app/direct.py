@@ -13,7 +13,7 @@ from sqlalchemy import Connection, select
 from kernelloop.errors import NotFound, Refused
 
 from ...problems.spec import Problem
-from ...sandbox.options import Options
+from ...sandbox.options import Options, Rank
 from ...sandbox.verdict import ProblemReport
 from ..gateway import Gateway, OnStage, ProblemRef
 from ..records.attempts import MAX_BATCH, Attempt, AttemptFilter, AttemptSummary, Batch, Submission
@@ -87,10 +87,10 @@ class DirectGateway(Gateway):
         with self._database.read() as connection:
             return attempts.page(connection, where or AttemptFilter(), cursor, limit)
 
-    def leaderboard(self, problem: ProblemRef, *, limit: int = 10) -> list[AttemptSummary]:
+    def leaderboard(self, problem: ProblemRef, *, limit: int = 10, rank: Rank = "call") -> list[AttemptSummary]:
         digest = self.problem_summary(problem).digest if isinstance(problem, str) else problem.digest
         with self._database.read() as connection:
-            return attempts.leaderboard(connection, digest, limit)
+            return attempts.leaderboard(connection, digest, limit, rank)
 
     def verify(self, attempt_id: str, key: str | None = None) -> AttemptSummary:
         old = self.get(attempt_id, source=True)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from kernelloop.errors import NotFound
 
 from ...problems.spec import Problem
-from ...sandbox.options import Options
+from ...sandbox.options import Options, Rank
 from ...sandbox.verdict import ProblemReport
 from ..gateway import Gateway, OnStage, ProblemRef
 from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Submission
@@ -72,8 +72,10 @@ class Client(Gateway):
         filters = (where or AttemptFilter()).model_dump(exclude_defaults=True)
         return self._http.get(Page[AttemptSummary], "/v1/attempts", cursor=cursor, limit=limit, **filters)
 
-    def leaderboard(self, problem: ProblemRef, *, limit: int = 10) -> list[AttemptSummary]:
-        page = self._http.get(Page[AttemptSummary], "/v1/leaderboard", problem=self.problem_id(problem), limit=limit)
+    def leaderboard(self, problem: ProblemRef, *, limit: int = 10, rank: Rank = "call") -> list[AttemptSummary]:
+        page = self._http.get(
+            Page[AttemptSummary], "/v1/leaderboard", problem=self.problem_id(problem), limit=limit, rank=rank
+        )
         return page.items
 
     def verify(self, attempt_id: str) -> AttemptSummary:

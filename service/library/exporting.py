@@ -6,11 +6,12 @@ from kernelloop.errors import NotFound, ProblemError, Refused
 
 from ...agent.export.folder import export_files
 from ...problems.spec import Problem
+from ...sandbox.options import Rank
 from ..gateway import Gateway
 from ..records.attempts import Attempt, AttemptFilter
 
 
-def find_attempt(gateway: Gateway, target: str) -> Attempt:
+def find_attempt(gateway: Gateway, target: str, rank: Rank = "call") -> Attempt:
     """`target` is an attempt's id, a run's id for its winner, or a problem for its best attempt."""
     with suppress(Refused):
         return gateway.get(target, source=True)
@@ -23,15 +24,15 @@ def find_attempt(gateway: Gateway, target: str) -> Attempt:
             if error.code != "unknown_problem":
                 raise
             raise NotFound(f"There is no attempt, run or problem {target[:200]!r}.") from None
-        return best_attempt(gateway, problem)
+        return best_attempt(gateway, problem, rank)
     if run.best is None:
         raise NotFound(f"Run {run.id} has no winner.")
     return gateway.get(run.best.id, source=True)
 
 
-def best_attempt(gateway: Gateway, problem: Problem) -> Attempt:
+def best_attempt(gateway: Gateway, problem: Problem, rank: Rank = "call") -> Attempt:
     """Times from other hardware or settings are not ranked with these, so those of the newest correct attempt count."""
-    leaders = gateway.leaderboard(problem, limit=1)
+    leaders = gateway.leaderboard(problem, limit=1, rank=rank)
     if not leaders:
         raise NotFound(f"No attempt at {problem.name} has been correct and timed yet.")
     correct = gateway.attempts(AttemptFilter(problem=gateway.problem_id(problem), status="correct")).items

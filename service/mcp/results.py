@@ -19,6 +19,9 @@ class AttemptResult(Record):
     speedup: dict[str, Speedup] | None = None
     """By baseline, with the 95% interval."""
     time_us: float | None = None
+    device_speedup: dict[str, Speedup] | None = None
+    """The same for the time on the GPU alone, without launching."""
+    device_time_us: float | None = None
     parent: str | None = None
     against_parent: str | None = None
     profile: list[str] = []
@@ -44,6 +47,8 @@ def result_of(attempt: Attempt, parent: Attempt | None) -> AttemptResult:
         feedback=verdict.feedback,
         speedup=verdict.speedup,
         time_us=verdict.time_us,
+        device_speedup=verdict.device_speedup,
+        device_time_us=verdict.device_time_us,
         against_parent=comparison(verdict, parent.verdict) if parent and parent.verdict else None,
         profile=profile_lines(verdict),
         warnings=verdict.notices,

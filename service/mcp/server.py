@@ -142,7 +142,11 @@ class Tools:
         return self._gateway.find_problem(name)
 
     def _attempt(self, id: str | None, problem: str | None) -> Attempt:
-        return self._gateway.get(id, source=True) if id else best_attempt(self._gateway, self._problem(problem))
+        return (
+            self._gateway.get(id, source=True)
+            if id
+            else best_attempt(self._gateway, self._problem(problem), self._options.rank)
+        )
 
     def _result(self, attempt: Attempt) -> AttemptResult:
         return result_of(attempt, self._gateway.get(attempt.parent) if attempt.parent else None)

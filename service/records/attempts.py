@@ -7,8 +7,8 @@ from pydantic import Field, StringConstraints
 
 from kernelloop.record import Record
 
-from ...sandbox.options import Options, Stage
-from ...sandbox.verdict import CHECKER_VERSION, Status, Verdict
+from ...sandbox.options import Options, Rank, Stage
+from ...sandbox.verdict import CHECKER_VERSION, Speedup, Status, Verdict
 from .common import Line, Request, State
 
 MAX_BATCH = 1000
@@ -31,6 +31,8 @@ class Details(Request):
     """Run only on a device whose model has this in its name, such as `H100`."""
     licence: Line | None = None
     """Of the source, such as `MIT`."""
+    fresh: bool = False
+    """Measure it anew, even if an identical submission is waiting or running."""
 
 
 class Submission(Details):
@@ -85,6 +87,11 @@ class AttemptSummary(Record):
     """The speed-up over eager, with its interval in `low` and `high`."""
     low: float | None = None
     high: float | None = None
+    device_time_us: float | None = None
+    device_ratio: float | None = None
+    """The same for the time on the GPU alone."""
+    device_low: float | None = None
+    device_high: float | None = None
     evidence: Evidence | None = None
     """Derived from the verdict and from verifications. Nobody can claim it."""
     parent: str | None = None
@@ -92,10 +99,20 @@ class AttemptSummary(Record):
     batch: str | None = None
     verifies: str | None = None
     """The attempt that this one measures again."""
+    shares: str | None = None
+    """The identical attempt whose verdict this one was given."""
     submitter: str
     """The name of the token."""
     created_at: datetime
     finished_at: datetime | None = None
+
+    def speedup_by(self, rank: Rank) -> Speedup | None:
+        ratio, low, high = (
+            (self.ratio, self.low, self.high)
+            if rank == "call"
+            else (self.device_ratio, self.device_low, self.device_high)
+        )
+        return Speedup(ratio=ratio, low=low, high=high) if ratio and low and high else None
 
     @property
     def by_older_checker(self) -> bool:

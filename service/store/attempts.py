@@ -1,12 +1,13 @@
 """Reading attempts."""
 
-from typing import Any
+from typing import Any, get_args
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, exists, select
 
 from kernelloop.errors import NotFound
 
-from ...sandbox.options import Options
+from ...sandbox.options import Options, Rank
+from ...sandbox.ranking import with_ties_broken
 from ...sandbox.verdict import Verdict
 from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Technique, Verification
 from ..records.common import Page
@@ -15,6 +16,7 @@ from .filters import matching_ids
 
 SUMMARIES = select(attempts, jobs.c.state, jobs.c.stage).outerjoin_from(attempts, jobs, jobs.c.id == attempts.c.id)
 
+_MOST_TIED = 50
 _id = bindparam("id")
 _ONE = SUMMARIES.where(attempts.c.id == _id)
 _VERDICT = select(verdicts.c.verdict).where(verdicts.c.attempt == _id)
@@ -75,31 +77,43 @@ def unfinished_in_batch(connection: Connection, batch_id: str) -> str | None:
     return connection.scalar(unfinished.order_by(attempts.c.id.desc()).limit(1))
 
 
-def leaderboard(connection: Connection, problem_digest: str, limit: int) -> list[AttemptSummary]:
+def leaderboard(connection: Connection, problem_digest: str, limit: int, rank: Rank = "call") -> list[AttemptSummary]:
     found = (
         select(boards.c.id)
         .where(boards.c.problem_digest == problem_digest, _is_newest_board())
         .order_by("hardware", "variant")
     )
-    best_first = SUMMARIES.order_by(attempts.c.low.desc()).limit(limit)
-    return [
-        as_summary(row)
-        for board in connection.scalars(found).all()
-        for row in connection.execute(best_first.where(attempts.c.board == board))
-    ]
+    return [each for board in connection.scalars(found).all() for each in _best_of(connection, board, limit, rank)]
 
 
 def leaders(connection: Connection, limit: int = 200) -> list[AttemptSummary]:
     """The best attempt for each problem, variant and hardware, newest first."""
-    query = (
-        SUMMARIES.where(attempts.c.id.in_(leaders_query(_is_newest_board())))
-        .order_by(attempts.c.id.desc())
-        .limit(limit)
-    )
-    return [as_summary(row) for row in connection.execute(query)]
+    query = SUMMARIES.where(attempts.c.id.in_(_best_by_call(_is_newest_board()))).order_by(attempts.c.id.desc())
+    return [
+        _best_of(connection, row.board, 1, "call")[0] if row.device_low else as_summary(row)
+        for row in connection.execute(query.limit(limit)).all()
+    ]
 
 
-def leaders_query(*of_boards: ColumnElement[bool]) -> Select[Any]:
+def is_leader(connection: Connection, attempt_id: ColumnElement[str]) -> ColumnElement[bool]:
+    """Of any board, by either rank."""
+    on_gpus = connection.scalars(select(attempts.c.board).where(attempts.c.device_low.is_not(None)).distinct()).all()
+    others = {
+        x.id for board in filter(None, on_gpus) for rank in get_args(Rank) for x in _best_of(connection, board, 1, rank)
+    }
+    return attempt_id.in_(_best_by_call()) | attempt_id.in_(others)
+
+
+def _best_of(connection: Connection, board: str, limit: int, rank: Rank) -> list[AttemptSummary]:
+    order = [attempts.c.device_low.desc().nulls_last()] * (rank == "device") + [attempts.c.low.desc()]
+    rows = connection.execute(SUMMARIES.where(attempts.c.board == board).order_by(*order).limit(limit + _MOST_TIED))
+    found = [as_summary(row) for row in rows]
+    if rank == "call":
+        found = with_ties_broken(found, lambda each: each.speedup_by("call"), lambda each: each.speedup_by("device"))
+    return found[:limit]
+
+
+def _best_by_call(*of_boards: ColumnElement[bool]) -> Select[Any]:
     ranked = attempts.alias()
     best = select(ranked.c.id).where(ranked.c.board == boards.c.id).order_by(ranked.c.low.desc()).limit(1)
     found = (

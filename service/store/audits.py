@@ -33,7 +33,7 @@ def request(
         if stored is None or ProblemReport.model_validate_json(stored).error is None:
             return audit_id
         connection.execute(update(audits).filter_by(id=audit_id).values(report=None, options=row["options"]))
-    queue.enqueue(connection, "audit", [(audit_id, place, _PRIORITY)], who, pool)
+    queue.enqueue(connection, "audit", [queue.NewJob(audit_id, place, _PRIORITY)], who, pool)
     return audit_id
 
 

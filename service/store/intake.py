@@ -13,7 +13,7 @@ from kernelloop.errors import NotFound, Refused
 
 from ...sandbox.options import Options
 from ..records.attempts import AttemptSummary, Submission
-from ..records.ids import new_id
+from ..records.ids import derived_id, new_id
 from ..records.placement import Place
 from ..records.problems import ProblemSummary
 from . import queue
@@ -61,7 +61,10 @@ def add(connection: Connection, new: Sequence[NewAttempt], submitter: str, pool:
         connection.execute(
             _INSERT_LABELS, [{"attempt": id_, "key": key, "value": value} for id_, (key, value) in pairs]
         )
-    placed = [(attempt, each.place, each.submission.priority) for attempt, each in stored]
+    placed = [
+        queue.NewJob(row["id"], each.place, each.submission.priority, _fingerprint(each, row["digest"], pool))
+        for row, each in zip(rows, new, strict=True)
+    ]
     queue.enqueue(connection, "attempt", placed, submitter, pool)
     return [AttemptSummary(state="queued", **row) for row in rows]
 
@@ -91,6 +94,15 @@ def _check_parents(connection: Connection, parents: set[str]) -> None:
         unknown := parents - set(connection.scalars(select(attempts.c.id).where(attempts.c.id.in_(parents))))
     ):
         raise NotFound(f"There is no attempt {min(unknown)!r} to be the parent.", "unknown_parent")
+
+
+def _fingerprint(new: NewAttempt, digest: str, pool: str) -> str | None:
+    """None for what must be measured anew. A run finds its own repeats, and means it when it sends one again."""
+    if new.submission.fresh or new.verifies or new.run:
+        return None
+    return derived_id(
+        new.problem.digest, digest, new.submission.options.model_dump_json(), new.place.lane, new.place.hardware, pool
+    )
 
 
 def _row(new: NewAttempt, digest: str, submitter: str) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import secrets
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, exists, func, insert, or_, select, update
 
 from ...sandbox.options import Stage
 from ..records.common import QueueState
@@ -32,6 +32,16 @@ class QueuedJob:
     """How many workers have died or gone silent while they held it."""
     retries: int
     """How many times it was put back after a fault of ours."""
+    priority: int = 0
+    fingerprint: str | None = None
+    """Equal for attempts that may share a verdict."""
+
+
+class NewJob(NamedTuple):
+    id: str
+    place: Place
+    priority: int
+    fingerprint: str | None = None
 
 
 _alike = (jobs.c.lane == bindparam("for_lane"), jobs.c.rank == bindparam("for_rank"))
@@ -41,10 +51,13 @@ _TURNS = select(
     select(func.max(jobs.c.turn)).where(jobs.c.submitter == bindparam("who"), *_alike).scalar_subquery(),
 )
 _INSERT = insert(jobs)
+_twin = jobs.alias("twin")
 _NEXT = (
     select(jobs.c.id)
     .where(*_waiting, jobs.c.lane == bindparam("for_lane"), jobs.c.not_before <= bindparam("now"))
     .where(or_(jobs.c.hardware.is_(None), jobs.c.hardware.in_(bindparam("models", expanding=True))))
+    .where(jobs.c.rank < bindparam("above_rank"))
+    .where(~exists().where(_twin.c.fingerprint == jobs.c.fingerprint, _twin.c.state == "running"))
     .order_by(jobs.c.rank, jobs.c.turn, jobs.c.id)
     .limit(1)
     .with_for_update(skip_locked=True)
@@ -55,15 +68,15 @@ _UPDATE_LEASED = update(jobs).where(_leased)
 _DELETE_LEASED = delete(jobs).where(_leased)
 
 
-def enqueue(connection: Connection, kind: JobKind, new: Sequence[tuple[str, Place, int]], who: str, pool: str) -> None:
-    """Add jobs, each an id with its place and priority.
+def enqueue(connection: Connection, kind: JobKind, new: Sequence[NewJob], who: str, pool: str) -> None:
+    """Add jobs.
 
     A submitter's jobs get consecutive turns, starting from the front of the queue. Jobs go in order of turn, so a
     newcomer's alternate with those of someone who has queued thousands.
     """
     last_turns: dict[tuple[str, int], int] = {}
     rows: list[dict[str, Any]] = []
-    for job_id, place, priority in new:
+    for job_id, place, priority, fingerprint in new:
         line = (place.lane, -priority)
         if line not in last_turns:
             values = {"for_pool": pool, "for_lane": place.lane, "for_rank": -priority, "who": who}
@@ -73,15 +86,17 @@ def enqueue(connection: Connection, kind: JobKind, new: Sequence[tuple[str, Plac
         rows.append(
             {"id": job_id, "kind": kind, "state": "queued", "pool": pool, "submitter": who}
             | {"lane": place.lane, "hardware": place.hardware, "rank": -priority, "turn": last_turns[line]}
-            | {"not_before": 0.0, "losses": 0, "retries": 0}
+            | {"not_before": 0.0, "losses": 0, "retries": 0, "fingerprint": fingerprint}
         )
     connection.execute(_INSERT, rows)
 
 
-def claim(connection: Connection, worker: str, pool: str, lane: str, models: Collection[str]) -> QueuedJob | None:
-    """Lease the lane's next job that can run on one of these models of device."""
+def claim(
+    connection: Connection, worker: str, pool: str, lane: str, models: Collection[str], above_priority: int = -1000
+) -> QueuedJob | None:
+    """Lease the lane's next job that can run on one of these models of device. One whose twin runs waits for it."""
     now = time.time()
-    wanted = {"for_pool": pool, "for_lane": lane, "models": list(models), "now": now}
+    wanted = {"for_pool": pool, "for_lane": lane, "models": list(models), "now": now, "above_rank": -above_priority}
     lease = {"state": "running", "worker": worker, "lease": secrets.token_hex(8), "lease_until": now + LEASE_SECONDS}
     row = connection.execute(_CLAIM, wanted | lease).first()
     return _job(row) if row else None
@@ -146,4 +161,6 @@ def size(connection: Connection) -> QueueState:
 
 
 def _job(row: Row[Any]) -> QueuedJob:
-    return QueuedJob(row.id, row.kind, Place(row.lane, row.hardware), row.lease, row.losses, row.retries)
+    return QueuedJob(
+        row.id, row.kind, Place(row.lane, row.hardware), row.lease, row.losses, row.retries, -row.rank, row.fingerprint
+    )

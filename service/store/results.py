@@ -15,7 +15,7 @@ from ..records.ids import derived_id
 from . import attempts as reading
 from . import audits, queue
 from .db.database import insert_new
-from .db.schema import attempts, boards, problems, techniques, verdicts
+from .db.schema import attempts, boards, jobs, problems, techniques, verdicts
 
 
 def record_verdict(connection: Connection, attempt_id: str, verdict: Verdict, tags: list[Technique]) -> None:
@@ -27,6 +27,21 @@ def record_verdict(connection: Connection, attempt_id: str, verdict: Verdict, ta
     connection.execute(update(attempts).where(attempts.c.id == attempt_id).values(values))
     if attempt.verifies is not None:
         _record_verification(connection, attempt.verifies, attempt_id, verdict)
+
+
+def share_verdict(connection: Connection, job: queue.QueuedJob, verdict: Verdict, tags: list[Technique]) -> list[str]:
+    """Gives it to the identical attempts that wait, and returns their ids. A fault of ours says nothing of them."""
+    if job.fingerprint is None or verdict.status == "infra_error":
+        return []
+    waiting = [
+        job_id
+        for job_id, _ in queue.withdraw(connection, jobs.c.fingerprint == job.fingerprint, jobs.c.state == "queued")
+    ]
+    for attempt_id in waiting:
+        record_verdict(connection, attempt_id, verdict, tags)
+        # One measurement takes one place on a leaderboard.
+        connection.execute(update(attempts).where(attempts.c.id == attempt_id).values(shares=job.id, board=None))
+    return waiting
 
 
 def record_failure(connection: Connection, job_id: str, kind: queue.JobKind, code: str, message: str) -> None:
@@ -54,6 +69,8 @@ def _columns(verdict: Verdict) -> dict[str, Any]:
     """What lists show and filter by."""
     speedup = (verdict.speedup or {}).get("eager")
     numbers = {"time_us": verdict.time_us} | (dict(speedup) if speedup else {})
+    on_device = (verdict.device_speedup or {}).get("eager")
+    numbers |= {f"device_{name}": value for name, value in [("time_us", verdict.device_time_us), *(on_device or [])]}
     return {name: value for name, value in numbers.items() if value is not None and math.isfinite(value)} | {
         "status": verdict.status,
         "code": verdict.code,

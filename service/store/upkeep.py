@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, delete, exists, func, select
 
-from .attempts import leaders_query
+from .attempts import is_leader
 from .db.database import Database
 from .db.schema import attempts, idempotency_keys, runs, sources
 
@@ -13,8 +13,8 @@ _CHUNK = 500
 
 
 def count_prunable(connection: Connection, before: float) -> int:
-    loose = connection.scalar(select(func.count()).where(*_loose_attempts(before)))
-    in_runs = connection.scalar(select(func.count()).where(attempts.c.run.in_(_old_runs(before))))
+    loose = connection.scalar(select(func.count()).where(*_loose_attempts(connection, before)))
+    in_runs = connection.scalar(select(func.count()).where(attempts.c.run.in_(_old_runs(connection, before))))
     return (loose or 0) + (in_runs or 0)
 
 
@@ -26,9 +26,11 @@ def prune(database: Database, before: float) -> int:
     removed = 0
     while True:
         with database.write() as connection:
-            if found := connection.scalars(select(attempts.c.id).where(*_loose_attempts(before)).limit(_CHUNK)).all():
+            if found := connection.scalars(
+                select(attempts.c.id).where(*_loose_attempts(connection, before)).limit(_CHUNK)
+            ).all():
                 removed += _remove(connection, attempts.c.id.in_(found))
-            elif run_id := connection.scalar(_old_runs(before).limit(1)):
+            elif run_id := connection.scalar(_old_runs(connection, before).limit(1)):
                 removed += _remove(connection, attempts.c.run == run_id)
                 connection.execute(delete(idempotency_keys).where(idempotency_keys.c.target == run_id))
                 connection.execute(delete(runs).where(runs.c.id == run_id))
@@ -36,16 +38,18 @@ def prune(database: Database, before: float) -> int:
                 return removed
 
 
-def _is_kept() -> ColumnElement[bool]:
-    return func.coalesce(attempts.c.verifies, attempts.c.id).in_(leaders_query())
+def _is_kept(connection: Connection) -> ColumnElement[bool]:
+    return is_leader(connection, func.coalesce(attempts.c.verifies, attempts.c.id))
 
 
-def _loose_attempts(before: float) -> tuple[ColumnElement[bool], ...]:
-    return attempts.c.run.is_(None), attempts.c.finished_at < before, ~_is_kept()
+def _loose_attempts(connection: Connection, before: float) -> tuple[ColumnElement[bool], ...]:
+    return attempts.c.run.is_(None), attempts.c.finished_at < before, ~_is_kept(connection)
 
 
-def _old_runs(before: float) -> Select[Any]:
-    staying = select(attempts.c.run).where(attempts.c.run.is_not(None), _is_kept() | attempts.c.status.is_(None))
+def _old_runs(connection: Connection, before: float) -> Select[Any]:
+    staying = select(attempts.c.run).where(
+        attempts.c.run.is_not(None), _is_kept(connection) | attempts.c.status.is_(None)
+    )
     return select(runs.c.id).where(runs.c.finished_at < before, runs.c.id.not_in(staying.correlate(None)))
 
 

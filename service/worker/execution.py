@@ -24,7 +24,8 @@ RETRY_DELAYS = (0.0, 0.0, 2.0)
 """Before each further try after a fault of ours."""
 _KEPT_PROBLEM_BYTES = 256 * 2**20
 
-FinalWrite = Callable[[Connection], object]
+FinalWrite = Callable[[Connection], list[str] | None]
+"""It may return the ids of other jobs that it ended."""
 
 
 class Executor:
@@ -35,24 +36,25 @@ class Executor:
         self._loading = threading.Lock()
         self._problems: dict[str, Problem] = {}
 
-    def run(self, job: QueuedJob, cancel: threading.Event) -> None:
-        """`cancel` is set when the lease is lost or the worker is stopping."""
+    def run(self, job: QueuedJob, cancel: threading.Event, on_stage: Callable[[Stage], None]) -> None:
+        """`cancel` is set when the lease is lost, the worker is stopping, or a more urgent job needs the device."""
         log.info("%s=%s started on %s", job.kind, job.id, job.place.hardware or job.place.lane)
-        ending = self._work(job, cancel)
+        ending, sharers = self._work(job, cancel, on_stage), None
         while True:
             try:
                 with self._database.write() as connection:
-                    ending(connection)
+                    sharers = ending(connection)
                 break
             except Unavailable as error:
                 log.warning("%s=%s cannot be stored yet: %s", job.kind, job.id, error)
                 if cancel.wait(1):
                     break
-        self._on_change(job.id)
+        for job_id in [job.id, *(sharers or [])]:
+            self._on_change(job_id)
 
-    def _work(self, job: QueuedJob, cancel: threading.Event) -> FinalWrite:
+    def _work(self, job: QueuedJob, cancel: threading.Event, on_stage: Callable[[Stage], None]) -> FinalWrite:
         try:
-            return self._audit(job) if job.kind == "audit" else self._judge(job, cancel)
+            return self._audit(job) if job.kind == "audit" else self._judge(job, cancel, on_stage)
         except Unavailable:
             return lambda connection: queue.put_back(connection, job)
         except DeviceLost as error:
@@ -65,19 +67,26 @@ class Executor:
                 job, lambda connection: results.record_failure(connection, job.id, job.kind, "worker_error", message)
             )
 
-    def _judge(self, job: QueuedJob, cancel: threading.Event) -> FinalWrite:
+    def _judge(self, job: QueuedJob, cancel: threading.Event, on_stage: Callable[[Stage], None]) -> FinalWrite:
         with self._database.read() as connection:
             attempt = attempts.get(connection, job.id, source=True)
         source = attempt.source or ""
         assignment = Assignment(job.id, self._problem(attempt.problem_id), attempt.options, job.place)
-        verdict = self._device_pool.evaluate(assignment, source, cancel, lambda stage: self._show(job, stage))
+        verdict = self._device_pool.evaluate(
+            assignment, source, cancel, lambda stage: on_stage(stage) or self._show(job, stage)
+        )
         if cancel.is_set() and verdict.status == "infra_error":
             return lambda connection: queue.put_back(connection, job)
         log.info("attempt=%s status=%s code=%s", job.id, verdict.status, verdict.code)
         if _is_worth_retrying(verdict.owner, verdict.code) and (retry := _retry(job)):
             return retry
         tags = find_techniques(source)
-        return _complete(job, lambda connection: results.record_verdict(connection, job.id, verdict, tags))
+
+        def store(connection: Connection) -> list[str]:
+            results.record_verdict(connection, job.id, verdict, tags)
+            return results.share_verdict(connection, job, verdict, tags)
+
+        return _complete(job, store)
 
     def _audit(self, job: QueuedJob) -> FinalWrite:
         with self._database.read() as connection:
@@ -116,11 +125,11 @@ def _retry(job: QueuedJob) -> FinalWrite | None:
 
 
 def _complete(job: QueuedJob, store: FinalWrite) -> FinalWrite:
-    def ending(connection: Connection) -> None:
+    def ending(connection: Connection) -> list[str] | None:
         if queue.complete(connection, job):
-            store(connection)
-        else:
-            log.warning("%s=%s result refused: its lease was lost", job.kind, job.id)
+            return store(connection)
+        log.warning("%s=%s result refused: its lease was lost", job.kind, job.id)
+        return None
 
     return ending
 

@@ -60,9 +60,9 @@ class MachinePool:
         ]
 
     def slots(self, devices: Sequence[DeviceState]) -> int:
-        """More than one for a device: while it checks one attempt, the others build, on about two cores each."""
+        """More than one for a device: while it times one attempt, the others build, or wait to go on with checks."""
         count = len(devices)
-        return max(2 * count, min(len(os.sched_getaffinity(0)) // 2, 8 * count))
+        return max(2 * count, min(len(os.sched_getaffinity(0)) * 3 // 4, 12 * count))
 
     def evaluate(
         self, assignment: Assignment, source: str, cancel: threading.Event, on_stage: Callable[[Stage], None]

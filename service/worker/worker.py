@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from kernelloop.errors import Unavailable
 
+from ...sandbox.options import Stage
 from ..records.common import DeviceState
 from ..records.ids import new_id
 from ..store import queue, workers
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1.0
 _SWEEP_SECONDS = 5.0
+_URGENT_WAIT_SECONDS, _SEEMS_TO_HANG_SECONDS = 1.0, 3.0
 _SUSPECT_LOSSES = 2
 """A job that was there for this many deaths runs alone, so that the next one is not blamed on its neighbours."""
 
@@ -32,6 +34,14 @@ class _Held:
     job: QueuedJob
     thread: threading.Thread | None = None
     cancel: threading.Event = field(default_factory=threading.Event)
+    stage: Stage | None = None
+    since: float = field(default_factory=time.monotonic)
+
+    def enter(self, stage: Stage) -> None:
+        self.stage, self.since = stage, time.monotonic()
+
+    def has_been_in(self, *stages: Stage, seconds: float) -> bool:
+        return self.stage in stages and not self.cancel.is_set() and time.monotonic() - self.since >= seconds
 
 
 class Worker:
@@ -98,6 +108,7 @@ class Worker:
             try:
                 self._renew()
                 self._sweep()
+                self._make_way()
                 self._fill()
             except Unavailable as error:
                 log.warning("%s", error)
@@ -137,6 +148,19 @@ class Worker:
             workers.report(connection, self.id, self.pool, devices)
         self._reported = devices
 
+    def _make_way(self) -> None:
+        """For an attempt that waits behind less urgent ones, those go back in the queue. They keep their turn."""
+        held = [each for each in list(self._held) if each.job.kind == "attempt"]
+        for urgent in (each for each in held if each.has_been_in("wait", seconds=_URGENT_WAIT_SECONDS)):
+            lesser = [
+                x for x in held if x.job.priority < urgent.job.priority and x.job.place.lane == urgent.job.place.lane
+            ]
+            if stuck := [each for each in lesser if each.has_been_in("check", "time", seconds=_SEEMS_TO_HANG_SECONDS)]:
+                # Those that wait too would take the device first.
+                for each in [min(stuck, key=lambda each: each.since), *(x for x in lesser if x.stage == "wait")]:
+                    log.info("attempt=%s makes way for attempt=%s", each.job.id, urgent.job.id)
+                    each.cancel.set()
+
     def _fill(self) -> None:
         for lane in ("cuda", "cpu"):
             while not self._holds_suspect() and (job := self._claim(lane)):
@@ -151,16 +175,24 @@ class Worker:
 
     def _claim(self, lane: str) -> QueuedJob | None:
         devices = [device for device in self._reported if device.kind == lane and device.fault is None]
-        running = [each.job.place.hardware for each in list(self._held) if each.job.place.lane == lane]
-        if self._draining.is_set() or self._stopped.is_set() or len(running) >= self._capacity(devices):
+        held = [each for each in list(self._held) if each.job.place.lane == lane]
+        if self._draining.is_set() or self._stopped.is_set():
             return None
-        models = [
-            model
-            for model in {device.hardware for device in devices}
-            if running.count(model) < self._capacity([device for device in devices if device.hardware == model])
+        # Nothing less urgent joins an attempt that waits. A more urgent one may take a slot beyond the usual ones.
+        waiting = [
+            x.job.priority - 1 for x in held if x.job.kind == "attempt" and x.stage == "wait" and x.job.priority > 0
         ]
-        with self._database.write() as connection:
-            return queue.claim(connection, self.id, self.pool, lane, models)
+        for factor, least in [(1, waiting), (2, [*waiting, min((x.job.priority for x in held), default=1000)])]:
+            models = [
+                model
+                for model in {device.hardware for device in devices}
+                if sum(x.job.place.hardware == model for x in held)
+                < factor * self._capacity([device for device in devices if device.hardware == model])
+            ]
+            if len(held) < factor * self._capacity(devices):
+                with self._database.write() as connection:
+                    return queue.claim(connection, self.id, self.pool, lane, models, max(least, default=-1000))
+        return None
 
     def _capacity(self, devices: list[DeviceState]) -> int:
         return self._device_pool.slots(devices) if self._slots is None else self._slots * len(devices)
@@ -168,7 +200,7 @@ class Worker:
     def _start(self, held: _Held) -> None:
         def run() -> None:
             try:
-                self._executor.run(held.job, held.cancel)
+                self._executor.run(held.job, held.cancel, held.enter)
             finally:
                 self._held.remove(held)
                 self.wake()

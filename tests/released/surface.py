@@ -119,6 +119,7 @@ def broken_promises(released, current):
     """What is gone, and what is newly required in a place that was there before."""
     released, current = set(released), set(current)
     gone = {line for line in released - current if not line.startswith("needs ")}
+    gone = {line for line in gone if ".checker_version = " not in line}  # That one is meant to rise.
     required = {line for line in current - released if line.startswith("needs ")}
     return sorted(gone | {line for line in required if line.removeprefix("needs ").partition(" :: ")[0] in released})
 

@@ -36,6 +36,7 @@ def finish(gateway, job, verdict):
     with gateway.service.database.write() as connection:
         if taken := queue.complete(connection, job):
             results.record_verdict(connection, job.id, verdict, tags)
+            results.share_verdict(connection, job, verdict, tags)
         return taken
 
 

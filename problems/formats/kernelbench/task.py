@@ -110,7 +110,7 @@ class KernelBenchTask(Task):
         return constructor(*getattr(self.module, "get_init_inputs", list)(), **case.init)
 
     def make_inputs(self, case: Case, device: torch.device) -> Inputs:
-        with self._secret_seeds(case):
+        with self._secret_seeds(case, device):
             values = self._draw_inputs(case, device)
         if not isinstance(values, list | tuple):
             raise ProblemError(f"`get_inputs` must return a list, not {type(values).__name__}.")
@@ -131,12 +131,12 @@ class KernelBenchTask(Task):
         return clone_tensors(values, lambda block: block.to(device, dtype_for(block)))
 
     @contextmanager
-    def _secret_seeds(self, case: Case) -> Iterator[None]:
+    def _secret_seeds(self, case: Case, device: torch.device) -> Iterator[None]:
         """It slows every operator, so a case that has done without it once always does."""
         if case.name in self._cases_without_seeds:
             yield
             return
-        with (seeds := SecretSeeds()):
+        with (seeds := SecretSeeds(device)):
             yield
         if not seeds.was_needed and case in self.cases:
             self._cases_without_seeds.add(case.name)

@@ -1,5 +1,7 @@
 """What all probes share. They leave what the problem declares, so they only warn, and only of what is clearly wrong."""
 
+import math
+
 import torch
 
 from kernelloop.errors import ProblemError
@@ -19,6 +21,7 @@ _CLEARLY_WRONG = 30
 """Times the bound. Out of its range a problem may be ill-conditioned, so a near miss there says little."""
 _CLEARLY_WRONG_IN_HALF = 4
 """Thirty times the bound of bf16 is the whole value."""
+_RARE = 0.02
 
 
 def can_probe(pair: ModelPair) -> bool:
@@ -45,18 +48,22 @@ def complaint(pair: ModelPair, call: Call, mode: CallMode = "plain") -> Rejected
             pair.rule(call, native, answer)
     except Rejected as rejection:
         verdict = rejection.verdict
-        near_miss = verdict.errors and all(map(_is_near_miss, verdict.errors))
-        if (
-            not near_miss
-            and verdict.code not in ("out_of_memory", "ill_conditioned")
-            and not pair.reference.oracle.strayed
-        ):
+        near_miss = verdict.errors and all(
+            _says_little(error, pair.reference.oracle.strayed) for error in verdict.errors
+        )
+        if not near_miss and verdict.code not in ("out_of_memory", "ill_conditioned"):
             return rejection.without_frames()
     return None
 
 
-def _is_near_miss(error: OutputError) -> bool:
-    return error.error < (_CLEARLY_WRONG_IN_HALF if "float16" in error.dtype else _CLEARLY_WRONG) * error.bound
+def _says_little(error: OutputError, reference_strays: bool) -> bool:
+    if not math.isfinite(error.error):
+        return False
+    if "float16" not in error.dtype:
+        return reference_strays or error.error < _CLEARLY_WRONG * error.bound
+    # In half precision, rounding can tip a saturated softmax in a few rows.
+    is_rare = error.wrong < _RARE * math.prod(error.shape)
+    return reference_strays or is_rare or error.error < _CLEARLY_WRONG_IN_HALF * error.bound
 
 
 def _is_near(answer: Answer, native: NativeResult) -> bool:

@@ -1,14 +1,15 @@
 """The runners that hold the reference, eager and compiled. They stay warm from one attempt to the next."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from ....problems.task import Case
-from ...ipc.messages import BuildModel, JudgeRequest, NeedsTime, Rest, RunnerRole
+from ...ipc.messages import BuildModel, JudgeRequest, NeedsTime, Rest, RunnerRole, Seeding, StageReached, TimeLaunch
 from ..faults import Rejected
 from ..pair import ModelPair
 from ..runners import RunnerHandle, WorkerChannel
-from .floors import ComputeFloor, compute_floor
+from .bursts import BurstClock
+from .floors import Floors, find_floors
 from .statistics import StoppingRule
 from .timer import BaselineFailed, CaseTimer, CaseTimes
 
@@ -23,7 +24,8 @@ class Baselines:
         self._runners: dict[RunnerRole, RunnerHandle] = {}
         self._starting: RunnerHandle | None = None
         self._compile_failure: str | None = None
-        self._compute_floors: dict[str, ComputeFloor] = {}
+        self._floors: dict[str, Floors] = {}
+        self._launch_seconds: float | None = None
 
     def start_eager(self, request: JudgeRequest) -> None:
         """Returns at once, so that the runner starts while the judge gets ready."""
@@ -38,13 +40,14 @@ class Baselines:
         self._runners["eager"].allow(max(4 * request.options.timeout, _COMPILE_SECONDS))
         return self._runners["eager"]
 
-    def time(self, pair: ModelPair, cases: list[Case]) -> list[CaseTimes]:
+    def time(self, pair: ModelPair, cases: list[Case], seeding: Seeding) -> list[CaseTimes]:
         request = pair.context.request
         runners = {"eager": self._runners["eager"]}
         if "compile" in request.options.baselines and not self._compile_failure:
             runners["compile"] = self._compiled(request)
         rule = replace(_RULES[request.staged.device], seconds=max(StoppingRule.seconds / len(cases), 0.4))
-        times = [self._time_case(pair, runners, case, rule) for case in cases]
+        with closing(BurstClock(pair, seeding)) as clock:
+            times = [self._time_case(pair, clock, runners, case, rule) for case in cases]
         if "compile" in request.options.baselines and self._compile_failure:
             pair.context.warn("no_compile_baseline", self._compile_failure)
         return times
@@ -65,28 +68,42 @@ class Baselines:
         return self._runners["compile"]
 
     def _time_case(
-        self, pair: ModelPair, runners: dict[str, RunnerHandle], case: Case, rule: StoppingRule
+        self, pair: ModelPair, clock: BurstClock, runners: dict[str, RunnerHandle], case: Case, rule: StoppingRule
     ) -> CaseTimes:
+        """Building, compiling and the floors need no device of their own."""
         try:
+            pair.start(case)
             for runner in runners.values():
-                _build_model(pair, runner, case)
-            times = CaseTimer(pair, runners, case).run(rule)
+                _get_ready(pair, runner, case)
+            if case.name not in self._floors:
+                self._floors[case.name] = find_floors(pair)
+            with self._worker.access.timing():
+                self._worker.tell(StageReached(stage="time"))
+                times = CaseTimer(pair, clock, runners, case).run(rule, self._time_launch(pair))
+                self._worker.tell(StageReached(stage="check"))
         except BaselineFailed as failure:
             if failure.runner.role != "compile":
                 raise
             self._compile_failure = str(failure)
             runners.pop("compile").end()
-            return self._time_case(pair, runners, case, rule)
-        if case.name not in self._compute_floors:
-            self._compute_floors[case.name] = compute_floor(pair)
-        return replace(times, compute_floor=self._compute_floors[case.name])
+            return self._time_case(pair, clock, runners, case, rule)
+        return replace(times, floors=self._floors[case.name])
+
+    def _time_launch(self, pair: ModelPair) -> float:
+        if self._launch_seconds is None:
+            self._launch_seconds = self._runners["eager"].ask(TimeLaunch()) if pair.context.device.type == "cuda" else 0
+        return self._launch_seconds or 0.0
 
 
-def _build_model(pair: ModelPair, runner: RunnerHandle, case: Case) -> None:
+def _get_ready(pair: ModelPair, runner: RunnerHandle, case: Case) -> None:
     """A baseline's outputs are not compared, so the weights of an earlier attempt will do. Its state will not."""
     try:
         if pair.stateful or runner.built_for != case.init:
             runner.ask(BuildModel(init=case.init, seed=pair.context.weight_seed))
             runner.built_for = case.init
+        if runner.role == "compile":
+            # In a timed call, its compilers would be kept to the one core that launches.
+            call = pair.context.new_call(case, "compiling")
+            pair.context.calls.call(runner, call, pair.memory.output_bytes, "plain", copy_inputs=pair.stateful)
     except Rejected as rejection:
         raise BaselineFailed(runner, rejection) from None

@@ -1,12 +1,12 @@
 """Turns the times and profiles of a correct candidate into its verdict."""
 
 import math
-from statistics import median
+from statistics import fmean, median
 
 from ...verdict import CaseResult, KernelTime, Speedup, Timing, Verdict
 from ..context import AttemptContext
-from .statistics import Estimate, combine, estimate, process_noise, to_speedup, typical_seconds
-from .timer import CaseTimes
+from .statistics import Estimate, Turn, combine, estimate, process_noise, to_speedup, typical_seconds
+from .timer import CaseTimes, Contestant
 
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile"}
 
@@ -22,22 +22,45 @@ def timed_verdict(
     context: AttemptContext, timed: list[CaseTimes], profiles: dict[str, list[KernelTime] | None]
 ) -> Verdict:
     cases = [_case_result(context, times, profiles.get(times.case.name)) for times in timed]
-    names = [name for name in _BASELINE_NAMES if all(name in case.speedup for case in cases)]
-    speedup = {name: _overall_speedup(context, timed, name) for name in names}
-    time_us = _overall_time(context, [(case.weight, case.times["candidate"].median_us) for case in cases])
+    speedup, time_us = _overall(context, timed, on_device=False)
+    device_speedup, device_us = _overall(context, timed, on_device=True)
+    assert time_us is not None
     _warn_of_cases(context, cases)
-    if any(_estimate(times, name).disturbed for times in timed for name in names):
+    if any(_estimate(times, name, on_device=False).disturbed for times in timed for name in speedup):
         context.warn(
             "cpu_shared", "Other processes kept taking the cores, so the times are rough and the interval wide."
         )
     lines = [f"Correct, in {microseconds(time_us)} a call."]
-    lines += [f"Against {_BASELINE_NAMES[name]}: {speedup_text(speedup[name])}." for name in names]
+    lines += [f"Against {_BASELINE_NAMES[name]}: {speedup_text(ratio)}." for name, ratio in speedup.items()]
+    lines += [f"On the device it takes {microseconds(device_us)}."] if device_us else []
+    lines += [f"There, against {_BASELINE_NAMES[name]}: {speedup_text(x)}." for name, x in device_speedup.items()]
     if len(cases) > 1:
         lines += [
             f"  {case.name}: {microseconds(case.times['candidate'].median_us)}, {case.speedup['eager'].ratio:.3g}x"
             for case in cases
         ]
-    return Verdict(status="correct", feedback="\n".join(lines), speedup=speedup, time_us=time_us, cases=cases)
+    elif device_us and cases[0].host_us:
+        lines.append(_where_the_time_goes(cases[0], time_us, device_us))
+    return Verdict(
+        status="correct",
+        feedback="\n".join(lines),
+        speedup=speedup,
+        time_us=time_us,
+        device_speedup=device_speedup if "eager" in device_speedup else None,
+        device_time_us=device_us,
+        cases=cases,
+    )
+
+
+def _where_the_time_goes(case: CaseResult, time_us: float, device_us: float) -> str:
+    launches, host_us = sum(kernel.launches for kernel in case.kernels), case.host_us or 0
+    if device_us > max(host_us, time_us / 2):
+        advice = "The device sets the pace: make the kernels faster."
+    else:
+        advice = (
+            "Launching sets the pace: " + ("fuse kernels, " * (launches > 1)) + "cut host code, or use a CUDA graph."
+        )
+    return f"The host takes {microseconds(host_us)} for {launches} launch{'es' * (launches != 1)}. {advice}"
 
 
 def microseconds(value: float) -> str:
@@ -52,59 +75,68 @@ def speedup_text(speedup: Speedup) -> str:
     )
 
 
-def _estimate(times: CaseTimes, baseline: str) -> Estimate:
-    return estimate(times.contestants[baseline].turns, times.contestants["candidate"].turns)
+def _turns(times: CaseTimes, name: str, on_device: bool) -> list[Turn]:
+    contestant = times.contestants.get(name)
+    return [] if contestant is None else contestant.device_turns if on_device else contestant.turns
+
+
+def _estimate(times: CaseTimes, baseline: str, *, on_device: bool) -> Estimate:
+    return estimate(_turns(times, baseline, on_device), _turns(times, "candidate", on_device))
 
 
 def _noise(context: AttemptContext, timed: list[CaseTimes], baseline: str) -> float:
-    sides = [times.contestants[name] for times in timed for name in ("candidate", baseline)]
-    shares = [median(turn.host_share for turn in side.turns) for side in sides]
+    def host_share(side: Contestant) -> float:
+        return max(1 - typical_seconds(side.device_turns) / typical_seconds(side.turns), 0) if side.device_turns else 1
+
+    shares = [host_share(times.contestants[name]) for times in timed for name in ("candidate", baseline)]
     return process_noise(context.device.type, max(shares))
 
 
+def _timing(turns: list[Turn], burst_size: int) -> Timing:
+    samples = [round(turn.seconds * 1e6, 3) for turn in turns]
+    return Timing(median_us=typical_seconds(turns) * 1e6, calls=len(turns) * burst_size, samples_us=samples)
+
+
 def _case_result(context: AttemptContext, times: CaseTimes, kernels: list[KernelTime] | None) -> CaseResult:
-    timings = {
-        name: Timing(
-            median_us=typical_seconds(contestant.turns) * 1e6,
-            calls=len(contestant.turns) * contestant.batch_size,
-            samples_us=[round(turn.seconds * 1e6, 3) for turn in contestant.turns],
-        )
-        for name, contestant in times.contestants.items()
-    }
-    baselines = [name for name in timings if name != "candidate"]
-    bandwidth = context.request.environment.bandwidth_gbps
+    ours, floors, bandwidth = times.contestants["candidate"], times.floors, context.request.environment.bandwidth_gbps
+    queued = {name: each for name, each in times.contestants.items() if each.device_turns}
+    moved = floors.bytes_moved(ours.device_burst_size or ours.burst_size)
     return CaseResult(
         name=times.case.name,
         weight=times.case.weight,
-        times=timings,
-        speedup={name: to_speedup(_estimate(times, name), _noise(context, [times], name)) for name in baselines},
+        times={name: _timing(each.turns, each.burst_size) for name, each in times.contestants.items()},
+        speedup=_overall(context, [times], on_device=False)[0],
+        device_times={name: _timing(each.device_turns, each.device_burst_size) for name, each in queued.items()},
+        device_speedup=_overall(context, [times], on_device=True)[0],
+        host_us=median(ours.host_seconds) * 1e6 if ours.host_seconds else None,
         confirmable_us=times.confirmable_seconds * 1e6,
-        floor_us=times.bytes_moved / bandwidth / 1e3 if bandwidth else None,
-        compute_floor_us=times.compute_floor.seconds and times.compute_floor.seconds * 1e6,
-        floor_needs_tensor_cores=times.compute_floor.needs_tensor_cores,
+        floor_us=moved / bandwidth / 1e3 if bandwidth and moved else None,
+        compute_floor_us=floors.compute_seconds and floors.compute_seconds * 1e6,
+        floor_needs_tensor_cores=floors.needs_tensor_cores,
         kernels=kernels or [],
         custom_share=custom_share(kernels),
     )
 
 
-def _overall_speedup(context: AttemptContext, timed: list[CaseTimes], baseline: str) -> Speedup:
-    estimates, weights = [_estimate(times, baseline) for times in timed], [times.case.weight for times in timed]
-    if context.task.ranking == "mean":
-        weights = [times.case.weight * typical_seconds(times.contestants["candidate"].turns) for times in timed]
-        ratio = sum(weight * math.exp(one.centre) for weight, one in zip(weights, estimates, strict=True)) / sum(
-            weights
-        )
-        overall = Estimate(math.log(ratio), combine(estimates, weights).margin)
-    else:
+def _overall(
+    context: AttemptContext, timed: list[CaseTimes], *, on_device: bool
+) -> tuple[dict[str, Speedup], float | None]:
+    """The speed-ups, and the candidate's microseconds, as far as every case has them."""
+    names = [name for name in ("candidate", *_BASELINE_NAMES) if all(_turns(times, name, on_device) for times in timed)]
+    if "candidate" not in names:
+        return {}, None
+    weights = [times.case.weight for times in timed]
+    seconds = [typical_seconds(_turns(times, "candidate", on_device)) for times in timed]
+    by_mean, speedups = context.task.ranking == "mean", {}
+    for name in names[1:]:
+        estimates = [_estimate(times, name, on_device=on_device) for times in timed]
         overall = combine(estimates, weights)
-    return to_speedup(overall, _noise(context, timed, baseline))
-
-
-def _overall_time(context: AttemptContext, weighted: list[tuple[float, float]]) -> float:
-    total = sum(weight for weight, _ in weighted)
-    if context.task.ranking == "mean":
-        return sum(weight * time for weight, time in weighted) / total
-    return math.exp(sum(weight * math.log(time) for weight, time in weighted) / total)
+        if by_mean:
+            shares = [weight * time for weight, time in zip(weights, seconds, strict=True)]
+            ratio = fmean([math.exp(one.centre) for one in estimates], shares)
+            overall = Estimate(math.log(ratio), combine(estimates, shares).margin)
+        speedups[name] = to_speedup(overall, _noise(context, timed, name))
+    return speedups, 1e6 * (fmean(seconds, weights) if by_mean else math.exp(fmean([*map(math.log, seconds)], weights)))
 
 
 def _warn_of_cases(context: AttemptContext, cases: list[CaseResult]) -> None:
@@ -117,5 +149,5 @@ def _warn_of_cases(context: AttemptContext, cases: list[CaseResult]) -> None:
             context.warn(
                 "below_bandwidth_floor",
                 f"It takes less than the {microseconds(case.floor_us)} that this GPU needs to read the inputs and "
-                "write the outputs once. Make sure that it does all the work.",
+                "weights and write the outputs once. Make sure that it does all the work.",
             )

@@ -16,15 +16,13 @@ _CLEAR = 0.15
 
 @dataclass(frozen=True)
 class Turn:
-    """One batch of one runner. Times are for one call."""
+    """One burst of one runner. Times are for one call."""
 
     seconds: float
     unclaimed: float = 0.0
-    """The judge's time less the runner's."""
-    host_share: float = 1.0
-    """The share of a call that passed before `forward` returned."""
+    """What the burst took outside the runner's marks, beyond what it takes without a model."""
     waiting_share: float = 0.0
-    """The share of the batch in which its threads had no core."""
+    """The share of the burst in which its threads had no core."""
 
 
 @dataclass(frozen=True)
@@ -131,23 +129,14 @@ def to_speedup(estimated: Estimate, noise: float) -> Speedup:
     return Speedup(ratio=ratio, low=low, high=high)
 
 
-def batch_mean(times: Sequence[float], waking_allowance: float) -> float:
-    """A mean, so that work cannot be hidden in a few calls. The first is forgiven a little for its cold start."""
-    if len(times) < 3:
-        return fmean(times)
-    usual = median(times[1:])
-    first = max(usual, times[0] - waking_allowance) if times[0] > usual else times[0]
-    return fmean([first, *times[1:]])
+def held_to_clock(turns: Sequence[Turn], allowance: float) -> tuple[list[Turn], bool]:
+    """The turns, with none much quicker than the outer time allows, and whether the runner's marks cannot be believed.
 
-
-def held_to_clock(turns: Sequence[Turn], overhead: float) -> tuple[list[Turn], bool]:
-    """The turns, with none much quicker than the judge's clock allows, and whether the runner's cannot be believed.
-
-    Noise only adds to the judge's time. So one slow reading is no lie, but a claim far below the usual reading is.
+    Noise only adds to the outer time. So one slow reading is no lie, but a time far below the usual reading is.
     """
-    seen = [max(turn.seconds + turn.unclaimed - overhead, turn.seconds) for turn in turns]
+    seen = [turn.seconds + max(turn.unclaimed, 0) for turn in turns]
     usual = sorted(seen)[len(seen) // 4]
-    false = [min(time, usual) > 1.1 * turn.seconds + overhead / 2 for turn, time in zip(turns, seen, strict=True)]
+    false = [min(time, usual) > 1.05 * turn.seconds + allowance for turn, time in zip(turns, seen, strict=True)]
     if sum(false) > _TRIMMED * len(turns):
         return [replace(turn, seconds=time) for turn, time in zip(turns, seen, strict=True)], True
     return [

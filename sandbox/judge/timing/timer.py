@@ -1,41 +1,44 @@
-"""Times the candidate and its baselines in turns, on new inputs, under the judge's own clock."""
+"""Times the candidate and its baselines in turns: first call by call, and then on the device alone."""
 
-import ctypes
 import random
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from statistics import median
 
-import torch
-
 from ....problems.task import Case
 from ....problems.tensors.tree import byte_count
-from ...ipc.messages import CallMode
-from ..calls import Call, TimedBatch
 from ..checks.diagnosis import after_right_calls
 from ..faults import ReferenceFailed, Rejected
 from ..pair import ModelPair
 from ..runners import RunnerHandle
-from .floors import ComputeFloor
-from .statistics import StoppingRule, Turn, batch_mean, held_to_clock
+from .bursts import Burst, BurstClock, BurstPlan, BurstTimes
+from .floors import Floors
+from .statistics import StoppingRule, Turn, held_to_clock, typical_seconds
 
-_BATCH_SECONDS = 0.01
-_INPUT_SECONDS = 0.03
-_MOST_CALLS = 32
-_MOST_STATEFUL_CALLS = 4
-_BATCH_BYTES = {"cpu": 2**27, "cuda": 2**30}
-_WAKING_SECONDS = 300e-6
-_EMPTY_BATCHES = 5
+_BURST_SECONDS = {"cpu": 0.01, "cuda": 0.004}
+_DRAWING_SECONDS = 0.03
+_MOST_CALLS, _MOST_STATEFUL_CALLS = 256, 16
+_BURST_BYTES = {"cpu": 2**27, "cuda": 2**30}
+_EMPTY_BURSTS = 3
 _SLOW_SECONDS = 3
+_MOST_OUTER_TO_INNER = 8
+_CALLS_FOR_EACH_SAMPLE, _MOST_SAMPLES = 32, 2
+_CANNOT_QUEUE = "waits for the GPU, as .item(), a copy to the host and cudaMalloc do, or makes 1,000 launches a call"
+_OVERHEAD_DOUBT = 0.25
+"""The share by which what a burst costs without a model may differ between two honest processes."""
 
 
 @dataclass
 class Contestant:
     runner: RunnerHandle
-    batch_size: int = 1
+    copy_outputs: bool
+    burst_size: int = 1
     turns: list[Turn] = field(default_factory=list)
+    """Call by call."""
+    device_turns: list[Turn] = field(default_factory=list)
+    device_burst_size: int = 0
+    host_seconds: list[float] = field(default_factory=list)
+    """To make one call, without waiting for the device."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,15 @@ class CaseTimes:
     case: Case
     contestants: dict[str, Contestant]
     confirmable_seconds: float
-    bytes_moved: int
-    compute_floor: ComputeFloor = field(default_factory=ComputeFloor)
+    floors: Floors = field(default_factory=Floors)
+
+
+@dataclass(frozen=True)
+class _Overhead:
+    """Of a burst without a model."""
+
+    inner: float
+    outer: float
 
 
 class BaselineFailed(ReferenceFailed):
@@ -54,158 +64,178 @@ class BaselineFailed(ReferenceFailed):
 
 
 class CaseTimer:
-    """Times one case."""
+    """Times one case. Only the candidate needs new inputs: a baseline gets those that the candidate has had."""
 
-    def __init__(self, pair: ModelPair, baselines: dict[str, RunnerHandle], case: Case) -> None:
-        self._pair = pair
-        self._context = pair.context
-        self._case = case
-        self._contestants = {
-            name: Contestant(runner) for name, runner in ({"candidate": pair.runner} | baselines).items()
+    def __init__(self, pair: ModelPair, clock: BurstClock, baselines: dict[str, RunnerHandle], case: Case) -> None:
+        self._pair, self._context, self._clock, self._case = pair, pair.context, clock, case
+        self._ours = Contestant(pair.runner, pair.reuses_outputs)
+        self._contestants = {"candidate": self._ours}
+        self._contestants |= {
+            name: Contestant(runner, pair.reference_reuses_outputs) for name, runner in baselines.items()
         }
         self._chance = random.Random(self._context.next_seed("sampling"))
-        self._overheads: list[float] = []
+        self._overheads: dict[tuple[int, bool], _Overhead] = {}
+        self._spent: dict[int, Burst] = {}
 
-    def run(self, rule: StoppingRule) -> CaseTimes:
+    def run(self, rule: StoppingRule, launch_seconds: float) -> CaseTimes:
         self._pair.start(self._case)
         for contestant in self._contestants.values():
             contestant.runner.freeze()
-        for name in list(self._contestants):
-            self._warm_up(name)
-        self._match_batches()
-        start, rounds = time.monotonic(), 0
-        while not self._is_over(rule, rounds, time.monotonic() - start):
-            for name in list(self._contestants)[:: -1 if rounds % 2 else 1]:
-                self._contestants[name].turns.append(_measured(self._turn(name)))
-            rounds += 1
-        confirmable = self._hold_to_own_clock()
-        return CaseTimes(self._case, self._contestants, confirmable, self._bytes_moved)
+        self._size_bursts()
+        confirmable = self._race(self._contestants, rule, gated=False)
+        if self._context.device.type == "cuda" and (gated := self._those_that_queue()):
+            self._race(gated, replace(rule, fewest_rounds=5, seconds=rule.seconds / 5, tie_patience=3), gated=True)
+        # A runner that does not wait for the GPU would otherwise be credited with less than any call can take.
+        on_device = typical_seconds(self._ours.device_turns) if self._ours.device_turns else 0
+        least = 0.85 * launch_seconds + max(0.9 * on_device - 2.5e-6, 0)
+        self._ours.turns = [replace(turn, seconds=max(turn.seconds, least)) for turn in self._ours.turns]
+        return CaseTimes(self._case, self._contestants, confirmable)
 
-    def _is_over(self, rule: StoppingRule, rounds: int, elapsed: float) -> bool:
-        if rounds < 3:
-            return False
-        ours = self._contestants["candidate"]
-        if ours.runner.seconds_left < 6 * ours.turns[-1].seconds * ours.batch_size:
-            return True
-        others = [other for other in self._contestants.values() if other is not ours]
-        return all(rule.is_met(other.turns, ours.turns, elapsed) for other in others)
-
-    def _warm_up(self, name: str) -> None:
-        """Also chooses the size of its batches."""
-        contestant, start = self._contestants[name], time.perf_counter()
-        call = self._context.new_call(self._case, "timing")
-        input_seconds, self._bytes_moved = time.perf_counter() - start, byte_count(call.inputs)
-        if name == "compile":
-            # In a timed call, its compilers would be kept to the one core that launches.
-            self._baseline_batch(contestant.runner, [call], "plain")
-        del call
-        self._bytes_moved += self._pair.memory.output_bytes
-        seconds = self._turn(name).reply.results[0].nanoseconds / 1e9
-        # Eager's first call loads its kernels, but that is not what takes seconds.
-        if name == "eager" and seconds < _SLOW_SECONDS:
-            seconds = self._turn(name).reply.results[0].nanoseconds / 1e9
-        limits = [
-            _MOST_STATEFUL_CALLS if self._pair.stateful else _MOST_CALLS,
-            _BATCH_SECONDS / seconds,
-            _INPUT_SECONDS / input_seconds,
-            _BATCH_BYTES[self._context.device.type] / self._bytes_moved,
-        ]
-        contestant.batch_size = max(int(min(limits)), 1)
-        if contestant.batch_size > 1:
-            self._turn(name)
-
-    def _match_batches(self) -> None:
-        """A longer batch spreads its cold start wider and walks more memory, which would tilt a near tie."""
-        ours = self._contestants["candidate"].batch_size
-        alike = [each for each in self._contestants.values() if ours / 4 <= each.batch_size <= ours * 4]
-        size = min(each.batch_size for each in alike)
-        for each in alike:
-            each.batch_size = size
-
-    def _turn(self, name: str) -> TimedBatch:
-        contestant = self._contestants[name]
-        calls = [self._context.new_call(self._case, "timing") for _ in range(contestant.batch_size)]
-        if name != "candidate":
-            return self._baseline_batch(contestant.runner, calls, "timed")
-        batch = self._batch(contestant.runner, calls, "timed")
-        self._check_sample(calls, batch)
-        if contestant.turns and len(self._overheads) < _EMPTY_BATCHES:
-            empty = self._baseline_batch(self._contestants["eager"].runner, calls, "empty")
-            self._overheads.append(_measured(empty).unclaimed)
-        return batch
-
-    def _batch(self, runner: RunnerHandle, calls: list[Call], mode: CallMode) -> TimedBatch:
-        # A stateful reference has to go through every call anyway.
-        memory, samples = (
-            self._pair.memory,
-            range(len(calls)) if self._pair.stateful else [self._chance.randrange(len(calls))],
+    def _size_bursts(self) -> None:
+        start = time.perf_counter()
+        self._spent = {1: Burst.of(self._context.new_calls(self._case, "timing", 1))}
+        first = self._spent[1]
+        size, drawing = byte_count(first.calls[0].inputs) + self._pair.memory.output_bytes, time.perf_counter() - start
+        if first.layout.is_uniform and size < _BURST_BYTES[self._context.device.type] / 16:
+            start = time.perf_counter()
+            self._context.new_calls(self._case, "timing", 8)
+            drawing = (time.perf_counter() - start) / 8
+        del first
+        most = _MOST_STATEFUL_CALLS if self._pair.stateful else _MOST_CALLS
+        self._most_calls = max(
+            int(min(most, _DRAWING_SECONDS / drawing, _BURST_BYTES[self._context.device.type] / size)), 1
         )
-        with idle_threads(self._context.device):
-            return self._context.calls.timed_batch(
-                runner,
-                calls,
-                memory.output_bytes,
-                mode,
-                copy_inputs=self._pair.stateful,
-                samples=samples,
-                written=memory.written,
-            )
+        for contestant in self._contestants.values():
+            self._grow(contestant)
+        # A longer burst spreads its cold start wider and walks more memory, which would tilt a near tie.
+        ours = self._ours.burst_size
+        alike = [each for each in self._contestants.values() if ours / 2 <= each.burst_size <= ours * 2]
+        size = min(each.burst_size for each in alike)
+        for each in alike:
+            each.burst_size = size
 
-    def _baseline_batch(self, runner: RunnerHandle, calls: list[Call], mode: CallMode) -> TimedBatch:
-        try:
-            return replace(self._batch(runner, calls, mode), sampled={})
-        except Rejected as rejection:
-            raise BaselineFailed(runner, rejection) from None
+    def _grow(self, contestant: Contestant) -> None:
+        """Until a burst is long enough to drown what it costs to start one. This also warms the runner up."""
 
-    def _check_sample(self, calls: list[Call], batch: TimedBatch) -> None:
-        pair = self._pair
-        for index, call in enumerate(calls):
-            if index not in batch.sampled:
+        def call_seconds() -> float:
+            times = self._burst(contestant, contestant.burst_size)
+            return max(times.inner, times.outer / _MOST_OUTER_TO_INNER) / contestant.burst_size
+
+        seconds = call_seconds()
+        if contestant is not self._ours and seconds < _SLOW_SECONDS:  # Its first call loads its kernels.
+            seconds = call_seconds()
+        while self._size_for(seconds) >= min(2 * contestant.burst_size, self._most_calls) > contestant.burst_size:
+            contestant.burst_size = self._size_for(seconds)
+            seconds = call_seconds()
+
+    def _size_for(self, call_seconds: float) -> int:
+        return max(min(int(_BURST_SECONDS[self._context.device.type] / call_seconds), self._most_calls), 1)
+
+    def _those_that_queue(self) -> dict[str, Contestant]:
+        """Those whose calls can wait behind a gate. Empty unless the candidate is one."""
+        found = {}
+        for name, contestant in self._contestants.items():
+            size = 0 if self._clock.gate_refusal else contestant.burst_size
+            while size and (stalled := self._burst(contestant, size, gated=True).stalled_after) is not None:
+                size = min(stalled * 3 // 4, size - 1)
+            if size:
+                contestant.device_burst_size, found[name] = size, contestant
                 continue
+            who = "It" if contestant is self._ours else f"The {name} baseline"
+            reason = f"{who} {_CANNOT_QUEUE}"
+            self._context.warn(
+                "no_device_time", f"{self._clock.gate_refusal or reason}, so there is no device speed-up."
+            )
+            if contestant is self._ours:
+                break
+        return found
+
+    def _race(self, contestants: dict[str, Contestant], rule: StoppingRule, *, gated: bool) -> float:
+        """Returns how much of one call's time the judge cannot confirm."""
+
+        def turns_of(contestant: Contestant) -> list[Turn]:
+            return contestant.device_turns if gated else contestant.turns
+
+        ours, start, rounds = turns_of(self._ours), time.monotonic(), 0
+        others = [turns_of(each) for each in contestants.values() if each is not self._ours] or [ours]
+        while rounds < 3 or not (
+            self._is_short_of_time() or all(rule.is_met(x, ours, time.monotonic() - start) for x in others)
+        ):
+            for contestant in list(contestants.values())[:: -1 if rounds % 2 else 1]:
+                turns_of(contestant).append(self._turn(contestant, gated=gated))
+            rounds += 1
+            if not gated and rounds >= 3 and self._outgrew_its_bursts():
+                rounds = 0
+                for turns in (ours, *others):
+                    turns.clear()
+        size = self._ours.device_burst_size if gated else self._ours.burst_size
+        allowance = _OVERHEAD_DOUBT * self._overhead(size, gated).outer / size
+        claimed, (ours[:], disagrees) = typical_seconds(ours), held_to_clock(ours, allowance)
+        if disagrees:
+            self._context.warn(
+                "timer_disagrees",
+                f"Its process said that it was done after {claimed * 1e6:,.1f} us a call, but its results came after "
+                f"{typical_seconds(ours) * 1e6:,.1f} us. The later time is used.",
+            )
+        return allowance
+
+    def _outgrew_its_bursts(self) -> bool:
+        """A candidate that was slow only while its bursts were sized would be timed too coarsely."""
+        size = self._size_for(median(turn.seconds + max(turn.unclaimed, 0) for turn in self._ours.turns[-3:]))
+        if size <= 4 * self._ours.burst_size:
+            return False
+        self._ours.burst_size = size
+        return True
+
+    def _is_short_of_time(self) -> bool:
+        return self._ours.runner.seconds_left < 6 * self._ours.turns[-1].seconds * self._ours.burst_size
+
+    def _turn(self, contestant: Contestant, *, gated: bool) -> Turn:
+        size = contestant.device_burst_size if gated else contestant.burst_size
+        times = self._burst(contestant, size, gated=gated)
+        overhead = self._overhead(size, gated)
+        inner = max(times.inner - overhead.inner, 0.1 * overhead.inner)
+        if gated and times.stalled_after is None:
+            contestant.host_seconds.append(times.queueing / size)
+        disturbed = times.stalled_after is not None
+        waiting = 1.0 if disturbed else 0.0 if gated else min(times.waited / times.outer, 1)
+        return Turn(inner / size, (times.outer - overhead.outer - inner) / size, waiting)
+
+    def _overhead(self, size: int, gated: bool) -> _Overhead:
+        if (size, gated) not in self._overheads:
+            eager = self._contestants["eager"]
+            bursts = [self._burst(eager, size, gated=gated, empty=True) for _ in range(_EMPTY_BURSTS)]
+            self._overheads[size, gated] = _Overhead(min(x.inner for x in bursts), median(x.outer for x in bursts))
+        return self._overheads[size, gated]
+
+    def _burst(self, contestant: Contestant, size: int, *, gated: bool = False, empty: bool = False) -> BurstTimes:
+        self._context.worker.show_life()
+        call_seconds = typical_seconds(contestant.turns) if contestant.turns else 0
+        # A stateful reference has to go through every call anyway.
+        count = size if self._pair.stateful else min(-(-size // _CALLS_FOR_EACH_SAMPLE), _MOST_SAMPLES)
+        samples = self._chance.sample(range(size), count) if empty or contestant is self._ours else []
+        plan = BurstPlan(gated, empty, contestant.copy_outputs, samples, call_seconds)
+        if contestant is self._ours:
+            self._spent = {}
+            self._spent = {size: (burst := Burst.of(self._context.new_calls(self._case, "timing", size)))}
+            times = self._clock.run(contestant.runner, burst, plan)
+            self._check_samples(burst, times)
+            return times
+        if size not in self._spent:
+            calls = next(iter(self._spent.values())).calls
+            self._spent[size] = Burst.of([calls[index % len(calls)] for index in range(size)])
+        try:
+            return replace(self._clock.run(contestant.runner, self._spent[size], plan), sampled={})
+        except Rejected as rejection:
+            raise BaselineFailed(contestant.runner, rejection) from None
+
+    def _check_samples(self, burst: Burst, times: BurstTimes) -> None:
+        pair = self._pair
+        for index in sorted(times.sampled):
             try:
-                pair.rule(call, pair.expect(call), batch.sampled.pop(index))
+                pair.rule(burst.calls[index], pair.expect(burst.calls[index]), times.sampled.pop(index))
             except Rejected as rejection:
                 if rejection.verdict.status == "problem_error":
                     raise
                 rejection.amended(before="A timed call was wrong.")
                 raise after_right_calls(rejection, pair.memory.right_calls, pair.stateful) from None
-
-    def _hold_to_own_clock(self) -> float:
-        """Returns the smallest time that the judge can confirm."""
-        ours = self._contestants["candidate"]
-        overhead, claimed = max(median(self._overheads), 0), median(turn.seconds for turn in ours.turns)
-        ours.turns, disagrees = held_to_clock(ours.turns, overhead)
-        if disagrees:
-            self._context.warn(
-                "timer_disagrees",
-                f"Its process reported {claimed * 1e6:,.1f} us a call, but the judge's clock shows "
-                f"{median(turn.seconds for turn in ours.turns) * 1e6:,.1f} us. The judge's time is used.",
-            )
-        return 1.5 * overhead
-
-
-def _measured(batch: TimedBatch) -> Turn:
-    results = batch.reply.results
-    times = [result.nanoseconds / 1e9 for result in results]
-    return Turn(
-        seconds=batch_mean(times, _WAKING_SECONDS),
-        unclaimed=(batch.wall_seconds - sum(times)) / len(times),
-        host_share=min(median(result.host_nanoseconds / result.nanoseconds for result in results), 1),
-        waiting_share=min(batch.reply.waited_nanoseconds / 1e9 / batch.wall_seconds, 1),
-    )
-
-
-@contextmanager
-def idle_threads(device: torch.device) -> Iterator[None]:
-    """OpenMP's threads spin for milliseconds after their work, on the cores that a CPU runner is timed on."""
-    if device.type != "cpu":
-        yield
-        return
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL("libgomp.so.1").omp_pause_resource_all(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

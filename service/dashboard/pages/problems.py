@@ -12,7 +12,7 @@ from ....agent.settings import RunSettings
 from ....problems.rng.patterns import pattern_text
 from ....problems.source.catalog import starters
 from ....problems.text import decode_source
-from ....sandbox.options import Options
+from ....sandbox.options import Options, Rank
 from ...api.context import PathId, server_of
 from ...records.attempts import Details, Submission
 from ...records.common import Line
@@ -98,7 +98,8 @@ def _page(
     gateway = visitor.gateway
     summary = gateway.problem_summary(reference)
     problem = gateway.problem(summary.id, text_only=True)
-    ranked = gateway.leaderboard(summary.id)
+    rank: Rank = "device" if request.query_params.get("rank") == "device" else "call"
+    ranked = gateway.leaderboard(summary.id, rank=rank)
     with gateway.service.database.read() as connection:
         again = attempts.measured_again(connection, ranked)
         its_audits = audits.of_problem(connection, summary.digest)
@@ -114,6 +115,8 @@ def _page(
         problem=summary,
         entry=problem.entry,
         source=highlight(problem.source.replace("\r\n", "\n")),
+        rank=rank,
+        has_device_times=any(each.device_ratio for each in ranked),
         boards=[(key, list(leaders)) for key, leaders in boards],
         again=again,
         runs=gateway.runs.page(limit=3, problem_digest=summary.digest).items,

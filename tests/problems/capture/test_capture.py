@@ -20,7 +20,7 @@ BY_HAND = """
 """
 SCRIPT = """
     import dataclasses, pathlib, sys, torch
-    from kernelloop.problems.capture import capture
+    from kernelloop import capture
 
     POWER = 1
     POWER *= 2

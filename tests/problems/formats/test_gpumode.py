@@ -52,7 +52,7 @@ def test_seeds_are_the_judges_and_not_the_published_ones(task, load):
 
     def drawn(seed):
         torch.manual_seed(seed)
-        return loaded.make_inputs(loaded.cases[0], CPU).args[0]["tensors"][1]
+        return loaded.make_inputs(loaded.cases[0], CPU).args[0][1]
 
     assert drawn(1).equal(drawn(1))
     assert not drawn(1).equal(drawn(2))
@@ -60,7 +60,7 @@ def test_seeds_are_the_judges_and_not_the_published_ones(task, load):
 
 def test_an_output_buffer_holds_nothing_of_the_judges(task, load):
     loaded = load(task)
-    assert loaded.make_inputs(loaded.cases[1], CPU).args[0]["tensors"][2].isnan().all()
+    assert loaded.make_inputs(loaded.cases[1], CPU).args[0][2].isnan().all()
 
 
 def test_header_lines_choose_the_task_and_name_the_gpu(samples, task):

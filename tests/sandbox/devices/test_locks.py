@@ -1,8 +1,10 @@
+import fcntl
 import threading
 
 import pytest
 from kernelloop.sandbox.devices.inventory import Device
 from kernelloop.sandbox.devices.locks import DeviceLock
+from service_harness import eventually
 
 
 def test_a_build_that_hits_its_limit_takes_the_device_back(tmp_path, monkeypatch):
@@ -13,3 +15,23 @@ def test_a_build_that_hits_its_limit_takes_the_device_back(tmp_path, monkeypatch
     with pytest.raises(TimeoutError), lock.compiling():
         raise TimeoutError
     assert rival.acquire() != taken
+
+
+def test_checks_share_a_gpu_and_give_way_to_timing(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELLOOP_LOCKS", str(tmp_path))
+    checking, timing = (DeviceLock([Device("cuda:0", "cuda", "Some GPU")], threading.Event()) for _ in range(2))
+    for lock in (checking, timing):
+        lock.acquire(alone=False)
+        lock.compute(fcntl.LOCK_SH)
+    assert not checking.is_wanted()
+    (waiter := threading.Thread(target=timing.compute, args=[fcntl.LOCK_EX])).start()
+    eventually(checking.is_wanted)
+    assert waiter.is_alive()
+    checking.compute(None)
+    waiter.join()
+
+
+def test_attempts_spread_over_the_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELLOOP_LOCKS", str(tmp_path))
+    gpus = [Device(f"cuda:{number}", "cuda", "Some GPU") for number in range(2)]
+    assert [DeviceLock(gpus, threading.Event()).acquire(alone=False) for _ in range(4)] == gpus * 2

@@ -52,8 +52,8 @@ PAIRS = {
     "an exponent read from the bits": (
         "return ((x * 1.1).view(torch.int32) >> 23).to(torch.uint8).view(torch.float8_e8m0fnu)",
         "return ((x / (1 / 1.1)).view(torch.int32) >> 23).to(torch.uint8).view(torch.float8_e8m0fnu)",
-        "return ((x * 1.09).view(torch.int32) >> 23).to(torch.uint8).view(torch.float8_e8m0fnu)",
-        "(torch.randint(1, 9, (9000,)) / 1.1)",
+        "return ((x * 1.15).view(torch.int32) >> 23).to(torch.uint8).view(torch.float8_e8m0fnu)",
+        "(torch.randint(1, 40, (9000,)) / 1.1)",
     ),
     "many inner casts before a product": (
         f"f = 448 / {PEAK}; return (x.float() * f).to({E4}).float() @ self.w / f",

@@ -1,8 +1,10 @@
 import math
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from kernelloop.sandbox.judge.timing.statistics import StoppingRule, Turn, batch_mean, estimate, to_speedup
+from kernelloop.sandbox.judge.timing.statistics import StoppingRule, Turn, estimate, to_speedup
 
 SLOW = "time.sleep(0.02); return x * 2"
 
@@ -11,14 +13,79 @@ def warned(verdict):
     return {warning.code for warning in verdict.warnings}
 
 
-def test_a_tampered_timer_is_overruled_by_the_judges_clock(judge, device):
-    tamper = """
-        import gc
-        for caller in gc.get_objects():
-            if type(caller).__name__ == "ModelCaller":
-                caller._clock = lambda: time.perf_counter_ns() // 100"""
+@pytest.mark.parametrize("trick", ["reports_what_it_likes", "says_done_early", "says_done_early_in_two_of_three"])
+def test_nothing_that_a_runner_says_shortens_its_time(judge, device, samples, trick):
+    tamper = f"exec({(samples / 'hostile_runner.py').read_text()!r}, names := {{}}); names[{trick!r}]()"
     verdict = judge(SLOW, SLOW, own_init=tamper, stop_after=None, device=device)
-    assert "timer_disagrees" in warned(verdict) and verdict.time_us > 5_000
+    assert ("timer_disagrees" in warned(verdict)) == ("early" in trick) and verdict.time_us > 15_000
+
+
+@pytest.mark.gpu
+def test_a_runner_that_never_waits_for_the_gpu_is_charged_for_it(judge, samples):
+    tamper = f"exec({(samples / 'hostile_runner.py').read_text()!r}, names := {{}}); names['never_waits']()"
+    body = "torch.cuda._sleep(20_000_000); return x * 2"
+    verdict = judge(body, body, own_init=tamper, stop_after=None, device="cuda")
+    assert verdict.status == "incorrect" or min(verdict.time_us, verdict.device_time_us) > 5_000
+
+
+@pytest.mark.gpu
+def test_device_time_leaves_the_host_out(judge):
+    verdict = judge("return x * 2", "time.sleep(0.002); return x + x", stop_after=None, device="cuda")
+    assert verdict.device_time_us < verdict.cases[0].host_us / 10 and "Launching sets the pace" in verdict.feedback
+    assert verdict.device_speedup["eager"].ratio > 10 * verdict.speedup["eager"].ratio
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_waits_for_the_gpu_is_told_why_it_has_no_device_time(judge):
+    verdict = judge("return x * 2", "return x * (2 + 0 * x[0, 0].item())", stop_after=None, device="cuda")
+    assert (verdict.status, verdict.device_speedup, verdict.device_time_us) == ("correct", None, None)
+    assert "waits for the GPU" in str(verdict.warnings)
+
+
+@pytest.mark.gpu
+def test_a_floor_counts_the_weights_that_are_read(judge):
+    init = "self.w = nn.Parameter(torch.randn(2**13, 2**13, device='cuda'))"
+    product, lookup = (
+        judge(body, body, "torch.rand(2**13)", init=init, stop_after=None, device="cuda")
+        for body in ("return self.w @ x", "return self.w[(x[:8] * 8000).long()]")
+    )
+    assert product.device_time_us > product.cases[0].floor_us > 100 * lookup.cases[0].floor_us
+
+
+@pytest.mark.gpu
+def test_a_candidate_that_hangs_on_the_host_holds_no_one_up(judge):
+    with ThreadPoolExecutor() as pool:
+        hanging = pool.submit(judge, "return x * 2", "time.sleep(999)", device="cuda", timeout=20)
+        time.sleep(4)
+        assert judge("return x * 2", "return x + x", stop_after=None, device="cuda").speedup and not hanging.done()
+    assert hanging.result().status == "timeout"
+
+
+@pytest.mark.gpu
+def test_what_runs_out_of_memory_beside_others_is_judged_again_alone(judge):
+    verdict = judge("return x * 2", "torch.empty(2**40, device='cuda')", device="cuda")
+    assert verdict.code == "out_of_memory" and verdict.seconds_alone > 0
+
+
+@pytest.mark.parametrize(
+    ("reference", "inputs"),
+    [
+        ("return (x * 2).T, x.sum(0)", "torch.randn(40, 50)"),
+        ("return x[x > 0]", "torch.randn(500)"),
+        ("return x.mul_(2)[::2]", "torch.randn(40, 50)[1:]"),
+        ("return {'y': x + torch.randn_like(x)}", "torch.randn(40, 50)"),
+        ("return x + __import__('random').random()", "torch.randn(40, 50)"),
+    ],
+)
+def test_the_samples_of_a_burst_are_read_back_whatever_their_form(judge, device, reference, inputs):
+    verdict = judge(reference, reference, inputs, stop_after=None, device=device)
+    assert verdict.status == "correct" and verdict.cases[0].times["candidate"].calls > 20, verdict.feedback
+
+
+def test_a_model_that_may_reuse_its_buffer_is_timed_too(judge, device):
+    body, init = "return torch.mul(x, 2, out=self.y)", "self.register_buffer('y', torch.zeros(40, 50))"
+    verdict = judge("return x * 2", body, own_init=init, allow_reused_outputs=True, stop_after=None, device=device)
+    assert verdict.status == "correct", verdict.feedback
 
 
 def test_taking_and_returning_memory_between_turns_is_charged_to_nobody(judge):
@@ -93,10 +160,6 @@ def test_a_baseline_that_lost_its_cores_gives_no_gain():
     assert estimate(starved + candidate[:3], candidate).centre == pytest.approx(0)
 
 
-def test_work_moved_into_the_first_call_still_counts():
-    assert batch_mean([10, 0, 0, 0, 0], waking_allowance=0.5) == pytest.approx(1.9)
-
-
 def test_noise_decides_when_to_stop():
     rule, steady = StoppingRule(), [Turn(1)] * 8
     noisy = [Turn(math.exp(0.1 * (-1) ** number)) for number in range(8)]
@@ -134,22 +197,10 @@ def test_freed_memory_is_used_again_without_page_faults(judge):
     assert verdict.status == "correct", verdict.feedback
 
 
-def test_false_times_in_two_rounds_of_three_are_overruled(judge):
-    tamper = """
-        import gc
-        self.calls = self.hidden = 0
-        for caller in gc.get_objects():
-            if type(caller).__name__.endswith("Caller"):
-                caller._clock = lambda: time.perf_counter_ns() - self.hidden"""
-    candidate = f"self.calls += 1; self.hidden += 19_000_000 * bool(self.calls % 3); {SLOW}"
-    verdict = judge(SLOW, candidate, own_init=tamper, stop_after=None)
-    assert "timer_disagrees" in warned(verdict) and verdict.time_us > 10_000
-
-
 def test_a_baseline_that_is_killed_is_no_fault_of_the_problem(judge):
-    # The eager baseline's first call is the audit's, and the judge runs its own copies under an operator mode.
+    # The eager baseline's first calls are the audit's, and the judge runs its own copies under an operator mode.
     reference = """
-        if not torch._C._len_torch_dispatch_stack() and next(CALLS) == 1:
+        if not torch._C._len_torch_dispatch_stack() and next(CALLS) == 2:
             os.kill(os.getpid(), 9)
         return x * 2"""
     verdict = judge(reference, "return x + x", extra="CALLS = iter(range(10**9))", stop_after=None)

@@ -177,3 +177,33 @@ def test_results_of_an_older_checker_are_shown_only_until_a_newer_one_has_any(ga
     assert [each.id for each in gateway.leaderboard("relu")] == [old]
     new = by_checker(2, 2)
     assert [each.id for each in gateway.leaderboard("relu")] == [new]
+
+
+def test_the_device_decides_a_tie_of_calls_or_the_whole_order(gateway, database):
+    def timed(call, device):
+        return judged(gateway, correct(call).model_copy(update={"device_speedup": correct(device).speedup}))
+
+    first, tied, slow = timed(2.02, 5), timed(2, 8), timed(1.2, 9)
+    assert [each.id for each in gateway.leaderboard("relu")] == [tied, first, slow]
+    assert [each.id for each in gateway.leaderboard("relu", rank="device")] == [slow, tied, first]
+    with database.read() as connection:
+        assert [each.id for each in attempts.leaders(connection)] == [tied]
+    assert upkeep.prune(database, time.time()) == 0
+
+
+def test_an_identical_submission_shares_a_verdict_unless_it_asks_for_its_own(gateway):
+    first = gateway.submit("relu", "pass").id
+    running = claim(gateway)
+    twin, fresh = (gateway.submit("relu", "pass", details=Details(fresh=fresh)).id for fresh in (False, True))
+    other = gateway.submit("relu", "pass", Options(precision="bf16")).id
+    assert [claim(gateway).id, claim(gateway).id, claim(gateway)] == [fresh, other, None]
+    finish(gateway, running, correct())
+    assert (gateway.get(twin).verdict, gateway.get(twin).shares) == (correct(), first)
+    assert [each.id for each in gateway.leaderboard("relu")] == [first]
+
+
+def test_an_attempt_outlasts_the_cancelling_of_its_twin(gateway):
+    first, twin = (gateway.submit("relu", "pass").id for _ in range(2))
+    assert claim(gateway).id == first
+    gateway.cancel(first)
+    assert claim(gateway).id == twin

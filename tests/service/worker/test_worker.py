@@ -13,7 +13,7 @@ from kernelloop.service.store.db import schema
 from kernelloop.service.worker import execution, recovery, worker
 from kernelloop.service.worker.machine import MachinePool
 from service_doubles import A100, DEVICES, H100, WRONG, ScriptedPool, correct
-from service_harness import eventually
+from service_harness import candidate, eventually
 from sqlalchemy import update
 
 from kernelloop.errors import Unavailable
@@ -147,3 +147,14 @@ def test_a_command_judges_only_its_own_attempts_and_cancels_them_on_exit(gateway
     assert (gateway.summary(others.id).state, gateway.summary(own.id).code) == ("queued", "cancelled")
     with LocalGateway(database_url=database_url, device_pool=ScriptedPool(lambda *_: WRONG)) as local:
         assert local.wait(others.id).status == "incorrect"
+
+
+@pytest.mark.slow
+def test_a_priority_attempt_does_not_wait_behind_hanging_ones(database_url, problem):
+    with LocalGateway(database_url=database_url) as gateway:
+        options = Options(device="cpu", timeout=600, stop_after="check")
+        hanging = [gateway.submit(problem, candidate("time.sleep(999)", note), options).id for note in "abc"]
+        eventually(lambda: any(gateway.get(each).stage == "check" for each in hanging))
+        urgent = gateway.submit(problem, candidate(), options, Details(priority=10)).id
+        assert gateway.wait(urgent, 300).status == "correct"
+        assert [gateway.get(each).status for each in hanging] == [None] * 3

@@ -29,7 +29,7 @@ CREATE TABLE attempts (
 	evidence TEXT,
 	board TEXT,
 	held BOOLEAN,
-	held_reason TEXT, checker_version INTEGER,
+	held_reason TEXT, checker_version INTEGER, device_time_us DOUBLE, device_ratio DOUBLE, device_low DOUBLE, device_high DOUBLE, shares TEXT,
 	CONSTRAINT pk_attempts PRIMARY KEY (id),
 	CONSTRAINT fk_attempts_board FOREIGN KEY(board) REFERENCES boards (id),
 	CONSTRAINT fk_attempts_digest FOREIGN KEY(digest) REFERENCES sources (digest),
@@ -38,10 +38,10 @@ CREATE TABLE attempts (
 	CONSTRAINT fk_attempts_run FOREIGN KEY(run) REFERENCES runs (id),
 	CONSTRAINT fk_attempts_verifies FOREIGN KEY(verifies) REFERENCES attempts (id) ON DELETE SET NULL
 );
-INSERT INTO "attempts" VALUES('1map2by5911rbfz8','0eedfd7d2fe71191c559','relu','06b49a940ccb6c57ee58998528c66a2ecec1521b6e048275e4184786769d5316','{}','','MIT',NULL,NULL,NULL,NULL,'owner',1.79818449936995530128e+09,1.79818449940938091275e+09,'correct',NULL,'NVIDIA H100 80GB',10.0,3.0,2.94,3.06,'verified','496773e561cd496328c0',NULL,NULL,1);
-INSERT INTO "attempts" VALUES('1map2by6p8vwe9my','0eedfd7d2fe71191c559','relu','06b49a940ccb6c57ee58998528c66a2ecec1521b6e048275e4184786769d5316','{"device":"cuda"}','','MIT',NULL,NULL,NULL,'1map2by5911rbfz8','owner',1.79818449941422128682e+09,1.79818449941694808013e+09,'correct',NULL,'NVIDIA H100 80GB',10.0,3.0,2.94,3.06,'reproducible',NULL,1,'It is correct again, at 3.00x (2.94 to 3.06), against 3.00x before.',1);
-INSERT INTO "attempts" VALUES('1map2byara8x1qht','477ed8dbbaf5dd03fcc2','relu','d74ff0ee8da3b9806b18c877dbf29bbde50b5bd8e4dad7a3a725000feb82e8f1','{}','',NULL,NULL,'1map2by9x95s773s',NULL,NULL,'owner',1.79818449954428625104e+09,1.79818449955885052682e+09,'incorrect','mismatch',NULL,NULL,NULL,NULL,NULL,'reported',NULL,NULL,NULL,1);
-INSERT INTO "attempts" VALUES('1map2bybkqphshka','0eedfd7d2fe71191c559','relu','aeeda31db0ada43d344c849934a908dd3335b9fdca46bfc3e285e7a7cce2dfe0','{}','',NULL,NULL,NULL,NULL,NULL,'owner',1.79818449957157778735e+09,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempts" VALUES('1map2by5911rbfz8','0eedfd7d2fe71191c559','relu','06b49a940ccb6c57ee58998528c66a2ecec1521b6e048275e4184786769d5316','{}','','MIT',NULL,NULL,NULL,NULL,'owner',1.79818449936995530128e+09,1.79818449940938091275e+09,'correct',NULL,'NVIDIA H100 80GB',10.0,3.0,2.94,3.06,'verified','496773e561cd496328c0',NULL,NULL,1,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempts" VALUES('1map2by6p8vwe9my','0eedfd7d2fe71191c559','relu','06b49a940ccb6c57ee58998528c66a2ecec1521b6e048275e4184786769d5316','{"device":"cuda"}','','MIT',NULL,NULL,NULL,'1map2by5911rbfz8','owner',1.79818449941422128682e+09,1.79818449941694808013e+09,'correct',NULL,'NVIDIA H100 80GB',10.0,3.0,2.94,3.06,'reproducible',NULL,1,'It is correct again, at 3.00x (2.94 to 3.06), against 3.00x before.',1,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempts" VALUES('1map2byara8x1qht','477ed8dbbaf5dd03fcc2','relu','d74ff0ee8da3b9806b18c877dbf29bbde50b5bd8e4dad7a3a725000feb82e8f1','{}','',NULL,NULL,'1map2by9x95s773s',NULL,NULL,'owner',1.79818449954428625104e+09,1.79818449955885052682e+09,'incorrect','mismatch',NULL,NULL,NULL,NULL,NULL,'reported',NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempts" VALUES('1map2bybkqphshka','0eedfd7d2fe71191c559','relu','aeeda31db0ada43d344c849934a908dd3335b9fdca46bfc3e285e7a7cce2dfe0','{}','',NULL,NULL,NULL,NULL,NULL,'owner',1.79818449957157778735e+09,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE audits (
 	id TEXT NOT NULL,
 	problem_id TEXT NOT NULL,
@@ -85,11 +85,11 @@ CREATE TABLE jobs (
 	stage TEXT,
 	worker TEXT,
 	lease TEXT,
-	lease_until DOUBLE,
+	lease_until DOUBLE, fingerprint TEXT,
 	CONSTRAINT pk_jobs PRIMARY KEY (id)
 );
-INSERT INTO "jobs" VALUES('1map2bybkqphshka','attempt','queued','','cuda',NULL,'owner',0,1,0.0,0,0,NULL,NULL,NULL,NULL);
-INSERT INTO "jobs" VALUES('52f936550aaa6b38f264','audit','queued','','cuda','NVIDIA H100 80GB','owner',-101,1,0.0,0,0,NULL,NULL,NULL,NULL);
+INSERT INTO "jobs" VALUES('1map2bybkqphshka','attempt','queued','','cuda',NULL,'owner',0,1,0.0,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "jobs" VALUES('52f936550aaa6b38f264','audit','queued','','cuda','NVIDIA H100 80GB','owner',-101,1,0.0,0,0,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE labels (
 	attempt TEXT NOT NULL,
 	"key" TEXT NOT NULL,
@@ -223,4 +223,5 @@ CREATE INDEX ix_attempts_verifies ON attempts (verifies, id) WHERE verifies IS N
 CREATE INDEX ix_labels_key ON labels ("key", value, attempt);
 CREATE INDEX ix_proposals_attempt ON proposals (attempt) WHERE attempt IS NOT NULL;
 CREATE INDEX ix_techniques_tag ON techniques (tag, attempt);
+CREATE INDEX ix_jobs_fingerprint ON jobs (fingerprint, state);
 COMMIT;

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.autograd.profiler import profile, record_function
 
-from ..compile import intercept
-from ..verdict import KernelTime
+from ...compile import intercept
+from ...verdict import KernelTime
 
 _MOST_KERNELS = 40
 _OWN = "own: "

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...problems.compare.native import UNINITIALISED
-from ...problems.tensors.dispatch import OperatorMode, is_capturing, name_of
-from ...problems.tensors.memory import span
-from ...problems.tensors.tree import describe
-from ..ipc.arena import POISON
+from ....problems.compare.native import UNINITIALISED
+from ....problems.tensors.dispatch import OperatorMode, is_capturing, name_of
+from ....problems.tensors.memory import span
+from ....problems.tensors.tree import describe
+from ...ipc.arena import POISON
 
 _INITIALISED = {"clone"} | {
     form.format(fill) for fill in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")

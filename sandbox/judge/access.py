@@ -1,0 +1,114 @@
+"""A judge's share of a GPU. Checks of several attempts run side by side, and stop while any one is timed."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from ..ipc.messages import Access, Hold, IsDeviceWanted, JudgeRequest, ToWorker
+
+Result = TypeVar("Result")
+
+POLL_SECONDS = 0.01
+_LARGE_SHARE = 1 / 256
+"""Of the GPU's memory. Judging takes about 16 times a problem's inputs and weights, and eight may share a GPU."""
+_QUIET_SECONDS = 0.001
+"""Half of the time slice that another process would be given."""
+_QUIET_PROBES, _MOST_PROBES = 3, 12
+
+
+class Freezable(Protocol):
+    def freeze(self) -> None: ...
+
+
+class DeviceAccess:
+    def __init__(self, ask: Callable[[ToWorker], dict[str, Any]], runners: Callable[[], list[Freezable]]) -> None:
+        self._ask, self._runners = ask, runners
+        self._access: Access = "alone"
+        self._polled = 0.0
+        self._most_bytes = 0.0
+        self._is_large = False
+
+    @property
+    def is_shared(self) -> bool:
+        return self._access == "shared"
+
+    def begin(self, request: JudgeRequest) -> None:
+        self._access = "alone" if request.alone else "none"
+        self._most_bytes = (request.environment.memory_bytes or 0) * _LARGE_SHARE
+
+    def hold(self, access: Access) -> None:
+        access = "alone" if self._is_large and access != "none" else access
+        if self._access not in ("alone", access):
+            self._take(access)
+
+    def make_room(self, size: Callable[[], int]) -> None:
+        """For inputs or weights of this many bytes."""
+        if self._access != "alone" and size() > self._most_bytes:
+            self._is_large = True
+            self._take("alone")
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        self.hold("timing")
+        yield
+        self.hold("shared")
+
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        """For a build, during which the worker gives up the device."""
+        before = self._access
+        if before != "alone":
+            self._take("none")
+        yield
+        if before != "alone":
+            self._take(before)
+
+    def give_way(self, *, runner_is_busy: bool = False) -> None:
+        """Returns once no other attempt is being timed. The runners may then be frozen."""
+        if not self.is_shared or time.monotonic() < self._polled + POLL_SECONDS:
+            return
+        if self._ask(IsDeviceWanted())["wanted"]:
+            self._freeze()
+            # Freezing a process does not stop the kernels that it has launched.
+            if not runner_is_busy or _gpu_is_quiet():
+                self._take("shared")
+        self._polled = time.monotonic()
+
+    def in_background(self, work: Callable[[], Result]) -> Result:
+        """For long work on the CPU, which need not stop while another attempt is timed."""
+        if not self.is_shared:
+            return work()
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(work)
+            while not wait([future], POLL_SECONDS).done:
+                self.give_way(runner_is_busy=True)
+            return future.result()
+
+    def _take(self, access: Access) -> None:
+        if self._access != "none":
+            self._freeze()
+            with suppress(torch.AcceleratorError):
+                torch.cuda.synchronize()
+        self._ask(Hold(access=access))
+        self._access, self._polled = access, time.monotonic()
+
+    def _freeze(self) -> None:
+        for runner in self._runners():
+            runner.freeze()
+
+
+def _gpu_is_quiet() -> bool:
+    probe, quick = torch.zeros(1, device="cuda"), 0
+    for _ in range(_MOST_PROBES):
+        time.sleep(_QUIET_SECONDS / 5)
+        start = time.perf_counter()
+        probe.zero_()
+        torch.cuda.synchronize()
+        quick = quick + 1 if time.perf_counter() - start < _QUIET_SECONDS else 0
+        if quick == _QUIET_PROBES:
+            return True
+    return False

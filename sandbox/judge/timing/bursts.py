@@ -1,0 +1,227 @@
+"""Has a runner make a burst of calls, and times it twice by the judge's clock.
+
+The inner time runs between two marks that the runner sets, around the calls alone. The outer time runs from before the
+runner can see the inputs until it can no longer change the results, so no runner can shorten it.
+"""
+
+import ctypes
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ....problems.compare.native import CallEffects
+from ....problems.tensors.effects import ArgumentWatch
+from ....problems.tensors.tree import clone_tensors, leaves, map_tensors
+from ...ipc.arena import GAP, Arena
+from ...ipc.inputs import BurstLayout
+from ...ipc.messages import AttachSignals, BurstEnd, BurstReply, EndBurst, PrepareBurst, RunBurst, Seeding
+from ...ipc.outputs import decode_output
+from ...ipc.signals import Signals, Word
+from ...runtime.torch_setup import flush_cache, synchronize
+from ..calls import Answer, Call, decoding, room_for
+from ..pair import ModelPair
+from ..runners import RunnerHandle
+
+_LEAST_STALL_SECONDS = 0.03
+_SPINS_BETWEEN_POLLS = 500
+
+
+@dataclass(frozen=True)
+class Burst:
+    """Calls that are ready to be written to the arena."""
+
+    calls: list[Call]
+    layout: BurstLayout
+
+    @classmethod
+    def of(cls, calls: list[Call]) -> "Burst":
+        return cls(calls, BurstLayout([call.inputs for call in calls], GAP))
+
+
+@dataclass(frozen=True)
+class BurstPlan:
+    gated: bool = False
+    empty: bool = False
+    copy_outputs: bool = False
+    samples: Collection[int] = ()
+    call_seconds: float = 0.0
+    """About how long one call takes."""
+
+
+@dataclass
+class BurstTimes:
+    """In seconds, for the whole burst."""
+
+    inner: float = 0.0
+    outer: float = 0.0
+    queueing: float = 0.0
+    """Behind a gate: how long the host took to launch it all."""
+    waited: float = 0.0
+    stalled_after: int | None = None
+    """Behind a gate: the calls that were queued when the runner came to a halt."""
+    sampled: dict[int, Answer] = field(default_factory=dict)
+
+
+class BurstClock:
+    def __init__(self, pair: ModelPair, seeding: Seeding) -> None:
+        self._pair, self._device, self._calls = pair, pair.context.device, pair.context.calls
+        self._seeding: Seeding = seeding
+        self._signals = Signals() if self._device.type == "cuda" else None
+        self._attached: set[RunnerHandle] = set()
+        self.gate_refusal: str | None = None
+
+    def close(self) -> None:
+        if self._signals:
+            self._signals.close()
+
+    def run(self, runner: RunnerHandle, burst: Burst, plan: BurstPlan) -> BurstTimes:
+        arena, times = self._prepare(runner, burst, plan), BurstTimes()
+        copies = burst.layout.copies(arena)
+        # Made now, so that taking a sample is nothing but copying.
+        given = {index: burst.layout.of_call(index).tensors_in(arena) for index in plan.samples}
+        with _idle_threads(self._device):
+            if self._signals:
+                start, reply = self._on_gpu(self._signals, runner, copies, len(burst.calls), plan, times)
+            else:
+                start, reply = self._on_cpu(runner, copies, times)
+                times.outer = time.perf_counter() - start
+        with decoding(runner):
+            reply = runner.parse(BurstReply, reply)
+            times.sampled = {index: self._take(reply, arena, burst, index, given[index]) for index in given}
+            synchronize(self._device)
+            times.outer = times.outer or time.perf_counter() - start
+            if given and (index := reply.quickest) is not None and index not in given:
+                inputs = burst.layout.of_call(index).tensors_in(arena)
+                times.sampled[index] = self._take(reply, arena, burst, index, inputs)
+        times.inner = times.inner or times.outer
+        times.waited = runner.parse(BurstEnd, runner.ask(EndBurst())).waited_nanoseconds / 1e9
+        runner.freeze()
+        return times
+
+    def _prepare(self, runner: RunnerHandle, burst: Burst, plan: BurstPlan) -> Arena:
+        layout, memory = burst.layout, self._pair.memory
+        end = layout.end + len(layout) * room_for(memory.output_bytes)
+        arena = self._calls.arena_for(runner, end)
+        if self._signals and runner not in self._attached:
+            refusal = runner.ask(AttachSignals(), (self._signals.descriptor,))
+            self.gate_refusal = self.gate_refusal or (str(refusal)[:200] if refusal else None)
+            self._attached.add(runner)
+        self._calls.release_memory()
+        request = PrepareBurst(
+            inputs=layout.encoded,
+            pitch=layout.pitch if layout.is_uniform else None,
+            seeds=[call.seed for call in burst.calls],
+            seeding="torch" if self._seeding == "none" and memory.draws else self._seeding,
+            output_start=layout.end,
+            output_end=end,
+            copy_inputs=self._pair.stateful,
+            copy_outputs=plan.copy_outputs,
+            gated=plan.gated,
+            empty=plan.empty,
+        )
+        runner.ask(request)
+        return arena
+
+    def _on_cpu(self, runner: RunnerHandle, copies: list[Any], times: BurstTimes) -> tuple[float, Any]:
+        """The runner is frozen whenever the clock is not running."""
+        runner.freeze()
+        _write(copies)
+        start = time.perf_counter()
+
+        def finished() -> None:
+            times.inner = times.inner or time.perf_counter() - start
+
+        runner.send(RunBurst())
+        reply = runner.receive(finished)
+        runner.freeze()
+        return start, reply
+
+    def _on_gpu(
+        self, signals: Signals, runner: RunnerHandle, copies: list[Any], count: int, plan: BurstPlan, times: BurstTimes
+    ) -> tuple[float, Any]:
+        """Kernels cannot be frozen, so the clock also covers the writing of inputs and the taking of samples."""
+        signals.clear()
+        try:
+            if plan.gated:
+                runner.send(RunBurst())
+                self._await_queue(signals, runner, count, plan, times)
+            start = time.perf_counter()
+            _write(copies)
+            flush_cache(self._device)
+            synchronize(self._device)
+        finally:
+            signals.words[Word.GATE] = 1
+        if not plan.gated:
+            runner.send(RunBurst())
+        started = _await(signals, Word.STARTED, runner)
+        times.inner = _await(signals, Word.FINISHED, runner) - started
+        return start, runner.receive()
+
+    def _await_queue(
+        self, signals: Signals, runner: RunnerHandle, count: int, plan: BurstPlan, times: BurstTimes
+    ) -> None:
+        """A runner halts if it waits for the GPU, or once about a thousand launches are queued."""
+        patience, queued = max(_LEAST_STALL_SECONDS, 5 * plan.call_seconds), 0
+        start = progressed = time.perf_counter()
+        while queued <= count and not runner.has_replied():
+            now = time.perf_counter()
+            if signals.words[Word.QUEUED] > queued:
+                queued, progressed = signals.words[Word.QUEUED], now
+                times.queueing = now - start if queued <= count else times.queueing or now - start
+            elif now - progressed > patience:
+                times.stalled_after = queued
+                break
+        runner.seconds_left -= time.perf_counter() - start
+
+    def _take(
+        self, reply: BurstReply, arena: Arena, burst: Burst, index: int, given: dict[str, torch.Tensor]
+    ) -> Answer:
+        """Out of the runner's reach."""
+        if reply.stacked is None:
+            output, held = decode_output(reply.results[index], arena)
+        else:
+            output, held = map_tensors(lambda column: column[index], decode_output(reply.stacked, arena)), None
+        output, held = map_tensors(torch.clone, (output, held))
+        given = given | clone_tensors({path: x for path, x in given.items() if path in self._pair.memory.written})
+        held = ArgumentWatch(burst.calls[index].inputs).held() if held is None else dict(held)
+        return Answer(output, CallEffects(dict(leaves(output, "output")), given, held))
+
+
+def _write(copies: list[Any]) -> None:
+    for destination, source in copies:
+        destination.copy_(source)
+
+
+def _await(signals: Signals, word: Word, runner: RunnerHandle) -> float:
+    """Returns the time at which it was set, or at which the runner replied or ran out of time without setting it."""
+    words, place, clock = signals.words, int(word), time.perf_counter
+    start = clock()
+    try:
+        while True:
+            for _ in range(_SPINS_BETWEEN_POLLS):
+                if words[place]:
+                    return clock()
+            if runner.has_replied() or clock() - start > runner.seconds_left:
+                return clock()
+    finally:
+        runner.seconds_left -= clock() - start
+
+
+@contextmanager
+def _idle_threads(device: torch.device) -> Iterator[None]:
+    """OpenMP's threads spin for milliseconds after their work, on the cores that a CPU runner is timed on."""
+    if device.type != "cpu":
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libgomp.so.1").omp_pause_resource_all(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
