@@ -76,6 +76,10 @@ class Task(ABC):
     def make_inputs(self, case: Case, device: torch.device) -> Inputs:
         """New inputs on `device`, fully determined by the state of torch's generators."""
 
+    def make_many_inputs(self, case: Case, device: torch.device, count: int) -> list[Inputs]:
+        """Timing needs hundreds at once. A task may have a quicker way."""
+        return [self.make_inputs(case, device) for _ in range(count)]
+
     def random_case(self, rng: random.Random) -> Case:
         """A random shape to check, for a task whose `random_rounds` is not 0."""
         raise NotImplementedError

@@ -13,7 +13,7 @@ from ...problems.task import Inputs
 from ...problems.tensors.kinds import as_bits, dense_parts, is_narrow_float
 from ...problems.tensors.memory import put_together, take_apart, writable
 from ...problems.tensors.tree import input_tensors
-from .arena import GAP, Arena
+from .arena import GAP, Arena, Region
 
 
 class InputLayout:
@@ -43,7 +43,7 @@ class InputLayout:
     def gaps(self) -> list[tuple[int, int]]:
         return [(end, end + GAP) for _, end in self._places]
 
-    def tensors_in(self, arena: Arena) -> dict[str, torch.Tensor]:
+    def tensors_in(self, arena: Region) -> dict[str, torch.Tensor]:
         """The inputs as they stand in the arena now, by path."""
         views = put_together([arena.raw(*place) for place in self._places], self._forms)
         by_id = dict(zip(map(id, self._tensors), views, strict=True))

@@ -14,8 +14,8 @@ from .tracebacks import shortened
 
 RunnerRole = Literal["candidate", "spare", "sanitized", "counted", "eager", "compile"]
 """A `spare` becomes the next attempt's `candidate`."""
-CallMode = Literal["plain", "observed", "profiled", "counted", "side_stream"]
-"""`observed` records draws, and poisons and guards memory."""
+CallMode = Literal["plain", "observed", "profiled", "counted", "late_inputs", "busy_default"]
+"""`observed` records draws, and poisons and guards memory. The last two are calls on a side stream."""
 Access = Literal["none", "shared", "timing", "alone"]
 """To a GPU. `shared` is for checks, and gives way to any `timing`. `alone` lasts for the rest of the attempt."""
 Seeding = Literal["none", "torch", "all"]

@@ -12,7 +12,7 @@ from ...problems.tensors.effects import KEPT
 from ...problems.tensors.kinds import DTYPES, as_bits, dense_parts, dtype_name, from_parts, is_narrow_float, sparse_form
 from ...problems.tensors.memory import span
 from ...problems.tensors.tree import attributes, text_of
-from .arena import GAP, Arena
+from .arena import GAP, Arena, Region
 
 
 class UnsupportedValue(TypeError):
@@ -112,7 +112,7 @@ def write_stacked(outputs: list[Any], arena: Arena, start: int, end: int) -> Any
     return described[0] if single else {"tuple": described}
 
 
-def decode_output(node: Any, arena: Arena) -> Any:
+def decode_output(node: Any, arena: Region) -> Any:
     """Trusts nothing. An object comes back as its attributes, and a tensor that did not fit has no values."""
     match node:
         case {"tensor": list(places), "sparse": sparse, "host": bool(host)}:

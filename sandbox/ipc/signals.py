@@ -21,7 +21,9 @@ class Word(enum.IntEnum):
     """The judge sets it once the inputs are in place."""
     STARTED = 32
     FINISHED = 64
-    QUEUED = 96
+    HANDED_OVER = 96
+    """The results are in the arena."""
+    QUEUED = 128
     """How many calls wait behind the gate. One more than all, once the copying of their results does too."""
 
 

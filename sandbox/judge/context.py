@@ -48,7 +48,7 @@ class AttemptContext:
         self.worker.show_life()
         seed_all(self.next_seed(f"{purpose} inputs"), self.device)
         with self.problem_code(), torch.no_grad():
-            drawn = [self.task.make_inputs(case, self.device) for _ in range(number)]
+            drawn = self.task.make_many_inputs(case, self.device, number)
         self.worker.access.make_room(lambda: byte_count(drawn[0]))
         return [Call(inputs, self.next_seed(f"{purpose} call")) for inputs in drawn]
 

@@ -69,6 +69,7 @@ class BurstCaller:
         if signals is None:
             say_finished()
         reply = self._hand_over(outputs)
+        self._mark(Word.HANDED_OVER)
         if gated:
             gated.words[Word.QUEUED] = len(outputs) + 1
         self._join()
@@ -115,7 +116,7 @@ class BurstCaller:
         if self._request.gated:
             signals.set_from_stream(word)
             return
-        if word == Word.STARTED:
+        if word != Word.FINISHED:
             self._join()
         signals.words[word] = 1
 

@@ -52,16 +52,19 @@ class ModelCaller:
             flush_cache(device)
         synchronize(device)
         with ExitStack() as on_stream:
-            if mode == "side_stream":
-                on_stream.enter_context(on_side_stream(arrived.blocks, self._last_seconds))
+            if aside := mode in ("late_inputs", "busy_default"):
+                on_stream.enter_context(
+                    on_side_stream(arrived.blocks, self._last_seconds, late_inputs=mode == "late_inputs")
+                )
             with ExitStack() as watching:
                 for watcher in watchers:
                     watching.enter_context(watcher)
                 start = time.perf_counter()
                 output = model(*arrived.inputs.args, **arrived.inputs.kwargs)
-                if mode != "side_stream":
+                if not aside:
                     synchronize(device)
-                self._last_seconds = min(time.perf_counter() - start, 1)
+                if mode == "plain":
+                    self._last_seconds = min(time.perf_counter() - start, 0.1)
             held = arguments.held()
             encoded, _ = hand_over((output, held), arena, request.output_start, request.output_end)
         arrived.write_back()

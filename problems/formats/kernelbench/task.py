@@ -3,7 +3,7 @@
 import ast
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -115,6 +115,15 @@ class KernelBenchTask(Task):
         if not isinstance(values, list | tuple):
             raise ProblemError(f"`get_inputs` must return a list, not {type(values).__name__}.")
         return Inputs(self._placed(tuple(values), device), {})
+
+    def make_many_inputs(self, case: Case, device: torch.device, count: int) -> list[Inputs]:
+        if count == 1 or case.name not in self._cases_without_seeds or self._inputs_on_cpu:
+            return super().make_many_inputs(case, device, count)
+        with device if device.type != "cpu" else nullcontext():
+            drawn = [tuple(self.module.get_inputs(**case.inputs)) for _ in range(count)]
+        if self._placed(drawn[0], device) is not drawn[0]:
+            drawn = [self._placed(values, device) for values in drawn]
+        return [Inputs(values, {}) for values in drawn]
 
     def _placed(self, values: Any, device: torch.device) -> Any:
         """Indices, masks and quantised values keep their dtype, whatever the precision. Views stay views."""

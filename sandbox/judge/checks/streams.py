@@ -7,8 +7,10 @@ from .probing import can_probe, complaint
 def probe_stream(pair: ModelPair) -> None:
     if pair.context.device.type != "cuda" or not can_probe(pair):
         return
-    fault = complaint(pair, pair.context.new_call(pair.case, "stream"), "side_stream")
-    if fault and fault.verdict.status == "incorrect":
+    faults = (
+        complaint(pair, pair.context.new_call(pair.case, "stream"), mode) for mode in ("late_inputs", "busy_default")
+    )
+    if any(fault and fault.verdict.status == "incorrect" for fault in faults):
         pair.context.warn(
             "default_stream",
             "It is wrong when called on another stream, as it would be in a CUDA graph. Launch on torch's current "

@@ -16,7 +16,7 @@ import torch
 from ....problems.compare.native import CallEffects
 from ....problems.tensors.effects import ArgumentWatch
 from ....problems.tensors.tree import clone_tensors, leaves, map_tensors
-from ...ipc.arena import GAP, Arena
+from ...ipc.arena import GAP, Arena, Region
 from ...ipc.inputs import BurstLayout
 from ...ipc.messages import AttachSignals, BurstEnd, BurstReply, EndBurst, PrepareBurst, RunBurst, Seeding
 from ...ipc.outputs import decode_output
@@ -27,6 +27,7 @@ from ..pair import ModelPair
 from ..runners import RunnerHandle
 
 _LEAST_STALL_SECONDS = 0.03
+_LARGEST_MADE_AHEAD = 2**31
 _SPINS_BETWEEN_POLLS = 500
 
 
@@ -80,31 +81,40 @@ class BurstClock:
 
     def run(self, runner: RunnerHandle, burst: Burst, plan: BurstPlan) -> BurstTimes:
         arena, times = self._prepare(runner, burst, plan), BurstTimes()
-        copies = burst.layout.copies(arena)
-        # Made now, so that taking a sample is nothing but copying.
-        given = {index: burst.layout.of_call(index).tensors_in(arena) for index in plan.samples}
-        with _idle_threads(self._device):
-            if self._signals:
-                start, reply = self._on_gpu(self._signals, runner, copies, len(burst.calls), plan, times)
-            else:
-                start, reply = self._on_cpu(runner, copies, times)
-                times.outer = time.perf_counter() - start
+        copies, ended = burst.layout.copies(arena), None
+        if self._signals:
+            first = GAP if self._pair.memory.written else burst.layout.end
+            taken = (first, self._end_of(burst)) if plan.samples else (first, first)
+            buffer = _buffer_for(taken[1] - first, self._device)
+            start = self._on_gpu(self._signals, runner, copies, len(burst.calls), plan, times)
+            try:
+                results, reply = arena.snapshot(*taken, buffer), None
+            except torch.OutOfMemoryError:
+                reply, ended = runner.receive(), runner.ask(EndBurst())
+                results = arena.snapshot(*taken)
+            synchronize(self._device)
+            times.outer = time.perf_counter() - start
+            reply = reply or runner.receive()
+        else:
+            results, reply = arena, self._on_cpu(runner, copies, times)
         with decoding(runner):
             reply = runner.parse(BurstReply, reply)
-            times.sampled = {index: self._take(reply, arena, burst, index, given[index]) for index in given}
-            synchronize(self._device)
-            times.outer = times.outer or time.perf_counter() - start
-            if given and (index := reply.quickest) is not None and index not in given:
-                inputs = burst.layout.of_call(index).tensors_in(arena)
-                times.sampled[index] = self._take(reply, arena, burst, index, inputs)
+            samples = {*plan.samples, *([reply.quickest] if plan.samples and reply.quickest is not None else [])}
+            times.sampled = {
+                index: self._take(reply, arena, results, burst, index) for index in samples if not plan.empty
+            }
+        del results
         times.inner = times.inner or times.outer
-        times.waited = runner.parse(BurstEnd, runner.ask(EndBurst())).waited_nanoseconds / 1e9
+        times.waited = runner.parse(BurstEnd, ended or runner.ask(EndBurst())).waited_nanoseconds / 1e9
         runner.freeze()
         return times
 
+    def _end_of(self, burst: Burst) -> int:
+        return burst.layout.end + room_for(len(burst.calls) * self._pair.memory.output_bytes)
+
     def _prepare(self, runner: RunnerHandle, burst: Burst, plan: BurstPlan) -> Arena:
         layout, memory = burst.layout, self._pair.memory
-        end = layout.end + len(layout) * room_for(memory.output_bytes)
+        end = self._end_of(burst)
         arena = self._calls.arena_for(runner, end)
         if self._signals and runner not in self._attached:
             refusal = runner.ask(AttachSignals(), (self._signals.descriptor,))
@@ -126,24 +136,26 @@ class BurstClock:
         runner.ask(request)
         return arena
 
-    def _on_cpu(self, runner: RunnerHandle, copies: list[Any], times: BurstTimes) -> tuple[float, Any]:
-        """The runner is frozen whenever the clock is not running."""
-        runner.freeze()
-        _write(copies)
-        start = time.perf_counter()
+    def _on_cpu(self, runner: RunnerHandle, copies: list[Any], times: BurstTimes) -> Any:
+        """The runner is frozen whenever the clock is not running. Returns its reply."""
 
         def finished() -> None:
             times.inner = times.inner or time.perf_counter() - start
 
-        runner.send(RunBurst())
-        reply = runner.receive(finished)
-        runner.freeze()
-        return start, reply
+        with _idle_threads():
+            runner.freeze()
+            _write(copies)
+            start = time.perf_counter()
+            runner.send(RunBurst())
+            reply = runner.receive(finished)
+            runner.freeze()
+            times.outer = time.perf_counter() - start
+        return reply
 
     def _on_gpu(
         self, signals: Signals, runner: RunnerHandle, copies: list[Any], count: int, plan: BurstPlan, times: BurstTimes
-    ) -> tuple[float, Any]:
-        """Kernels cannot be frozen, so the clock also covers the writing of inputs and the taking of samples."""
+    ) -> float:
+        """Kernels cannot be frozen, so the outer time starts before the inputs are written. Returns that moment."""
         signals.clear()
         try:
             if plan.gated:
@@ -157,9 +169,12 @@ class BurstClock:
             signals.words[Word.GATE] = 1
         if not plan.gated:
             runner.send(RunBurst())
-        started = _await(signals, Word.STARTED, runner)
-        times.inner = _await(signals, Word.FINISHED, runner) - started
-        return start, runner.receive()
+        # A runner that replies without waiting for the GPU still has marks to come.
+        grace = _LEAST_STALL_SECONDS + 3 * count * plan.call_seconds
+        started = _await(signals, Word.STARTED, runner, grace)
+        times.inner = _await(signals, Word.FINISHED, runner, grace) - started
+        _await(signals, Word.HANDED_OVER, runner, grace)
+        return start
 
     def _await_queue(
         self, signals: Signals, runner: RunnerHandle, count: int, plan: BurstPlan, times: BurstTimes
@@ -177,18 +192,23 @@ class BurstClock:
                 break
         runner.seconds_left -= time.perf_counter() - start
 
-    def _take(
-        self, reply: BurstReply, arena: Arena, burst: Burst, index: int, given: dict[str, torch.Tensor]
-    ) -> Answer:
-        """Out of the runner's reach."""
+    def _take(self, reply: BurstReply, arena: Arena, results: Region, burst: Burst, index: int) -> Answer:
         if reply.stacked is None:
-            output, held = decode_output(reply.results[index], arena)
+            output, held = decode_output(reply.results[index], results)
         else:
-            output, held = map_tensors(lambda column: column[index], decode_output(reply.stacked, arena)), None
+            output, held = map_tensors(lambda column: column[index], decode_output(reply.stacked, results)), None
         output, held = map_tensors(torch.clone, (output, held))
-        given = given | clone_tensors({path: x for path, x in given.items() if path in self._pair.memory.written})
+        layout, written = burst.layout.of_call(index), self._pair.memory.written
+        given = layout.tensors_in(arena)
+        if written:
+            given |= clone_tensors({path: x for path, x in layout.tensors_in(results).items() if path in written})
         held = ArgumentWatch(burst.calls[index].inputs).held() if held is None else dict(held)
         return Answer(output, CallEffects(dict(leaves(output, "output")), given, held))
+
+
+def _buffer_for(size: int, device: torch.device) -> torch.Tensor | None:
+    """Made ahead, unless the runner may need that memory for the burst."""
+    return torch.empty(size, dtype=torch.uint8, device=device) if size <= _LARGEST_MADE_AHEAD else None
 
 
 def _write(copies: list[Any]) -> None:
@@ -196,27 +216,25 @@ def _write(copies: list[Any]) -> None:
         destination.copy_(source)
 
 
-def _await(signals: Signals, word: Word, runner: RunnerHandle) -> float:
-    """Returns the time at which it was set, or at which the runner replied or ran out of time without setting it."""
+def _await(signals: Signals, word: Word, runner: RunnerHandle, grace: float) -> float:
+    """Returns when it was set, or the runner ran out of time, or `grace` seconds after the runner replied."""
     words, place, clock = signals.words, int(word), time.perf_counter
     start = clock()
+    deadline = start + runner.seconds_left
     try:
-        while True:
+        while clock() < deadline:
             for _ in range(_SPINS_BETWEEN_POLLS):
                 if words[place]:
                     return clock()
-            if runner.has_replied() or clock() - start > runner.seconds_left:
-                return clock()
+            deadline = min(deadline, clock() + grace) if runner.has_replied() else deadline
+        return clock()
     finally:
         runner.seconds_left -= clock() - start
 
 
 @contextmanager
-def _idle_threads(device: torch.device) -> Iterator[None]:
+def _idle_threads() -> Iterator[None]:
     """OpenMP's threads spin for milliseconds after their work, on the cores that a CPU runner is timed on."""
-    if device.type != "cpu":
-        yield
-        return
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with suppress(OSError, AttributeError):

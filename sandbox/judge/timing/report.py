@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 from ...verdict import CaseResult, KernelTime, Speedup, Timing, Verdict
 from ..context import AttemptContext
-from .statistics import Estimate, Turn, combine, estimate, process_noise, to_speedup, typical_seconds
+from .statistics import Estimate, Turn, combine, device_noise, estimate, process_noise, to_speedup, typical_seconds
 from .timer import CaseTimes, Contestant
 
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile"}
@@ -135,7 +135,10 @@ def _overall(
             shares = [weight * time for weight, time in zip(weights, seconds, strict=True)]
             ratio = fmean([math.exp(one.centre) for one in estimates], shares)
             overall = Estimate(math.log(ratio), combine(estimates, shares).margin)
-        speedups[name] = to_speedup(overall, _noise(context, timed, name))
+        shortest = min(
+            typical_seconds(_turns(times, side, on_device)) for times in timed for side in (name, "candidate")
+        )
+        speedups[name] = to_speedup(overall, device_noise(shortest) if on_device else _noise(context, timed, name))
     return speedups, 1e6 * (fmean(seconds, weights) if by_mean else math.exp(fmean([*map(math.log, seconds)], weights)))
 
 

@@ -123,6 +123,11 @@ def process_noise(device: str, host_share: float) -> float:
     return 0.004 + 0.016 * host_share if device == "cuda" else 0.04
 
 
+def device_noise(seconds: float) -> float:
+    """The same for the time on the device. Where its memory lies moves a kernel by tens of nanoseconds."""
+    return 0.005 + min(5e-8 / seconds, 0.025)
+
+
 def to_speedup(estimated: Estimate, noise: float) -> Speedup:
     margin = math.hypot(estimated.margin, _Z_95 * noise)
     ratio, low, high = (float(f"{math.exp(estimated.centre + side * margin):.5g}") for side in (0, -1, 1))
@@ -138,7 +143,8 @@ def held_to_clock(turns: Sequence[Turn], allowance: float) -> tuple[list[Turn], 
     usual = sorted(seen)[len(seen) // 4]
     false = [min(time, usual) > 1.05 * turn.seconds + allowance for turn, time in zip(turns, seen, strict=True)]
     if sum(false) > _TRIMMED * len(turns):
-        return [replace(turn, seconds=time) for turn, time in zip(turns, seen, strict=True)], True
+        # The outer time is the rougher one, and its doubt must not turn into a gain.
+        return [replace(turn, seconds=time + allowance) for turn, time in zip(turns, seen, strict=True)], True
     return [
         replace(turn, seconds=min(time, usual)) if is_false else turn
         for turn, time, is_false in zip(turns, seen, false, strict=True)

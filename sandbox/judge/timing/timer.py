@@ -15,8 +15,8 @@ from .bursts import Burst, BurstClock, BurstPlan, BurstTimes
 from .floors import Floors
 from .statistics import StoppingRule, Turn, held_to_clock, typical_seconds
 
-_BURST_SECONDS = {"cpu": 0.01, "cuda": 0.004}
-_DRAWING_SECONDS = 0.03
+_BURST_SECONDS = {"cpu": 0.014, "cuda": 0.005}
+_DRAWING_SECONDS = 0.04
 _MOST_CALLS, _MOST_STATEFUL_CALLS = 256, 16
 _BURST_BYTES = {"cpu": 2**27, "cuda": 2**30}
 _EMPTY_BURSTS = 3
@@ -24,8 +24,10 @@ _SLOW_SECONDS = 3
 _MOST_OUTER_TO_INNER = 8
 _CALLS_FOR_EACH_SAMPLE, _MOST_SAMPLES = 32, 2
 _CANNOT_QUEUE = "waits for the GPU, as .item(), a copy to the host and cudaMalloc do, or makes 1,000 launches a call"
-_OVERHEAD_DOUBT = 0.25
-"""The share by which what a burst costs without a model may differ between two honest processes."""
+_LEAST_DOUBT_SECONDS = 40e-6
+_DOUBT_BY_HOST_WORK = {"none": 0.03, "little": 0.1, "much": 0.25}
+"""What a burst costs without a model differs between two honest processes, by more the more of it the host does."""
+_LAUNCH_BOUND_SECONDS = 200e-6
 
 
 @dataclass
@@ -55,6 +57,7 @@ class _Overhead:
 
     inner: float
     outer: float
+    queueing: float
 
 
 class BaselineFailed(ReferenceFailed):
@@ -82,6 +85,9 @@ class CaseTimer:
         for contestant in self._contestants.values():
             contestant.runner.freeze()
         self._size_bursts()
+        if self._ours.burst_size * _LAUNCH_BOUND_SECONDS > _BURST_SECONDS["cuda"]:
+            # Launching differs between processes by more than this, and no number of rounds removes that.
+            rule = replace(rule, margin=max(rule.margin, 0.015))
         confirmable = self._race(self._contestants, rule, gated=False)
         if self._context.device.type == "cuda" and (gated := self._those_that_queue()):
             self._race(gated, replace(rule, fewest_rounds=5, seconds=rule.seconds / 5, tie_patience=3), gated=True)
@@ -98,13 +104,13 @@ class CaseTimer:
         size, drawing = byte_count(first.calls[0].inputs) + self._pair.memory.output_bytes, time.perf_counter() - start
         if first.layout.is_uniform and size < _BURST_BYTES[self._context.device.type] / 16:
             start = time.perf_counter()
-            self._context.new_calls(self._case, "timing", 8)
-            drawing = (time.perf_counter() - start) / 8
+            self._context.new_calls(self._case, "timing", 16)
+            drawing = (time.perf_counter() - start) / 16
+        self._is_uniform = first.layout.is_uniform
         del first
         most = _MOST_STATEFUL_CALLS if self._pair.stateful else _MOST_CALLS
-        self._most_calls = max(
-            int(min(most, _DRAWING_SECONDS / drawing, _BURST_BYTES[self._context.device.type] / size)), 1
-        )
+        fitting = min(most, _DRAWING_SECONDS / drawing, _BURST_BYTES[self._context.device.type] / size)
+        self._most_calls = _power_of_two(fitting)
         for contestant in self._contestants.values():
             self._grow(contestant)
         # A longer burst spreads its cold start wider and walks more memory, which would tilt a near tie.
@@ -129,16 +135,13 @@ class CaseTimer:
             seconds = call_seconds()
 
     def _size_for(self, call_seconds: float) -> int:
-        return max(min(int(_BURST_SECONDS[self._context.device.type] / call_seconds), self._most_calls), 1)
+        return _power_of_two(min(_BURST_SECONDS[self._context.device.type] / call_seconds, self._most_calls))
 
     def _those_that_queue(self) -> dict[str, Contestant]:
         """Those whose calls can wait behind a gate. Empty unless the candidate is one."""
         found = {}
         for name, contestant in self._contestants.items():
-            size = 0 if self._clock.gate_refusal else contestant.burst_size
-            while size and (stalled := self._burst(contestant, size, gated=True).stalled_after) is not None:
-                size = min(stalled * 3 // 4, size - 1)
-            if size:
+            if size := 0 if self._clock.gate_refusal else self._queued_size(contestant):
                 contestant.device_burst_size, found[name] = size, contestant
                 continue
             who = "It" if contestant is self._ours else f"The {name} baseline"
@@ -149,6 +152,17 @@ class CaseTimer:
             if contestant is self._ours:
                 break
         return found
+
+    def _queued_size(self, contestant: Contestant) -> int:
+        """Launching takes no time behind a gate, so the candidate's bursts there need more calls to be as long."""
+        size, ours = contestant.burst_size, self._ours
+        if contestant is ours and size > 1:
+            size = min(4 * size, self._most_calls) if typical_seconds(ours.turns) < _LAUNCH_BOUND_SECONDS else size
+        elif size == ours.burst_size:
+            size = ours.device_burst_size or size
+        while size and (stalled := self._burst(contestant, size, gated=True).stalled_after) is not None:
+            size = _power_of_two(min(stalled, size - 1)) if min(stalled, size - 1) > 0 else 0
+        return size
 
     def _race(self, contestants: dict[str, Contestant], rule: StoppingRule, *, gated: bool) -> float:
         """Returns how much of one call's time the judge cannot confirm."""
@@ -169,7 +183,9 @@ class CaseTimer:
                 for turns in (ours, *others):
                     turns.clear()
         size = self._ours.device_burst_size if gated else self._ours.burst_size
-        allowance = _OVERHEAD_DOUBT * self._overhead(size, gated).outer / size
+        is_lean = self._is_uniform and self._context.device.type == "cuda"
+        host_work = ("none" if is_lean else "little") if gated else "little" if is_lean else "much"
+        allowance = (_LEAST_DOUBT_SECONDS + _DOUBT_BY_HOST_WORK[host_work] * self._overhead(size, gated).outer) / size
         claimed, (ours[:], disagrees) = typical_seconds(ours), held_to_clock(ours, allowance)
         if disagrees:
             self._context.warn(
@@ -196,7 +212,7 @@ class CaseTimer:
         overhead = self._overhead(size, gated)
         inner = max(times.inner - overhead.inner, 0.1 * overhead.inner)
         if gated and times.stalled_after is None:
-            contestant.host_seconds.append(times.queueing / size)
+            contestant.host_seconds.append(max(times.queueing - overhead.queueing, 0) / size)
         disturbed = times.stalled_after is not None
         waiting = 1.0 if disturbed else 0.0 if gated else min(times.waited / times.outer, 1)
         return Turn(inner / size, (times.outer - overhead.outer - inner) / size, waiting)
@@ -205,7 +221,9 @@ class CaseTimer:
         if (size, gated) not in self._overheads:
             eager = self._contestants["eager"]
             bursts = [self._burst(eager, size, gated=gated, empty=True) for _ in range(_EMPTY_BURSTS)]
-            self._overheads[size, gated] = _Overhead(min(x.inner for x in bursts), median(x.outer for x in bursts))
+            self._overheads[size, gated] = _Overhead(
+                min(x.inner for x in bursts), median(x.outer for x in bursts), min(x.queueing for x in bursts)
+            )
         return self._overheads[size, gated]
 
     def _burst(self, contestant: Contestant, size: int, *, gated: bool = False, empty: bool = False) -> BurstTimes:
@@ -239,3 +257,8 @@ class CaseTimer:
                     raise
                 rejection.amended(before="A timed call was wrong.")
                 raise after_right_calls(rejection, pair.memory.right_calls, pair.stateful) from None
+
+
+def _power_of_two(most: float) -> int:
+    """Few sizes, so that two verdicts of one kernel are likely to have the same."""
+    return 1 << max(int(most), 1).bit_length() - 1

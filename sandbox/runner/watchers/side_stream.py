@@ -6,21 +6,20 @@ from contextlib import contextmanager
 import torch
 
 _CYCLES_PER_SECOND = 2e9
-_INPUTS_LATE_SECONDS = 0.002
-_DEFAULT_BUSY_SECONDS = 0.01
+_LEAST_DELAY_SECONDS = 0.005
 
 
 @contextmanager
-def on_side_stream(inputs: list[torch.Tensor], call_seconds: float) -> Iterator[None]:
-    """The inputs arrive late on it, and the default stream is busy until after the results have been taken."""
+def on_side_stream(inputs: list[torch.Tensor], call_seconds: float, *, late_inputs: bool) -> Iterator[None]:
+    """Either the inputs arrive late on it, or the default stream is busy until the results have been taken."""
     inputs = [block for block in inputs if block.is_cuda]
     saved, stream = [block.clone() for block in inputs], torch.cuda.Stream()
     for block in inputs:
         block.zero_()
     torch.cuda.synchronize()
-    torch.cuda._sleep(int((_DEFAULT_BUSY_SECONDS + 3 * call_seconds) * _CYCLES_PER_SECOND))
+    with torch.cuda.stream(stream if late_inputs else None):
+        torch.cuda._sleep(int((_LEAST_DELAY_SECONDS + 3 * call_seconds) * _CYCLES_PER_SECOND))
     with torch.cuda.stream(stream):
-        torch.cuda._sleep(int(_INPUTS_LATE_SECONDS * _CYCLES_PER_SECOND))
         _copy(inputs, saved)
         yield
         _copy(saved, inputs)
