@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-Place = tuple[int, int, list[int], bool]
+MemoryPlace = tuple[int, int, list[int], bool]
 """The number of a block of memory, the offset and the strides in it, and the conjugate bit."""
 
 _ALIGNMENT = 512
 
 
-def places_of(tensors: Sequence[torch.Tensor]) -> list[Place]:
+def places_of(tensors: Sequence[torch.Tensor]) -> list[MemoryPlace]:
     """Memory before the first view of a block is left out, as far as that keeps the alignment."""
     starts: dict[object, int] = {}
     keys = [(x.untyped_storage()._cdata, x.dtype) for x in tensors]
@@ -24,7 +24,7 @@ def places_of(tensors: Sequence[torch.Tensor]) -> list[Place]:
     ]
 
 
-def laid_out(values: Sequence[torch.Tensor], places: Sequence[Place], device: torch.device) -> list[torch.Tensor]:
+def laid_out(values: Sequence[torch.Tensor], places: Sequence[MemoryPlace], device: torch.device) -> list[torch.Tensor]:
     """New tensors with these values. Where two overlap, the later one's stand."""
     sizes: dict[int, int] = {}
     for x, (block, offset, strides, _) in zip(values, places, strict=True):

@@ -11,7 +11,7 @@ from .bounds import Bound, operand_bound
 from .elements import EXACT
 from .native import NativeResult
 from .precise import Operation, PreciseRun
-from .steps import Choice, Step, leaves_ties_open
+from .steps import Choice, StepCall, leaves_ties_open
 
 _SCALES = (1, 1 / 8, 1, 1 / 3, 1, 1 / 32)
 
@@ -80,7 +80,7 @@ class NudgedRun(PreciseRun):
         self._leeway, self._bounds, self._nudge, self._seed = leeway, leeway.bounds, nudge, seed
         self._generators: dict[torch.device, torch.Generator] = {}
 
-    def take_step(self, step: Step, choice: Choice, args: tuple[Any, ...], operation: Operation) -> Any:
+    def take_step(self, step: StepCall, choice: Choice, args: tuple[Any, ...], operation: Operation) -> Any:
         bounds = self._bounds[id(choice)]
         if step.ranking is not None:
             return self._rank(step, choice, args[0], next(iter(bounds), None), operation(args))
@@ -97,7 +97,7 @@ class NudgedRun(PreciseRun):
         result = operation((*args[:place], moved, *args[place + 1 :]))
         return operand.copy_(result) if result is moved else result
 
-    def _rank(self, step: Step, choice: Choice, operand: torch.Tensor, bound: Bound | None, result: Any) -> Any:
+    def _rank(self, step: StepCall, choice: Choice, operand: torch.Tensor, bound: Bound | None, result: Any) -> Any:
         """Overwrites the operator's result with another that is as good."""
         assert step.ranking is not None
         if bound is None and not leaves_ties_open(step):
@@ -130,7 +130,7 @@ class NudgedRun(PreciseRun):
                 return ascending.gather(dim, given.double().argsort(dim=dim).argsort(dim=dim))
         return chosen
 
-    def _reordered(self, step: Step, operand: torch.Tensor, dim: int, bound: Bound | None) -> torch.Tensor:
+    def _reordered(self, step: StepCall, operand: torch.Tensor, dim: int, bound: Bound | None) -> torch.Tensor:
         """Every index along `dim`, best first. Two values move, so each gets half of the bound."""
         assert step.ranking is not None
         direction = self._nudge.direction
@@ -158,7 +158,7 @@ def _reach(operand: torch.Tensor, bound: Bound) -> torch.Tensor:
     return reach.where(operand.isfinite() & (operand != 0), 0)
 
 
-def _first_taken(step: Step, length: int) -> int:
+def _first_taken(step: StepCall, length: int) -> int:
     return {"kthvalue": (step.ranking or {}).get("k", 1) - 1, "median": (length - 1) // 2}.get(step.name, 0)
 
 

@@ -11,7 +11,7 @@ from ..task import Model
 from ..tensors.dispatch import OperatorMode, name_of, named_arguments
 from ..tensors.tree import map_tensors, model_state, tensors
 from .native import PRODUCTS, UNINITIALISED, NativeResult, initialise
-from .steps import SAMPLE_SIZES, Choice, ChoiceCursor, Step, sample_of, step_of
+from .steps import SAMPLE_SIZES, Choice, ChoiceCursor, StepCall, sample_of, step_of
 
 _WIDER = {
     torch.float32: torch.float64,
@@ -64,7 +64,7 @@ class PreciseRun(OperatorMode):
 
         return self.take_step(step, choice, args, operation)
 
-    def take_step(self, step: Step, choice: Choice, args: tuple[Any, ...], operation: Operation) -> Any:
+    def take_step(self, step: StepCall, choice: Choice, args: tuple[Any, ...], operation: Operation) -> Any:
         for place, samples in zip(step.places, choice.operands, strict=True):
             if len(samples) == (2 if self._operand_type else 1):
                 samples.append(_sampled_alike(args[place], samples[0]))

@@ -36,7 +36,7 @@ _MOST_BYTES_KEPT = {"cpu": 2**29, "cuda": 2**31}
 
 
 @dataclass(frozen=True)
-class Step:
+class StepCall:
     """One call of such an operator."""
 
     name: str
@@ -74,7 +74,7 @@ class Choices:
     def __bool__(self) -> bool:
         return bool(self.by_name)
 
-    def before(self, step: Step, args: tuple[Any, ...]) -> Choice:
+    def before(self, step: StepCall, args: tuple[Any, ...]) -> Choice:
         """Before the step, which may overwrite its operand."""
         self._count += 1
         if step.ranking is not None:
@@ -85,7 +85,7 @@ class Choices:
         self.by_name.setdefault(step.name, []).append(choice)
         return choice
 
-    def after(self, step: Step, choice: Choice, result: Any) -> None:
+    def after(self, step: StepCall, choice: Choice, result: Any) -> None:
         decision = step.decision_in(result)
         if decision is not None and self._bytes + decision.nbytes < _MOST_BYTES_KEPT.get(decision.device.type, 0):
             self._bytes += decision.nbytes
@@ -98,13 +98,13 @@ class ChoiceCursor:
     def __init__(self, choices: Choices) -> None:
         self._choices, self._passed = choices, Counter[str]()
 
-    def next(self, step: Step) -> Choice | None:
+    def next(self, step: StepCall) -> Choice | None:
         made, number = self._choices.by_name.get(step.name, []), self._passed[step.name]
         self._passed[step.name] += 1
         return made[number] if number < len(made) and len(made[number].operands) == len(step.places) else None
 
 
-def step_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
+def step_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepCall | None:
     name = name_of(op).removesuffix("_")
     if name in _RANKINGS:
         return _ranking(name, op, args, kwargs)
@@ -120,7 +120,7 @@ def step_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | No
         places = None if name_of(op) == "bernoulli_" else _OPERANDS.get(name)
     if places is None or not any(_is_real(args[place]) for place in places or (0,)):
         return None
-    return Step(name, tuple(place for place in places if _is_real(args[place])))
+    return StepCall(name, tuple(place for place in places if _is_real(args[place])))
 
 
 def sample_of(operand: torch.Tensor, size: int) -> torch.Tensor:
@@ -128,16 +128,16 @@ def sample_of(operand: torch.Tensor, size: int) -> torch.Tensor:
     return operand.detach().reshape(-1)[:: (operand.numel() // size) | 1].clone()
 
 
-def leaves_ties_open(step: Step) -> bool:
+def leaves_ties_open(step: StepCall) -> bool:
     """torch promises the first of equal values for `argmax` and its kin, and their order for a stable sort."""
     return step.name in ("topk", "sort", "kthvalue", "median") and not (step.ranking or {}).get("stable")
 
 
-def _ranking(name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
+def _ranking(name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepCall | None:
     given = named_arguments(op, args, kwargs)
     if "dim" not in given or not args[0].ndim or not args[0].numel():
         return None
-    step = Step(name, (0,) if _is_real(args[0]) else (), given)
+    step = StepCall(name, (0,) if _is_real(args[0]) else (), given)
     return step if step.places or leaves_ties_open(step) else None
 
 

@@ -27,7 +27,7 @@ class DeviceLock:
         self._choices = choices
         self._cancel = cancel
         self._occupied: list[int] = []
-        self._computing: int | None = None
+        self._computing: list[int] = []
         self.is_alone = False
         self.on_long_wait: Callable[[], None] = lambda: None
 
@@ -45,11 +45,14 @@ class DeviceLock:
 
     def compute(self, kind: int | None) -> None:
         """Takes the compute lock in this way, in place of any other."""
-        if self._computing is not None:
-            os.close(self._computing)
-            self._computing = None
+        while self._computing:
+            os.close(self._computing.pop())
+        if kind == fcntl.LOCK_EX:
+            # Between two timings, all who wait to check get in together.
+            self._computing.append(self._take([f"{self._compute_name}.next"], fcntl.LOCK_EX)[1])
+            time.sleep(3 * _POLL_SECONDS)
         if kind is not None:
-            _, self._computing = self._take([self._compute_name], kind)
+            self._computing.append(self._take([self._compute_name], kind)[1])
 
     def is_wanted(self) -> bool:
         """Whether someone waits for the compute lock."""

@@ -16,7 +16,7 @@ from ...problems.spec import Problem
 from ..compile.builder import Builder
 from ..devices.inventory import Device, other_users
 from ..devices.locks import DeviceLock
-from ..ipc.messages import Access, Failure, JudgeRequest
+from ..ipc.messages import Failure, GpuAccess, JudgeRequest
 from ..isolation.layers import BASE_LAYERS, missing_base_layers
 from ..languages import may_build
 from ..options import Options, Stage
@@ -152,7 +152,7 @@ class Evaluation:
                     raise
         return self._ask_judge(source, alone=True)
 
-    def _hold(self, access: Access) -> None:
+    def _hold(self, access: GpuAccess) -> None:
         self._count_time_alone()
         with self._waiting():
             if access == "alone":

@@ -18,12 +18,12 @@ from ..devices.inventory import Device, spare_cores, timing_core
 from ..devices.tools import wrapper_for
 from ..ipc.channel import Channel, ChannelClosed
 from ..ipc.messages import (
-    Access,
     Alive,
     BuildWanted,
     Done,
     EndRunner,
     Failed,
+    GpuAccess,
     Hold,
     IsDeviceWanted,
     JudgeRequest,
@@ -55,7 +55,7 @@ class AttemptHooks:
     cancel: threading.Event
     on_stage: Callable[[Stage], None]
     on_candidate_output: Callable[[str], None]
-    hold: Callable[[Access], None]
+    hold: Callable[[GpuAccess], None]
     is_device_wanted: Callable[[], bool]
 
 

@@ -16,7 +16,7 @@ RunnerRole = Literal["candidate", "spare", "sanitized", "counted", "eager", "com
 """A `spare` becomes the next attempt's `candidate`."""
 CallMode = Literal["plain", "observed", "profiled", "counted", "late_inputs", "busy_default"]
 """`observed` records draws, and poisons and guards memory. The last two are calls on a side stream."""
-Access = Literal["none", "shared", "timing", "alone"]
+GpuAccess = Literal["none", "shared", "timing", "alone"]
 """To a GPU. `shared` is for checks, and gives way to any `timing`. `alone` lasts for the rest of the attempt."""
 Seeding = Literal["none", "torch", "all"]
 
@@ -88,7 +88,7 @@ class StageReached(ToWorker):
 class Hold(ToWorker):
     """The reply comes once it is granted."""
 
-    access: Access
+    access: GpuAccess
 
 
 class IsDeviceWanted(ToWorker):

@@ -8,11 +8,13 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from ..ipc.messages import Access, Hold, IsDeviceWanted, JudgeRequest, ToWorker
+from ..ipc.messages import GpuAccess, Hold, IsDeviceWanted, JudgeRequest, ToWorker
 
-Result = TypeVar("Result")
+Made = TypeVar("Made")
 
 POLL_SECONDS = 0.01
+_LEAST_TURN_SECONDS = 0.3
+"""Or a stream of attempts to be timed would leave no time for checks."""
 _LARGE_SHARE = 1 / 256
 """Of the GPU's memory. Judging takes about 16 times a problem's inputs and weights, and eight may share a GPU."""
 _QUIET_SECONDS = 0.001
@@ -27,7 +29,7 @@ class Freezable(Protocol):
 class DeviceAccess:
     def __init__(self, ask: Callable[[ToWorker], dict[str, Any]], runners: Callable[[], list[Freezable]]) -> None:
         self._ask, self._runners = ask, runners
-        self._access: Access = "alone"
+        self._access: GpuAccess = "alone"
         self._polled = 0.0
         self._most_bytes = 0.0
         self._is_large = False
@@ -40,7 +42,7 @@ class DeviceAccess:
         self._access = "alone" if request.alone else "none"
         self._most_bytes = (request.environment.memory_bytes or 0) * _LARGE_SHARE
 
-    def hold(self, access: Access) -> None:
+    def hold(self, access: GpuAccess) -> None:
         access = "alone" if self._is_large and access != "none" else access
         if self._access not in ("alone", access):
             self._take(access)
@@ -78,7 +80,7 @@ class DeviceAccess:
                 self._take("shared")
         self._polled = time.monotonic()
 
-    def in_background(self, work: Callable[[], Result]) -> Result:
+    def in_background(self, work: Callable[[], Made]) -> Made:
         """For long work on the CPU, which need not stop while another attempt is timed."""
         if not self.is_shared:
             return work()
@@ -88,13 +90,13 @@ class DeviceAccess:
                 self.give_way(runner_is_busy=True)
             return future.result()
 
-    def _take(self, access: Access) -> None:
+    def _take(self, access: GpuAccess) -> None:
         if self._access != "none":
             self._freeze()
             with suppress(torch.AcceleratorError):
                 torch.cuda.synchronize()
         self._ask(Hold(access=access))
-        self._access, self._polled = access, time.monotonic()
+        self._access, self._polled = access, time.monotonic() + _LEAST_TURN_SECONDS
 
     def _freeze(self) -> None:
         for runner in self._runners():

@@ -35,11 +35,15 @@ class BurstCaller:
         self.rest()
 
     def rest(self) -> None:
-        """Also before the arena goes."""
+        self._last_results: Any = None
+        self.leave_arena()
+
+    def leave_arena(self) -> None:
+        """Before it goes. A result may be a view of an input."""
+        self._last_results = map_tensors(torch.clone, self._last_results)
         self._reusable: tuple[Any, list[ArrivedInputs]] = (None, [])
         self._arrived: list[ArrivedInputs] = []
         self._results: list[Any] = []
-        self._last_results: Any = None
 
     def prepare(self, request: PrepareBurst, arena: Arena) -> None:
         self._request, self._arena = request, arena

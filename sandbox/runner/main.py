@@ -118,6 +118,7 @@ class Runner:
 
     @handle.register
     def _rest(self, _: Rest) -> bool:
+        self._bursts.rest()
         self._close_arena()
         if byte_count(model_state(self._model)) > _LARGEST_KEPT_MODEL:
             self._model = None
@@ -179,7 +180,7 @@ class Runner:
 
     def _close_arena(self) -> None:
         if self._arena:
-            self._bursts.rest()
+            self._bursts.leave_arena()
             self._arena.close()
             self._arena = None
 

@@ -18,13 +18,14 @@ from .statistics import StoppingRule, Turn, held_to_clock, typical_seconds
 _BURST_SECONDS = {"cpu": 0.014, "cuda": 0.005}
 _DRAWING_SECONDS = 0.04
 _MOST_CALLS, _MOST_STATEFUL_CALLS = 256, 16
-_BURST_BYTES = {"cpu": 2**27, "cuda": 2**30}
-_EMPTY_BURSTS = 3
+_CPU_BURST_BYTES, _GPU_BURST_SHARE = 2**27, 1 / 30
+_EMPTY_BURSTS, _SLOW_EMPTY_SECONDS = 5, 0.01
 _SLOW_SECONDS = 3
 _MOST_OUTER_TO_INNER = 8
 _CALLS_FOR_EACH_SAMPLE, _MOST_SAMPLES = 32, 2
 _CANNOT_QUEUE = "waits for the GPU, as .item(), a copy to the host and cudaMalloc do, or makes 1,000 launches a call"
-_LEAST_DOUBT_SECONDS = 40e-6
+_LEAST_DOUBT_SECONDS = {"cpu": 40e-6, "cuda": 170e-6}
+"""On a GPU, changing over between two processes takes a varying time."""
 _DOUBT_BY_HOST_WORK = {"none": 0.03, "little": 0.1, "much": 0.25}
 """What a burst costs without a model differs between two honest processes, by more the more of it the host does."""
 _LAUNCH_BOUND_SECONDS = 200e-6
@@ -98,18 +99,19 @@ class CaseTimer:
         return CaseTimes(self._case, self._contestants, confirmable)
 
     def _size_bursts(self) -> None:
+        most_bytes = (self._context.request.environment.memory_bytes or 0) * _GPU_BURST_SHARE or _CPU_BURST_BYTES
         start = time.perf_counter()
         self._spent = {1: Burst.of(self._context.new_calls(self._case, "timing", 1))}
         first = self._spent[1]
         size, drawing = byte_count(first.calls[0].inputs) + self._pair.memory.output_bytes, time.perf_counter() - start
-        if first.layout.is_uniform and size < _BURST_BYTES[self._context.device.type] / 16:
+        for _ in range(3 if first.layout.is_uniform and size < most_bytes / 16 else 0):
             start = time.perf_counter()
             self._context.new_calls(self._case, "timing", 16)
-            drawing = (time.perf_counter() - start) / 16
+            drawing = min(drawing, (time.perf_counter() - start) / 16)
         self._is_uniform = first.layout.is_uniform
         del first
         most = _MOST_STATEFUL_CALLS if self._pair.stateful else _MOST_CALLS
-        fitting = min(most, _DRAWING_SECONDS / drawing, _BURST_BYTES[self._context.device.type] / size)
+        fitting = min(most, _DRAWING_SECONDS / drawing, most_bytes / size)
         self._most_calls = _power_of_two(fitting)
         for contestant in self._contestants.values():
             self._grow(contestant)
@@ -185,7 +187,10 @@ class CaseTimer:
         size = self._ours.device_burst_size if gated else self._ours.burst_size
         is_lean = self._is_uniform and self._context.device.type == "cuda"
         host_work = ("none" if is_lean else "little") if gated else "little" if is_lean else "much"
-        allowance = (_LEAST_DOUBT_SECONDS + _DOUBT_BY_HOST_WORK[host_work] * self._overhead(size, gated).outer) / size
+        allowance = (
+            _LEAST_DOUBT_SECONDS[self._context.device.type]
+            + _DOUBT_BY_HOST_WORK[host_work] * self._overhead(size, gated).outer
+        ) / size
         claimed, (ours[:], disagrees) = typical_seconds(ours), held_to_clock(ours, allowance)
         if disagrees:
             self._context.warn(
@@ -193,6 +198,14 @@ class CaseTimer:
                 f"Its process said that it was done after {claimed * 1e6:,.1f} us a call, but its results came after "
                 f"{typical_seconds(ours) * 1e6:,.1f} us. The later time is used.",
             )
+        # A whole burst could hide in the allowance, so a gain that goes below it is not borne out.
+        least = min(allowance, max(map(typical_seconds, others)) if others[0] is not ours else 0)
+        if typical_seconds(ours) < 0.92 * least:
+            message = (
+                f"Bursts of {size} calls cannot confirm less than {least * 1e6:.3g} us a call, so that time is used."
+            )
+            self._context.warn("too_quick_to_confirm", message)
+            ours[:] = [replace(turn, seconds=max(turn.seconds, least)) for turn in ours]
         return allowance
 
     def _outgrew_its_bursts(self) -> bool:
@@ -220,9 +233,13 @@ class CaseTimer:
     def _overhead(self, size: int, gated: bool) -> _Overhead:
         if (size, gated) not in self._overheads:
             eager = self._contestants["eager"]
-            bursts = [self._burst(eager, size, gated=gated, empty=True) for _ in range(_EMPTY_BURSTS)]
+            bursts = [self._burst(eager, size, gated=gated, empty=True) for _ in range(2)]
+            if bursts[1].outer < _SLOW_EMPTY_SECONDS:
+                bursts += [self._burst(eager, size, gated=gated, empty=True) for _ in range(_EMPTY_BURSTS - 2)]
             self._overheads[size, gated] = _Overhead(
-                min(x.inner for x in bursts), median(x.outer for x in bursts), min(x.queueing for x in bursts)
+                min(x.inner for x in bursts),
+                sorted(x.outer for x in bursts)[len(bursts) // 4],
+                min(x.queueing for x in bursts),
             )
         return self._overheads[size, gated]
 

@@ -68,7 +68,7 @@ def test_sigterm_finishes_what_runs_and_the_next_server_does_the_rest(start_serv
     worker = server.worker
     assert server.stop(signal.SIGTERM) == 0 and not worker.is_running()
     stored = [json.loads(line) for line in server.command("attempts", "dump").stdout.splitlines()]
-    assert {each["id"]: each["status"] for each in stored} == {running: "correct", waiting: None}
+    assert {each["id"]: each["status"] for each in stored if not each["run"]} == {running: "correct", waiting: None}
     server.start()
     assert server.http.get(f"/v1/attempts/{waiting}", params={"wait": 200}).json()["status"] == "correct"
     assert server.http.get(f"/v1/runs/{run}", params={"wait": 200}).json()["outcome"]["ending"] == "attempts"

@@ -90,10 +90,10 @@ def test_tokens_take_turns_and_priority_goes_first(gateway):
     trainer.submit_batch(batch_of(30))
     for _ in range(10):
         finish(gateway, claim(gateway), WRONG)
-    for _ in range(3):
-        engineer.submit("relu", "pass")
-    last = engineer.submit("relu", "pass", details=Details(priority=-1))
-    first = trainer.submit("relu", "pass", details=Details(priority=1))
+    for number in range(3):
+        engineer.submit("relu", f"y = {number}")
+    last = engineer.submit("relu", "last", details=Details(priority=-1))
+    first = trainer.submit("relu", "first", details=Details(priority=1))
     order = claim_all(gateway)
     assert (order[0], order[-1]) == (first.id, last.id)
     assert [gateway.summary(each).submitter for each in order[1:8]] == ["trainer", "engineer"] * 3 + ["trainer"]

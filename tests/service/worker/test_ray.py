@@ -31,7 +31,7 @@ def test_three_nodes_judge_a_batch_and_lose_one_midway(start_server, problem):
         with pytest.raises(Refused, match="no device cuda"):
             client.submit("relu", candidate(), Options(device="cuda"))
         expected = ["correct", "incorrect"] * 6
-        sources = [candidate() if status == "correct" else candidate("x") for status in expected]
+        sources = [candidate(note=n) if status == "correct" else candidate("x", n) for n, status in enumerate(expected)]
         options = Options(stop_after="check")
         batch = client.submit_batch([Submission(problem="relu", source=each, options=options) for each in sources])
         eventually(lambda: client.wait_batch(batch.id, 0).done, 300)
