@@ -27,7 +27,7 @@ from ..pair import ModelPair
 from ..runners import RunnerHandle
 
 _LEAST_STALL_SECONDS = 0.03
-_LARGEST_MADE_AHEAD = 2**31
+_ALWAYS_MADE_AHEAD, _SPARE_SHARE = 2**31, 1 / 5
 _SPINS_BETWEEN_POLLS = 500
 
 
@@ -161,6 +161,9 @@ class BurstClock:
             if plan.gated:
                 runner.send(RunBurst())
                 self._await_queue(signals, runner, count, plan, times)
+            # A GPU that has been idle is slow to answer, which must not count against the runner.
+            flush_cache(self._device)
+            synchronize(self._device)
             start = time.perf_counter()
             _write(copies)
             flush_cache(self._device)
@@ -207,8 +210,9 @@ class BurstClock:
 
 
 def _buffer_for(size: int, device: torch.device) -> torch.Tensor | None:
-    """Made ahead, unless the runner may need that memory for the burst."""
-    return torch.empty(size, dtype=torch.uint8, device=device) if size <= _LARGEST_MADE_AHEAD else None
+    """Made ahead, since allocating would count against the runner, unless it may need that memory for the burst."""
+    is_spare = size <= _ALWAYS_MADE_AHEAD or size <= _SPARE_SHARE * torch.cuda.mem_get_info(device)[0]
+    return torch.empty(size, dtype=torch.uint8, device=device) if is_spare else None
 
 
 def _write(copies: list[Any]) -> None:

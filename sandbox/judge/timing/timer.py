@@ -20,6 +20,7 @@ _DRAWING_SECONDS = 0.04
 _MOST_CALLS, _MOST_STATEFUL_CALLS = 256, 16
 _CPU_BURST_BYTES, _GPU_BURST_SHARE = 2**27, 1 / 30
 _EMPTY_BURSTS, _SLOW_EMPTY_SECONDS = 5, 0.01
+_CONTROL_BURSTS = 3
 _SLOW_SECONDS = 3
 _MOST_OUTER_TO_INNER = 8
 _CALLS_FOR_EACH_SAMPLE, _MOST_SAMPLES = 32, 2
@@ -42,6 +43,9 @@ class Contestant:
     device_burst_size: int = 0
     host_seconds: list[float] = field(default_factory=list)
     """To make one call, without waiting for the device."""
+
+    def calls_in_burst(self, gated: bool) -> int:
+        return self.device_burst_size if gated else self.burst_size
 
 
 @dataclass(frozen=True)
@@ -184,13 +188,19 @@ class CaseTimer:
                 rounds = 0
                 for turns in (ours, *others):
                     turns.clear()
-        size = self._ours.device_burst_size if gated else self._ours.burst_size
+        return self._confirm(ours, others, gated=gated)
+
+    def _confirm(self, ours: list[Turn], others: list[list[Turn]], *, gated: bool) -> float:
+        """Lengthens those of our turns that the outer time does not bear out, and returns its doubt for one call."""
+        size = self._ours.calls_in_burst(gated)
         is_lean = self._is_uniform and self._context.device.type == "cuda"
         host_work = ("none" if is_lean else "little") if gated else "little" if is_lean else "much"
         allowance = (
             _LEAST_DOUBT_SECONDS[self._context.device.type]
             + _DOUBT_BY_HOST_WORK[host_work] * self._overhead(size, gated).outer
         ) / size
+        if self._context.device.type == "cuda" and held_to_clock(ours, allowance)[1]:
+            allowance += self._unclaimed_by_reference(gated) / size
         claimed, (ours[:], disagrees) = typical_seconds(ours), held_to_clock(ours, allowance)
         if disagrees:
             self._context.warn(
@@ -208,6 +218,14 @@ class CaseTimer:
             ours[:] = [replace(turn, seconds=max(turn.seconds, least)) for turn in ours]
         return allowance
 
+    def _unclaimed_by_reference(self, gated: bool) -> float:
+        """For one burst. Some work, such as cuDNN's on several streams, delays the change between processes."""
+        eager = self._contestants["eager"]
+        if not (size := eager.calls_in_burst(gated)):
+            return 0
+        turns = [self._turn(eager, gated=gated, as_ours=True) for _ in range(_CONTROL_BURSTS)]
+        return max(median(turn.unclaimed for turn in turns), 0) * size
+
     def _outgrew_its_bursts(self) -> bool:
         """A candidate that was slow only while its bursts were sized would be timed too coarsely."""
         size = self._size_for(median(turn.seconds + max(turn.unclaimed, 0) for turn in self._ours.turns[-3:]))
@@ -219,9 +237,9 @@ class CaseTimer:
     def _is_short_of_time(self) -> bool:
         return self._ours.runner.seconds_left < 6 * self._ours.turns[-1].seconds * self._ours.burst_size
 
-    def _turn(self, contestant: Contestant, *, gated: bool) -> Turn:
-        size = contestant.device_burst_size if gated else contestant.burst_size
-        times = self._burst(contestant, size, gated=gated)
+    def _turn(self, contestant: Contestant, *, gated: bool, as_ours: bool = False) -> Turn:
+        size = contestant.calls_in_burst(gated)
+        times = self._burst(contestant, size, gated=gated, as_ours=as_ours)
         overhead = self._overhead(size, gated)
         inner = max(times.inner - overhead.inner, 0.1 * overhead.inner)
         if gated and times.stalled_after is None:
@@ -243,12 +261,15 @@ class CaseTimer:
             )
         return self._overheads[size, gated]
 
-    def _burst(self, contestant: Contestant, size: int, *, gated: bool = False, empty: bool = False) -> BurstTimes:
+    def _burst(
+        self, contestant: Contestant, size: int, *, gated: bool = False, empty: bool = False, as_ours: bool = False
+    ) -> BurstTimes:
+        """With `as_ours` or `empty`, a baseline's results are collected like the candidate's, at the same cost."""
         self._context.worker.show_life()
         call_seconds = typical_seconds(contestant.turns) if contestant.turns else 0
         # A stateful reference has to go through every call anyway.
         count = size if self._pair.stateful else min(-(-size // _CALLS_FOR_EACH_SAMPLE), _MOST_SAMPLES)
-        samples = self._chance.sample(range(size), count) if empty or contestant is self._ours else []
+        samples = self._chance.sample(range(size), count) if empty or as_ours or contestant is self._ours else []
         plan = BurstPlan(gated, empty, contestant.copy_outputs, samples, call_seconds)
         if contestant is self._ours:
             self._spent = {}

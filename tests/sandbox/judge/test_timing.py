@@ -205,3 +205,17 @@ def test_a_baseline_that_is_killed_is_no_fault_of_the_problem(judge):
         return x * 2"""
     verdict = judge(reference, "return x + x", extra="CALLS = iter(range(10**9))", stop_after=None)
     assert (verdict.status, verdict.code) == ("infra_error", "killed"), verdict.feedback
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("body", "inputs", "init"),
+    [
+        ("return x.relu()", "torch.rand(4096, 393216)", "pass"),
+        ("return self.c(x)", "torch.rand(16, 32, 128, 256)", "self.c = nn.ConvTranspose2d(32, 64, 3, 2, groups=4)"),
+    ],
+    ids=["an output of 6 GB", "work on several streams"],
+)
+def test_what_the_judge_itself_takes_is_not_charged_to_an_honest_runner(judge, body, inputs, init):
+    verdict = judge(body, body, inputs, init=init, stop_after=None, device="cuda")
+    assert verdict.status == "correct" and "timer_disagrees" not in warned(verdict)
