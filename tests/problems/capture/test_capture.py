@@ -107,7 +107,7 @@ def test_a_function_of_a_script_with_objects_in_and_out(write, tmp_path, judge):
             def forward(self, pair): return Pair(pair.left * pair.left, 1 + pair.right)
     """
     assert judge(tmp_path / "out", candidate).status == "correct"
-    assert "output['left']" in judge(tmp_path / "out", candidate.replace("left * ", "left + ")).feedback
+    assert "output.left" in judge(tmp_path / "out", candidate.replace("left * ", "left + ")).feedback
 
 
 @pytest.mark.parametrize(
