@@ -2,10 +2,8 @@
 
 import ast
 import inspect
-import site
 import symtable
 import sys
-import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from ..captured.storage import SCRIPT_MODULE
 from ..formats.imports import global_names, needed_files
 from ..source.recognize import FolderFiles
 from ..text import decode_source, parse_python
+from .installed import is_installed
 
 _LARGEST_DATA_FILE = 1_000_000
 """A larger file that the code names is taken for a checkpoint, whose tensors are saved anyway."""
@@ -39,7 +38,7 @@ def listing(definitions: Iterable[Any]) -> list[str]:
     for definition in definitions:
         for each in getattr(definition, "__mro__", [definition]):
             file = getattr(sys.modules.get(each.__module__), "__file__", None)
-            if file is None or _is_installed(Path(file)):
+            if file is None or is_installed(Path(file)):
                 continue
             try:
                 found[f"[{each.__module__.replace('__main__', SCRIPT_MODULE)}]\n{inspect.getsource(each)}"] = None
@@ -51,7 +50,7 @@ def listing(definitions: Iterable[Any]) -> list[str]:
 class _LocalFiles(FolderFiles):
     def locate(self, path: str) -> Path | None:
         found = super().locate(path)
-        if found is None or path.startswith("kernelloop/"):
+        if found is None or path.startswith("kernelloop/") or is_installed(found):
             return None
         return found if found.suffix in (".py", ".so") or found.stat().st_size <= _LARGEST_DATA_FILE else None
 
@@ -64,12 +63,7 @@ def _import_roots() -> list[Path]:
         if isinstance(file, str) and "." not in name and name != "kernelloop" and Path(file).is_absolute():
             roots.append(Path(file).parents[1 if Path(file).name == "__init__.py" else 0])
     roots += [Path(entry).absolute() for entry in sys.path]
-    return [root for root in dict.fromkeys(roots) if not _is_installed(root)]
-
-
-def _is_installed(path: Path) -> bool:
-    libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    return any(path.is_relative_to(library) for library in libraries)
+    return [root for root in dict.fromkeys(roots) if not is_installed(root)]
 
 
 def _script_excerpt(names: set[str]) -> str:

@@ -1,5 +1,7 @@
+import site
 import subprocess
 import sys
+import venv
 
 import pytest
 import torch
@@ -122,6 +124,31 @@ def test_what_cannot_be_captured_leaves_nothing(module, calls, message, tmp_path
     with pytest.raises(ProblemError, match=message):
         capture(module, calls, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_package_behind_a_pth_file_is_left_where_it_is_installed(write, tmp_path):
+    block = "import torch\nclass Block(torch.nn.Module):\n    def forward(self, x): return x\n"
+    for folder, name in [("shared", "library"), ("shared", "mine"), ("vendored", "inserted")]:
+        (tmp_path / folder / name).mkdir(parents=True)
+        (tmp_path / folder / name / "__init__.py").write_text(block)
+        if name != "mine":
+            (tmp_path / folder / f"{name}-1.0.dist-info").mkdir()
+            (tmp_path / folder / f"{name}-1.0.dist-info/RECORD").write_text(f"{name}/__init__.py,,\n")
+    venv.create(tmp_path / "env")
+    (packages,) = (tmp_path / "env").glob("lib/python*/site-packages")
+    ours = "; ".join(f"site.addsitedir({folder!r})" for folder in site.getsitepackages())
+    (packages / "more.pth").write_text(f"{tmp_path / 'shared'}\nimport site; {ours}\n")
+    script = f"""
+        import sys, torch, kernelloop
+        sys.path.append({str(tmp_path / "vendored")!r})
+        import inserted, library, mine
+        model = torch.nn.Sequential(library.Block(), mine.Block(), inserted.Block())
+        kernelloop.capture(model, [torch.randn(3)], sys.argv[1])
+    """
+    subprocess.run([tmp_path / "env/bin/python", write("script.py", script), tmp_path / "out"], check=True)
+    copied = {path.parent.name for path in (tmp_path / "out").rglob("__init__.py")}
+    assert copied & {"library", "mine", "inserted"} == {"mine", "inserted"}
 
 
 def test_other_files_are_never_overwritten(write):
