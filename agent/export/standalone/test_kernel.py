@@ -98,7 +98,7 @@ class KernelTest(unittest.TestCase):
 
     def reference_and_drop_in(self, any_shape):
         reference = loading.placed(seeded(2, loading.new_reference, loading.cases()[0][0]), SETUP["device"])
-        return reference, exported.accelerate(copy.deepcopy(reference), any_shape=any_shape)
+        return reference, exported.accelerate(copy.deepcopy(reference), any_shape=any_shape, frozen_weights=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import torch
 Slot = tuple[dict[str, Any], str]
 """Where a parameter, buffer or plain tensor is kept: a dict, and its key there."""
 
+_PLAIN = (int, float, str)
+
 
 def modules_of(model: Any) -> dict[str, torch.nn.Module]:
     return dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
@@ -20,6 +22,16 @@ def slots_of(model: Any) -> dict[str, Slot]:
         for key, value in holder.items()
         if isinstance(value, torch.Tensor)
     }
+
+
+def settings_of(model: Any) -> list[Slot]:
+    """Where its modules keep plain values, such as `eps` and `training`."""
+    holders = map(vars, modules_of(model).values())
+    return [(holder, key) for holder in holders for key, value in holder.items() if isinstance(value, _PLAIN)]
+
+
+def values_in(settings: list[Slot]) -> list[Any]:
+    return [value if isinstance(value := holder.get(key), _PLAIN) else None for holder, key in settings]
 
 
 def tensor_in(slot: Slot) -> torch.Tensor:
@@ -37,7 +49,7 @@ def same_configuration(model: Any, verified: Any) -> bool:
         path in modules and getattr(modules[path], name, value) == value
         for path, module in modules_of(verified).items()
         for name, value in vars(module).items()
-        if name != "training" and name[0] != "_" and isinstance(value, int | float | str)
+        if name != "training" and name[0] != "_" and isinstance(value, _PLAIN)
     )
 
 

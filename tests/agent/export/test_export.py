@@ -48,6 +48,11 @@ def test_an_export_passes_its_test_and_its_drop_in_is_careful(export, without_ke
     assert "failures=3" in without_kernelloop(OWN_TEST, passes=False)
 
 
+def test_a_drop_in_serves_nothing_stale_and_can_be_traced_counted_and_undone(export, without_kernelloop, samples):
+    export(resolve_problem(str(samples / "scaled.py")), (samples / "scaled_folding.py").read_text())
+    assert "Ran 4 tests" in without_kernelloop((samples / "use_in_production.py").read_text(), OWN_TEST)
+
+
 def test_a_captured_module_is_swapped_back_into_its_model(export, without_kernelloop, samples, tmp_path):
     project = f"import sys; sys.path.insert(0, {str(samples / 'project')!r})"
     script = (samples / "swap_captured.py").read_text()

@@ -122,7 +122,7 @@ def test_a_gain_that_noise_hid_is_measured_again(entry):
     [
         ({"compute_floor_us": 38}, "Little is left", "tensor cores"),
         ({"compute_floor_us": 10, "floor_needs_tensor_cores": True}, "on tensor cores is 10.0 us", "Little is left"),
-        ({"compute_floor_us": 2000}, "weights aside, is 5.0 us", "Little is left"),
+        ({"compute_floor_us": 2000}, "writing the outputs is 5.0 us", "Little is left"),
     ],
 )
 def test_a_floor_is_given_only_with_what_it_assumes(entry, floors, said, unsaid):
