@@ -72,6 +72,7 @@ def test_top_p_draws_from_the_nucleus_in_proportion():
     assert shares[1] == pytest.approx(0.625, abs=0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spectrum", ["spread", "repeated"])
 @pytest.mark.parametrize(
     ("change", "complaint"),

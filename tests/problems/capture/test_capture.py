@@ -66,6 +66,7 @@ def test_the_folder_holds_what_the_module_imports(captured):
     assert "def forward(self, x, tokens" in problem.source
 
 
+@pytest.mark.slow
 def test_weights_and_mode_are_the_real_ones(captured, load):
     task = load(captured[0])
     reference = task.build_reference(task.cases[0], CPU)

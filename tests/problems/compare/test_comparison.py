@@ -63,6 +63,7 @@ def test_folding_draws_into_loops_loses_nothing(runs):
     assert [*map(identity, unfolded)] == [*map(identity, unrolled(draws))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(), (30,), (6, 7)])
 def test_the_distribution_test_keeps_its_level(shape):
     def sample(seed):

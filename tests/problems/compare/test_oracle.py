@@ -36,6 +36,7 @@ def stored_as(values, dtype):
     return (values.abs() + 0.01).to(dtype) if dtype == torch.float8_e8m0fnu else values.to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 @settings(max_examples=6)
 @given(seed=st.integers(0, 2**31), width=st.sampled_from([16, 100, 512]))
