@@ -4,6 +4,8 @@ So that `--help` is quick, a subcommand's module only declares it, and imports w
 """
 
 import importlib
+import io
+import os
 import signal
 import sys
 
@@ -28,6 +30,11 @@ COMMANDS = {
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() == "ascii":
+        # Names of files and arguments would be as unreadable as the output.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     name, *arguments = sys.argv[1:] or ["--help"]
     if name not in COMMANDS:
         _overview()([name, *arguments], prog_name="kernelloop")

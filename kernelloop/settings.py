@@ -4,9 +4,11 @@ import math
 import os
 from pathlib import Path
 
+from kernelloop.capacity import usable_memory
 from kernelloop.errors import InfraError
 
 TOKEN_VARIABLE = "KERNELLOOP_TOKEN"
+CACHE_VARIABLE = "KERNELLOOP_CACHE"
 DATABASE_VARIABLE = "KERNELLOOP_DATABASE_URL"
 
 
@@ -17,7 +19,7 @@ def home_folder() -> Path:
 
 def cache_folder() -> Path:
     """Holds whatever can be rebuilt."""
-    return _folder("KERNELLOOP_CACHE", "XDG_CACHE_HOME", ".cache")
+    return _folder(CACHE_VARIABLE, "XDG_CACHE_HOME", ".cache")
 
 
 def locks_folder() -> Path:
@@ -32,11 +34,7 @@ def cache_bytes() -> int:
 def memory_limit() -> int:
     """In bytes, for each confined process."""
     gibibytes = _number("KERNELLOOP_MEMORY_GB")
-    return int(gibibytes * 2**30) if gibibytes else machine_memory() // 2
-
-
-def machine_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(gibibytes * 2**30) if gibibytes else usable_memory() // 2
 
 
 def warm_problems() -> int | None:
@@ -47,6 +45,20 @@ def warm_problems() -> int | None:
 
 def use_namespaces() -> bool:
     return os.environ.get("KERNELLOOP_NAMESPACES") != "0"
+
+
+def allows_unconfined() -> bool:
+    return os.environ.get("KERNELLOOP_ALLOW_UNCONFINED") == "1"
+
+
+def header_folders() -> list[Path]:
+    """Searched by every build, after the candidate's own."""
+    entries = os.environ.get("KERNELLOOP_INCLUDE_PATH", "").split(os.pathsep)
+    return [Path(entry).expanduser().resolve() for entry in entries if entry]
+
+
+def kernelgym_tolerance() -> float | None:
+    return _number("KERNELLOOP_KERNELGYM_TOLERANCE")
 
 
 def server_url() -> str | None:

@@ -1,7 +1,6 @@
 """Source files as people save, paste and generate them, turned into plain text. Line numbers never move."""
 
 import ast
-import codecs
 import itertools
 import re
 import textwrap
@@ -11,12 +10,13 @@ import warnings
 from kernelloop.errors import InvalidCandidate
 
 MAX_SOURCE_BYTES = 2_000_000
+MAX_TOKENS = 150_000
+"""Of Python code. Its syntax tree takes up to a kilobyte for each, and nothing else runs while it is built."""
 
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_MARKS = [
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-]
+_STRING = "|".join(rf"{mark}(?:(?!{mark})[^\\]|\\[\s\S])*+(?:{mark})?" for mark in ('"""', "'''", '"', "'"))
+_TOKEN = re.compile(rf"#.*|(?P<formatted>[fF][rR]?|[rR][fF])?(?:{_STRING})|\w+|\S")
+_TOKENS_A_FIELD = 30
+"""Python 3.11 reads a formatted string again for each of its fields."""
 _CODING_LINE = re.compile(r"\A((?:.*\n)??[ \t\f]*#.*?coding[:=][ \t]*)([-\w.]+)", re.ASCII)
 _FENCE = re.compile(
     r"[ \t]*+(?:`{3,}+|~{3,}+)[\w+#.-]*+(?:[ \t:{][^`]*)?"  # On a line of its own,
@@ -35,20 +35,10 @@ _PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\
 
 def decode_source(data: bytes) -> str:
     """The text of a file in any encoding that editors write."""
-    for marks, encoding in _MARKS:
-        if data.startswith(marks):
-            return data.decode(encoding, errors="replace")
-    head = data[:400]
-    if head.count(0) * 3 > len(head):
-        return data.decode("utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        declared = _CODING_LINE.match(head.decode("latin-1"))
-    try:
-        return data.decode(declared[2] if declared else "cp1252", errors="replace")
-    except (LookupError, UnicodeError):
-        return data.decode("cp1252", errors="replace")
+    import chardet
+
+    found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, max_bytes=2**31)
+    return data.decode(found["encoding"] or "utf-8", errors="replace")
 
 
 def check_size(byte_count: int) -> None:
@@ -74,18 +64,32 @@ def clean_source(text: str) -> str:
     # Valid Python is left alone, since a fence or an odd space may be part of a string.
     for repair in (lambda source: source.translate(_PASTED_SPACES), _without_markdown):
         repaired = repair(text)
-        if repaired != text and parse_python(text) is None:
+        if repaired != text and not has_too_many_tokens(text) and parse_python(text) is None:
             text = repaired
     return text
 
 
 def parse_python(source: str) -> ast.Module | None:
-    """The syntax tree, or None if `source` is not valid Python."""
+    """The syntax tree, or None if `source` is not valid Python, or has too many tokens."""
+    if has_too_many_tokens(source):
+        return None
     try:
         with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
+
+
+def has_too_many_tokens(source: str) -> bool:
+    """A string or a comment is one. The fields of a formatted string are code."""
+    if len(source) * _TOKENS_A_FIELD <= MAX_TOKENS:
+        return False
+    costs = (_tokens_in_formatted(found[0]) if found["formatted"] else 1 for found in _TOKEN.finditer(source))
+    return any(total > MAX_TOKENS for total in itertools.accumulate(costs))
+
+
+def _tokens_in_formatted(string: str) -> int:
+    return len(re.findall(r"\w+|\S", string)) + string.replace("{{", "").count("{") * _TOKENS_A_FIELD
 
 
 def is_native(source: str) -> bool:

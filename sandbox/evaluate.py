@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from kernelloop.errors import Cancelled, ProblemError, ToolchainError
+from kernelloop.errors import Cancelled, InfraError, ProblemError
 from kernelloop.settings import cache_folder
 
 from ..problems.source.candidate_hints import header_warning
@@ -20,6 +20,7 @@ from .devices.inventory import Device, matching_devices
 from .host.evaluation import Evaluation, EvaluatorResources
 from .host.fork_server import ForkServer
 from .host.judges import WarmJudges
+from .machine_faults import DiskFull, has_room
 from .options import Options, Stage, resolve_options
 from .verdict import Notice, ProblemReport, Verdict, verdict_for
 
@@ -55,7 +56,7 @@ class Evaluator:
 
     def _precompile_headers(self) -> None:
         # The first build meets the same error, and reports it.
-        with suppress(ToolchainError, OSError):
+        with suppress(InfraError, OSError):
             self._builder.warm_up(cuda=True)
 
     def evaluate(
@@ -124,7 +125,9 @@ class Evaluator:
         alike = [device for device in devices if device.arch == devices[0].arch]
         self.start(alike[0].kind)
         resources = EvaluatorResources(self._root, self._forks[alike[0].kind], self._builder, self._judges)
-        self._root.mkdir(mode=0o700, exist_ok=True)
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not has_room(self._root):
+            raise DiskFull("TMPDIR")
         folder = Path(tempfile.mkdtemp(prefix="attempt-", dir=self._root))
         try:
             yield Evaluation(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
@@ -12,7 +13,7 @@ from ..problems.spec import Problem
 from ..sandbox.options import Options, Rank, Stage
 from ..sandbox.verdict import ProblemReport
 from .records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Details, Submission
-from .records.common import DeviceState, Page
+from .records.common import LINE, DeviceState, Page
 from .records.problems import ProblemSummary
 
 if TYPE_CHECKING:
@@ -177,4 +178,4 @@ class Gateway(ABC):
 
 
 def _could_be_a_name(text: str) -> bool:
-    return 0 < len(text) <= 200 and text.isprintable()
+    return len(text) <= 200 and bool(re.fullmatch(LINE, text)) and text == text.encode(errors="replace").decode()

@@ -14,7 +14,7 @@ from ...problems.spec import Problem
 from ...problems.text import is_native
 from ...sandbox import options as judging
 from ...sandbox.verdict import Verdict
-from ..prompts.rendering import render_file
+from ..prompts.rendering import render_markdown
 
 EVIDENCE = "evidence.json"
 _SUPPORT = Path(__file__).with_name("standalone")
@@ -40,7 +40,7 @@ def export_files(
         "verdict": json.loads(verdict.model_dump_json()),
     }
     facts = {"problem": problem, "verdict": verdict, "setup": setup, "confirmed": confirmed}
-    readme = render_file(Path(__file__).with_name("readme.md.j2"), package=package_name(package), **facts)
+    readme = render_markdown(Path(__file__).with_name("readme.md.j2"), package=package_name(package), **facts)
     files = {setup["kernel"]: source.encode(), EVIDENCE: json.dumps(evidence, indent=1).encode()}
     files |= {"README.md": readme.encode(), **_files_under(_SUPPORT)}
     files |= {f"problem/{name}": content for name, content in problem.files.items()}

@@ -1,11 +1,14 @@
 """Prompts are Jinja templates. A user's folder replaces ours by name, and a missing variable is an error."""
 
+import html
+import re
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, TemplateError, TemplateSyntaxError
 
 from kernelloop.errors import ProblemError
+from kernelloop.printing import visible
 
 from ..wording import draw_text, outcome_of, speedups_of, time_text
 from .guidance import comparison, kernel_lines, profile_lines
@@ -40,6 +43,17 @@ class Prompts:
 
 def render_file(path: Path, **values: Any) -> str:
     return _environment([path.parent]).get_template(path.name).render(values)
+
+
+def render_markdown(path: Path, **values: Any) -> str:
+    """For people to read. Each value stays text on one line, whatever Markdown, HTML or escapes it holds."""
+    jinja = _environment([path.parent]).overlay(finalize=_as_markdown_text)
+    return jinja.get_template(path.name).render(values)
+
+
+def _as_markdown_text(value: object) -> str:
+    text = html.escape(visible(" ".join(str(value).split("\n"))), quote=False)
+    return re.sub(r"([\\`*|~]|\](?=[(\[:])|^#)", r"\\\1", text)
 
 
 def _environment(folders: list[Path]) -> Environment:

@@ -9,7 +9,7 @@ from typing import Any
 from ...problems.text import parse_python
 
 Value = int | float | bool | str
-MOST_VALUES = 32
+MOST_KNOBS, MOST_VALUES = 16, 32
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def read_knobs(source: str) -> list[Knob]:
         Knob(name, values[name], tuple(dict.fromkeys(choices))[:MOST_VALUES])
         for name, choices in (declared.items() if isinstance(declared, dict) else ())
         if _is_value(values.get(name)) and isinstance(choices, list | tuple) and all(map(_is_value, choices))
-    ]
+    ][:MOST_KNOBS]
 
 
 def set_knobs(source: str, values: Mapping[str, Value]) -> str:

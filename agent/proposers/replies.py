@@ -12,7 +12,10 @@ from ...problems.text import clean_candidate, is_native, parse_python
 _TAGS = "think|thinking|thought|reasoning"
 _THINKING = re.compile(rf"^[ \t]*<({_TAGS})>.*?(?:</\1>|\Z)", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 _END_OF_THINKING = re.compile(rf"</(?:{_TAGS})>[ \t]*$", re.MULTILINE | re.IGNORECASE)
-_OPENING = re.compile(r"(?:[ \t]*|[^`]*[:.][ \t]*)(`{3,}|~{3,})[ \t]*(?:[\w+#.-]+[^`]*)?")
+_OPENING = re.compile(r"(?:[ \t]*|[^`]*[:.][ \t]*)(`{3,}+|~{3,}+)[ \t]*+(?:[\w+#.-][^`]*+)?")
+_LONGEST_OPENING = 300
+_MOST_PARSES = 8
+"""Of one block, to learn whether a fence in it is inside a string."""
 _OPENING_TAG = re.compile(r"[ \t]*<(code|python|cuda)>[ \t]*")
 
 
@@ -59,18 +62,21 @@ def _blocks(text: str) -> list[_Block]:
     blocks: list[_Block] = []
     lines = iter(text.split("\n"))
     for line in lines:
-        if fence := _OPENING.fullmatch(line):
+        if fence := _OPENING.fullmatch(line.rstrip()[-_LONGEST_OPENING:]):
             closing = fence[1]
         elif tag := _OPENING_TAG.fullmatch(line):
             closing = f"</{tag[1]}>"
         else:
             continue
         body: list[str] = []
-        closed = False
+        closed, doubles, singles, parses = False, 0, 0, 0
         for inner in lines:
-            if closed := inner.strip().startswith(closing) and not _inside_string(body):
-                break
+            if inner.strip().startswith(closing):
+                parses += (in_string := doubles % 2 == 1 or singles % 2 == 1)
+                if closed := not in_string or (parses <= _MOST_PARSES and _parses(body)):
+                    break
             body.append(inner)
+            doubles, singles = doubles + inner.count('"""'), singles + inner.count("'''")
         if not closed:  # An unclosed string hid the fence. The verdict should be about that string.
             ends = [number for number, inner in enumerate(body) if inner.strip() == closing]
             body, closed = (body[: ends[0]], True) if ends else (body, False)
@@ -78,9 +84,8 @@ def _blocks(text: str) -> list[_Block]:
     return blocks
 
 
-def _inside_string(lines: list[str]) -> bool:
-    code = textwrap.dedent("\n".join(lines))
-    return (code.count('"""') % 2 == 1 or code.count("'''") % 2 == 1) and parse_python(code) is None
+def _parses(lines: list[str]) -> bool:
+    return parse_python(textwrap.dedent("\n".join(lines))) is not None
 
 
 def _from_first_code_line(text: str) -> str:
@@ -94,13 +99,21 @@ def _is_code(text: str) -> bool:
 
 def _with_needed_parts(code: str, earlier: list[str]) -> str:
     """A file may be given in pieces. An earlier block is put in front if it defines a name that the rest lacks."""
+    if (tree := parse_python(code)) is None:
+        return code
+    pieces, defined = [code], _defined(tree)
+    lacking = _used(tree) - defined
     for piece in reversed(earlier):
-        tree, piece_tree = parse_python(code), parse_python(piece)
-        if tree and piece_tree:
-            used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-            if (used - _defined(tree)) & _defined(piece_tree):
-                code = f"{piece.rstrip()}\n\n\n{code}"
-    return code
+        if (tree := parse_python(piece)) and lacking & (own := _defined(tree)):
+            pieces.append(piece.rstrip())
+            defined |= own
+            lacking -= own
+            lacking |= _used(tree) - defined
+    return "\n\n\n".join(reversed(pieces))
+
+
+def _used(tree: ast.Module) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def _defined(tree: ast.Module) -> set[str]:

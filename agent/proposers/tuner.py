@@ -40,7 +40,9 @@ class Tuner:
 
 def _changes(knobs: list[Knob]) -> Iterator[dict[str, Value]]:
     """Nearest first."""
-    steps = [(_distance(knob, value), knob.name, value) for knob in knobs for value in knob.choices]
+    steps = [
+        (_distance(knob, value), knob.name, value) for knob in knobs for value in knob.choices if value != knob.value
+    ]
     for _, name, value in sorted(steps, key=lambda step: step[0]):
         yield {name: value}
     if knobs and math.prod(len(knob.choices) for knob in knobs) <= MOST_SETTINGS:

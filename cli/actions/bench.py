@@ -65,7 +65,7 @@ def judge_folder(
     path = write_eval_results(out, results)
     scores = score(results, level_size)
     if as_json:
-        print(scores.model_dump_json())
+        print(scores.model_dump_json(ensure_ascii=True))
     else:
         _show_scores(scores, path)
     # A wrong sample is a result. Only one that could not be judged makes the command fail.

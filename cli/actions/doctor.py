@@ -11,12 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from kernelloop.capacity import cpu_quota, usable_cores, usable_memory
 from kernelloop.errors import ToolchainError, Unavailable
-from kernelloop.settings import cache_folder
+from kernelloop.settings import CACHE_VARIABLE, allows_unconfined, cache_folder, memory_limit
 
 from ...sandbox.compile.toolchain.compilers import Toolchain, find_toolchain
-from ...sandbox.devices.inventory import Device, device_fault, list_devices
+from ...sandbox.devices.inventory import Device, device_fault, survey_gpus
+from ...sandbox.machine_faults import has_room
 
+_LEAST_GIB = 2
 _GPU_TRIAL = "import torch; torch.ones(1).cuda().add(1).item()"
 
 
@@ -29,7 +32,7 @@ class Finding(NamedTuple):
 
 
 def examine() -> list[Finding]:
-    checks: list[Callable[[], Iterator[Finding]]] = [_tools, _gpus, _sandbox, _cache, _database]
+    checks: list[Callable[[], Iterator[Finding]]] = [_tools, _gpus, _limits, _sandbox, _folders, _database]
     if sys.platform != "linux":
         checks = [_only_remote]
     with ThreadPoolExecutor() as pool:
@@ -78,7 +81,15 @@ def _toolkit(toolchain: Toolchain) -> Finding:
 
 
 def _gpus() -> Iterator[Finding]:
-    gpus = [device for device in list_devices() if device.kind == "cuda"]
+    survey = survey_gpus()
+    gpus = survey.usable
+    for fault in survey.faults:
+        yield Finding(
+            "GPU", "limited", f"{fault}. It is left out.", "Reset it, or leave it out of CUDA_VISIBLE_DEVICES."
+        )
+    if len({gpu.hardware for gpu in gpus}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        detail = "The GPUs differ. kernelloop numbers them as nvidia-smi does, and torch puts the fastest first."
+        yield Finding("GPU order", "limited", detail, "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, so that both agree.")
     if gpus:
         with ThreadPoolExecutor() as pool:
             yield from pool.map(_gpu, gpus)
@@ -100,6 +111,20 @@ def _gpu(device: Device) -> Finding:
     return Finding(device.name, "ok", facts)
 
 
+def _limits() -> Iterator[Finding]:
+    seen, cores, limit = len(os.sched_getaffinity(0)), usable_cores(), memory_limit() / 2**30
+    detail = (
+        f"{cores} cores and {usable_memory() / 2**30:.1f} GiB, of which each confined process may take {limit:.1f} GiB."
+    )
+    if limit < _LEAST_GIB:
+        yield Finding("limits", "limited", f"{detail} Builds need {_LEAST_GIB}.", "Give the container more memory.")
+    elif cores < seen:
+        detail += f" A cgroup allows {cpu_quota():g} of the {seen} cores, and pauses whatever uses more."
+        yield Finding("limits", "limited", detail, "For steady times, give the container whole cores (--cpuset-cpus).")
+    else:
+        yield Finding("limits", "ok", detail)
+
+
 def _sandbox() -> Iterator[Finding]:
     from ...sandbox.isolation.confine import run_confined
     from ...sandbox.isolation.layers import BASE_LAYERS, active_layers, missing_base_layers
@@ -118,19 +143,33 @@ def _sandbox() -> Iterator[Finding]:
         yield Finding("sandbox", "broken", f"Python does not start inside it: {_last_line(trial.output)}", fix)
     for layer in missing_base_layers():
         detail = "Not active, so candidates are not fully confined, and `serve` stays on loopback."
-        yield Finding(layer, "broken", detail, f"It {BASE_LAYERS[layer]}.")
+        fix = f"It {BASE_LAYERS[layer]}."
+        if layer == "landlock":
+            detail = (
+                "Not active, so candidates can read and write your files. Code from a model or a network is refused."
+            )
+            fix += " On a machine that holds nothing of value, set KERNELLOOP_ALLOW_UNCONFINED=1."
+        yield Finding(layer, "limited" if allows_unconfined() else "broken", detail, fix)
+    if "mounts" in active_layers():
+        yield Finding("landlock", "ok", "Not active. Read-only mounts confine files in its place.")
     if "namespaces" not in active_layers():
         fix = "Allow unprivileged user namespaces (`sysctl user.max_user_namespaces`), and unset KERNELLOOP_NAMESPACES."
         yield Finding("namespaces", "limited", "This optional layer is not active.", fix)
 
 
-def _cache() -> Iterator[Finding]:
-    try:
-        tempfile.TemporaryFile(dir=cache_folder()).close()
-        yield Finding("cache", "ok", str(cache_folder()))
-    except OSError as error:
-        detail = f"Cannot write to {error.filename}: {error.strerror}."
-        yield Finding("cache", "broken", detail, "Set KERNELLOOP_CACHE to a writable folder.")
+def _folders() -> Iterator[Finding]:
+    for part, variable, find in (("cache", CACHE_VARIABLE, cache_folder), ("scratch", "TMPDIR", tempfile.gettempdir)):
+        try:
+            tempfile.TemporaryFile(dir=(folder := find())).close()
+        except OSError as error:
+            detail = f"Cannot write to {error.filename}: {error.strerror}."
+            yield Finding(part, "broken", detail, f"Set {variable} to a writable folder.")
+            continue
+        if has_room(folder, 2**30):
+            yield Finding(part, "ok", str(folder))
+        else:
+            state = "limited" if has_room(folder) else "broken"
+            yield Finding(part, state, f"{folder} has less than 1 GiB free.", f"Free some space, or set {variable}.")
 
 
 def _database() -> Iterator[Finding]:

@@ -20,6 +20,7 @@ from ...agent.run.loop import check_can_run, run_loop
 from ...agent.settings import HostSettings, RunSettings
 from ...problems.source.catalog import read_candidate
 from ...problems.spec import Problem
+from ...sandbox.isolation.layers import require_confined_files
 from ...sandbox.options import Options, Rank
 from ...service.gateway import Gateway
 from ...service.library.connect import open_gateway
@@ -48,6 +49,8 @@ def search(
         if "start_from" in given:
             given = given | {"start_from": _read(given["start_from"])}
         with open_gateway(server, warm=True, device=options.device) as gateway:
+            if gateway.url is None and ("model" in given or host.command or resume or run):
+                require_confined_files("a model")
             found = gateway.find_problem(problem)
             folder = _usable(out or Path("kernelloop-out", package_name(found.name)))
             run = run or (_latest_run(gateway, found) if resume else None)

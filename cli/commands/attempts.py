@@ -44,7 +44,7 @@ def dump(
             page = gateway.attempts(where, cursor=cursor, limit=500)
             for summary in page.items:
                 with contextlib.suppress(NotFound):  # It has been pruned since.
-                    print(gateway.get(summary.id, source=source).model_dump_json())
+                    print(gateway.get(summary.id, source=source).model_dump_json(ensure_ascii=True))
             if (cursor := page.next) is None:
                 return
 

@@ -26,6 +26,7 @@ def mcp(
     backward: flags.Backward = False,
 ) -> None:
     """Give a coding agent compile_kernel and other tools, over the Model Context Protocol."""
+    from ...sandbox.isolation.layers import require_confined_files
     from ...service.library.connect import open_gateway
     from ...service.mcp.server import make_server
 
@@ -43,6 +44,8 @@ def mcp(
         backward=backward,
     )
     with open_gateway(server, warm=True, device=options.device) as gateway:
+        if gateway.url is None:
+            require_confined_files("a model")
         if problem is not None:
             gateway.find_problem(problem)  # A misspelt name fails at the start, where the user sees it.
         make_server(gateway, problem, options).run()

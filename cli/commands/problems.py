@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kernelloop.errors import ProblemError
+from kernelloop.printing import visible
 
 from .. import flags
 from ..flags import AsJson, ProblemArgument, ServerFlag
@@ -59,7 +60,7 @@ def show(problem: ProblemArgument, server: ServerFlag = None) -> None:
     if sys.stdout.isatty():
         Console().print(Syntax(plain(found.source).plain, "python", theme="ansi_dark", word_wrap=True))
     else:
-        sys.stdout.write(found.source)
+        sys.stdout.write(visible(found.source))
 
 
 @app.command()
@@ -85,7 +86,7 @@ def audit(
     except ProblemError as error:
         report = ProblemReport.of_failure(error)
     if as_json:
-        print(report.model_dump_json())
+        print(report.model_dump_json(ensure_ascii=True))
     else:
         show_report(report)
     if report.error:
@@ -137,6 +138,6 @@ def import_problems(
         for member, reason in skipped.items():
             Console(stderr=True, soft_wrap=True).print(plain(f"Skipped {member}: {reason}"))
         shown = names if len(names) <= 4 else [*names[:2], "...", names[-1]]
-        print(f"Imported {len(names)} of {len(names) + len(skipped)}: {', '.join(shown)}")
+        print(visible(f"Imported {len(names)} of {len(names) + len(skipped)}: {', '.join(shown)}"))
     if not names:
         raise typer.Exit(2)

@@ -1,21 +1,20 @@
 """A verdict in the terminal."""
 
-import re
-
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kernelloop.printing import visible
+
 from ...sandbox.verdict import Verdict
 
 _STYLES = {0: "bold green", 1: "bold red", 2: "bold magenta", 3: "bold magenta", 4: "bold yellow"}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _KERNELS_SHOWN = 6
 
 
 def plain(text: str, style: str = "") -> Text:
     """Text from a candidate, a problem or a model: no markup and no escape sequence in it takes effect."""
-    return Text(_CONTROL.sub("\ufffd", text.replace("\r\n", "\n")), style)
+    return Text(visible(text), style)
 
 
 def show_verdict(verdict: Verdict, console: Console) -> None:

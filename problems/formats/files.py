@@ -8,7 +8,15 @@ from functools import cached_property
 
 from kernelloop.errors import ProblemError
 
-from ..text import MAX_SOURCE_BYTES, clean_source, decode_source, is_native, parse_python
+from ..text import (
+    MAX_SOURCE_BYTES,
+    MAX_TOKENS,
+    clean_source,
+    decode_source,
+    has_too_many_tokens,
+    is_native,
+    parse_python,
+)
 from .imports import global_names, needed_files
 
 _USUAL_ENTRIES = ("problem.py", "func_forward.py", "func_backward.py", "reference.py")
@@ -85,6 +93,11 @@ def syntax_tree(path: str, source: str) -> ast.Module:
         return tree
     if is_native(source):
         raise ProblemError(f"{path} is CUDA or C++, so it {_SWAPPED}", "swapped_arguments")
+    if has_too_many_tokens(source):
+        message = (
+            f"{path} has more than {MAX_TOKENS:,} tokens of code. Put its data in a file beside it, and load that."
+        )
+        raise ProblemError(message, "too_large")
     try:
         return ast.parse(source)
     except SyntaxError as error:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
+from kernelloop.errors import ProblemError
 
+from ..plain_yaml import load_yaml
 from ..text import decode_source
 
 GPUMODE_PREFIX = "gpumode-"
@@ -45,8 +46,8 @@ def _gpumode(folder: Path) -> Iterator[tuple[str, Path]]:
     """A leaderboard's name is not its folder's: each set lists both in a YAML file."""
     for listing in sorted([*folder.glob("*.yaml"), *folder.glob("problems/*.yaml")]):
         try:
-            boards = yaml.safe_load(decode_source(listing.read_bytes()))["problems"]
+            boards = load_yaml(listing.name, decode_source(listing.read_bytes()))["problems"]
             found = [(f"{GPUMODE_PREFIX}{board['name']}", listing.parent / board["directory"]) for board in boards]
-        except (yaml.YAMLError, KeyError, TypeError):
+        except (ProblemError, KeyError, TypeError):
             continue  # Some other YAML file.
         yield from found

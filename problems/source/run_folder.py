@@ -4,10 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
 from kernelloop.errors import ProblemError
 
+from ..plain_yaml import load_yaml
 from ..text import decode_source
 
 _SAMPLE_FILE = re.compile(r"level_(\d+)_problem_(\d+)_sample_(\d+)_kernel\.py")
@@ -39,7 +38,9 @@ def find_samples(folder: Path, level: int | None) -> list[Sample]:
 def generated_precision(folder: Path) -> str | None:
     """The precision that the samples were asked for, unless it is the problems' own."""
     try:
-        precision = yaml.safe_load(decode_source((folder / "generation_config.yaml").read_bytes()))["precision"]
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        precision = load_yaml(
+            "generation_config.yaml", decode_source((folder / "generation_config.yaml").read_bytes())
+        )["precision"]
+    except (OSError, ProblemError, KeyError, TypeError):
         return None
     return precision if precision in ("fp16", "bf16") else None

@@ -12,9 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from kernelloop.errors import ToolchainError
+from kernelloop.errors import InfraError
 from kernelloop.record import Record
+from kernelloop.settings import CACHE_VARIABLE
 
+from ..machine_faults import DiskFull, has_room, tells_of_full_disk
 from ..verdict import BuildReport
 from .cache import build_cache, link_or_copy
 from .fast.build import build_fast
@@ -26,7 +28,7 @@ from .toolchain.compilers import Toolchain, digest_files, digest_of, find_toolch
 from .toolchain.flags import read_flags
 from .toolchain.job import BuildJob, Interrupted
 from .toolchain.plan import BuildPlan, Built, NeedsStock
-from .toolchain.targets import DEFAULT_ARCH, choose_targets, pin_native, wrong_gpu
+from .toolchain.targets import DEFAULT_ARCH, choose_targets, pin_native, unknown_to_torch, wrong_gpu
 
 Mode = Literal["fast", "stock"]
 _RESULT = "result.json"
@@ -64,7 +66,7 @@ class Builder:
         return digest_of(digest_files(Path(__file__).parent.rglob("*.py")), native_digest("**/*"), public_headers())
 
     def warm_up(self, cuda: bool) -> None:
-        """Prepares what every build needs, once for each toolchain. Raises `ToolchainError`."""
+        """Prepares what every build needs, once for each toolchain. Raises `InfraError`."""
         if cuda:
             self._toolchain.require_cuda()
         with self.cache.workspace() as folder:
@@ -83,7 +85,7 @@ class Builder:
         """Puts the library in a new subfolder of `into`. `arch` is such as `9.0`, or None where there is no GPU.
 
         `on_compile` is entered around real compiling, and not for a result from the cache.
-        Raises `ToolchainError` when the fault is the machine's.
+        Raises `InfraError` when the fault is the machine's.
         """
         started = time.monotonic()
         if request.uses_cuda:
@@ -97,7 +99,9 @@ class Builder:
         except Interrupted as stop:
             result, cached, delivered = _Result(ok=False, path=mode, log=str(stop)), False, ""
         except OSError as error:
-            raise ToolchainError(f"The build could not use its files: {error}") from error
+            if tells_of_full_disk(str(error)):
+                raise DiskFull("TMPDIR" if has_room(self.cache.root) else CACHE_VARIABLE) from error
+            raise InfraError(f"The build could not use its files: {error}", "build_files") from error
         log = without_resources(result.log)
         message = "" if result.ok else f"Error building extension '{request.name}':\n{log[:_MESSAGE_CHARACTERS]}"
         report = BuildReport(
@@ -123,9 +127,12 @@ class Builder:
         request = pin_native(request, arch or DEFAULT_ARCH)
         targets = choose_targets(request, (request.uses_cuda and arch) or DEFAULT_ARCH)
         plan = BuildPlan(request, read_flags(request, job.toolchain), targets)
-        if request.uses_cuda and arch and (fault := wrong_gpu(request, targets, arch)):
+        fault = unknown_to_torch(request, targets, job.toolchain) or (arch and wrong_gpu(request, targets, arch))
+        if request.uses_cuda and fault:
             return _Result(ok=False, path="none", log=fault), False
-        key = digest_of(job.toolchain.digest, self._version, request, targets, plan.flags.machine, mode)
+        key = digest_of(
+            job.toolchain.digest, job.added_headers, self._version, request, targets, plan.flags.machine, mode
+        )
         if plan.flags.cacheable and self.cache.fetch(key, products):
             return _Result.model_validate_json((products / _RESULT).read_bytes()), True
         with on_compile():

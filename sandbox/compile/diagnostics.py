@@ -1,5 +1,6 @@
 """Turns compiler output into short feedback, at the lines of the candidate's own file."""
 
+import collections
 import difflib
 import re
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from ..verdict import Diagnostic
 from .request import BuildRequest
 
+_STEPS_A_SEARCH = 30_000
 _SHOWN = 5
 _PLACE = r"(?P<file>[^\s:(][^:(]*?)(?::(?P<line>\d+)(?::\d+)?|\((?P<paren>\d+)\))"
 _ERROR = re.compile(rf"{_PLACE}: (?:fatal |catastrophic )?error(?: #[\w-]+)?: (?P<message>.*)")
@@ -165,10 +167,13 @@ def _skeleton(line: str) -> str:
 
 def _align(built: list[str], candidate: list[str]) -> dict[int, int]:
     """Matches runs of equal lines, longest first and in any order, since pieces may be joined in any order."""
-    matcher = difflib.SequenceMatcher(None, built, candidate, autojunk=len(built) > 3000)
+    # A search takes a step for each pair of equal lines, so lines that repeat too often anchor nothing.
+    counts, lines = collections.Counter(candidate), max(len(built), 1)
+    most_repeats = max(_STEPS_A_SEARCH // lines, 2)
+    matcher = difflib.SequenceMatcher(lambda line: counts[line] > most_repeats, built, candidate, autojunk=False)
     anchors: dict[int, int] = {}
     gaps = [(0, len(built))]
-    for _ in range(200):
+    for _ in range(min(200, 20 * _STEPS_A_SEARCH // lines + 1)):
         if not gaps:
             break
         low, high = gaps.pop(0)

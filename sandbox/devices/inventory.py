@@ -2,14 +2,16 @@
 
 import os
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 import pynvml
 
+from kernelloop.capacity import usable_cores, usable_memory
 from kernelloop.errors import ProblemError
 
 nvml: Any = pynvml
@@ -28,10 +30,18 @@ class Device:
     clock_mhz: int | None = None
 
 
+@dataclass(frozen=True)
+class GpuSurvey:
+    usable: list[Device]
+    """Numbered as `nvidia-smi` orders them, or as `CUDA_VISIBLE_DEVICES` does."""
+    faults: list[str]
+    """Why each of the others was left out."""
+
+
 @cache
 def list_devices() -> list[Device]:
     """The GPUs that `CUDA_VISIBLE_DEVICES` allows, then the CPU."""
-    return [*_list_gpus(), Device("cpu", "cpu", _cpu_model())]
+    return [*survey_gpus().usable, Device("cpu", "cpu", _cpu_model())]
 
 
 def matching_devices(spec: str) -> list[Device]:
@@ -49,7 +59,7 @@ def device_fault(device: Device) -> str | None:
         return None
     try:
         handle = nvml.nvmlDeviceGetHandleByUUID(device.uuid)
-        nvml.nvmlDeviceGetMemoryInfo(handle)
+        _memory_of(handle)
     except nvml.NVMLError as error:
         return f"the driver cannot reach it: {error}"
     with suppress(nvml.NVMLError):
@@ -75,7 +85,7 @@ def timing_core(device: Device) -> int | None:
     """The core from which a GPU's calls are timed, on a machine with cores to spare."""
     gpus = [other for other in list_devices() if other.kind == "cuda"]
     cores = sorted(os.sched_getaffinity(0))
-    return cores[-1 - 2 * gpus.index(device)] if device in gpus and len(cores) >= 8 * len(gpus) else None
+    return cores[-1 - 2 * gpus.index(device)] if device in gpus and usable_cores() >= 8 * len(gpus) else None
 
 
 def spare_cores() -> list[int]:
@@ -89,40 +99,86 @@ def spare_cores() -> list[int]:
     return sorted(cores)
 
 
-def _list_gpus() -> list[Device]:
+def survey_gpus() -> GpuSurvey:
     try:
         nvml.nvmlInit()
-        handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
+        count = nvml.nvmlDeviceGetCount()
     except nvml.NVMLError:
-        return []
+        return GpuSurvey([], [])
+    found: dict[str, list[Device]] = {}
+    faults: dict[str, str] = {}
+    for index in range(count):
+        try:
+            card = nvml.nvmlDeviceGetHandleByIndex(index)
+            found[str(index)] = found[nvml.nvmlDeviceGetUUID(card)] = _devices_on(card)
+        except nvml.NVMLError as error:
+            faults[str(index)] = f"The driver cannot reach GPU {index}: {error}"
+    chosen = [str(index) for index in range(count)]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        handles = [
-            handle
-            for entry in map(str.strip, visible.split(","))
-            for index, handle in enumerate(handles)
-            if entry == str(index) or (entry.startswith("GPU-") and nvml.nvmlDeviceGetUUID(handle).startswith(entry))
-        ]
-    return [_describe_gpu(index, handle) for index, handle in enumerate(handles)]
+        chosen = [entry.strip() for entry in visible.split(",")]
+    by_name = {device.uuid or "": [device] for devices in found.values() for device in devices} | found
+    usable = dict.fromkeys(
+        device
+        for entry in chosen
+        for name, devices in by_name.items()
+        if name == entry or (entry.startswith(("GPU-", "MIG-")) and name.startswith(entry))
+        for device in devices
+    )
+    numbered = [replace(device, name=f"cuda:{index}") for index, device in enumerate(usable)]
+    return GpuSurvey(numbered, [fault for index, fault in faults.items() if index in chosen])
 
 
-def _describe_gpu(index: int, handle: Any) -> Device:
-    memory = bandwidth = clock = None
-    with suppress(nvml.NVMLError):
-        memory = int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
-        clock = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_SM)
-        megahertz = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
-        bandwidth = 2 * megahertz * nvml.nvmlDeviceGetMemoryBusWidth(handle) / 8 / 1000
-    return Device(
-        name=f"cuda:{index}",
+def _devices_on(card: Any) -> list[Device]:
+    """The card, or the instances that MIG has divided it into. Their share of its rates is not known."""
+    whole = Device(
+        name="cuda",
         kind="cuda",
-        hardware=nvml.nvmlDeviceGetName(handle),
-        arch="{}.{}".format(*nvml.nvmlDeviceGetCudaComputeCapability(handle)),
-        memory_bytes=memory,
-        uuid=nvml.nvmlDeviceGetUUID(handle),
-        bandwidth_gbps=bandwidth,
-        clock_mhz=clock,
+        hardware=nvml.nvmlDeviceGetName(card),
+        arch="{}.{}".format(*nvml.nvmlDeviceGetCudaComputeCapability(card)),
+        uuid=nvml.nvmlDeviceGetUUID(card),
         driver=nvml.nvmlSystemGetDriverVersion(),
     )
+    with suppress(nvml.NVMLError):
+        whole = replace(whole, clock_mhz=nvml.nvmlDeviceGetMaxClockInfo(card, nvml.NVML_CLOCK_SM))
+    if _is_divided(card):
+        return [
+            replace(
+                whole,
+                hardware=nvml.nvmlDeviceGetName(part),
+                uuid=nvml.nvmlDeviceGetUUID(part),
+                memory_bytes=_memory_of(part),
+            )
+            for part in _instances_of(card)
+        ]
+    with suppress(nvml.NVMLError):
+        megahertz = nvml.nvmlDeviceGetMaxClockInfo(card, nvml.NVML_CLOCK_MEM)
+        whole = replace(whole, bandwidth_gbps=2 * megahertz * nvml.nvmlDeviceGetMemoryBusWidth(card) / 8 / 1000)
+    return [replace(whole, memory_bytes=_memory_of(card))]
+
+
+def _is_divided(card: Any) -> bool:
+    try:
+        return nvml.nvmlDeviceGetMigMode(card)[0] == nvml.NVML_DEVICE_MIG_ENABLE
+    except nvml.NVMLError:
+        return False
+
+
+def _instances_of(card: Any) -> Iterator[Any]:
+    for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+        with suppress(nvml.NVMLError):  # Not every place is in use.
+            yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
+
+
+def _memory_of(handle: Any) -> int | None:
+    """A GPU that has no memory of its own, such as the GB10, uses the host's. A container may not be allowed to ask."""
+    try:
+        return int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except nvml.NVMLError as error:
+        if error.value == nvml.NVML_ERROR_NOT_SUPPORTED:
+            return usable_memory()
+        if error.value == nvml.NVML_ERROR_NO_PERMISSION:
+            return None
+        raise
 
 
 def _cpu_model() -> str:

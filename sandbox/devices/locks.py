@@ -2,15 +2,20 @@
 
 An attempt occupies a device from start to end: alone, or in one of a few seats. Those in seats also take its compute
 lock, together for checks and one at a time for timing.
+
+Each lock is held twice. Its file reaches other containers that mount the same folder, but a cleaner may delete it.
+Its byte of `/dev/full` cannot be deleted, and confined code cannot open that device.
 """
 
+import errno
 import fcntl
 import hashlib
 import os
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from kernelloop.errors import Cancelled
 from kernelloop.settings import locks_folder
@@ -18,16 +23,42 @@ from kernelloop.settings import locks_folder
 from .inventory import Device
 
 SEATS = 8
+_ANCHOR = "/dev/full"
+_SET_OWN_LOCK = 37
+"""F_OFD_SETLK, which conda's Python lacks. Such a lock belongs to one open file, and not to the whole process."""
 _POLL_SECONDS = 0.002
 _NOTICEABLE_SECONDS = 1.0
+
+
+class _Lock:
+    def __init__(self, name: str) -> None:
+        self._file = _open(name)
+        self._byte = int.from_bytes(hashlib.sha256(bytes(locks_folder() / name)).digest()[:7])
+        self._anchor = os.open(_ANCHOR if os.access(_ANCHOR, os.W_OK) else os.devnull, os.O_RDWR | os.O_CLOEXEC)
+
+    def try_take(self, kind: int) -> bool:
+        record = struct.pack("hhqqi4x", fcntl.F_WRLCK if kind == fcntl.LOCK_EX else fcntl.F_RDLCK, 0, self._byte, 1, 0)
+        try:
+            fcntl.flock(self._file, kind | fcntl.LOCK_NB)
+            fcntl.fcntl(self._anchor, _SET_OWN_LOCK, record)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                fcntl.flock(self._file, fcntl.LOCK_UN)
+                return False
+            # Otherwise this kernel cannot lock a device, and the file must do.
+        return True
+
+    def close(self) -> None:
+        os.close(self._anchor)
+        os.close(self._file)
 
 
 class DeviceLock:
     def __init__(self, choices: Sequence[Device], cancel: threading.Event) -> None:
         self._choices = choices
         self._cancel = cancel
-        self._occupied: list[int] = []
-        self._computing: list[int] = []
+        self._occupied: list[_Lock] = []
+        self._computing: list[_Lock] = []
         self.is_alone = False
         self.on_long_wait: Callable[[], None] = lambda: None
 
@@ -46,7 +77,7 @@ class DeviceLock:
     def compute(self, kind: int | None) -> None:
         """Takes the compute lock in this way, in place of any other."""
         while self._computing:
-            os.close(self._computing.pop())
+            self._computing.pop().close()
         if kind == fcntl.LOCK_EX:
             # Between two timings, all who wait to check get in together.
             self._computing.append(self._take([f"{self._compute_name}.next"], fcntl.LOCK_EX)[1])
@@ -56,19 +87,13 @@ class DeviceLock:
 
     def is_wanted(self) -> bool:
         """Whether someone waits for the compute lock."""
-        gate = _open(_gate_of([self._compute_name]))
-        try:
-            fcntl.flock(gate, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        finally:
-            os.close(gate)
-        return False
+        with closing(_Lock(_gate_of([self._compute_name]))) as gate:
+            return not gate.try_take(fcntl.LOCK_SH)
 
     def release(self) -> None:
         self.compute(None)
         while self._occupied:
-            os.close(self._occupied.pop())
+            self._occupied.pop().close()
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -79,7 +104,7 @@ class DeviceLock:
         try:
             yield
         finally:
-            os.close(cores)
+            cores.close()
             # Also after a build that hit its limit: the candidate may catch that error, and go on to be timed.
             if was_held and not self._cancel.is_set():
                 self.acquire(alone=self.is_alone)
@@ -88,30 +113,29 @@ class DeviceLock:
     def _compute_name(self) -> str:
         return f"{_name(self._choices[0])}.compute"
 
-    def _take(self, names: Sequence[str], kind: int) -> tuple[int, int]:
+    def _take(self, names: Sequence[str], kind: int) -> tuple[int, _Lock]:
         # Whoever holds the gate is next, so a stream of sharers or of quick attempts cannot starve it.
         noticed_at = time.monotonic() + _NOTICEABLE_SECONDS
         _, gate = self._poll([_gate_of(names)], fcntl.LOCK_EX, noticed_at)
         try:
             return self._poll(names, kind, noticed_at)
         finally:
-            os.close(gate)
+            gate.close()
 
-    def _poll(self, names: Sequence[str], kind: int, noticed_at: float) -> tuple[int, int]:
-        files = [_open(name) for name in names]
+    def _poll(self, names: Sequence[str], kind: int, noticed_at: float) -> tuple[int, _Lock]:
+        locks = [_Lock(name) for name in names]
         try:
             while not self._cancel.is_set():
-                for index, file in enumerate(files):
-                    with suppress(BlockingIOError):
-                        fcntl.flock(file, kind | fcntl.LOCK_NB)
-                        return index, files.pop(index)
+                for index, lock in enumerate(locks):
+                    if lock.try_take(kind):
+                        return index, locks.pop(index)
                 if time.monotonic() > noticed_at:
                     self.on_long_wait()
                 time.sleep(_POLL_SECONDS)
             raise Cancelled
         finally:
-            for file in files:
-                os.close(file)
+            for lock in locks:
+                lock.close()
 
 
 def _name(device: Device) -> str:

@@ -1,10 +1,11 @@
 """The hardware and software that a verdict records."""
 
-import os
 import platform
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+
+from kernelloop.capacity import usable_cores
 
 from ..devices.inventory import Device
 from ..isolation.layers import active_layers
@@ -22,7 +23,7 @@ def environment_of(device: Device) -> Environment:
         hardware=device.hardware,
         arch=device.arch,
         memory_bytes=device.memory_bytes,
-        cores=len(os.sched_getaffinity(0)) if device.kind == "cpu" else None,
+        cores=usable_cores() if device.kind == "cpu" else None,
         bandwidth_gbps=device.bandwidth_gbps,
         clock_mhz=device.clock_mhz,
         software=software | ({"driver": device.driver} if device.driver else {}),

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelloop.errors import InfraError, ProblemError
 from kernelloop.settings import memory_limit
 
 from ...problems.spec import Problem
@@ -17,8 +18,10 @@ from ..compile.builder import Builder
 from ..devices.inventory import Device, other_users
 from ..devices.locks import DeviceLock
 from ..ipc.messages import Failure, GpuAccess, JudgeRequest
+from ..isolation.handle import Finished
 from ..isolation.layers import BASE_LAYERS, missing_base_layers
 from ..languages import may_build
+from ..machine_faults import DiskFull, has_room, tells_of_full_disk, tells_of_killed_tool
 from ..options import Options, Stage
 from ..verdict import Diagnostic, Notice, ProblemReport, Verdict, VerdictError
 from .builds import AttemptBuilds
@@ -70,12 +73,41 @@ class Evaluation:
         self._secret = secrets.randbits(53) if options.seed is None else options.seed
         self._warnings: list[Notice] = []
         self._output = ""
+        self._candidate_end: Finished | None = None
         self._seconds: dict[str, float] = {}
         self._stage: tuple[Stage, float] | None = None
 
     def evaluate(self, source: str) -> Verdict:
-        if verdict := self._build_ahead(source):
+        with self._minding_the_machine():
+            verdict = self._build_ahead(source) or self._check(source)
+            if _may_be_the_machine(verdict):
+                self._raise_machine_fault()
+                # Only the candidate says so. If the same happens again, it is its own doing.
+                if tells_of_full_disk(verdict.feedback) or tells_of_killed_tool(verdict.feedback):
+                    verdict = self._check(source) if self._candidate_end else verdict
+                    if _may_be_the_machine(verdict):
+                        self._raise_machine_fault()
             return verdict
+
+    @contextmanager
+    def _minding_the_machine(self) -> Iterator[None]:
+        """A failure of the problem, or of ours, may come of the machine's too."""
+        try:
+            yield
+        except (VerdictError, ProblemError, OSError) as error:
+            if tells_of_full_disk(str(error)):
+                raise DiskFull("TMPDIR") from error
+            self._raise_machine_fault()
+            raise
+
+    def _raise_machine_fault(self) -> None:
+        if not self._folder.exists():
+            raise InfraError("The attempt's folder under TMPDIR was deleted while it ran.", "folder_lost")
+        if (self._candidate_end and self._candidate_end.met_full_disk) or not has_room(self._folder):
+            raise DiskFull("TMPDIR")
+
+    def _check(self, source: str) -> Verdict:
+        self._candidate_end = None
         verdict = Verdict.model_validate_json(self._judged(source))
         if verdict.code == "build_failed" and self._builds.any_failed:
             return self._builds.compile_error(source)
@@ -89,7 +121,8 @@ class Evaluation:
         return verdict
 
     def describe(self) -> ProblemReport:
-        report = ProblemReport.model_validate_json(self._judged(None))
+        with self._minding_the_machine():
+            report = ProblemReport.model_validate_json(self._judged(None))
         return report.model_copy(update={"environment": environment_of(self._device)})
 
     def with_record(self, verdict: Verdict) -> Verdict:
@@ -204,7 +237,7 @@ class Evaluation:
                 alone=alone,
             )
             hooks = AttemptHooks(
-                self._builds, self._cancel, self._enter, self._keep_output, self._hold, self._lock.is_wanted
+                self._builds, self._cancel, self._enter, self._note_end, self._hold, self._lock.is_wanted
             )
             try:
                 result = judge.run(request, hooks)
@@ -229,12 +262,20 @@ class Evaluation:
         if stage:
             self._announce(stage)
 
-    def _keep_output(self, output: str) -> None:
-        self._output = output
+    def _note_end(self, candidate: Finished) -> None:
+        self._candidate_end, self._output = candidate, candidate.output
 
     def _subfolder(self, name: str) -> Path:
         (self._folder / name).mkdir()
         return self._folder / name
+
+
+def _may_be_the_machine(verdict: Verdict) -> bool:
+    """Builds have been looked into by now, and a limit is measured."""
+    return verdict.status in ("runtime_error", "compile_error") and verdict.code not in (
+        "resource_limit",
+        "compile_error",
+    )
 
 
 def _built(*, for_lack_of_gpu: bool) -> Verdict:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from ..devices.inventory import Device, spare_cores
 from ..ipc.channel import ChannelClosed
 from ..ipc.messages import Failure, FindBuilds, StagedProblem
+from ..machine_faults import Killed
 from .builds import AttemptBuilds
 from .fork_server import ForkServer
 from .judges import await_message, device_policy
@@ -37,7 +38,9 @@ def run_first_pass(
         while "build" in (reply := await_message(runner.channel, deadline + builds.seconds - time.monotonic(), cancel)):
             runner.channel.send(builds.answer(reply["build"], builds.folder), timeout=_MOST_SECONDS)
         return None if "done" in reply else Failure.model_validate(reply.get("failure"))
-    except (ChannelClosed, TimeoutError, ValidationError):
+    except (ChannelClosed, TimeoutError, ValidationError) as error:
+        if isinstance(error, ChannelClosed) and runner.process.has_ended(within=1) and runner.stop().was_killed:
+            raise Killed("The process that finds a candidate's builds was killed from outside.") from None
         return Failure(status="runtime_error", code="crash", message="The candidate crashed or hung on import.")
     finally:
         runner.stop()

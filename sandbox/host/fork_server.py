@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelloop.capacity import usable_cores
 from kernelloop.errors import InfraError
 from kernelloop.settings import memory_limit
 
@@ -50,7 +51,7 @@ def _inductor_compilers() -> int:
     """Its pool needs /dev/shm and a writable /proc, which only namespaces give. Each one takes memory."""
     if "namespaces" not in active_layers():
         return 1
-    return max(min(len(os.sched_getaffinity(0)), memory_limit() // (2 * GIB), _MOST_COMPILERS), 1)
+    return max(min(usable_cores(), memory_limit() // (2 * GIB), _MOST_COMPILERS), 1)
 
 
 class ForkServer:

@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from kernelloop.capacity import usable_memory
 from kernelloop.errors import Cancelled, InfraError, ProblemError
-from kernelloop.settings import machine_memory, warm_problems
+from kernelloop.settings import warm_problems
 
 from ...problems.spec import Problem, ProblemSettings
 from ..compile.cache import Cache
@@ -35,7 +36,10 @@ from ..ipc.messages import (
     StartRunner,
     ToWorker,
 )
+from ..isolation.handle import Finished
 from ..isolation.policy import GIB, Policy, make_policy
+from ..isolation.supervisor import SETUP_FAILED
+from ..machine_faults import Killed
 from ..options import Baseline, Stage
 from ..verdict import Verdict, VerdictError
 from .builds import AttemptBuilds
@@ -54,7 +58,7 @@ class AttemptHooks:
     builds: AttemptBuilds
     cancel: threading.Event
     on_stage: Callable[[Stage], None]
-    on_candidate_output: Callable[[str], None]
+    on_candidate_end: Callable[[Finished], None]
     hold: Callable[[GpuAccess], None]
     is_device_wanted: Callable[[], bool]
 
@@ -78,6 +82,7 @@ def device_policy(device: Device, scratch: Path, readable: list[Path]) -> Policy
         "CUDA_VISIBLE_DEVICES": device.uuid or "",
         "TRITON_CACHE_DIR": str(scratch / TRITON_FOLDER),
         "TORCHINDUCTOR_CACHE_DIR": str(scratch / INDUCTOR_FOLDER),
+        "TRITON_CACHE_MANAGER": "kernelloop.sandbox.runtime.triton_cache:FlatCache",
         "KINETO_LOG_LEVEL": "6",
     }
     policy = make_policy(scratch, readable, env, gpu=device.kind == "cuda")
@@ -115,7 +120,9 @@ class Judge:
     @property
     def is_whole(self) -> bool:
         children = (self._child, *(runner for runner, _ in self._runners.values()))
-        return self._fit and not any(child.process.has_ended() for child in children)
+        # A cleaner of /tmp may have been here.
+        has_files = all((self.staged.folder / name).exists() for name in self.staged.files) and self._libraries.exists()
+        return self._fit and has_files and not any(child.process.has_ended() for child in children)
 
     def run(self, request: JudgeRequest, hooks: AttemptHooks) -> str:
         """Returns the judge's result as JSON. After an exception, the judge must be closed."""
@@ -176,7 +183,7 @@ class Judge:
                 finished = runner.process.stop(grace=grace)
                 shutil.rmtree(scratch, ignore_errors=True)
                 if role == "candidate":
-                    hooks.on_candidate_output(finished.output)
+                    hooks.on_candidate_end(finished)
                 channel.send(asdict(finished))
             case Failed(verdict=verdict):
                 raise VerdictError(Verdict.model_validate_json(verdict))
@@ -187,6 +194,7 @@ class Judge:
 
     def _start_runner(self, role: RunnerRole) -> Child:
         policy = self._policy([] if role in get_args(Baseline) else [self._libraries])
+        policy = replace(policy, answers_for_disk=role not in get_args(Baseline))
         if role == "compile":
             self._compiled.restore(Path(policy.scratch))
         if wrapper := wrapper_for(role):
@@ -208,8 +216,8 @@ class Judge:
         if finished.limit:
             message = f"Running the problem took more than {finished.limit}. --size can make a problem smaller."
             return ProblemError(message, "resource_limit")
-        if finished.returncode in (None, -9, 125):
-            return InfraError(f"The judge was killed, or could not be confined.\n{said}".strip(), "killed")
+        if finished.was_killed or finished.returncode == SETUP_FAILED:
+            return Killed(f"The judge was killed, or could not be confined.\n{said}".strip())
         message = f"The process that runs the reference ended with status {finished.returncode}.\n{said}"
         return ProblemError(message.strip(), "reference_failed")
 
@@ -254,4 +262,4 @@ def _room(device: Device) -> int:
     """A fifth of the device's memory, and of the host's."""
     if (chosen := warm_problems()) is not None:
         return chosen
-    return max(min(machine_memory(), device.memory_bytes or machine_memory()) // 5 // _WARM_BYTES, 1)
+    return max(min(usable_memory(), device.memory_bytes or usable_memory()) // 5 // _WARM_BYTES, 1)

@@ -7,6 +7,9 @@ import socket
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
+
+from ..machine_faults import OUTSIDE_SIGNALS
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,12 @@ class Finished:
     timed_out: bool = False
     limit: str | None = None
     """The limit that it was killed for passing."""
+    met_full_disk: bool = False
+
+    @property
+    def was_killed(self) -> bool:
+        """From outside. Ask only of one that ended before it was stopped."""
+        return self.limit is None and (self.returncode is None or -self.returncode in OUTSIDE_SIGNALS)
 
 
 class CappedOutput:
@@ -59,11 +68,11 @@ class Confined:
         """After `grace` seconds, kill whatever is left, and wait until all of it is gone."""
         if self._finished is None:
             self.has_ended(grace)
-            report = {}
+            report: dict[str, Any] = {"returncode": None}
             with self._control, suppress(OSError, ValueError):
                 with suppress(OSError):
                     self._control.shutdown(socket.SHUT_WR)
                 self._control.settimeout(60)
                 report = json.loads(self._control.recv(4096))
-            self._finished = Finished(report.get("returncode"), self._output.text(), limit=report.get("limit"))
+            self._finished = Finished(**report, output=self._output.text())
         return self._finished

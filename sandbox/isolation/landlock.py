@@ -3,10 +3,9 @@
 import os
 import stat
 import struct
-from pathlib import Path
 
 from . import libc
-from .policy import Policy
+from .policy import Policy, devices_of
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
@@ -33,11 +32,11 @@ def restrict(policy: Policy) -> None:
     attributes = struct.pack("QQQ", handled, 0, _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= SCOPED_ABI else 0)
     ruleset = libc.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
 
-    devices = [f"/dev/{name}" for name in ("null", "zero", "random", "urandom")]
+    devices = devices_of(policy)
     if policy.gpu:
         # The driver names its threads through /proc/self. The descriptor stays open, which pins that folder's inode.
         os.open("/proc/self", os.O_PATH)
-        devices += ["/proc/self", "/dev/dxg", *map(str, Path("/dev").glob("nvidia*"))]
+        devices.append("/proc/self")
     rules = dict.fromkeys(policy.readable, _READ) | dict.fromkeys(devices, _DEVICE)
     rules |= dict.fromkeys([policy.scratch, *policy.writable], handled & ~(_MAKE_CHAR | _MAKE_BLOCK))
     for path, rights in rules.items():

@@ -10,7 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from kernelloop.settings import cache_folder, home_folder, memory_limit
+from kernelloop.capacity import usable_cores
+from kernelloop.settings import cache_folder, header_folders, home_folder, memory_limit
 
 GIB = 2**30
 _SYSTEM = (
@@ -36,6 +37,8 @@ class Policy:
     memory_bytes: int = field(default_factory=memory_limit)
     disk_bytes: int | None = 4 * GIB
     """For each file, and for the scratch folder as a whole."""
+    answers_for_disk: bool = False
+    """A full disk is its own doing, if it has written more than half of it."""
     processes: int = 128
     cores: list[int] | None = None
     """Where it may run. None is anywhere."""
@@ -52,17 +55,24 @@ def make_policy(
     scratch: Path, readable: Iterable[Path] = (), env: Mapping[str, str] | None = None, *, gpu: bool = False
 ) -> Policy:
     private = [home_folder(), cache_folder()]
-    software = [str(part) for root in _software_roots() for part in _without(root, private)]
+    software = [str(part) for root in (*_software_roots(), *header_folders()) for part in _without(root, private)]
     folders = {"HOME": str(scratch), "TMPDIR": str(scratch)}
     return Policy(
         str(scratch), software + [str(path) for path in readable], clean_env() | folders | dict(env or {}), gpu=gpu
     )
 
 
+def devices_of(policy: Policy) -> list[str]:
+    gpu = ["/dev/dxg", *map(str, Path("/dev").glob("nvidia*"))] if policy.gpu else []
+    return ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", *gpu]
+
+
 def clean_env() -> dict[str, str]:
     """An allow-list, so that no key or token can come along."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    if (cores := usable_cores()) < len(os.sched_getaffinity(0)):
+        env.setdefault("OMP_NUM_THREADS", str(cores))
     if extra := _python_path():
         env["PYTHONPATH"] = os.pathsep.join(map(str, extra))
     if user_site := [entry for entry in sys.path if entry.startswith(str(Path.home() / ".local/lib"))]:

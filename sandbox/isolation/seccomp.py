@@ -6,6 +6,8 @@ import os
 import socket
 from contextlib import suppress
 
+from ..machine_faults import OUTSIDE_SIGNALS
+
 _REFUSED = {
     "read or steer another process": "ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd kcmp",
     "slow another process": "setpriority ioprio_set sched_setattr sched_setparam",
@@ -28,6 +30,7 @@ _IGNORED = {
     ),
 }
 _SOCKET_TYPE_MASK = 0xF
+_INT_MASK = 0xFFFFFFFF
 _F_SETOWN_EX = 15
 
 
@@ -64,9 +67,16 @@ def restrict(*, signals_are_contained: bool, sockets_are_contained: bool) -> Non
         for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
             add(refuse, "socket socketpair", lib.Arg(1, lib.MASKED_EQ, _SOCKET_TYPE_MASK, kind))
     add(refuse, "prlimit64", lib.Arg(0, lib.NE, 0))
+    # Ending itself with one of these gives SIGSYS instead. So they can only have come from outside.
+    own = os.getpid()
+    for number in OUTSIDE_SIGNALS:
+        for target in (own, 0, -own, -1) if signals_are_contained else (own,):
+            is_target = lib.Arg(0, lib.MASKED_EQ, _INT_MASK, target & _INT_MASK)
+            add(lib.TRAP, "kill tkill rt_sigqueueinfo", is_target, lib.Arg(1, lib.MASKED_EQ, _INT_MASK, number))
+            add(lib.TRAP, "tgkill rt_tgsigqueueinfo", is_target, lib.Arg(2, lib.MASKED_EQ, _INT_MASK, number))
+    add(refuse, "pidfd_send_signal")
     if not signals_are_contained:
-        add(refuse, "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", lib.Arg(0, lib.NE, os.getpid()))
-        add(refuse, "pidfd_send_signal")
+        add(refuse, "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo", lib.Arg(0, lib.NE, own))
         for command in (fcntl.F_SETOWN, _F_SETOWN_EX):
-            add(refuse, "fcntl", lib.Arg(1, lib.MASKED_EQ, 0xFFFFFFFF, command))
+            add(refuse, "fcntl", lib.Arg(1, lib.MASKED_EQ, _INT_MASK, command))
     rules.load()

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import landlock, libc, namespaces, seccomp
-from .policy import GIB, Policy
+from .policy import Policy
+from .usage import Usage
 
 FREEZE, THAW = b"F", b"T"
 SETUP_FAILED = 125
 _POLL_SECONDS = 0.2
-_DISK_POLL_SECONDS = 2.0
 
 
 def supervise(
@@ -43,17 +43,24 @@ def supervise(
     # The payload's peers must see its sockets close when it dies.
     _close_all_but(1, 2, control.fileno(), turns.fileno() if turns else 2)
 
-    limit = _watch(policy, child, control, turns)
+    usage = Usage(policy, child)
+    limit = _watch(usage, child, control, turns)
+    has_ended = _has_ended(child)
     with suppress(ProcessLookupError):
         os.killpg(child, signal.SIGKILL)
-    returncode = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    _, status, used = os.wait4(child, 0)
+    returncode = os.waitstatus_to_exitcode(status)
+    was_killed = has_ended and returncode == -signal.SIGKILL
+    limit = limit or usage.passed_limit_at_end(used.ru_maxrss * 1024 if was_killed else None)
     if init:
         os.kill(init, signal.SIGKILL)
     with suppress(ChildProcessError):
         while True:
             os.wait()
     with suppress(OSError):
-        control.sendall(json.dumps({"returncode": returncode, "limit": limit}).encode())
+        control.sendall(
+            json.dumps({"returncode": returncode, "limit": limit, "met_full_disk": usage.met_full_disk}).encode()
+        )
     os._exit(0)
 
 
@@ -84,15 +91,14 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
     libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    # Python would turn a Ctrl-C from outside into an exception, which looks like the payload's own.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if "namespaces" in layers:
-        namespaces.mount_own_folders()
-        policy = replace(policy, writable=["/dev/shm"])
-        if policy.gpu:
-            # The driver writes to /proc/self, in child processes too.
-            namespaces.seal_proc()
-            policy = replace(policy, writable=["/dev/shm", "/proc"])
-    if walled_in := policy.for_tool and "namespaces" in layers:
-        namespaces.wall_in(policy)
+        policy = replace(
+            policy, writable=namespaces.mount_own_folders(policy, seal_proc=policy.gpu or "mounts" in layers)
+        )
+    if "mounts" in layers or (policy.for_tool and "namespaces" in layers):
+        namespaces.wall_in(policy, read_only="mounts" in layers)
     if policy.cores:
         os.sched_setaffinity(0, policy.cores)
     os.chdir(policy.scratch)
@@ -104,20 +110,22 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
     libc.drop_capabilities()
     if "seccomp" in layers:
         contained = "namespaces" in layers or landlock.abi_version() >= landlock.SCOPED_ABI
-        seccomp.restrict(signals_are_contained=contained, sockets_are_contained=walled_in)
+        seccomp.restrict(
+            signals_are_contained=contained, sockets_are_contained=policy.for_tool and "namespaces" in layers
+        )
     if "landlock" in layers:
         landlock.restrict(policy)
 
 
-def _watch(policy: Policy, child: int, control: socket.socket, turns: socket.socket | None) -> str | None:
+def _watch(usage: Usage, child: int, control: socket.socket, turns: socket.socket | None) -> str | None:
     """Returns when the payload should end, with the limit that it passed, if any."""
     woken, waker = os.pipe2(os.O_NONBLOCK)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     watched = [woken, control, *([turns] if turns else [])]
-    polled = disk_polled = time.monotonic()
+    polled = time.monotonic()
     frozen = False
-    while not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+    while not _has_ended(child):
         ready = select.select(watched, [], [], None if frozen else _POLL_SECONDS)[0]
         if control in ready:
             break
@@ -131,13 +139,13 @@ def _watch(policy: Policy, child: int, control: socket.socket, turns: socket.soc
         now = time.monotonic()
         if now - polled >= _POLL_SECONDS:
             polled = now
-            if limit := _passed_process_limit(policy, child):
+            if limit := usage.passed_limit():
                 return limit
-        if policy.disk_bytes is not None and now - disk_polled >= _DISK_POLL_SECONDS:
-            disk_polled = now
-            if _disk_use(policy.scratch) > policy.disk_bytes:
-                return f"{policy.disk_bytes / GIB:.3g} GiB of files"
     return None
+
+
+def _has_ended(child: int) -> bool:
+    return bool(os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT))
 
 
 def _take_turn(turns: socket.socket, group: int) -> bool:
@@ -146,26 +154,3 @@ def _take_turn(turns: socket.socket, group: int) -> bool:
     os.killpg(group, signal.SIGSTOP if command == FREEZE else signal.SIGCONT)
     turns.sendall(command)
     return command == FREEZE
-
-
-def _passed_process_limit(policy: Policy, group: int) -> str | None:
-    processes = pages = 0
-    for name in os.listdir("/proc"):  # noqa: PTH208
-        with suppress(OSError, IndexError):
-            if name.isdigit() and os.getpgid(int(name)) == group:
-                processes += 1
-                pages += int(Path(f"/proc/{name}/statm").read_text().split()[1])
-    if processes > policy.processes:
-        return f"{policy.processes} processes"
-    if pages * resource.getpagesize() > policy.memory_bytes:
-        return f"{policy.memory_bytes / GIB:.3g} GiB of memory"
-    return None
-
-
-def _disk_use(folder: str) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(OSError):
-                total += max(Path(parent, name).lstat().st_blocks * 512, 4096)
-    return total

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelloop.errors import KernelloopError, ProblemError
+from kernelloop.errors import InfraError, ProblemError
 
 from ..ipc.tracebacks import own_traceback
 from ..verdict import Status, Verdict, VerdictError
@@ -29,14 +29,11 @@ class Rejected(VerdictError):
         return self
 
 
-class ReferenceFailed(KernelloopError):
-    """A runner that holds the reference failed. That is the problem's fault, unless its process was killed."""
+class ReferenceFailed(ProblemError):
+    """A runner that holds the reference failed."""
 
     def __init__(self, rejection: Rejected, code: str, opening: str = "") -> None:
-        killed = rejection.verdict.code == "killed"
-        message = rejection.verdict.feedback
-        super().__init__(message if killed else f"{opening}\n{message}".strip(), "killed" if killed else code)
-        self.owner = "infrastructure" if killed else "problem"
+        super().__init__(f"{opening}\n{rejection.verdict.feedback}".strip(), code)
 
 
 @contextmanager
@@ -44,7 +41,7 @@ def problem_code(folder: Path) -> Iterator[None]:
     """Whatever is raised inside is the problem's fault."""
     try:
         yield
-    except (ProblemError, torch.OutOfMemoryError):
+    except (ProblemError, InfraError, torch.OutOfMemoryError):
         raise
     except ModuleNotFoundError as error:
         message = f"The problem needs the package `{error.name}`, which is not installed where kernelloop runs."

@@ -26,6 +26,7 @@ from ..ipc.messages import (
 )
 from ..isolation.handle import Finished
 from ..isolation.supervisor import FREEZE, THAW
+from ..machine_faults import Killed
 from ..verdict import Diagnostic
 from .access import POLL_SECONDS, DeviceAccess
 from .faults import Rejected
@@ -181,13 +182,16 @@ class RunnerHandle:
             self.seconds_left -= time.monotonic() - start
 
 
-def ended_early(finished: Finished) -> Rejected:
+def ended_early(finished: Finished) -> Rejected | Killed:
     last_words = "\n".join(line[:300] for line in finished.output.strip().splitlines()[-5:])
     said = f"\nIts last output:\n{last_words}" if last_words else ""
     if finished.limit:
         return Rejected("runtime_error", "resource_limit", f"It was stopped for using more than {finished.limit}.")
-    if finished.returncode in (None, -signal.SIGKILL):
-        return Rejected("runtime_error", "killed", f"Its process was killed, perhaps for want of memory.{said}")
+    if finished.was_killed or finished.returncode is None:
+        return Killed("A runner was killed from outside, by a signal or for want of memory.")
+    if finished.returncode == -signal.SIGSYS:
+        message = "It sent itself a signal that ends a process, such as SIGTERM or SIGKILL."
+        return Rejected("runtime_error", "crash", message + said)
     if finished.returncode >= 0:
         message = f"Its process exited with status {finished.returncode} before it returned an output."
         return Rejected("runtime_error", "early_exit", message + said)

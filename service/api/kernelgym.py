@@ -9,9 +9,10 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from kernelloop.errors import NotFound, ProblemError
+from kernelloop.settings import kernelgym_tolerance
 
 from ...problems.source import catalog
-from ...problems.spec import Problem
+from ...problems.spec import Problem, Tolerance
 from ...sandbox.options import Options
 from ...sandbox.verdict import Status, Verdict
 from ..app.direct import DirectGateway
@@ -116,7 +117,11 @@ def _submit(gateway: DirectGateway, task: GymTask) -> str:
     except ProblemError:
         # The trainer wants a 200 all the same. A judge will find the fault, and give it as `problem_error`.
         problem = Problem(name=name, files={"problem.py": source.encode(errors="replace")})
+    fixed = kernelgym_tolerance()
     options = Options(
+        tolerances={}
+        if fixed is None
+        else dict.fromkeys(("fp64", "fp32", "fp16", "bf16"), Tolerance(atol=fixed, rtol=fixed)),
         timeout=task.timeout,
         candidate_class=f"{task.entry_point}New",
         baselines=("eager", "compile") if "compile" in (task.reference_backend or "") else ("eager",),

@@ -1,6 +1,6 @@
 """Source code as pages show it: highlighted lines, and the difference between two files. All of it stays plain text."""
 
-import difflib
+import itertools
 import re
 import time
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from pygments.lexers.c_cpp import CppLexer
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, String
+from rapidfuzz.distance import Indel
 
 from ...problems.text import is_native
 
@@ -70,18 +71,20 @@ def highlight(source: str) -> Listing:
 def difference(old: Listing, new: Listing) -> list[list[DiffLine]]:
     """Each changed stretch, with three lines around it."""
     before, after = (["".join(piece.text for piece in line) for line in each.lines] for each in (old, new))
-    hunks = []
-    for group in difflib.SequenceMatcher(None, before, after).get_grouped_opcodes(3):
-        hunk: list[DiffLine] = []
-        for kind, old_start, old_end, new_start, new_end in group:
-            olds, news = range(old_start, old_end), range(new_start, new_end)
-            if kind == "equal":
-                hunk += [DiffLine("same", i + 1, j + 1, new.lines[j]) for i, j in zip(olds, news, strict=True)]
-            else:
-                hunk += [DiffLine("removed", i + 1, None, old.lines[i]) for i in olds]
-                hunk += [DiffLine("added", None, j + 1, new.lines[j]) for j in news]
-        hunks.append(hunk)
-    return hunks
+    lines: list[DiffLine] = []
+    for kind, old_start, old_end, new_start, new_end in Indel.opcodes(before, after).as_list():
+        olds, news = range(old_start, old_end), range(new_start, new_end)
+        if kind == "equal":
+            lines += [DiffLine("same", i + 1, j + 1, new.lines[j]) for i, j in zip(olds, news, strict=True)]
+        else:
+            lines += [DiffLine("removed", i + 1, None, old.lines[i]) for i in olds]
+            lines += [DiffLine("added", None, j + 1, new.lines[j]) for j in news]
+    stretches = itertools.groupby(lines, lambda line: line.change == "same")
+    lines = [line for _, stretch in stretches for line in sorted(stretch, key=lambda line: line.change == "added")]
+    changed = (place for place, line in enumerate(lines) if line.change != "same")
+    near = {place + offset for place in changed for offset in range(-3, 4)}
+    runs = itertools.groupby(enumerate(lines), lambda numbered: numbered[0] in near)
+    return [[line for _, line in run] for is_near, run in runs if is_near]
 
 
 def _pieces(source: str) -> Iterator[Piece]:

@@ -7,6 +7,8 @@ import jinja2
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 
+from kernelloop.printing import visible
+
 from ...agent.wording import BASELINE_NAMES
 from ...problems.rng.patterns import call_text
 from ..records.runs import Step
@@ -29,7 +31,7 @@ def _address(step: Step, run_id: str) -> str:
 
 
 def _finalize(value: object) -> object:
-    return wording.visible(value) if type(value) is str else value
+    return visible(value) if type(value) is str else value
 
 
 _TEMPLATES = jinja2.Environment(

@@ -1,6 +1,5 @@
 """Verdicts, numbers and times in the words of a page."""
 
-import re
 from datetime import UTC, datetime
 
 from ...sandbox.verdict import Status
@@ -22,8 +21,6 @@ _BY_CODE = {
     "rng_order": "Its arithmetic is right, but it draws its random numbers in another order.",
     "cancelled": "It was cancelled before it had a verdict.",
 }
-# Controls, halves of characters, and the marks that make text read in another order than it runs.
-_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def headline(attempt: Attempt) -> str:
@@ -73,7 +70,3 @@ def age(moment: datetime) -> str:
         if seconds >= size:
             return f"{seconds // size:.0f} {unit} ago"
     return "just now"
-
-
-def visible(text: str) -> str:
-    return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

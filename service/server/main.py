@@ -14,8 +14,10 @@ from types import FrameType
 import uvicorn
 
 from kernelloop.errors import Refused
+from kernelloop.settings import allows_unconfined
 from kernelloop.settings import token as chosen_token
 
+from ...sandbox.isolation import layers
 from ..api.context import Server
 from ..app.access import REQUESTS_PER_SECOND, Access, owner_token
 from ..app.changes import Changes
@@ -107,6 +109,8 @@ def _listen(settings: ServeSettings, token: str) -> socket.socket:
     try:
         found = socket.getaddrinfo(settings.host or "0.0.0.0", settings.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0])
+        if settings.ray is None:
+            layers.require_confined_files("a network")
         if not ipaddress.ip_address(address[0]).is_loopback:
             _check_fit_for_others(token)
         listener = socket.socket(family, kind, protocol)
@@ -118,9 +122,7 @@ def _listen(settings: ServeSettings, token: str) -> socket.socket:
 
 
 def _check_fit_for_others(token: str) -> None:
-    from ...sandbox.isolation.layers import missing_base_layers
-
-    if missing := missing_base_layers():
+    if (missing := layers.missing_base_layers()) and not allows_unconfined():
         raise Refused(
             f"Other machines could send code that the sandbox cannot confine here: it lacks {' and '.join(missing)}. "
             "Serve on 127.0.0.1, or see `kernelloop doctor`.",

@@ -198,7 +198,7 @@ def _start_member(node: dict[str, Any], place: Place, *, builds: bool) -> _Membe
             max_task_retries=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
         )
-        .remote(place, version())
+        .remote(place, version(), int(node["Resources"].get("CPU", 0)))
     )
     return _Member(f"{node['NodeManagerHostname']}/{node['NodeID'][:6]}", actor, builds, actor.device.remote())
 

@@ -7,10 +7,12 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from kernelloop.capacity import usable_cores
 from kernelloop.settings import cache_folder
 
 from ...problems.spec import Problem
 from ...sandbox.compile.transfer import export_builds, import_builds
+from ...sandbox.isolation.layers import require_confined_files
 from ...sandbox.options import Options, Stage
 from ...sandbox.verdict import CHECKER_VERSION, ProblemReport, Verdict
 from ..records.common import DeviceState
@@ -26,16 +28,20 @@ def version() -> str:
 class DeviceActor:
     """Like any worker, it runs no submitted code itself."""
 
-    def __init__(self, place: Place, wanted_version: str) -> None:
+    def __init__(self, place: Place, wanted_version: str, cores: int) -> None:
+        """`cores` is what the node offers to Ray."""
         if version() != wanted_version:
             raise RuntimeError(f"This node has kernelloop {version()}, and the server has {wanted_version}.")
         if place.lane == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asks for none.
+        require_confined_files("a network")
+        # Ray gives one thread to an actor that reserves no CPU, and references would run slower than they do locally.
+        os.environ["OMP_NUM_THREADS"] = str(min(cores or usable_cores(), usable_cores()))
         self._place = place
         self._device_pool = MachinePool(warm=True)
         self._device_pool.warm_up()
         self._cancels: dict[str, threading.Event] = {}
-        self._builds = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
+        self._builds = threading.Semaphore(max(1, usable_cores() // 2))
 
     def device(self) -> DeviceState | None:
         """Named as the node names it. To the actor itself, its one GPU is `cuda:0`."""

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 RETRY_DELAYS = (0.0, 0.0, 2.0)
 """Before each further try after a fault of ours."""
+FULL_DISK_DELAYS = (1.0, 2.0, 4.0, 8.0)
 _KEPT_PROBLEM_BYTES = 256 * 2**20
 
 FinalWrite = Callable[[Connection], list[str] | None]
@@ -78,7 +79,7 @@ class Executor:
         if cancel.is_set() and verdict.status == "infra_error":
             return lambda connection: queue.put_back(connection, job)
         log.info("attempt=%s status=%s code=%s", job.id, verdict.status, verdict.code)
-        if _is_worth_retrying(verdict.owner, verdict.code) and (retry := _retry(job)):
+        if _is_worth_retrying(verdict.owner, verdict.code) and (retry := _retry(job, verdict.code)):
             return retry
         tags = find_techniques(source)
 
@@ -92,7 +93,8 @@ class Executor:
         with self._database.read() as connection:
             problem_id, options = audits.subject(connection, job.id)
         report = self._device_pool.describe(Assignment(job.id, self._problem(problem_id), options, job.place))
-        if report.error and _is_worth_retrying(report.error_owner, report.error.code) and (retry := _retry(job)):
+        code = report.error.code if report.error else None
+        if _is_worth_retrying(report.error_owner, code) and (retry := _retry(job, code)):
             return retry
         return _complete(job, lambda connection: audits.record(connection, job.id, report))
 
@@ -114,14 +116,14 @@ class Executor:
 
 
 def _is_worth_retrying(owner: FaultOwner | None, code: str | None) -> bool:
-    """A process that was killed from outside looks like one that crashed. If it happens every time, it did."""
-    return (owner == "infrastructure" and code not in ("toolchain", "bad_setting")) or code == "killed"
+    return owner == "infrastructure" and code not in ("toolchain", "bad_setting")
 
 
-def _retry(job: QueuedJob) -> FinalWrite | None:
-    if job.retries >= len(RETRY_DELAYS):
+def _retry(job: QueuedJob, code: str | None = None) -> FinalWrite | None:
+    delays = FULL_DISK_DELAYS if code == "disk_full" else RETRY_DELAYS
+    if job.retries >= len(delays):
         return None
-    return lambda connection: queue.put_back(connection, job, retry_in=RETRY_DELAYS[job.retries])
+    return lambda connection: queue.put_back(connection, job, retry_in=delays[job.retries])
 
 
 def _complete(job: QueuedJob, store: FinalWrite) -> FinalWrite:

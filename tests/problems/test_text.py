@@ -3,9 +3,12 @@ import ast
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kernelloop.problems.formats.gpumode.manifest import parse_manifest
+from kernelloop.problems.plain_yaml import load_yaml
+from kernelloop.problems.source.catalog import problem_from_source, starting_point
 from kernelloop.problems.text import MAX_SOURCE_BYTES, clean_candidate, decode_source, is_native
 
-from kernelloop.errors import InvalidCandidate
+from kernelloop.errors import InvalidCandidate, ProblemError
 
 PYTHON = 'import torch\n\n# größe\nclass ModelNew:\n    name = "é"\n'
 CUDA = "#include <torch/extension.h>\n__global__ void k() {}\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}\n"
@@ -94,3 +97,36 @@ def test_any_bytes_give_savable_text_or_a_reason(data):
         assert refusal.code in ("empty", "not_text")
     else:
         assert b"\r" not in source.encode()
+
+
+@pytest.mark.parametrize(
+    "code", ["x = [" + "1," * 900_000 + "]", "x = f'" + "{a}" * 600_000 + "'"], ids=["list", "fields"]
+)
+def test_a_problem_with_too_much_code_is_refused_before_it_is_parsed(code):
+    with pytest.raises(ProblemError, match="150,000 tokens"):
+        problem_from_source("large", starting_point() + code)
+
+
+def test_long_strings_and_comments_are_no_burden():
+    assert problem_from_source("long", f"{starting_point()}x = '{'1,' * 400_000}'  # {'1,' * 400_000}")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: " + "[" * 9000 + "]" * 9000, "nested more than"),
+        ("a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "100,000 values"),
+        ("a: &a [*a]", "100,000 values"),
+        ("a: !!int x", "not valid YAML"),
+        ("a: 1\n" * 30_000, "longer than"),
+    ],
+    ids=["deep", "aliases", "a circle", "a bad number", "long"],
+)
+def test_yaml_that_would_take_long_is_refused(text, cause):
+    with pytest.raises(ProblemError, match=cause):
+        load_yaml("task.yml", text)
+
+
+def test_a_task_may_have_an_impossible_date_and_an_empty_description():
+    manifest = parse_manifest("files: []\ndescription:\ndeadline: 2025-02-30\ntests:\n- {day: 2025-13-01}")
+    assert (manifest.description, manifest.tests) == ("", [{"day": "2025-13-01"}])

@@ -13,6 +13,7 @@ _ANSWERS = {
     "nvmlDeviceGetUUID": "GPU-make-believe",
     "nvmlDeviceGetCudaComputeCapability": (9, 0),
     "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=2**30),
+    "nvmlDeviceGetMigMode": [-1, -1],
     "nvmlSystemGetDriverVersion": "0",
 }
 

@@ -60,7 +60,8 @@ def eventually(condition, seconds=90):
 class Served:
     """`kernelloop serve` in a process of its own. It can be killed, and started again on the same port."""
 
-    def __init__(self, home, *flags, env=None):
+    def __init__(self, home, *flags, env=None, launcher=()):
+        self._launcher = launcher
         self.home, self.flags, self.port = Path(home), flags, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.env = os.environ | {"KERNELLOOP_HOME": str(home), "KERNELLOOP_TOKEN": TOKEN} | (env or {})
@@ -70,7 +71,7 @@ class Served:
 
     def start(self):
         with (self.home / "output").open("a") as output:
-            command = [*KERNELLOOP, "serve", "--port", str(self.port), *self.flags]
+            command = [*self._launcher, *KERNELLOOP, "serve", "--port", str(self.port), *self.flags]
             self.process = subprocess.Popen(command, env=self.env, stdout=output, stderr=output)
         eventually(self._answers, 180)
 
@@ -171,3 +172,24 @@ class RayCluster:
 
     def _read(self, word):
         return next(line for line in self._process.stdout if line.startswith(word))
+
+
+def sandboxed(root):
+    """The judges and runners that descend from a process, oldest first. Each works in a scratch folder."""
+    found = []
+    for process in psutil.Process(root).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "kernelloop.sandbox.zygote" in process.cmdline() and os.getpgid(process.pid) == process.pid:
+                found += [process] * Path(process.cwd()).name.startswith(("scratch-", "first-pass"))
+    return sorted(found, key=psutil.Process.create_time)
+
+
+def fill(folder):
+    """Takes all the room on a small disk. Returns the file that holds it."""
+    ballast = Path(folder, "ballast")
+    with ballast.open("wb", buffering=0) as file:
+        for size in (2**26, 2**20, 2**12):
+            with contextlib.suppress(OSError):
+                while True:
+                    os.posix_fallocate(file.fileno(), os.fstat(file.fileno()).st_size, size)
+    return ballast

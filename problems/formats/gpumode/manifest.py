@@ -3,10 +3,11 @@
 import functools
 from typing import Any, Literal
 
-import yaml
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from kernelloop.errors import ProblemError
+
+from ...plain_yaml import load_yaml
 
 MANIFEST = "task.yml"
 
@@ -17,7 +18,9 @@ class TaskFile(BaseModel):
 
 
 class Manifest(BaseModel):
-    files: list[TaskFile]
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    files: list[TaskFile] = Field(max_length=100)
     lang: str = "py"
     description: str = ""
     tests: list[dict[str, Any]] = []
@@ -27,10 +30,12 @@ class Manifest(BaseModel):
     test_timeout: float = Field(default=180, gt=0)
     benchmark_timeout: float = Field(default=180, gt=0)
 
-    @field_validator("tests", "benchmarks", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _all_commented_out(cls, cases: Any) -> Any:
-        return [] if cases is None else cases
+    def _empty_means_unset(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
 
     def task_files(self) -> list[TaskFile]:
         return [file for file in self.files if file.source != "@SUBMISSION@"]
@@ -39,9 +44,7 @@ class Manifest(BaseModel):
 @functools.lru_cache(64)
 def parse_manifest(text: str) -> Manifest:
     try:
-        manifest = Manifest.model_validate(yaml.safe_load(text))
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ProblemError(f"{MANIFEST} is not valid YAML: {error}") from None
+        manifest = Manifest.model_validate(load_yaml(MANIFEST, text))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "top level"

@@ -15,8 +15,9 @@ from pathlib import Path, PurePosixPath
 
 from ..request import is_cuda_file
 from ..source import headers
+from ..source.effort import Unsplittable
 from ..source.split import Split, Unit
-from ..source.tokens import Unsplittable, included_path, tokenize
+from ..source.tokens import included_path, tokenize
 from ..toolchain.compilers import NATIVE, digest_of, native_digest, public_headers
 from ..toolchain.job import BuildJob, BuildStep, command, include_flags
 from ..toolchain.plan import BuildPlan, NeedsStock
@@ -193,7 +194,14 @@ class SourceCompiler:
         argv = [*macros, *include_flags(request, "."), *toolchain.system_includes(request.uses_cuda), *flags]
         # Editing a kernel moves the host code up or down the file. That must not cost a compile.
         content = text if _KNOWS_ITS_LINE.search(text) else re.sub(r"(?<!\\)\n\s*\n", "\n", text)
-        tools = (toolchain.digest, native_digest("**/*.h"), self._plan.flags.machine, compiler, argv)
+        tools = (
+            toolchain.digest,
+            self._job.added_headers,
+            native_digest("**/*.h"),
+            self._plan.flags.machine,
+            compiler,
+            argv,
+        )
         key = digest_of(tools, self._name, content, self._all_headers)
         if self._plan.flags.cacheable and (found := self._job.lookup(key)):
             return found

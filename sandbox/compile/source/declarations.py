@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import pairwise
 
-from .tokens import Token, Unsplittable, closing, closing_angle, words_of
+from .effort import Unsplittable, spend
+from .tokens import Token, closing, closing_angle, words_of
 
 UNNAMED = "anonymous"
 """The name that we give to an unnamed namespace, since its kernels must link between two units."""
@@ -73,9 +74,10 @@ class Macros:
         seen = set(texts)
         pending = list(seen)
         while pending:
-            new = self.bodies.get(pending.pop(), set()) - seen
+            new = (body := self.bodies.get(pending.pop(), set())) - seen
             seen |= new
             pending += new
+            spend(1 + len(body))
         return seen
 
 
@@ -94,6 +96,7 @@ def parse(tokens: Sequence[Token], macros: Macros) -> Iterator[Declaration]:
             names = [token.text for token in opening if token.kind == "word"]
             own = [] if names[0] == "extern" else names[names.index("namespace") + 1 :] or [UNNAMED]
             scopes.append((*scopes[-1], *own))
+            spend(len(scopes[-1]))
             found = Declaration(DeclarationKind.SCOPE, opening)
         else:
             found = _macro_call(tokens, index, macros) or _classify(_Scanner(tokens, index, macros).scan(), macros)
@@ -185,6 +188,7 @@ class _Scanner:
             self._is_class |= token.text in _CLASS_KEYS
             if token.text != "final":
                 self._last = [*self._last, token] if previous in ("::", "~") else [token]
+                spend(len(self._last))
         elif token.text in (";", ",", "=", "[", ":"):
             self._separator(token.text, naming)
         return (closing(self._tokens, index) if token.text == "[" else index), token.text == ";"

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from .tokens import Token, Unsplittable, included_path
+from .effort import Unsplittable
+from .tokens import Token, included_path
 
 _DEVICE_ONLY = re.compile(
     r"(mma|cooperative_groups|cuda_pipeline\w*|cuda_awbarrier\w*|curand_(kernel|normal|uniform|philox\w*)"

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from .tokens import Token, Unsplittable, closing, closing_angle
+from .effort import Unsplittable, spend
+from .tokens import Token, closing, closing_angle
 
 _STATEMENT_WORDS = {"if", "while", "for", "switch", "else", "do", "return"}
 
@@ -29,6 +30,7 @@ def launch_edits(source: str, tokens: Sequence[Token], kernels: set[str], functi
             last = _configuration_end(tokens, index)
             start, end = tokens[first].start, tokens[last + 2].end
             callee, configuration = source[start : token.start], source[token.end : tokens[last].start]
+            spend(end - start)
             yield Edit(start, end, f" ::kernelloop::configure<0, 0>({configuration}) ? (void)0 : {callee}")
 
 
@@ -51,6 +53,7 @@ def _callee(tokens: Sequence[Token], launch: int) -> tuple[int, str | None]:
     index, name = launch - 1, None
     while index >= 0:
         token = tokens[index]
+        spend(2)
         if token.text in (">", "]"):
             index = _opening(tokens, index) - 1
         elif token.text == ")":
@@ -76,6 +79,7 @@ def _opening(tokens: Sequence[Token], end: int) -> int:
     opener = {">": "<", "]": "[", ")": "("}[closer]
     depth, index = 0, end
     while index >= 0 and tokens[index].text not in (";", "{", "}"):
+        spend(2)
         if closer == ">" and tokens[index].text == ")":
             index = _opening(tokens, index)
         depth += (tokens[index].text == closer) - (tokens[index].text == opener)
@@ -89,6 +93,7 @@ def _configuration_end(tokens: Sequence[Token], launch: int) -> int:
     """The index of the first mark of `>>>`."""
     index = launch + 1
     while index + 3 < len(tokens) and tokens[index].text not in (";", ")", "}"):
+        spend(4)
         if [token.text for token in tokens[index : index + 4]] == [">", ">", ">", "("]:
             return index
         index = (closing(tokens, index) if tokens[index].text in ("(", "[", "{") else index) + 1

@@ -1,16 +1,19 @@
 """Divides a .cu file into a unit for g++ and a unit for nvcc. Both keep the file's own line numbers."""
 
+import itertools
 import re
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from . import headers
 from .declarations import UNNAMED, Declaration, DeclarationKind, Macros, check_conditionals, parse
+from .effort import Unsplittable, in_proportion_to, spend
 from .launches import Edit, launch_edits
-from .tokens import Token, Unsplittable, closing, flatten, included_path, tokenize, words_of
+from .tokens import Token, closing, flatten, included_path, tokenize, words_of
 
 _NEVER_SPLIT = re.compile(r"__managed__|__CUDACC\w*|__NVCC\w*|__CUDA_ARCH_LIST__|__COUNTER__|__INCLUDE_LEVEL__")
-# The worker does the splitting, and some of it takes quadratic time.
 _MOST_CHARACTERS, _MOST_DECLARATIONS = 500_000, 1500
 _DEVICE_WORDS = {"__device__", "__shared__", "__constant__", "__global__"}
 _DEVICE_NAMESPACES = {"nvcuda", "wmma", "cooperative_groups", "cub", "cute", "cutlass", "thrust"}
@@ -34,26 +37,29 @@ class Split:
         if len(source) > _MOST_CHARACTERS:
             raise Unsplittable("it is too long")
         self._source = source
-        tokens = tokenize(source)
+        self._declarers: dict[bool, dict[str, list[int]]] = {}
+        with in_proportion_to(source):
+            self._read(tokenize(source))
+            self._in_host = self._reach_host(self._reach_device(set()))
+            self.host = self._unit(self._in_host, self._host_edits, headers.host_needs)
+
+    def _read(self, tokens: Sequence[Token]) -> None:
         headers.check_switches(tokens)
         check_conditionals(tokens)
         self._macros = Macros(tokens)
-        self._all = list(parse(tokens, self._macros))
+        self._all = list(itertools.islice(parse(tokens, self._macros), _MOST_DECLARATIONS + 1))
         if len(self._all) > _MOST_DECLARATIONS:
             raise Unsplittable("it has too many declarations")
         self._words = [self._macros.expand(words_of(found.tokens)) for found in self._all]
         self._refuse_the_unknown(tokens)
         self._kernels = self._names(DeclarationKind.KERNEL)
-        self._in_host = self._reach_host(self._reach_device(set()))
-        self.host = self._unit(self._in_host, self._host_edits, headers.host_needs)
+        self._functions = {found.names[0].text for found in self._all if _is_plain_function(found)} - self._kernels
 
     def in_function_body(self, line: int) -> bool:
         """Where a fault cannot be ours: we copy bodies whole."""
         bodies = (found.tokens[found.body :] for found in self._all if found.is_function and found.body is not None)
-        return any(self._line(body[0]) <= line <= self._line(body[-1]) for body in bodies)
-
-    def _line(self, token: Token) -> int:
-        return self._source.count("\n", 0, token.start) + 1
+        ends = [found.start() for found in re.finditer("\n", self._source)]
+        return any(bisect(ends, body[0].start) < line <= bisect(ends, body[-1].start) + 1 for body in bodies)
 
     @property
     def has_kernel_templates(self) -> bool:
@@ -61,6 +67,10 @@ class Split:
 
     def device(self, host_symbols: Iterable[str] = ()) -> Unit:
         """`host_symbols` are the demangled names in the host unit's object file."""
+        with in_proportion_to(self._source):
+            return self._device(host_symbols)
+
+    def _device(self, host_symbols: Iterable[str]) -> Unit:
         instances = sorted({instance for symbol in host_symbols if (instance := self._instance(symbol))})
         tail = "".join(f"\nvoid* kernelloop_instance_{n} = (void*){text};" for n, text in enumerate(instances))
         for index in sorted(self._in_host):
@@ -69,7 +79,7 @@ class Split:
         extra = words_of(tokenize(tail))
         chosen = self._reach_device(extra) | self._orphans_for_device()
         words = extra.union(*(self._used_words(index, on_device=True) for index in chosen))
-        unit = self._unit(chosen, self._device_edits, lambda path: headers.device_needs(path, words))
+        unit = self._unit(chosen, self._device_edits, cache(lambda path: headers.device_needs(path, words)))
         return Unit(f"{unit.text}\n{tail}\n", words, unit.dropped_headers, unit.dropped_names)
 
     def kernel_symbols(self, symbols: Iterable[str]) -> set[str]:
@@ -134,18 +144,25 @@ class Split:
         )
 
     def _reach(self, roots: set[int], extra_words: set[str], on_device: bool) -> set[int]:
-        by_name: dict[str, list[int]] = {}
-        for index, found in enumerate(self._all):
-            if self._may_enter(index, on_device):
-                for name in found.declares():
-                    by_name.setdefault(name, []).append(index)
+        by_name, followed = self._declarers_of(on_device), set(extra_words)
         reached: set[int] = set()
         pending = [*roots, *(index for word in extra_words for index in by_name.get(word, ()))]
         while pending:
+            spend(1)
             if (index := pending.pop()) not in reached:
                 reached.add(index)
-                pending += [other for word in self._used_words(index, on_device) for other in by_name.pop(word, ())]
+                spend(len(words := self._used_words(index, on_device)))
+                pending += [other for word in words - followed for other in by_name.get(word, ())]
+                followed |= words
         return reached
+
+    def _declarers_of(self, on_device: bool) -> dict[str, list[int]]:
+        if on_device not in self._declarers:
+            by_name = self._declarers[on_device] = {}
+            for index, found in enumerate(self._all):
+                for name in found.declares() if self._may_enter(index, on_device) else ():
+                    by_name.setdefault(name, []).append(index)
+        return self._declarers[on_device]
 
     def _may_enter(self, index: int, on_device: bool) -> bool:
         found = self._all[index]
@@ -212,9 +229,8 @@ class Split:
             for body in self._device_member_bodies(found):
                 erased.update(body)
                 yield from self._erase(body, "{ ::kernelloop::device_only(); }")
-            functions = {other.names[0].text for other in self._all if _is_plain_function(other)} - self._kernels
             kept = [token for token in found.tokens if token not in erased]
-            yield from launch_edits(self._source, kept, self._kernels, functions)
+            yield from launch_edits(self._source, kept, self._kernels, self._functions)
 
     def _device_edits(self, found: Declaration) -> Iterator[Edit]:
         if found.kind is DeclarationKind.KERNEL:

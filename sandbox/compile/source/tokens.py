@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from .effort import Unsplittable, spend
+
 _COMMENT = r"//(?:\\\n|[^\n])*+|/\*.*?(?:\*/|\Z)"
 _STRING = r"""(?:u8|[uUL])?(?:R"(?P<fence>[^()\s\\]{0,16})\(.*?(?:\)(?P=fence)"|\Z)|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?)"""  # noqa: E501
 _TOKEN = re.compile(
@@ -13,10 +15,6 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
-
-
-class Unsplittable(Exception):
-    """The source has something that we cannot divide with certainty. The message says what."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +57,8 @@ def flatten(tokens: Iterable[Token]) -> Iterator[Token]:
 
 
 def words_of(tokens: Iterable[Token]) -> set[str]:
-    return {token.text for token in flatten(tokens) if token.kind == "word"}
+    spend(len(flat := list(flatten(tokens))))
+    return {token.text for token in flat if token.kind == "word"}
 
 
 def included_path(token: Token) -> str | None:
@@ -80,6 +79,7 @@ def closing(tokens: Sequence[Token], opening: int) -> int:
             if text != expected.pop():
                 break
             if not expected:
+                spend(index - opening)
                 return index
     raise Unsplittable("its brackets do not balance")
 
@@ -89,6 +89,7 @@ def closing_angle(tokens: Sequence[Token], opening: int) -> int | None:
     depth, index = 0, opening
     while index < min(len(tokens), opening + 2000):
         text = tokens[index].text
+        spend(2)
         if text in ("(", "["):
             index = closing(tokens, index)
         elif text in (";", "{", "}", ")", "]"):

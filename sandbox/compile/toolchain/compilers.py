@@ -9,10 +9,11 @@ import subprocess
 import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 from kernelloop.errors import ToolchainError
+from kernelloop.settings import header_folders
 
 NATIVE = Path(__file__).resolve().parents[1] / "native"
 PUBLIC_HEADERS = Path(__file__).resolve().parents[2] / "include"
@@ -25,6 +26,9 @@ class Toolchain:
     torch_version: str
     """The text of torch's `version.py`."""
     cuda_home: Path | None
+    """Holds `bin/nvcc`."""
+    header_folders: tuple[Path, ...] = ()
+    """Added by the machine's owner."""
 
     @property
     def nvcc(self) -> str:
@@ -50,9 +54,23 @@ class Toolchain:
         return int(found[1]) if found else 17
 
     @cached_property
+    def known_arches(self) -> list[str]:
+        """What torch accepts in `TORCH_CUDA_ARCH_LIST`. Empty if that cannot be told."""
+        found = re.search(
+            r"supported_arches = \[(.*?)\]", (self.torch / "utils/cpp_extension.py").read_text(), re.DOTALL
+        )
+        return re.findall(r"\d+\.\d[a-z]?", found[1]) if found else []
+
+    @cached_property
+    def cuda_files(self) -> Path:
+        """Holds the toolkit's headers and libraries."""
+        found = self.cuda_home and _toolkit_files(self.cuda_home)
+        assert found
+        return found
+
+    @cached_property
     def cuda_lib(self) -> Path:
-        assert self.cuda_home
-        return self.cuda_home / ("lib64" if (self.cuda_home / "lib64").exists() else "lib")
+        return self.cuda_files / ("lib64" if (self.cuda_files / "lib64").exists() else "lib")
 
     @cached_property
     def pip_packages(self) -> list[Path]:
@@ -62,7 +80,7 @@ class Toolchain:
     def system_includes(self, cuda: bool) -> list[str]:
         folders = [self.torch / "include", self.torch / "include/torch/csrc/api/include"]
         if cuda and self.cuda_home and self.cuda_home != Path("/usr"):
-            folders.append(self.cuda_home / "include")
+            folders.append(self.cuda_files / "include")
         folders.append(Path(sysconfig.get_path("include", scheme="posix_prefix")))
         return [part for folder in folders for part in ("-isystem", str(folder))]
 
@@ -75,7 +93,14 @@ class Toolchain:
     @cached_property
     def env(self) -> dict[str, str]:
         """For every compiler, on the fast path and the stock one alike."""
-        includes = [PUBLIC_HEADERS, *(package / "include" for package in self.pip_packages)]
+        # torch looks for a toolkit's files beside its nvcc, and conda keeps them apart.
+        apart = [self.cuda_files / "include"] if self.cuda_home and self.cuda_files != self.cuda_home else []
+        includes = [
+            PUBLIC_HEADERS,
+            *self.header_folders,
+            *apart,
+            *(package / "include" for package in self.pip_packages),
+        ]
         env = {"CPLUS_INCLUDE_PATH": os.pathsep.join(map(str, includes)), "LC_ALL": "C"}
         return env | ({"CUDA_HOME": str(self.cuda_home)} if self.cuda_home else {})
 
@@ -128,7 +153,9 @@ def find_toolchain() -> Toolchain:
     if not spec or not spec.origin:
         raise ToolchainError("torch is not installed. Install it: `pip install torch`.")
     torch = Path(spec.origin).resolve().parent
-    return Toolchain(cxx, torch, (torch / "version.py").read_text(), _find_cuda_home())
+    if missing := [folder for folder in header_folders() if not folder.is_dir()]:
+        raise ToolchainError(f"{missing[0]} is not a folder. Take it out of KERNELLOOP_INCLUDE_PATH, or mend it there.")
+    return Toolchain(cxx, torch, (torch / "version.py").read_text(), _find_cuda_home(), tuple(header_folders()))
 
 
 def _find_cuda_home() -> Path | None:
@@ -139,8 +166,15 @@ def _find_cuda_home() -> Path | None:
     if not found:
         return None
     homes = [Path(named)] if named else []
-    homes += [Path(found[1]).parent, Path(nvcc).parents[1]]
-    return next((home.resolve() for home in homes if (home / "include/cuda_runtime.h").exists()), None)
+    # conda's `targets` folder has a link to nvcc, which cannot compile from there.
+    homes += [Path(nvcc).resolve().parents[1], Path(found[1]).parent, Path(nvcc).parents[1]]
+    whole = [home.resolve() for home in homes if _toolkit_files(home)]
+    return next((home for home in whole if home.parent.name != "targets"), None)
+
+
+def _toolkit_files(home: Path) -> Path | None:
+    places = [home, *sorted(home.glob("targets/*-linux"))]
+    return next((place for place in places if (place / "include/cuda_runtime.h").exists()), None)
 
 
 def _output(*argv: str) -> str:
@@ -170,3 +204,19 @@ def public_headers() -> dict[str, str]:
 
 def digest_files(paths: Iterable[Path]) -> str:
     return digest_of([(path.name, path.read_bytes()) for path in sorted(paths) if path.is_file()])
+
+
+def digest_headers(folder: Path) -> str:
+    """Of all that a build could include from it. A file is read again only once it has changed."""
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in filter(Path.is_file, (Path(parent, name) for name in sorted(names))):
+            found.append((str(path.relative_to(folder)), _digest_at(path, path.stat().st_ctime_ns)))
+    return digest_of(found)
+
+
+@lru_cache(100_000)
+def _digest_at(path: Path, changed_at: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -95,7 +95,7 @@ class _Reader:
     def __init__(self, toolchain: Toolchain) -> None:
         self.flags = Flags()
         homes = [toolchain.torch, toolchain.torch.with_name("nvidia"), toolchain.cuda_home, Path("/usr/local/cuda")]
-        self._homes = [home for home in homes if home and home != Path("/usr")]
+        self._homes = [home for home in (*homes, *toolchain.header_folders) if home and home != Path("/usr")]
 
     def words(self, given: list[str]) -> list[str]:
         """torch joins flags and hands them to a shell: empty ones vanish, and one string may hold several."""

@@ -7,16 +7,27 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from kernelloop.errors import ToolchainError
+from kernelloop.settings import CACHE_VARIABLE
 
 from ...isolation.confine import run_confined
+from ...isolation.handle import Finished
+from ...machine_faults import OUTSIDE_SIGNALS, DiskFull, Killed, tells_of_full_disk, tells_of_killed_tool
 from ..cache import Cache
 from ..request import BuildRequest
-from .compilers import Toolchain
+from .compilers import Toolchain, digest_headers, digest_of
 
 _TIMEOUT_SECONDS = 900
+_LOG_CHARACTERS = 1_000_000
+# Through pipes, since a full disk could hold no word of itself. sh has no `pipefail`, so the status takes a pipe too.
+_DEMANGLED = (
+    'exec 3>&1; status=$({ { (eval "$1") 2>&1 3>&- 4>&-; echo $? >&4; } | c++filt >&3; } 4>&1) && exit ${status:-137}'
+)
+_ABOUT_THE_SOURCE = re.compile(r"^(?:\s.*|\S+(?::\d+:(?:\d+:)?|\(\d+\):) (?:error|warning|note)\b.*)", re.MULTILINE)
+_A_CAUSE = re.compile(r"error(?! building extension)|fatal|not found|cannot|denied", re.IGNORECASE)
 LOG = "log.txt"
 
 
@@ -49,6 +60,11 @@ class BuildJob:
     """Readable by every command of the job. Each command can write only a subfolder of its own."""
     cancel: threading.Event | None = None
 
+    @cached_property
+    def added_headers(self) -> str:
+        """A digest of the owner's header folders, as they are now."""
+        return digest_of([digest_headers(folder) for folder in self.toolchain.header_folders])
+
     def new_folder(self, files: Mapping[str, str] | None = None) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         folder.chmod(0o755)
@@ -61,7 +77,7 @@ class BuildJob:
         """Runs a shell script in `folder`. C++ names in its output are demangled."""
         self.check_cancel()
         finished = run_confined(
-            ["/bin/sh", "-c", f"({script}) >.output 2>&1; status=$?; head -c 1000000 .output | c++filt; exit $status"],
+            ["/bin/sh", "-c", _DEMANGLED, "/bin/sh", script],
             scratch=folder,
             readable=[self.folder],
             env={**self.toolchain.env, **(env or {})},
@@ -73,9 +89,9 @@ class BuildJob:
             raise Interrupted(f"error: the build took more than {_TIMEOUT_SECONDS} seconds")
         if finished.limit:
             raise Interrupted(f"error: the build passed the sandbox's limit on {finished.limit}")
-        log = re.sub(rf"{re.escape(str(self.folder))}/\w+/(src/)?", "", finished.output)
+        log = re.sub(rf"{re.escape(str(self.folder))}/\w+/(src/)?", "", finished.output[:_LOG_CHARACTERS])
         if finished.returncode != 0:
-            _raise_machine_fault(finished.returncode, log)
+            _raise_machine_fault(finished, log)
         return BuildStep(finished.returncode == 0, log, folder)
 
     def cached(self, key: str | None, script: str, files: Mapping[str, str], products: Sequence[str]) -> BuildStep:
@@ -123,14 +139,14 @@ def _is_plain_file(path: Path) -> bool:
         return False
 
 
-def _raise_machine_fault(returncode: int | None, log: str) -> None:
-    """Lines that quote source start with a space or a line number, so a candidate's text is not mistaken for these."""
-    if re.search(r"^\S.*: No space left on device'?$", log, re.MULTILINE):
-        raise ToolchainError("The disk that holds the build cache is full. Free some space, or move KERNELLOOP_CACHE.")
-    if re.search(r"^\S+: fatal error: Killed signal|^Killed$|died due to signal 9", log, re.MULTILINE) or (
-        returncode is None or returncode < 0 or returncode == 137
-    ):
-        raise ToolchainError("The compiler was killed, probably for lack of memory.")
+def _raise_machine_fault(finished: Finished, log: str) -> None:
+    """A failure counts against the source only if a tool names a cause, and none of them names the machine."""
+    of_tools = _ABOUT_THE_SOURCE.sub("", log)
+    if tells_of_full_disk(of_tools) or finished.met_full_disk:
+        raise DiskFull(CACHE_VARIABLE)
+    passed_on = (finished.returncode or 0) - 128 in OUTSIDE_SIGNALS
+    if finished.was_killed or passed_on or tells_of_killed_tool(of_tools) or not _A_CAUSE.search(log):
+        raise Killed(f"A compiler or linker was killed, by a signal or for want of memory.\n{log[-300:]}".strip())
     if missing := re.search(r"^/bin/sh: (?:\w+ )?\d+: (nm|objcopy|c\+\+filt): (command )?not found", log, re.MULTILINE):
         raise ToolchainError(f"`{missing[1]}` is missing. Install binutils (`apt install binutils`).")
     if "unsupported GNU version" in log:

@@ -28,7 +28,8 @@ def library_env(job: BuildJob, request: BuildRequest) -> dict[str, str]:
             # Without a driver, an empty library of the same name lets the result load on a machine that has one.
             stub = command(toolchain.cxx, "-shared", "-xc++", "/dev/null", "-Wl,-soname,libcuda.so.1", "-o", "stub.so")
             (links / "libcuda.so").symlink_to(job.run(stub, job.new_folder()).product("stub.so"))
-    return {"LIBRARY_PATH": str(links)}
+    toolkit = [toolchain.cuda_lib] if toolchain.cuda_home and toolchain.cuda_files != toolchain.cuda_home else []
+    return {"LIBRARY_PATH": os.pathsep.join(map(str, [links, *toolkit]))}
 
 
 def list_symbols(request: BuildRequest) -> str:

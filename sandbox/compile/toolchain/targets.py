@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ..request import BuildRequest
+from .compilers import Toolchain
 
 DEFAULT_ARCH = "9.0"
 """Compiled for when there is no GPU to ask."""
@@ -40,6 +41,18 @@ def choose_targets(request: BuildRequest, arch: str) -> Targets:
         if listed[3]:
             flags.add(f"-gencode=arch=compute_{number},code=compute_{number}")
     return Targets(arch_list, sorted(flags))
+
+
+def unknown_to_torch(request: BuildRequest, targets: Targets, toolchain: Toolchain) -> str | None:
+    """nvcc knows targets that torch refuses. Such a kernel would pass here, and fail to build once it is exported."""
+    for listed in _LISTED.finditer(request.arch_list or "") if targets.flags and toolchain.known_arches else ():
+        if (name := f"{listed[1]}.{listed[2]}") not in toolchain.known_arches:
+            number = name.replace(".", "")
+            return (
+                f"error: Unknown CUDA arch ({name}): this torch does not accept it in TORCH_CUDA_ARCH_LIST. "
+                f"Put -gencode=arch=compute_{number},code=sm_{number} in extra_cuda_cflags instead."
+            )
+    return None
 
 
 def wrong_gpu(request: BuildRequest, targets: Targets, arch: str) -> str | None:

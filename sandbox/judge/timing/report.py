@@ -1,6 +1,7 @@
 """Turns the times and profiles of a correct candidate into its verdict."""
 
 import math
+from dataclasses import replace
 from statistics import fmean, median
 
 from ...verdict import CaseResult, KernelTime, Speedup, Timing, Verdict
@@ -134,7 +135,7 @@ def _overall(
         if by_mean:
             shares = [weight * time for weight, time in zip(weights, seconds, strict=True)]
             ratio = fmean([math.exp(one.centre) for one in estimates], shares)
-            overall = Estimate(math.log(ratio), combine(estimates, shares).margin)
+            overall = replace(combine(estimates, shares), centre=math.log(ratio))
         shortest = min(
             typical_seconds(_turns(times, side, on_device)) for times in timed for side in (name, "candidate")
         )

@@ -32,7 +32,12 @@ class Estimate:
     centre: float
     margin: float
     """Half of the 95% interval, from the noise between rounds alone."""
-    disturbed: bool = False
+    waiting: tuple[float, float] | None = None
+    """For a disturbed one: by how much the baseline's, and the candidate's, wait for a core may have moved it."""
+
+    @property
+    def disturbed(self) -> bool:
+        return self.waiting is not None
 
 
 @dataclass(frozen=True)
@@ -86,9 +91,9 @@ def estimate(baseline: Sequence[Turn], candidate: Sequence[Turn]) -> Estimate:
     # Waiting can only lengthen a turn, so the quickest of each side is nearest the truth. How near is unknown.
     best = [min(turns, key=lambda turn: turn.seconds) for turns in (baseline, candidate)]
     spread = _trimmed_mean([math.log(b.seconds / c.seconds) for b, c in zip(baseline, candidate, strict=True)]).margin
-    doubt = max(-math.log(max(1 - turn.waiting_share, 0.05)) for turn in best)
+    theirs_in_doubt, ours_in_doubt = (-1.5 * math.log(max(1 - turn.waiting_share, 0.05)) for turn in best)
     centre = math.log(typical_seconds(baseline) / typical_seconds(candidate))
-    return Estimate(centre, spread + 1.5 * doubt, disturbed=True)
+    return Estimate(centre, spread, (theirs_in_doubt, ours_in_doubt))
 
 
 def _trimmed_mean(ratios: list[float]) -> Estimate:
@@ -111,7 +116,10 @@ def _student_95(freedom: int) -> float:
 def combine(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
     shares = [weight / sum(weights) for weight in weights]
     centre = sum(share * one.centre for share, one in zip(shares, estimates, strict=True))
-    return Estimate(centre, math.hypot(*(share * one.margin for share, one in zip(shares, estimates, strict=True))))
+    margin = math.hypot(*(share * one.margin for share, one in zip(shares, estimates, strict=True)))
+    waits = [(share, one.waiting) for share, one in zip(shares, estimates, strict=True) if one.waiting]
+    theirs, ours = (sum(share * waiting[side] for share, waiting in waits) for side in (0, 1))
+    return Estimate(centre, margin, (theirs, ours) if waits else None)
 
 
 def process_noise(device: str, host_share: float) -> float:
@@ -130,7 +138,9 @@ def device_noise(seconds: float) -> float:
 
 def to_speedup(estimated: Estimate, noise: float) -> Speedup:
     margin = math.hypot(estimated.margin, _Z_95 * noise)
-    ratio, low, high = (float(f"{math.exp(estimated.centre + side * margin):.5g}") for side in (0, -1, 1))
+    # A baseline that waited makes the gain look larger, and a candidate that waited makes it look smaller.
+    theirs, ours = estimated.waiting or (0, 0)
+    ratio, low, high = (float(f"{math.exp(estimated.centre + by):.5g}") for by in (0, -margin - theirs, margin + ours))
     return Speedup(ratio=ratio, low=low, high=high)
 
 

@@ -110,6 +110,12 @@ def _parse(given: str | None) -> URL:
 
 
 def _sqlite_engine(url: URL) -> Engine:
+    if sqlite3.sqlite_version_info < (3, 35):  # For RETURNING.
+        raise Unavailable(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.35 or later. "
+            "Use a Python from conda-forge, or set KERNELLOOP_DATABASE_URL to a PostgreSQL database.",
+            "old_sqlite",
+        )
     engine = create_engine(url, pool_size=16, max_overflow=-1, connect_args={"timeout": 30})
 
     @event.listens_for(engine, "connect")

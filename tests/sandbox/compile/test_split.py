@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernelloop.sandbox.compile.source.declarations import DeclarationKind, Macros, parse
+from kernelloop.sandbox.compile.source.effort import Unsplittable
 from kernelloop.sandbox.compile.source.split import Split
-from kernelloop.sandbox.compile.source.tokens import Unsplittable, tokenize
+from kernelloop.sandbox.compile.source.tokens import tokenize
 
 FEATURES = (Path(__file__).with_name("sources") / "features.cu").read_text()
 

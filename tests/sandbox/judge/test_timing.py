@@ -197,16 +197,6 @@ def test_freed_memory_is_used_again_without_page_faults(judge):
     assert verdict.status == "correct", verdict.feedback
 
 
-def test_a_baseline_that_is_killed_is_no_fault_of_the_problem(judge):
-    # The eager baseline's first calls are the audit's, and the judge runs its own copies under an operator mode.
-    reference = """
-        if not torch._C._len_torch_dispatch_stack() and next(CALLS) == 2:
-            os.kill(os.getpid(), 9)
-        return x * 2"""
-    verdict = judge(reference, "return x + x", extra="CALLS = iter(range(10**9))", stop_after=None)
-    assert (verdict.status, verdict.code) == ("infra_error", "killed"), verdict.feedback
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("body", "inputs", "init"),

@@ -75,9 +75,9 @@ def test_sigterm_finishes_what_runs_and_the_next_server_does_the_rest(start_serv
 
 
 def test_serve_keeps_to_loopback_without_the_sandbox_or_with_a_weak_token(monkeypatch):
-    monkeypatch.setattr("kernelloop.sandbox.isolation.layers.missing_base_layers", lambda: ["landlock"])
+    monkeypatch.setattr("kernelloop.sandbox.isolation.layers.missing_base_layers", lambda: ["seccomp"])
     monkeypatch.setattr(serving.socket, "socket", None)  # Should a guard fail, still nothing is opened.
-    with pytest.raises(Refused, match="lacks landlock"):
+    with pytest.raises(Refused, match="lacks seccomp"):
         serving._listen(serving.ServeSettings("0.0.0.0", 0), TOKEN)
     monkeypatch.setattr("kernelloop.sandbox.isolation.layers.missing_base_layers", list)
     with pytest.raises(Refused, match="16 characters"):

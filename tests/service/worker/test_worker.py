@@ -19,7 +19,7 @@ from sqlalchemy import update
 from kernelloop.errors import Unavailable
 
 OUR_FAULT = Verdict(status="infra_error", code="internal", feedback="Oops.")
-KILLED = Verdict(status="runtime_error", code="killed", feedback="Killed.")
+KILLED = Verdict(status="infra_error", code="killed", feedback="Killed.")
 CANCELLED = Verdict(status="infra_error", code="cancelled", feedback="Cancelled.")
 
 pytestmark = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
