@@ -11,6 +11,9 @@ from ..problems.spec import Problem
 from ..sandbox.languages import LANGUAGES, Language, LanguageName, language_of
 from ..sandbox.options import Options
 from ..sandbox.verdict import ProblemReport
+from .ledger import Memory
+
+_NO_MEMORY = Memory()
 
 
 def refuse_unusable_backend(backend: LanguageName | None, options: Options, device_kinds: Set[str]) -> None:
@@ -34,6 +37,7 @@ class Brief:
     options: Options
     device_kind: Literal["cpu", "cuda"]
     backend: LanguageName
+    memory: Memory = _NO_MEMORY
 
     @classmethod
     def of(cls, problem: Problem, report: ProblemReport, options: Options, backend: LanguageName | None = None) -> Self:
@@ -66,7 +70,7 @@ class Brief:
     @property
     def sources(self) -> dict[str, str]:
         """The problem's Python files, the reference first."""
-        helpers = format_of(self.problem).harness_files
-        names = [name for name in sorted(self.problem.files) if name.endswith(".py") and name not in helpers]
+        helpers = (*format_of(self.problem).harness_files, "capture_support/")
+        names = [name for name in sorted(self.problem.files) if name.endswith(".py") and not name.startswith(helpers)]
         texts = {name: self.problem.files[name].decode(errors="replace") for name in [self.reference_file, *names]}
         return {name: text for name, text in texts.items() if text.strip()}

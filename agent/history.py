@@ -7,7 +7,7 @@ from functools import lru_cache
 from ..problems.text import parse_python
 from ..sandbox.ranking import with_ties_broken
 from ..sandbox.verdict import Speedup
-from .ledger import Entry
+from .ledger import Entry, Proposal
 
 LIKELY_GAIN = 1.2
 
@@ -32,12 +32,23 @@ def _on_device(entry: Entry) -> Speedup | None:
 
 def has_failed(entry: Entry) -> bool:
     """Through the candidate's own fault."""
-    return entry.verdict is not None and (entry.verdict.owner == "candidate" or entry.verdict.status == "built")
+    return entry.verdict is not None and (entry.verdict.owner == "candidate" or _is_only_built(entry))
+
+
+def _is_only_built(entry: Entry) -> bool:
+    return entry.verdict is not None and entry.verdict.status == "built" and not entry.proposal.extras.stop_after
 
 
 def needs_judging(entry: Entry) -> bool:
     unjudged = entry.verdict is None or entry.verdict.status == "infra_error"
     return unjudged and entry.proposal.source is not None and entry.proposal.skipped is None
+
+
+def _is_try(proposal: Proposal) -> bool:
+    """Not a confirmation, a request that brought no reply, or a turn that only called tools or left notes."""
+    if proposal.turn and (proposal.turn.calls or proposal.turn.is_summary):
+        return proposal.skipped is not None
+    return proposal.origin != "confirmation" and (proposal.source, proposal.reply) != (None, None)
 
 
 class History:
@@ -56,7 +67,7 @@ class History:
         self._children.setdefault(proposal.parent, set()).add(proposal.number)
         if entry.attempt is not None:
             self._by_attempt[entry.attempt] = entry
-        if proposal.source is not None:
+        if proposal.source is not None and proposal.extras.stop_after is None:
             self._by_fingerprint.setdefault(_fingerprint(proposal.source), proposal.number)
 
     @property
@@ -65,12 +76,11 @@ class History:
 
     @property
     def tries(self) -> list[Entry]:
-        """What counts towards the limit on attempts: neither confirmations nor calls that brought no reply."""
-        return [
-            entry
-            for entry in self._by_number.values()
-            if entry.proposal.origin != "confirmation" and (entry.proposal.source, entry.proposal.reply) != (None, None)
-        ]
+        """What counts towards the limit on attempts."""
+        return [entry for entry in self._by_number.values() if _is_try(entry.proposal)]
+
+    def numbered(self, number: int) -> Entry | None:
+        return self._by_number.get(number)
 
     @property
     def next_number(self) -> int:

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple, Protocol
 
+from pydantic import Field
+
 from kernelloop.errors import FaultOwner
 from kernelloop.record import Record
 
@@ -9,6 +11,7 @@ from ..problems.spec import Problem
 from ..sandbox.options import Options, Stage
 from ..sandbox.verdict import ProblemReport, Verdict
 from .settings import RunSettings
+from .turns import Turn
 
 Origin = Literal["user", "builtin", "starter", "tuner", "model", "confirmation"]
 Ending = Literal[
@@ -20,6 +23,45 @@ Ending = Literal[
 def ending_for(owner: FaultOwner | None) -> Ending:
     """Of a run that a fault has ended."""
     return "error" if owner == "infrastructure" else "refused"
+
+
+class Extras(Record):
+    """What a model asked of one attempt, beyond the run's options."""
+
+    stop_after: Literal["build", "check"] | None = None
+    against_compile: bool = False
+    sanitize: bool = False
+    counters: bool = False
+
+    def applied_to(self, options: Options) -> Options:
+        asked = self.model_dump(exclude_defaults=True, exclude={"against_compile"})
+        return options.model_copy(update=asked | ({"baselines": ("eager", "compile")} if self.against_compile else {}))
+
+
+class Reservation(Record):
+    """What a request to a model could cost. It is on record until the reply is, so that a kill loses no cost."""
+
+    ticket: str = Field(pattern=r"^[0-9a-f]{1,32}$")
+    label: str = Field(max_length=200)
+    input_tokens: int = Field(ge=0, lt=2**31)
+    output_tokens: int = Field(ge=0, lt=2**31)
+
+
+class Winner(Record):
+    problem: str
+    attempt: str
+    ratio: float
+    hardware: str
+    source: str
+
+
+class Memory(Record):
+    """What earlier work has to offer a problem."""
+
+    winners: list[Winner] = []
+    """Of the most similar problems first."""
+    failures: list[str] = []
+    """Each kind that was met at this problem or those, in a line."""
 
 
 class Proposal(Record):
@@ -41,8 +83,18 @@ class Proposal(Record):
     reply: str | None = None
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    """The part of the input that was read from the cache."""
     cost: float | None = None
     """In dollars, at the user's prices."""
+    ticket: str | None = Field(default=None, pattern=r"^[0-9a-f]{1,32}$")
+    """The reservation that it settles."""
+    conversation: int | None = None
+    """From 1, for a turn and for the candidates that its calls sent."""
+    turn: Turn | None = None
+    call: int | None = None
+    """Which call of its conversation's latest turn sent this candidate, from 0."""
+    extras: Extras = Extras()
     seconds: float = 0.0
     """How long the run had been going, pauses left out."""
 
@@ -87,8 +139,18 @@ class Ledger(Protocol):
         """Which of `cpu` and `cuda` there are to judge on."""
         ...
 
-    def describe(self) -> ProblemReport:
-        """The run's problem, as found on the run's device."""
+    def describe(self, *, compiled: bool = False) -> ProblemReport:
+        """The run's problem, as found on the run's device. `compiled` adds what `torch.compile` makes of it."""
+        ...
+
+    def memory(self, device_kind: str) -> Memory: ...
+
+    def reserve(self, reservation: Reservation) -> None:
+        """Durable on return. Saving a proposal with its ticket clears it."""
+        ...
+
+    def abandoned(self) -> list[Reservation]:
+        """Those that an earlier process left behind."""
         ...
 
     def entries(self) -> list[Entry]:

@@ -11,6 +11,8 @@ from kernelloop.errors import ProblemError
 from ..sandbox.languages import LanguageName
 from ..sandbox.options import Options
 
+REPLY_TOKENS, PROMPT_TOKENS, CONVERSATION_TOKENS = 32_000, 24_000, 100_000
+
 
 class RunSettings(BaseModel):
     """Safe to take from a request and to store: it names no endpoint, key, path or command."""
@@ -21,6 +23,12 @@ class RunSettings(BaseModel):
     """How candidates are judged. Baselines other than eager are timed for the winner only."""
     model: str | None = Field(default=None, pattern=r"^(openai|anthropic)/[!-~]{1,200}$")
     """`openai/NAME` or `anthropic/NAME`. Unset, the built-in proposer searches and no key is spent."""
+    api: Literal["chat", "responses"] | None = None
+    """For `openai/NAME`. Unset: Responses at OpenAI, and Chat Completions elsewhere."""
+    tools: bool | None = None
+    """Whether the model converses with tools. Unset: it does, unless its server cannot."""
+    memory: bool = True
+    """Show the model the winners of similar problems, and the failures met before."""
     backend: LanguageName | None = None
     """The language of the kernels. Unset, a model is asked for CUDA on a GPU and for C++ on the CPU."""
     start_from: str | None = Field(default=None, max_length=2_000_000)
@@ -49,32 +57,54 @@ class RunSettings(BaseModel):
     """Dollars for a million input tokens."""
     output_price: float | None = Field(default=None, ge=0, le=1e6)
     """Dollars for a million output tokens."""
-    reply_tokens: int = Field(default=16_000, ge=1, le=1_000_000)
-    """The cap on one reply, thinking included."""
+    cached_price: float | None = Field(default=None, ge=0, le=1e6)
+    """For input read from the cache. Unset: a tenth of the input price for Anthropic, and all of it for others."""
+    cache_write_price: float | None = Field(default=None, ge=0, le=1e6)
+    """For input written to the cache. Unset: twice the input price for Anthropic, and the same for others."""
+    reply_tokens: int = Field(default=REPLY_TOKENS, ge=1, le=1_000_000)
+    """The cap on one reply, thinking included. Left at its default, it doubles after a reply is cut off."""
     reply_tokens_field: Literal["max_completion_tokens", "max_tokens"] | None = None
     """Its name at an OpenAI-compatible endpoint. Unset: the first at OpenAI, and the second elsewhere."""
-    prompt_tokens: int = Field(default=24_000, ge=500, le=2_000_000)
-    """Optional parts of a prompt are dropped until it fits this."""
+    prompt_tokens: int = Field(default=PROMPT_TOKENS, ge=500, le=2_000_000)
+    """Optional parts of a prompt are dropped until it fits this. If it is changed, conversations keep to it too."""
     reply_seconds: float = Field(default=900.0, gt=0, le=86_400)
     """The deadline for one reply, retries included."""
     temperature: float | None = Field(default=None, ge=0, le=2)
     """Sent only if set, and never to Anthropic."""
     effort: str | None = Field(default=None, pattern=r"^[a-z]{1,20}$")
     """Reasoning effort, such as `high`. Sent only if set."""
+    thinking: str | None = Field(default=None, pattern=r"^(adaptive|off|[0-9]{4,6})$")
+    """`off`, or for Anthropic also `adaptive` or a number of tokens. Sent only if set."""
 
     @model_validator(mode="after")
     def _can_be_carried_out(self) -> Self:
         if self.dollars is not None and (self.input_price is None or self.output_price is None):
             raise ValueError("a limit in dollars needs the input price and the output price")
+        if self.api is not None and (self.model or "").startswith("anthropic/"):
+            raise ValueError("the choice of API is for openai/NAME")
         if self.options.stop_after is not None or self.options.seed is not None:
             raise ValueError("a run times every candidate on new inputs, so it takes no stop_after and no seed")
         return self
 
-    def cost(self, input_tokens: int, output_tokens: int) -> float | None:
-        """In dollars, or None where no price is set."""
+    @property
+    def conversation_tokens(self) -> int:
+        return CONVERSATION_TOKENS if self.prompt_tokens == PROMPT_TOKENS else self.prompt_tokens
+
+    def cost(self, input_tokens: int, output_tokens: int, cache_read: int = 0, cache_written: int = 0) -> float | None:
+        """In dollars, or None where no price is set. The input includes what the cache read and wrote."""
         if self.input_price is None and self.output_price is None:
             return None
-        return (input_tokens * (self.input_price or 0) + output_tokens * (self.output_price or 0)) / 1e6
+        plain = self.input_price or 0
+        read, write = (0.1 * plain, 2 * plain) if (self.model or "").startswith("anthropic/") else (plain, plain)
+        cached = cache_read * (read if self.cached_price is None else self.cached_price)
+        cached += cache_written * (write if self.cache_write_price is None else self.cache_write_price)
+        uncached = max(input_tokens - cache_read - cache_written, 0) * plain
+        return (uncached + cached + output_tokens * (self.output_price or 0)) / 1e6
+
+    def worst_cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        """Whatever the cache does with the input."""
+        costs = [self.cost(input_tokens, output_tokens, *cached) for cached in ((), (input_tokens,), (0, input_tokens))]
+        return None if costs[0] is None else max(cost or 0 for cost in costs)
 
 
 @dataclass(frozen=True)

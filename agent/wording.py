@@ -12,6 +12,8 @@ BASELINE_NAMES = {"compile": "torch.compile"}
 def outcome_of(entry: Entry, width: int = 200) -> str:
     """One line."""
     verdict = entry.verdict
+    if verdict is None and (turn := entry.proposal.turn) and not entry.proposal.skipped and not entry.proposal.source:
+        return "left notes" if turn.is_summary else f"called {', '.join(call.name[:40] for call in turn.calls[:8])}"
     if verdict is None:
         return entry.proposal.skipped or "not judged yet"
     if verdict.speedup:

@@ -53,9 +53,8 @@ class Saboteur:
         self._server, self._disk, self._chance = server, disk, chance
         self.done = collections.Counter()
 
-    def run(self, finished):
-        faults = [self.compiler, self.linker, self.runner, self.judge, self.full_disk] * 4 + [self.worker]
-        while not finished.wait(self._chance.uniform(1, 7)):
+    def run(self, finished, faults):
+        while not finished.wait(self._chance.uniform(2, 12)):
             fault = self._chance.choice(faults)
             with contextlib.suppress(psutil.Error):
                 self.done[fault.__name__] += bool(fault())
@@ -101,15 +100,19 @@ def soak(count, seed, folder):
     env = {name: f"{disk}/{name}" for name in ("KERNELLOOP_HOME", "KERNELLOOP_CACHE", "KERNELLOOP_LOCKS")}
     server = Served(folder, env=env | {"TMPDIR": str(disk)}, launcher=on_machine(f"small:1500:{disk}"))
     saboteur, finished = Saboteur(server, disk, chance), threading.Event()
-    with contextlib.closing(server), Client(server.url, TOKEN, patience=600) as client, ThreadPoolExecutor(5) as pool:
+    with contextlib.closing(server), Client(server.url, TOKEN, patience=600) as client, ThreadPoolExecutor(6) as pool:
         client.add_problem(problem_from_source("relu", PROBLEM))
         assert client.judge("relu", KINDS["builds"][2](-1), options).status == "correct"
-        sabotage = pool.submit(saboteur.run, finished)
+        others = [saboteur.runner, saboteur.judge, saboteur.full_disk] * 4 + [saboteur.worker]
+        sabotage = [
+            pool.submit(saboteur.run, finished, each) for each in ([saboteur.compiler, saboteur.linker], others)
+        ]
         try:
             judged = list(pool.map(lambda n: client.judge("relu", KINDS[kinds[n]][2](n), options), range(count)))
         finally:
             finished.set()
-        sabotage.result()
+        for each in sabotage:
+            each.result()
         kept = sum(client.get(each.id).verdict == each.verdict for each in judged)
     print(f"Faults: {dict(saboteur.done)}")
     print(f"Tries that ended in an infra_error: {server.output.count('status=infra_error')}")

@@ -21,6 +21,7 @@ COMMANDS = {
     "optimize": "Search for a faster kernel, with or without a model.",
     "export": "Write a kernel to a folder that works without kernelloop.",
     "mcp": "Give a coding agent tools to write kernels.",
+    "skill": "Install the pages on kernel techniques as a coding agent's skill.",
     "serve": "Serve the API and the dashboard, and judge what is submitted.",
     "verify": "Measure an attempt again, and record whether it held.",
     "attempts": "Dump and prune recorded attempts.",

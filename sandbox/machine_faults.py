@@ -23,6 +23,7 @@ _KILLED_TOOL = re.compile(
     rf"|(?:terminated with|died due to) signal (?:{_SIGNAL_NUMBERS})\b"
     rf"|^(?:{_SIGNAL_NAMES})$|: +\d+ (?:{_SIGNAL_NAMES})\b|unable to execute command: (?:{_SIGNAL_NAMES})"
     rf"|^FAILED: \[code=(?:{_EXIT_CODES})\]|build stopped: interrupted|Terminate signal|Interrupt signal"
+    r"|died with <Signals.SIG(?:KILL|TERM|HUP|INT)|Ninja is required to load"  # We have seen that it is there.
     r"|virtual memory exhausted|out of memory allocating|fork: Resource temporarily unavailable|Cannot fork",
     re.MULTILINE,
 )

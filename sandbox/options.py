@@ -39,6 +39,10 @@ class Options(ProblemSettings):
     """Also run the candidate under compute-sanitizer."""
     counters: bool = False
     """Also read Nsight Compute's main counters. That takes about ten seconds."""
+    counters_above: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """Also read them, where the machine allows, for kernels of its own whose speed-up is clearly above this."""
+    show_compiled: bool = False
+    """For an audit: also give the kernels that `torch.compile` generates for the reference."""
 
     def problem_settings(self) -> ProblemSettings:
         return ProblemSettings(**{name: getattr(self, name) for name in ProblemSettings.model_fields})

@@ -27,6 +27,7 @@ Status = Literal[
     "infra_error",
     "built",
 ]
+CANDIDATE_FAILURES: tuple[Status, ...] = ("incorrect", "compile_error", "runtime_error", "timeout", "invalid")
 EXIT_CODES: dict[FaultOwner, int] = {"candidate": 1, "problem": 2, "infrastructure": 3}
 _ERROR_STATUS: dict[FaultOwner, Status] = {
     "candidate": "invalid",
@@ -50,6 +51,10 @@ class Speedup(Record):
     @property
     def is_gain(self) -> bool:
         return self.low > 1.0
+
+    def meets(self, other: Self) -> bool:
+        """Whether the two cannot be told apart."""
+        return self.low <= other.high and other.low <= self.high
 
 
 class Timing(Record):
@@ -138,6 +143,8 @@ class BuildReport(Record):
     """Its entry in the build cache. None if it may not be cached."""
     seconds: float
     kernels: list[KernelResources] = []
+    notes: list[str] = []
+    """What the assembler says may cost speed."""
 
 
 class Environment(Record):
@@ -263,6 +270,10 @@ class ProblemReport(Record):
     rng: str | None = None
     """The contract, for a stochastic problem."""
     draws: list[Draw] = []
+    called: list[str] = []
+    """The source of the functions that the reference calls, other than torch's and those in its own file."""
+    compiled: list[str] = []
+    """What `torch.compile` generates for the first case, if `Options.show_compiled` asked for it."""
     kernels: list[KernelTime] = []
     environment: Environment | None = None
 

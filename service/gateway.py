@@ -17,7 +17,7 @@ from .records.common import LINE, DeviceState, Page
 from .records.problems import ProblemSummary
 
 if TYPE_CHECKING:
-    from ..agent.ledger import Ledger
+    from ..agent.ledger import Ledger, Memory
     from ..agent.settings import RunSettings
     from .ledger import RunBook
 
@@ -162,6 +162,10 @@ class Gateway(ABC):
         self, problem: ProblemRef, options: Options | None = None, hardware: str | None = None
     ) -> ProblemReport:
         """Its audit, shapes, draws and profile. Measured once for each problem, settings and hardware."""
+
+    @abstractmethod
+    def memory(self, problem: ProblemRef, device_kind: str) -> "Memory":
+        """The winners of the most similar problems on a `cpu` or `cuda` device, and the failures met on the way."""
 
     @abstractmethod
     def devices(self) -> list[DeviceState]: ...

@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 
 from kernelloop.errors import Refused, Unavailable
 
-from ..agent.ledger import Entry, Outcome, Progress, Proposal
+from ..agent.ledger import Entry, Memory, Outcome, Progress, Proposal, Reservation
 from ..agent.settings import RunSettings
 from ..problems.spec import Problem
 from ..sandbox.options import Options
@@ -45,6 +45,8 @@ class RunBook(Protocol):
 
     def save(self, run_id: str, proposal: Proposal) -> None: ...
 
+    def reserve(self, run_id: str, reservation: Reservation) -> None: ...
+
     def submit(self, run_id: str, number: int, options: Options) -> str: ...
 
     def heartbeat(self, run_id: str) -> bool:
@@ -63,6 +65,8 @@ class RunBackend(Protocol):
     def devices(self) -> list[DeviceState]: ...
 
     def describe(self, problem: str, options: Options | None, hardware: str | None) -> ProblemReport: ...
+
+    def memory(self, problem: str, device_kind: str) -> Memory: ...
 
     def wait(self, attempt_id: str, timeout: float | None) -> Attempt: ...
 
@@ -83,8 +87,18 @@ class RunLedger:
     def device_kinds(self) -> set[str]:
         return {device.kind for device in self._gateway.devices()}
 
-    def describe(self) -> ProblemReport:
-        return self._gateway.describe(self._run.problem_id, self.settings.options, self._run.hardware)
+    def describe(self, *, compiled: bool = False) -> ProblemReport:
+        options = self.settings.options.model_copy(update={"show_compiled": compiled})
+        return self._gateway.describe(self._run.problem_id, options, self._run.hardware)
+
+    def memory(self, device_kind: str) -> Memory:
+        return self._gateway.memory(self._run.problem_id, device_kind)
+
+    def reserve(self, reservation: Reservation) -> None:
+        self._book.reserve(self.run_id, reservation)
+
+    def abandoned(self) -> list[Reservation]:
+        return self._run.underway
 
     def entries(self) -> list[Entry]:
         found: list[Entry] = []

@@ -106,7 +106,7 @@ def serve_api(monkeypatch):
     servers = []
 
     def serve(api):
-        monkeypatch.setenv(f"{api.upper()}_API_KEY", KEY)
+        monkeypatch.setenv("ANTHROPIC_API_KEY" if api == "anthropic" else "OPENAI_API_KEY", KEY)
         monkeypatch.setattr("kernelloop.agent.models.endpoint.FIRST_PAUSE", 0.001)
         servers.append(Endpoint(api))
         threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()

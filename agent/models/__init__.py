@@ -1,1 +1,1 @@
-"""Ways to get a reply to a prompt: two HTTP APIs, and any command."""
+"""Ways to get a reply to a prompt: three HTTP APIs, and any command."""

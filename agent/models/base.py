@@ -1,33 +1,65 @@
 """What every way of asking a model has in common: a deadline, giving up, and keys kept out of what comes back."""
 
 import asyncio
+import json
 import os
 import threading
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ..turns import ToolAnswer, ToolCall, Turn
 
 KEY_VARIABLES = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
-MOST_REPLY_BYTES = 64_000_000
-"""On the wire, where a stream spends some hundred bytes on each token."""
 
-Fault = Literal["transient", "too_long", "deadline", "given_up", "refused", "unavailable"]
+Fault = Literal["transient", "too_long", "no_tools", "deadline", "given_up", "refused", "unavailable"]
 """`refused` is for what the user must fix, such as a key or a bill. `unavailable` is what outlasted the retries."""
 
 
 def estimate_tokens(text: str) -> int:
-    """On the high side: code runs at 3 to 4 characters a token, and this takes 2.7."""
-    return -(-len(text) * 3 // 8)
+    """On the high side: code runs at 3 to 4 characters a token, and this takes 2.7. Other scripts take far more."""
+    return -(-len(text) * 3 // 8) + len(text.encode(errors="replace")) - len(text)
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """A JSON schema."""
 
 
 @dataclass(frozen=True)
 class Prompt:
     system: str
     request: str
+    earlier: Sequence[Turn] = ()
+    answers: Sequence[ToolAnswer] = ()
+    """To the calls of the last earlier turn. They go before `request`."""
+    tools: Sequence[ToolSpec] = ()
+    earlier_tokens: int = 0
+    """What the last earlier turn was billed, in and out. That covers all before it."""
 
     @property
     def text(self) -> str:
-        return f"{self.system}\n\n{self.request}"
+        """What is new in this request."""
+        parts = [*([] if self.earlier else [self.system]), *(answer.text for answer in self.answers), self.request]
+        return "\n\n".join(filter(None, parts))
+
+    @property
+    def tokens(self) -> int:
+        tools = "" if self.earlier else "".join(json.dumps(asdict(tool)) for tool in self.tools)
+        return self.earlier_tokens + estimate_tokens(self.text + tools) + 40 * (len(self.answers) + len(self.tools))
+
+
+class Tokens(NamedTuple):
+    input: int = 0
+    """All of it, whether cached or not."""
+    output: int = 0
+    """Hidden reasoning included."""
+    cache_read: int = 0
+    cache_written: int = 0
 
 
 @dataclass
@@ -35,18 +67,24 @@ class Try:
     """One request. It is filled in as the reply arrives, so that what a broken one cost is known too."""
 
     pieces: list[str] = field(default_factory=list)
-    thinking: list[str] = field(default_factory=list)
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    calls: list[ToolCall] = field(default_factory=list)
+    items: list[dict[str, Any]] = field(default_factory=list)
+    reported: Tokens | None = None
+    """Set only by the final count."""
+    accepted: bool = False
     complete: bool = False
     cut_off: bool = False
+    refusal: str | None = None
 
-    def usage(self, prompt: Prompt) -> tuple[int, int]:
-        """As reported, or else estimated. A request that was turned away cost nothing."""
-        written = estimate_tokens("".join(self.pieces + self.thinking))
-        asked = estimate_tokens(prompt.text) if written or self.complete else 0
-        output = self.output_tokens if self.complete else max(self.output_tokens or 0, written)
-        return asked if self.input_tokens is None else self.input_tokens, written if output is None else output
+    def tokens(self, prompt: Prompt, cap: int, *, on_budget: bool) -> Tokens:
+        """Reasoning is billed and not shown, so without a count only the cap is sure to be enough."""
+        if self.reported or not self.accepted:
+            return self.reported or Tokens()
+        if self.complete and not on_budget:
+            return Tokens(
+                prompt.tokens, estimate_tokens(json.dumps(self.items) if self.items else "".join(self.pieces))
+            )
+        return Tokens(prompt.tokens, cap)
 
 
 class ModelError(Exception):
@@ -58,17 +96,25 @@ class ModelError(Exception):
 
 @dataclass(frozen=True)
 class ModelReply:
-    text: str
-    cut_off: bool
-    input_tokens: int
-    output_tokens: int
-    error: ModelError | None
+    spent: Tokens
+    """By all its tries."""
+    error: ModelError | None = None
     """Set if no reply came. The tokens may still have been paid for."""
+    text: str = ""
+    cut_off: bool = False
+    calls: Sequence[ToolCall] = ()
+    items: Sequence[dict[str, Any]] = ()
+    context_tokens: int = 0
+    """The size of the conversation, with this reply."""
 
 
 class LanguageModel(ABC):
-    def __init__(self, deadline_seconds: float) -> None:
+    api: str | None = None
+    """Names the form of a reply's items. None for a model that cannot call tools."""
+
+    def __init__(self, deadline_seconds: float, *, on_budget: bool) -> None:
         self._deadline_seconds = deadline_seconds
+        self._on_budget = on_budget
 
     def ask(self, prompt: Prompt, most_tokens: int, give_up: threading.Event) -> ModelReply:
         tries: list[Try] = []
@@ -77,9 +123,15 @@ class LanguageModel(ABC):
             asyncio.run(self._ask_in_time(prompt, most_tokens, tries, give_up))
         except ModelError as raised:
             error = ModelError(raised.fault, storable(str(raised)))
-        usages = [one.usage(prompt) for one in tries]
-        text, cut_off = ("", False) if error else (storable("".join(tries[-1].pieces)), tries[-1].cut_off)
-        return ModelReply(text, cut_off, sum(usage[0] for usage in usages), sum(usage[1] for usage in usages), error)
+        costs = [one.tokens(prompt, most_tokens, on_budget=self._on_budget) for one in tries]
+        spent = Tokens(*map(sum, zip(*costs, strict=True)))
+        if error:
+            return ModelReply(spent, error)
+        last, size = tries[-1], tries[-1].tokens(prompt, most_tokens, on_budget=False)
+        # Half a call must not be run, and no API takes one back.
+        calls, items = ([], []) if last.cut_off else _storable_all([[dict(call) for call in last.calls], last.items])
+        text, calls = storable("".join(last.pieces)), [ToolCall(**call) for call in calls]
+        return ModelReply(spent, None, text, last.cut_off, calls, items, size.input + size.output)
 
     async def _ask_in_time(self, prompt: Prompt, most_tokens: int, tries: list[Try], give_up: threading.Event) -> None:
         clock = asyncio.get_running_loop().time
@@ -104,3 +156,11 @@ def storable(text: str) -> str:
         if len(key) >= 8:  # Local servers take a word such as `none`, which code may hold too.
             text = text.replace(key, "[key]")
     return text.replace("\0", "").encode(errors="replace").decode()
+
+
+def _storable_all(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {storable(key): _storable_all(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_storable_all(each) for each in value]
+    return storable(value) if isinstance(value, str) else value

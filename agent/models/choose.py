@@ -8,10 +8,15 @@ import httpx
 from kernelloop.errors import ProblemError
 
 from ..settings import HostSettings, RunSettings
-from .anthropic import Anthropic
 from .base import KEY_VARIABLES, LanguageModel
+from .chat import Chat
 from .command import Command
-from .openai import OpenAI
+from .endpoint import Address, Api, Endpoint
+from .messages import Messages
+from .responses import Responses
+
+APIS: dict[str, type[Api]] = {api.name: api for api in (Chat, Responses, Messages)}
+_MAKERS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com/v1"}
 
 
 def choose_model(settings: RunSettings, host: HostSettings, note: Callable[[str], None]) -> LanguageModel | None:
@@ -25,7 +30,6 @@ def choose_model(settings: RunSettings, host: HostSettings, note: Callable[[str]
             raise ProblemError("A base URL needs a model too, such as openai/NAME.")
         return None
     provider = settings.model.partition("/")[0]
-    endpoint = OpenAI if provider == "openai" else Anthropic
     base_url = host.base_url or os.environ.get(f"{provider.upper()}_BASE_URL")
     variable = KEY_VARIABLES[provider]
     key = os.environ.get(variable, "").strip()
@@ -33,14 +37,17 @@ def choose_model(settings: RunSettings, host: HostSettings, note: Callable[[str]
         raise ProblemError(f"{settings.model} needs a key in {variable}, or the base URL of a server.", "missing_key")
     if not (key.isascii() and key.isprintable()):
         raise ProblemError(f"{variable} holds characters that no key has.", "bad_key")
-    return endpoint(settings, _checked(base_url or endpoint.default_url), key, note)
+    address = Address(_checked(base_url or _MAKERS[provider]), key)
+    at_openai = httpx.URL(address.base_url).host.endswith(".openai.com")
+    usual = "messages" if provider == "anthropic" else "responses" if at_openai else "chat"
+    return Endpoint(APIS[settings.api or usual](settings, address), note)
 
 
 def _checked(base_url: str) -> str:
     try:
         url = httpx.URL(base_url)
         if url.scheme in ("http", "https") and url.host:
-            # Anthropic's own clients are given the address without the version.
+            # An address is often given without the version.
             return str(url.copy_with(path="/v1")) if url.path == "/" else base_url
     except httpx.InvalidURL:
         pass

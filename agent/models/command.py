@@ -16,7 +16,7 @@ _NOT_STARTED = (126, 127)
 
 class Command(LanguageModel):
     def __init__(self, command: str, deadline_seconds: float) -> None:
-        super().__init__(deadline_seconds)
+        super().__init__(deadline_seconds, on_budget=False)
         self._command = command
 
     async def _ask(self, prompt: Prompt, most_tokens: int, tries: list[Try]) -> None:
@@ -41,7 +41,7 @@ class Command(LanguageModel):
                 detail = storable(errors.read().decode(errors="replace")).strip()[-400:]
                 message = f"The command ended with status {process.returncode}. {detail}".strip()
                 raise ModelError("refused" if process.returncode in _NOT_STARTED else "transient", message)
-            tries.append(Try([output.read().decode(errors="replace")], complete=True))
+            tries.append(Try([output.read().decode(errors="replace")], accepted=True, complete=True))
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -1,59 +1,92 @@
-"""A streamed request to a model's HTTP API, with the one layer of retries."""
+"""A streamed request through a maker's SDK, with the one layer of retries. The SDKs' own are off."""
 
 import asyncio
 import json
 import random
-from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import httpx
-
 from ..settings import RunSettings
-from .base import MOST_REPLY_BYTES, LanguageModel, ModelError, Prompt, Try, storable
+from .base import LanguageModel, ModelError, Prompt, Try, storable
 from .faults import fault_in_body, fault_in_response
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 TRIES_AT_FIRST, TRIES_ONCE_WORKING = 5, 10
 """A wrong address should fail in seconds. A run that has been working should outlast an outage of two minutes."""
+MOST_REPLY_BYTES = 256_000_000
+"""On the wire, where a stream spends some hundred bytes on each token."""
+NO_REPLY = "(No whole reply came.)"
+"""Stands in a conversation for one that was empty or cut off."""
+
+
+@dataclass(frozen=True)
+class Address:
+    base_url: str
+    key: str
+
+
+class Api(ABC):
+    """How requests are written and replies are read. Events are read raw: the SDKs' helpers drop or refuse some."""
+
+    name: ClassVar[str]
+
+    def __init__(self, settings: RunSettings, address: Address) -> None:
+        self.settings, self.address = settings, address
+        self.model = (settings.model or "").partition("/")[2]
+
+    @abstractmethod
+    def sdk(self) -> Any:
+        """Its package, imported only now: that takes a second."""
+
+    @abstractmethod
+    def client(self, **options: Any) -> Any: ...
+
+    @abstractmethod
+    async def send(self, client: Any, prompt: Prompt, most_tokens: int) -> Any:
+        """Returns the SDK's stream."""
+
+    @abstractmethod
+    def reader(self, into: Try) -> Callable[[dict[str, Any]], None]:
+        """Takes each event of a stream, or a whole reply from a server that does not stream."""
+
+    def mended(self, error: ModelError) -> "Api | None":
+        """The way to ask instead, where the error itself names one."""
+        return None
 
 
 class Endpoint(LanguageModel):
-    default_url: ClassVar[str]
-    route: ClassVar[str]
-
-    def __init__(self, settings: RunSettings, base_url: str, key: str, note: Callable[[str], None]) -> None:
-        super().__init__(settings.reply_seconds)
-        self.settings = settings
-        self.name = (settings.model or "").partition("/")[2]
-        base = httpx.URL(base_url)
-        self.url = base.copy_with(path=base.path.rstrip("/") + self.route)
-        self.key = key
+    def __init__(self, api: Api, note: Callable[[str], None]) -> None:
+        settings = api.settings
+        super().__init__(settings.reply_seconds, on_budget=bool(settings.tokens or settings.dollars))
+        self._api = api
         self._note = note
         self._has_worked = False
 
-    @abstractmethod
-    def headers(self) -> dict[str, str]: ...
-
-    @abstractmethod
-    def body(self, prompt: Prompt, most_tokens: int) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def take(self, event: dict[str, Any], into: Try) -> None:
-        """Add one event of a stream, or a whole reply from a server that does not stream."""
+    @property
+    def api(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return f"{self._api.name} {self._api.model}"
 
     async def _ask(self, prompt: Prompt, most_tokens: int, tries: list[Try]) -> None:
-        async with httpx.AsyncClient(timeout=httpx.Timeout(600, connect=10)) as client:
-            while True:
-                tries.append(Try())
-                try:
-                    await self._request(client, self.body(prompt, most_tokens), tries[-1])
-                    self._has_worked = True
-                    return
-                except ModelError as error:
-                    await self._pause_before_retry(error, len(tries))
-                    if (self.settings.tokens or self.settings.dollars) and any(tries[-1].usage(prompt)):
-                        raise  # This try was billed. The proposer records that, and asks again if the budget allows.
+        while True:
+            tries.append(Try())
+            api = self._api
+            try:
+                await self._request(api, prompt, most_tokens, tries[-1])
+                self._has_worked = True
+                return
+            except ModelError as error:
+                can_change = not tries[-1].accepted and len(tries) < TRIES_AT_FIRST
+                if can_change and (other := api.mended(error)) and (other.name == api.name or not prompt.earlier):
+                    self._api = other
+                    continue
+                if error.fault == "no_tools" and not prompt.tools:
+                    error.fault = "refused"
+                await self._pause_before_retry(error, len(tries))
+                if self._on_budget and tries[-1].accepted:
+                    raise  # This try was billed. The proposer records that, and asks again if the budget allows.
 
     async def _pause_before_retry(self, error: ModelError, count: int) -> None:
         if error.fault != "transient":
@@ -63,38 +96,56 @@ class Endpoint(LanguageModel):
         pause = error.retry_after
         if pause is None:
             pause = min(FIRST_PAUSE * 2 ** (count - 1), LONGEST_PAUSE) * random.uniform(0.75, 1)
-        elif pause > self.settings.reply_seconds:
+        elif pause > self._deadline_seconds:
             raise ModelError("unavailable", f"{error} It asks for a wait of {pause:.0f} s, which is past the deadline.")
         self._note(storable(f"{error} Trying again in {pause:.1f} s."))
         await asyncio.sleep(pause)
 
-    async def _request(self, client: httpx.AsyncClient, body: dict[str, Any], into: Try) -> None:
+    async def _request(self, api: Api, prompt: Prompt, most_tokens: int, into: Try) -> None:
+        import httpx2
+
+        sdk = api.sdk()
+        # A model may think in silence for as long as the deadline allows.
+        timeout = httpx2.Timeout(self._deadline_seconds + 1, connect=10)
         try:
-            async with client.stream("POST", self.url, json=body, headers=self.headers()) as response:
-                if not response.is_success:
-                    raise fault_in_response(response, b"".join([line async for line in _lines(response)]))
-                async for payload in _payloads(response):
-                    if payload.strip() == b"[DONE]":
-                        into.complete = True
-                        break
-                    self._take_payload(payload, into)
-        except httpx.HTTPError as error:
+            # Local servers need no key, but the SDKs do.
+            async with api.client(api_key=api.address.key or "none", max_retries=0, timeout=timeout) as client:
+                stream = await api.send(client, prompt, most_tokens)
+                into.accepted = True
+                await _read(stream, api.reader(into))
+        except sdk.APIStatusError as error:
+            if into.accepted:
+                raise fault_in_body(error.body) from None
+            raise fault_in_response(error.status_code, error.response.headers, error.response.text) from None
+        except (sdk.APIConnectionError, httpx2.HTTPError) as error:
             if not into.complete:  # What can still be missing is the count of tokens.
-                address = self.url.netloc.decode()
-                message = f"The connection to {address} failed ({type(error).__name__}: {str(error) or 'no detail'})."
+                cause = error.__cause__ or error
+                address = httpx2.URL(api.address.base_url).netloc.decode()
+                message = f"The connection to {address} failed ({type(cause).__name__}: {str(cause) or 'no detail'})."
                 raise ModelError("transient", message) from None
+        except sdk.APIError as error:
+            raise fault_in_body({"error": error.body or error.message}) from None
+        except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+            raise ModelError(
+                "transient", f"The endpoint sent what this API does not define ({error!r:.120})."
+            ) from None
+        if into.refusal is not None:
+            raise ModelError("refused", f"The model refused the request. {into.refusal}".strip())
         if not into.complete:
             raise ModelError("transient", "The model's reply broke off.")
 
-    def _take_payload(self, payload: bytes, into: Try) -> None:
-        try:
-            event = json.loads(payload)
-            if event.get("error"):
-                raise fault_in_body(event)
-            self.take(event, into)
-        except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
-            sample = storable(payload.decode(errors="replace"))[:120]
-            raise ModelError("transient", f"The endpoint sent what this API does not define: {sample!r}.") from None
+
+async def _read(stream: Any, take: Callable[[dict[str, Any]], None]) -> None:
+    async with stream:
+        if "json" in stream.response.headers.get("content-type", ""):
+            await stream.response.aread()
+            if (whole := stream.response.json()).get("error"):
+                raise fault_in_body(whole)
+            return take(whole)
+        async for event in stream:
+            if stream.response.num_bytes_downloaded > MOST_REPLY_BYTES:
+                raise ModelError("unavailable", f"The endpoint sent more than {MOST_REPLY_BYTES // 10**6} MB.")
+            take(event.to_dict(warnings=False))
 
 
 def text_of(value: object) -> str:
@@ -103,36 +154,13 @@ def text_of(value: object) -> str:
     return value or ""
 
 
-def count_of(value: object) -> int | None:
-    return value if isinstance(value, int) and 0 <= value < 10**9 else None
+def count_of(value: object) -> int:
+    return value if isinstance(value, int) and 0 <= value < 10**9 else 0
 
 
-async def _payloads(response: httpx.Response) -> AsyncIterator[bytes]:
-    """The data of each server-sent event, or the whole body if it is not a stream."""
-    is_stream = "text/event-stream" in response.headers.get("content-type", "")
-    data: list[bytes] = []
-    other: list[bytes] = []
-    async for line in _lines(response):
-        if line.startswith(b"data:"):
-            is_stream = True
-            data.append(line[5:])
-        elif line:
-            other.append(line)
-        elif data:
-            if (payload := b"\n".join(data)).strip():
-                yield payload
-            data = []
-    if data or not is_stream:
-        yield b"\n".join(data or other)
-
-
-async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
-    """httpx's own lines also end at characters such as U+2028, which JSON may hold."""
-    pending = b""
-    async for chunk in response.aiter_bytes():
-        if response.num_bytes_downloaded > MOST_REPLY_BYTES:
-            raise ModelError("unavailable", f"The endpoint sent more than {MOST_REPLY_BYTES // 10**6} MB.")
-        *lines, pending = (pending + chunk).split(b"\n")
-        for line in lines:
-            yield line.rstrip(b"\r")
-    yield pending
+def arguments_object(arguments: str) -> dict[str, Any]:
+    """Servers refuse a conversation in which a call's arguments are not an object."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(arguments or "{}"), dict):
+            return parsed
+    return {"invalid_json": arguments}

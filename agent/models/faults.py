@@ -4,11 +4,10 @@ import json
 import math
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
-
-import httpx
 
 from .base import Fault, ModelError, storable
 
@@ -21,26 +20,33 @@ _TOO_LONG = re.compile(
     r"|max_(completion_)?tokens.{0,40}(too large|maximum allowed)|exceed.{0,40}context (size|limit|window)",
     re.IGNORECASE,
 )
-_LASTING = re.compile(r"invalid_request_error|authentication_error|permission_error|not_found_error|invalid_api_key")
+_NO_TOOLS = re.compile(
+    r"enable-auto-tool-choice|--jinja|support (tool|function)|\b(tool|function)[ _a-z]{0,40}(not|n't) (yet )?support"
+    r"|(unknown|unrecognized|unsupported|unexpected|extra)[^.]{0,40}\btools\b",
+    re.IGNORECASE,
+)
+_LASTING = re.compile(
+    r"invalid_request_error|authentication_error|permission_error|not_found_error|invalid_api_key|_policy|invalid_prompt"
+)
 _ADVICE = {401: "Check the key.", 403: "Check the key.", 404: "Check the model's name, and that the URL ends in /v1."}
 
 
-def fault_in_response(response: httpx.Response, body: bytes) -> ModelError:
-    text = body.decode(errors="replace")
+def fault_in_response(status: int, headers: Mapping[str, str], text: str) -> ModelError:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError):
         content = text
-    return _fault(content, response.status_code, response.headers)
+    return _fault(content, status, headers)
 
 
-def fault_in_body(event: dict[str, Any]) -> ModelError:
+def fault_in_body(event: Any) -> ModelError:
     """An error that came with the status 200. Its code may be the status that it stands for."""
-    code = event["error"].get("code") if isinstance(event["error"], dict) else None
-    return _fault(event, int(str(code)) if re.fullmatch(r"[45]\d\d", str(code)) else None, httpx.Headers())
+    error = event.get("error") if isinstance(event, dict) else None
+    code = str(error.get("code")) if isinstance(error, dict) else ""
+    return _fault(event, int(code) if re.fullmatch(r"[45]\d\d", code) else None, {})
 
 
-def _fault(content: Any, status: int | None, headers: httpx.Headers) -> ModelError:
+def _fault(content: Any, status: int | None, headers: Mapping[str, str]) -> ModelError:
     whole = json.dumps(content)
     retry_after = _retry_after(headers)
     transient = status in (402, 408, 409, 429) or status >= 500 if status else not _LASTING.search(whole)
@@ -50,6 +56,8 @@ def _fault(content: Any, status: int | None, headers: httpx.Headers) -> ModelErr
         fault, advice = "refused", "This is a billing error, which trying again does not clear."
     elif status == 413 or _TOO_LONG.search(whole):
         fault = "too_long"
+    elif status in (400, 404, 422, 500, 501) and _NO_TOOLS.search(whole):
+        fault = "no_tools"
     elif (should_retry := headers.get("x-should-retry")) in ("true", "false"):
         fault = "transient" if should_retry == "true" else "refused"
     request = headers.get("request-id") or headers.get("x-request-id")
@@ -63,7 +71,7 @@ def _message(content: Any) -> str:
     return " ".join(storable(str(content)).split())[:400] or "no reason was given"
 
 
-def _retry_after(headers: httpx.Headers) -> float | None:
+def _retry_after(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         with suppress(KeyError, ValueError):
             if math.isfinite(seconds := float(headers[name]) * unit):

@@ -2,6 +2,7 @@
 
 from ...sandbox.verdict import CaseResult, KernelResources, KernelTime, Verdict
 from ..wording import time_text
+from .limiters import counter_lines, limiter_line
 
 MOST_CASES, MOST_KERNELS = 4, 8
 
@@ -12,12 +13,14 @@ def profile_lines(verdict: Verdict) -> list[str]:
     on_gpu = verdict.environment is not None and verdict.environment.device != "cpu"
     slowest = sorted(verdict.cases, key=lambda case: -case.weight * case.times["candidate"].median_us)[:MOST_CASES]
     lines = [line for case in slowest for line in _case_lines(case, on_gpu)]
-    return lines + [_resource_line(kernel) for kernel in resources[:MOST_KERNELS]]
+    lines += [_resource_line(kernel) for kernel in resources[:MOST_KERNELS]]
+    lines += [f"The assembler notes: {note}" for build in verdict.builds for note in build.notes][:MOST_KERNELS]
+    return lines + [limiter_line(case, on_gpu) for case in slowest[:1]]
 
 
 def kernel_lines(kernels: list[KernelTime]) -> list[str]:
     ranked = sorted(kernels, key=lambda kernel: -kernel.total_us)
-    lines = [_kernel_line(kernel) for kernel in ranked[:MOST_KERNELS]]
+    lines = [line for kernel in ranked[:MOST_KERNELS] for line in (_kernel_line(kernel), *counter_lines(kernel))]
     if rest := ranked[MOST_KERNELS:]:
         lines.append(f"- {len(rest)} more: {time_text(sum(kernel.total_us for kernel in rest))} in all")
     return lines
@@ -30,7 +33,7 @@ def comparison(verdict: Verdict, parent: Verdict) -> str:
     if verdict.environment and parent.environment and verdict.environment.hardware != parent.environment.hardware:
         return f"Its parent was timed on other hardware ({parent.environment.hardware}), so they are not compared."
     new, old, where = verdict.speedup["eager"], parent.speedup["eager"], ""
-    by_device = (verdict.options and verdict.options.rank == "device") or (new.low <= old.high and old.low <= new.high)
+    by_device = (verdict.options and verdict.options.rank == "device") or new.meets(old)
     if by_device and verdict.device_speedup and parent.device_speedup:
         new, old, where = verdict.device_speedup["eager"], parent.device_speedup["eager"], " on the device"
     figures = f"{old.ratio:.2f}x to {new.ratio:.2f}x over eager{where}"

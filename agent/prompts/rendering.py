@@ -21,6 +21,11 @@ class Prompts:
         self._own_folder = own_folder
         self._jinja = _environment([folder for folder in (own_folder, PROMPTS) if folder])
 
+    @property
+    def replaces_one_shot(self) -> bool:
+        names = ("system", "draft", "repair", "refine")
+        return self._own_folder is not None and any((self._own_folder / f"{name}.md.j2").is_file() for name in names)
+
     def render(self, name: str, **values: Any) -> str:
         try:
             return self._jinja.get_template(name).render(values).strip()
@@ -31,12 +36,12 @@ class Prompts:
         """Raises `ProblemError` if one of the user's templates cannot be parsed, or if none would be used."""
         if self._own_folder is None:
             return
-        names = sorted(path.name for path in PROMPTS.glob("*.j2"))
+        names = sorted(path.relative_to(PROMPTS).as_posix() for path in PROMPTS.rglob("*.j2"))
         if not any((self._own_folder / name).is_file() for name in names):
             raise ProblemError(f"{self._own_folder} holds none of {', '.join(names)}. Copy some from {PROMPTS}.")
-        for path in self._own_folder.glob("*.j2"):
+        for path in self._own_folder.rglob("*.j2"):
             try:
-                self._jinja.get_template(path.name)
+                self._jinja.get_template(path.relative_to(self._own_folder).as_posix())
             except TemplateSyntaxError as error:
                 raise ProblemError(f"{path}, line {error.lineno}: {error.message}", "bad_template") from None
 

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..history import History
-from ..ledger import Ending, Origin
+from ..ledger import Ending, Extras, Origin
+from ..models.base import Tokens
+from ..turns import Turn
+
+NO_TOKENS, NO_EXTRAS = Tokens(), Extras()
 
 
 @dataclass(frozen=True)
@@ -17,19 +21,23 @@ class Draft:
     skipped: str | None = None
     prompt: str | None = None
     reply: str | None = None
-    input_tokens: int = 0
-    output_tokens: int = 0
+    spent: Tokens = NO_TOKENS
+    conversation: int | None = None
+    turn: Turn | None = None
+    call: int | None = None
+    extras: Extras = NO_EXTRAS
 
 
 @dataclass(frozen=True)
 class Plan:
     origin: Origin
     label: str
-    write: Draft | Callable[[threading.Event], Draft]
-    """The draft, or slow work that makes it in a thread of its own, and gives up once the event is set."""
+    write: Draft | Callable[[threading.Event], Draft | None]
+    """The draft, or slow work for a thread of its own, which gives up once the event is set and may yield nothing."""
     parent: str | None = None
     most_tokens: tuple[int, int] = (0, 0)
     """Input and output that the writing may use. They are held back from the budget until it is done."""
+    conversation: int | None = None
 
 
 @dataclass(frozen=True)

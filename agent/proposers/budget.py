@@ -19,7 +19,7 @@ def affordable_reply(
     by_tokens = settings.tokens - history.tokens - asked - promised if settings.tokens else math.inf
     by_dollars = math.inf
     if settings.dollars:
-        left = settings.dollars - history.dollars - (settings.cost(asked, promised) or 0.0)
+        left = settings.dollars - history.dollars - (settings.worst_cost(asked, promised) or 0.0)
         by_dollars = left * 1e6 / settings.output_price if settings.output_price else math.copysign(math.inf, left)
     room = min(by_tokens, by_dollars)
     if room >= wanted:
@@ -27,7 +27,7 @@ def affordable_reply(
     if underway:
         return None
     # A reply that is cut off is money wasted, so there must be room for one like those before it.
-    lengths = sorted(entry.proposal.output_tokens for entry in history.tries if entry.proposal.reply)
+    lengths = sorted(entry.proposal.output_tokens for entry in history.entries if entry.proposal.reply)
     if room >= max(SHORTEST_USEFUL_REPLY, lengths[len(lengths) // 2] if lengths else 0):
         return int(room)
     if by_tokens <= by_dollars:

@@ -47,10 +47,10 @@ def candidate_in(reply: str, entry_point: str, *, cut_off: bool = False) -> str:
     raise NoCandidate(f"The reply held no code block that defines `{entry_point}`.")
 
 
-def idea_in(reply: str) -> str:
+def idea_in(reply: str, width: int = 160) -> str:
     """The words before the first block, on one line."""
     prose = re.split(r"```|~~~|^(?:import|from) ", _without_thinking(reply), maxsplit=1, flags=re.MULTILINE)[0]
-    return textwrap.shorten(prose[:1000], 160, placeholder="...")
+    return textwrap.shorten(prose[:1000], width, placeholder="...")
 
 
 def _without_thinking(reply: str) -> str:

@@ -49,7 +49,7 @@ class Limits:
 
     def width(self, history: History) -> int:
         """The first proposal goes alone, and half of those left are kept back, so that they can learn from others."""
-        finished = sum(not needs_judging(entry) for entry in history.tries)
+        finished = sum(not needs_judging(entry) or entry.verdict is not None for entry in history.tries)
         if not finished:
             return 1
         return max(1, min(self.settings.parallel, (self.attempts - finished) // 2 if self.attempts else 2**30))

@@ -77,7 +77,7 @@ def _prepare(ledger: Ledger, host: HostSettings, observer: Observer) -> tuple[li
     for warning in brief.report.warnings:
         observer.note(warning.message)
     limits = Limits.of(settings, brief.device_kind, asks_model=model is not None)
-    return proposers_for(RunSetup(brief, settings, Prompts(host.prompts), model)), limits
+    return proposers_for(RunSetup(brief, settings, Prompts(host.prompts), model, ledger, observer.note)), limits
 
 
 def _search(bench: Workbench, proposers: Sequence[Proposer], limits: Limits, stopped: Callable[[], bool]) -> Stop:
@@ -91,6 +91,8 @@ def _search(bench: Workbench, proposers: Sequence[Proposer], limits: Limits, sto
         if not bench.load:
             return ending or Stop("exhausted", "Everything that there was to try has been tried.")
         for verdict in (entry.verdict for entry in bench.collect() if entry.verdict):
+            if verdict.code in ("cancelled", "missing_tool"):  # These concern that one attempt.
+                continue
             faults = faults + 1 if verdict.owner in ("infrastructure", "problem") else 0
             # Until something has been judged correct, such a fault is likely to meet every candidate.
             if faults >= (MOST_FAULTS if bench.history.ranking() else 1):

@@ -1,11 +1,15 @@
 """Every way of searching: a list of proposers, which are asked in order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ..brief import Brief
+from ..conversation.proposer import Conversations
+from ..ledger import Ledger, Memory
 from ..models.base import LanguageModel
 from ..prompts.rendering import Prompts
+from ..proposers.asker import Asker
 from ..proposers.base import Proposer
 from ..proposers.builtin import Given, Starters, Wrappers
 from ..proposers.model import ModelProposer
@@ -19,6 +23,8 @@ class RunSetup:
     settings: RunSettings
     prompts: Prompts
     model: LanguageModel | None
+    ledger: Ledger
+    note: Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -27,9 +33,27 @@ class Strategy:
     proposers: Callable[[RunSetup], list[Proposer]]
 
 
-def _ask_model(run: RunSetup) -> list[Proposer]:
+def _one_shot(run: RunSetup) -> tuple[Asker, ModelProposer]:
     assert run.model
-    return [Tuner(run.settings.beam), ModelProposer(run.model, run.prompts, run.brief, run.settings)]
+    memory = run.ledger.memory(run.brief.device_kind) if run.settings.memory else Memory()
+    asker = Asker(run.model, run.settings, run.prompts, replace(run.brief, memory=memory))
+    return asker, ModelProposer(asker)
+
+
+def _ask_model(run: RunSetup) -> list[Proposer]:
+    return [Tuner(run.settings.beam), _one_shot(run)[1]]
+
+
+def _converse(run: RunSetup) -> list[Proposer]:
+    asker, one_shot = _one_shot(run)
+    compiled = partial(run.ledger.describe, compiled=True)
+    return [Tuner(run.settings.beam), Conversations(asker, one_shot, compiled, run.note)]
+
+
+def _can_converse(run: RunSetup) -> bool:
+    """A user who has rewritten the one-shot prompts means them to be used."""
+    wanted = not run.prompts.replaces_one_shot if run.settings.tools is None else run.settings.tools
+    return run.model is not None and run.model.api is not None and wanted
 
 
 def _builtin_on_gpu(run: RunSetup) -> list[Proposer]:
@@ -42,6 +66,7 @@ def _builtin_on_cpu(run: RunSetup) -> list[Proposer]:
 
 
 STRATEGIES = {
+    "conversation": Strategy(_can_converse, _converse),
     "model": Strategy(lambda run: run.model is not None, _ask_model),
     "builtin-gpu": Strategy(lambda run: run.brief.device_kind == "cuda", _builtin_on_gpu),
     "builtin-cpu": Strategy(lambda run: run.brief.device_kind == "cpu", _builtin_on_cpu),

@@ -1,16 +1,18 @@
 """The work that a run has underway: drafts being written and attempts being judged."""
 
+import secrets
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from ...sandbox.options import Options
-from ..history import History, needs_judging
-from ..ledger import Entry, Ledger, Proposal
-from ..proposers.base import Draft, Plan
+from ..history import History, needs_judging, speedup
+from ..ledger import Entry, Ledger, Proposal, Reservation
+from ..models.base import Tokens
+from ..proposers.base import NO_EXTRAS, Draft, Plan
 from ..wording import outcome_of
 from .observer import Observer
 
@@ -28,8 +30,10 @@ class Workbench:
         self._started = time.monotonic() - self.history.seconds
         self._pool = ThreadPoolExecutor(thread_name_prefix="loop", max_workers=ledger.settings.parallel)
         self._give_up = threading.Event()
-        self._writing: dict[Future[Draft], Plan] = {}
+        self._writing: dict[Future[Draft | None], tuple[Plan, str | None]] = {}
         self._judging: set[Future[Entry]] = set()
+        for lost in ledger.abandoned():
+            self._charge_for(lost)
 
     @property
     def seconds(self) -> float:
@@ -37,7 +41,7 @@ class Workbench:
 
     @property
     def writing(self) -> list[Plan]:
-        return list(self._writing.values())
+        return [plan for plan, _ in self._writing.values()]
 
     @property
     def load(self) -> int:
@@ -46,8 +50,13 @@ class Workbench:
     def start(self, plan: Plan) -> None:
         if isinstance(plan.write, Draft):
             self._take(plan, plan.write)
-        else:
-            self._writing[self._pool.submit(self._write, plan.label, plan.write)] = plan
+            return
+        ticket = secrets.token_hex(8) if any(plan.most_tokens) else None
+        if ticket:
+            asked, written = plan.most_tokens
+            self.ledger.reserve(Reservation(ticket=ticket, label=plan.label, input_tokens=asked, output_tokens=written))
+        activity = f"{plan.label}: waiting for the reply" if ticket else plan.label
+        self._writing[self._pool.submit(self._write, activity, plan.write)] = (plan, ticket)
 
     def judge(self, proposal: Proposal) -> None:
         entry = Entry(proposal=proposal, attempt=self.ledger.submit(proposal, self._options(proposal)))
@@ -59,7 +68,9 @@ class Workbench:
         futures: list[Future[Any]] = [*self._writing, *self._judging]
         wait(futures, POLL_SECONDS, FIRST_COMPLETED)
         for future in [future for future in self._writing if future.done()]:
-            self._take(self._writing.pop(future), future.result())
+            plan, ticket = self._writing.pop(future)
+            if draft := future.result():
+                self._take(plan, draft, ticket)
         done = {future for future in self._judging if future.done()}
         self._judging -= done
         judged = [entry for future in done if (entry := future.result()).verdict is not None]
@@ -79,8 +90,16 @@ class Workbench:
         self._give_up.set()
         self._pool.shutdown()
 
-    def _take(self, plan: Plan, draft: Draft) -> None:
-        earlier = self.history.first_with(draft.source) if draft.source and plan.origin != "confirmation" else None
+    def _charge_for(self, lost: Reservation) -> None:
+        """Whether it was billed is unknown. A limit must hold either way."""
+        settings = self.ledger.settings
+        spent = Tokens(lost.input_tokens, lost.output_tokens) if settings.tokens or settings.dollars else Tokens()
+        draft = Draft(skipped="The run was killed while this request was underway.", spent=spent)
+        self._take(Plan("model", lost.label, draft), draft, lost.ticket)
+
+    def _take(self, plan: Plan, draft: Draft, ticket: str | None = None) -> None:
+        is_plain = plan.origin != "confirmation" and draft.extras == NO_EXTRAS
+        earlier = self.history.first_with(draft.source) if draft.source and is_plain else None
         if earlier is not None:
             repeat = (
                 f"It repeats attempt {earlier.proposal.number} ({outcome_of(earlier)}), so it was not judged again."
@@ -91,9 +110,13 @@ class Workbench:
             origin=plan.origin,
             label=plan.label,
             parent=plan.parent,
-            cost=self.ledger.settings.cost(draft.input_tokens, draft.output_tokens),
+            input_tokens=draft.spent.input,
+            output_tokens=draft.spent.output,
+            cached_tokens=draft.spent.cache_read,
+            cost=self.ledger.settings.cost(*draft.spent),
+            ticket=ticket,
             seconds=self.seconds,
-            **asdict(draft),
+            **{name: value for name, value in vars(draft).items() if name != "spent"},
         )
         self.ledger.save(proposal)
         entry = Entry(proposal=proposal)
@@ -104,12 +127,15 @@ class Workbench:
             self.judge(proposal)
 
     def _options(self, proposal: Proposal) -> Options:
-        confirming = proposal.origin == "confirmation"
-        change = {"build": "stock", "counters": False} if confirming else {"baselines": ("eager",)}
-        return self.ledger.settings.options.model_copy(update=change)
+        options = self.ledger.settings.options
+        if proposal.origin == "confirmation":
+            return options.model_copy(update={"build": "stock", "counters": False})
+        # Only a model can act on counters.
+        best = max([1.0, *map(speedup, self.history.ranking()[:1])]) if proposal.origin == "model" else None
+        return proposal.extras.applied_to(options.model_copy(update={"baselines": ("eager",), "counters_above": best}))
 
-    def _write(self, label: str, write: Callable[[threading.Event], Draft]) -> Draft:
-        self._observer.working(write, f"{label}: waiting for the reply")
+    def _write(self, activity: str, write: Callable[[threading.Event], Draft | None]) -> Draft | None:
+        self._observer.working(write, activity)
         try:
             return write(self._give_up)
         finally:

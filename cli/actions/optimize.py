@@ -21,7 +21,7 @@ from ...agent.settings import HostSettings, RunSettings
 from ...problems.source.catalog import read_candidate
 from ...problems.spec import Problem
 from ...sandbox.isolation.layers import require_confined_files
-from ...sandbox.options import Options, Rank
+from ...sandbox.options import Options
 from ...service.gateway import Gateway
 from ...service.library.connect import open_gateway
 from ...service.records.attempts import AttemptFilter, AttemptSummary
@@ -162,15 +162,9 @@ def _faster_than(gateway: Gateway, attempt_id: str, source: bytes) -> AttemptSum
     new, same_source = gateway.get(attempt_id), AttemptFilter(digest=hashlib.sha256(source).hexdigest())
     judged = (old for old in gateway.attempts(same_source).items if old.status not in (None, "infra_error"))
     old = next((old for old in judged if old.ranking_key == new.ranking_key and (old.ratio or old.code)), None)
-    return (
-        old
-        if old and old.digest != new.digest and _figure(old, new.options.rank) > _figure(new, new.options.rank)
-        else None
-    )
-
-
-def _figure(attempt: AttemptSummary, rank: Rank) -> float:
-    return (rank == "device" and attempt.device_ratio) or attempt.ratio or 0
+    if old is None or old.digest == new.digest:
+        return None
+    return old if old.ranked_ratio(new.options.rank) > new.ranked_ratio(new.options.rank) else None
 
 
 @contextmanager

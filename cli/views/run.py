@@ -104,7 +104,7 @@ def run_as_json(run_id: str | None, outcome: Outcome, entries: list[Entry], path
     for entry in history.tries:
         if entry.attempt is None or entry.verdict is None or entry.verdict.code == "cancelled":
             continue
-        facts = entry.proposal.model_dump(exclude={"source", "skipped", "prompt", "reply"})
+        facts = entry.proposal.model_dump(exclude={"source", "skipped", "prompt", "reply", "turn", "ticket"})
         attempts.append({"id": entry.attempt, "verdict": json.loads(entry.verdict.model_dump_json()), **facts})
         for again in history.children_of(entry):
             if again.proposal.origin == "confirmation" and again.verdict and again.verdict.status != "infra_error":

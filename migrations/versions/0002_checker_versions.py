@@ -1,4 +1,4 @@
-"""Adds checker versions, device times and shared verdicts, and writes down the options that 0001 left implied."""
+"""Adds checker versions, device times, shared verdicts and reservations, and the options that 0001 left implied."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ import yaml
 from alembic import op
 
 revision, down_revision = "0002", "0001"
+_ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 
 def upgrade() -> None:
@@ -17,9 +18,16 @@ def upgrade() -> None:
     op.add_column("attempts", sa.Column("checker_version", sa.Integer()))
     for name in ("time_us", "ratio", "low", "high"):
         op.add_column("attempts", sa.Column(f"device_{name}", sa.Double()))
-    op.add_column("attempts", sa.Column("shares", sa.Text().with_variant(sa.Text(collation="C"), "postgresql")))
+    op.add_column("attempts", sa.Column("shares", _ID))
     op.add_column("jobs", sa.Column("fingerprint", sa.Text()))
     op.create_index("ix_jobs_fingerprint", "jobs", ["fingerprint", "state"])
+    op.create_table(
+        "reservations",
+        sa.Column("run", _ID, sa.ForeignKey("runs.id", name="fk_reservations_run", ondelete="CASCADE"), nullable=False),
+        sa.Column("ticket", _ID, nullable=False),
+        sa.Column("content", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("run", "ticket", name="pk_reservations"),
+    )
     _run("UPDATE attempts SET checker_version = 1 WHERE status IS NOT NULL")
     for old in _run("SELECT * FROM boards").all():
         new = _board(old.problem_digest, old.hardware, old.variant)

@@ -94,7 +94,7 @@ def starting_point() -> str:
 def starters(problem: Problem) -> list[Starter]:
     """The starter kernels of the built-in problem with this content."""
     return [
-        Starter(path.stem, _standalone(path), device)
+        Starter(path.stem, standalone(path), device)
         for name in builtin_names()
         if builtin_problem(name).digest == problem.digest
         for device in ("cuda", "cpu")
@@ -102,8 +102,8 @@ def starters(problem: Problem) -> list[Starter]:
     ]
 
 
-def _standalone(starter: Path) -> str:
-    """The starter, with the files that it reads beside itself written into it."""
+def standalone(starter: Path) -> str:
+    """A candidate of ours, with the files that it reads beside itself written into it."""
 
     def literal(read: re.Match[str]) -> str:
         text = starter.with_name(read[1]).read_text(encoding="utf-8")

@@ -22,7 +22,7 @@ from .cache import build_cache, link_or_copy
 from .fast.build import build_fast
 from .fast.support import prepare
 from .request import BuildReply, BuildRequest
-from .resources import kernel_resources, without_resources
+from .resources import assembler_notes, kernel_resources, without_resources
 from .stock import build_stock
 from .toolchain.compilers import Toolchain, digest_files, digest_of, find_toolchain, native_digest, public_headers
 from .toolchain.flags import read_flags
@@ -111,6 +111,7 @@ class Builder:
             cached=cached,
             seconds=time.monotonic() - started,
             kernels=kernel_resources(result.log) if result.ok else [],
+            notes=assembler_notes(result.log) if result.ok else [],
         )
         return BuildOutcome(BuildReply(ok=result.ok, message=message, folder=delivered), report, log)
 

@@ -5,6 +5,7 @@ import re
 from ..verdict import KernelResources
 
 _ENTRY = re.compile(r"^ptxas info\s*: Compiling entry function '(.*)' for '\w+'$", re.MULTILINE)
+_NOTE = re.compile(r"^ptxas (?:warning|advisory|info(?=.*Potential Performance Loss))\s*: (.*)", re.MULTILINE | re.I)
 _REPORT_LINE = re.compile(r"^(ptxas info\s*:|\s+\d+ bytes stack frame).*\n?", re.MULTILINE)
 
 
@@ -21,6 +22,10 @@ def kernel_resources(log: str) -> list[KernelResources]:
         for name, report in zip(parts[1::2], parts[2::2], strict=True)
     }
     return list(kernels.values())[:200]
+
+
+def assembler_notes(log: str) -> list[str]:
+    return list(dict.fromkeys(note[:400] for note in _NOTE.findall(log)))[:20]
 
 
 def without_resources(log: str) -> str:

@@ -36,6 +36,12 @@ def wrapper_for(role: str) -> list[str]:
     raise ProblemError(f"{program} is not installed. It comes with the CUDA toolkit.", "missing_tool")
 
 
+def is_installed(role: str) -> bool:
+    with suppress(ProblemError):
+        return bool(wrapper_for(role))
+    return False
+
+
 def sanitizer_report(output: str) -> str | None:
     lines = _SANITIZER_LINE.findall(output)
     return "\n".join(line[:300] for line in lines[:5]) if any(line.startswith("Invalid") for line in lines) else None

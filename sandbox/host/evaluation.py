@@ -17,9 +17,10 @@ from ...problems.spec import Problem
 from ..compile.builder import Builder
 from ..devices.inventory import Device, other_users
 from ..devices.locks import DeviceLock
+from ..devices.tools import is_installed
 from ..ipc.messages import Failure, GpuAccess, JudgeRequest
 from ..isolation.handle import Finished
-from ..isolation.layers import BASE_LAYERS, missing_base_layers
+from ..isolation.layers import BASE_LAYERS, active_layers, missing_base_layers
 from ..languages import may_build
 from ..machine_faults import DiskFull, has_room, tells_of_full_disk, tells_of_killed_tool
 from ..options import Options, Stage
@@ -235,6 +236,7 @@ class Evaluation:
                 environment=environment_of(self._device),
                 memory_bytes=memory_limit(),
                 alone=alone,
+                can_count="namespaces" in active_layers() and is_installed("counted"),
             )
             hooks = AttemptHooks(
                 self._builds, self._cancel, self._enter, self._note_end, self._hold, self._lock.is_wanted

@@ -64,6 +64,8 @@ class JudgeRequest(BaseModel):
     secret: int
     environment: Environment
     memory_bytes: int
+    can_count: bool = False
+    """Whether Nsight Compute is installed, and can run confined."""
     alone: bool
     """Otherwise the device is shared, and the judge asks for what it needs."""
 
@@ -206,6 +208,10 @@ class EndBurst(ToRunner):
 
 class Rest(ToRunner):
     """Between attempts, a baseline holds little memory. The reply says whether it kept its model."""
+
+
+class ReadCompiled(ToRunner):
+    """The reply is the source of each graph that Inductor has compiled."""
 
 
 class AdoptWeights(ToRunner):

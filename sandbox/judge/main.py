@@ -25,12 +25,13 @@ def serve(channel: Channel) -> None:
             request = JudgeRequest.model_validate_json(channel.receive()["request"])
             try:
                 result = session.describe(request) if request.source is None else session.judge(request)
+                can_go_on = session.rest()
             except ChannelClosed:
                 raise
             except Exception as error:
                 worker.tell(Failed(verdict=verdict_for(_with_owner(error)).model_dump_json()))
                 return
-            worker.tell(Done(result=result.model_dump_json(), can_go_on=session.rest()))
+            worker.tell(Done(result=result.model_dump_json(), can_go_on=can_go_on))
 
 
 def _with_owner(error: Exception) -> KernelloopError:

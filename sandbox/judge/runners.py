@@ -43,6 +43,8 @@ _SIGNAL_HINTS = {
 class WorkerChannel:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
+        self.can_count = True
+        """Until Nsight Compute has been seen to fail here."""
         self._last_shown = 0.0
         self._runners: list[RunnerHandle] = []
         self.access = DeviceAccess(self.ask, lambda: [each for each in self._runners if each.alive and each.is_started])

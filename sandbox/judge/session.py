@@ -4,6 +4,9 @@ import gc
 
 import torch
 
+from kernelloop.errors import InfraError
+
+from ...problems.called import called_source
 from ...problems.task import Task
 from ..ipc.messages import (
     JudgeRequest,
@@ -61,7 +64,9 @@ class Session:
             pair.start(context.task.cases[0])
             pair.check(context.new_call(pair.case, "profile"))
             kernels = profile_call(pair) or []
+            compiled = self._baselines.generated_code(pair) if request.options.show_compiled else []
             pair.runner.end()
+            called = _called_by(context)
         finally:
             context.calls.close()
         return ProblemReport(
@@ -76,20 +81,22 @@ class Session:
             else None,
             draws=traits.draws[:200],
             kernels=kernels,
+            called=called,
+            compiled=compiled,
         )
 
     def rest(self) -> bool:
         """Between attempts, hold no more memory than is needed to stay warm. Returns whether it can judge again."""
         self._worker.access.hold("none")
-        self._baselines.rest()
-        gc.collect()
-        release_free_memory()
-        self._spare.settle()
         try:
+            self._baselines.rest()
+            gc.collect()
+            release_free_memory()
+            self._spare.settle()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
-        except RuntimeError:
+        except (RuntimeError, InfraError):
             return False
         return True
 
@@ -123,3 +130,13 @@ class Session:
         except Rejected as rejection:
             return verdict.model_copy(update={"feedback": rejection.verdict.feedback})
         return verdict
+
+
+def _called_by(context: AttemptContext) -> list[str]:
+    task, staged = context.task, context.request.staged
+    with problem_code(staged.folder), torch.no_grad():
+        model, inputs = (
+            task.build_reference(task.cases[0], context.device),
+            task.make_inputs(task.cases[0], context.device),
+        )
+        return called_source(lambda: model(*inputs.args, **inputs.kwargs), staged.folder / staged.entry)

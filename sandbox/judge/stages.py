@@ -89,10 +89,23 @@ def _look_for_own_kernels(trial: Trial) -> None:
 def _run_tools(trial: Trial) -> None:
     if trial.options.sanitize:
         sanitize(trial.context, trial.traits, trial.cases[0])
-    if trial.options.counters:
+    if trial.options.counters or _is_worth_counting(trial):
         trial.context.worker.access.hold("alone")
         case = next(case for case in trial.cases if case.name in trial.profiles)
         trial.profiles[case.name] = with_counters(trial.context, trial.traits, case, trial.profiles[case.name] or [])
+        # Nobody asked, so their absence is no news. Nor is it worth another ten seconds.
+        if not trial.options.counters and trial.context.warnings.pop("no_counters", None):
+            trial.context.worker.can_count = False
+
+
+def _is_worth_counting(trial: Trial) -> bool:
+    context, best = trial.context, trial.options.counters_above
+    if best is None or not (trial.times and trial.custom_share and context.device.type == "cuda"):
+        return False
+    if not (context.request.can_count and context.worker.can_count):
+        return False
+    found = timed_verdict(context, trial.times, trial.profiles).model_copy(update={"options": trial.options})
+    return found.ranked_speedup is not None and found.ranked_speedup.low > best
 
 
 def _conclude(trial: Trial) -> None:

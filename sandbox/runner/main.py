@@ -32,6 +32,7 @@ from ..ipc.messages import (
     LoadCandidate,
     Open,
     PrepareBurst,
+    ReadCompiled,
     Rest,
     RunBurst,
     RunCall,
@@ -43,7 +44,7 @@ from ..runtime.heap import release_free_memory
 from ..runtime.torch_setup import build_with, open_device, open_task, synchronize
 from .bursts import BurstCaller
 from .calls import ModelCaller
-from .compilers import allow_autotuning, stop_compilers
+from .compilers import allow_autotuning, generated_code, stop_compilers
 from .failures import describe_failure
 from .first_pass import find_builds
 from .loan import MemoryLoan
@@ -166,6 +167,10 @@ class Runner:
         assert self._arena and self._model is not None
         with self._loan.held():
             return self._caller.run(self._model, self._arena, request).model_dump()
+
+    @handle.register
+    def _read_compiled(self, _: ReadCompiled) -> list[str]:
+        return generated_code()
 
     @handle.register
     def _adopt_weights(self, _: AdoptWeights) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
 
+from ...agent.ledger import Memory
 from ...sandbox.options import Rank
 from ..records.attempts import AttemptSummary
 from ..records.common import Line, Page
@@ -57,3 +58,9 @@ async def get_audit(id: PathId, request: Request, gateway: Acting, wait: Wait = 
 def get_leaderboard(problem: Line, gateway: Acting, limit: Limit = 10, rank: Rank = "call") -> Page[AttemptSummary]:
     """The best correct attempts: up to `limit` for each hardware and variant, by the low end of the speed-up."""
     return Page[AttemptSummary](items=gateway.leaderboard(problem, limit=limit, rank=rank))
+
+
+@router.get("/memory")
+def get_memory(problem: Line, gateway: Acting, device: Literal["cpu", "cuda"] = "cuda") -> Memory:
+    """The winners of the most similar problems, and the kinds of failure met at those and at this one."""
+    return gateway.memory(problem, device)

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request
 from fastapi.responses import StreamingResponse
 
-from ...agent.ledger import Entry, Outcome, Proposal
+from ...agent.ledger import Entry, Outcome, Proposal, Reservation
 from ...sandbox.options import Options
 from ..records.attempts import AttemptSummary
 from ..records.common import Line, Page
@@ -70,6 +70,13 @@ def list_proposals(
 def save_proposal(id: PathId, body: Proposal, gateway: Acting) -> Pulse:
     """Saving a number again changes nothing."""
     gateway.runs.save(id, body)
+    return Pulse(stop_requested=gateway.runs.heartbeat(id))
+
+
+@driving.post("/reservations")
+def reserve_request(id: PathId, body: Reservation, gateway: Acting) -> Pulse:
+    """Before a request to a model. The proposal that carries its ticket clears it."""
+    gateway.runs.reserve(id, body)
     return Pulse(stop_requested=gateway.runs.heartbeat(id))
 
 

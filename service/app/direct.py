@@ -12,6 +12,7 @@ from sqlalchemy import Connection, select
 
 from kernelloop.errors import NotFound, Refused
 
+from ...agent.ledger import Memory
 from ...problems.spec import Problem
 from ...sandbox.options import Options, Rank
 from ...sandbox.verdict import ProblemReport
@@ -26,6 +27,7 @@ from ..store.db import schema
 from ..store.intake import NewAttempt
 from .changes import POLL_SECONDS
 from .core import Service, require
+from .memory import recall
 
 if TYPE_CHECKING:
     from .direct_runs import DirectRuns
@@ -186,6 +188,11 @@ class DirectGateway(Gateway):
             # Another command may have asked first, and then exited.
             if report.error is None or report.error.code != "cancelled":
                 return report
+
+    def memory(self, problem: ProblemRef, device_kind: str) -> Memory:
+        reference = self.problem_id(problem)
+        with self._database.read() as connection:
+            return recall(connection, problems.find(connection, reference), device_kind)
 
     def devices(self) -> list[DeviceState]:
         return self.service.worker.devices()

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Row, select
 
 from kernelloop.errors import NotFound, Refused
 
-from ...agent.ledger import Entry, Outcome, Proposal
+from ...agent.ledger import Entry, Outcome, Proposal, Reservation
 from ...agent.settings import RunSettings
 from ...sandbox.options import Options, resolve_options
 from ..records.attempts import AttemptSummary, Submission
@@ -107,6 +107,11 @@ class DirectRuns:
         with self._database.write() as connection:
             self._own(connection, run_id)
             runs.save(connection, run_id, proposal)
+
+    def reserve(self, run_id: str, reservation: Reservation) -> None:
+        with self._database.write() as connection:
+            self._own(connection, run_id)
+            runs.reserve(connection, run_id, reservation)
 
     def submit(self, run_id: str, number: int, options: Options) -> str:
         with self._database.read() as connection:

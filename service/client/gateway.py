@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from kernelloop.errors import NotFound
 
+from ...agent.ledger import Memory
 from ...problems.spec import Problem
 from ...sandbox.options import Options, Rank
 from ...sandbox.verdict import ProblemReport
@@ -123,6 +124,9 @@ class Client(Gateway):
         while audit.report is None:
             audit = self._http.get(Audit, f"/v1/audits/{audit.id}", wait=_LONG_POLL_SECONDS)
         return audit.report
+
+    def memory(self, problem: ProblemRef, device_kind: str) -> Memory:
+        return self._http.get(Memory, "/v1/memory", problem=self.problem_id(problem), device=device_kind)
 
     def devices(self) -> list[DeviceState]:
         return self._http.get(Page[DeviceState], "/v1/devices").items

@@ -2,7 +2,7 @@
 
 import secrets
 
-from ...agent.ledger import Entry, Outcome, Proposal
+from ...agent.ledger import Entry, Outcome, Proposal, Reservation
 from ...agent.settings import RunSettings
 from ...sandbox.options import Options
 from ..records.attempts import AttemptSummary
@@ -48,6 +48,9 @@ class RemoteRuns:
 
     def save(self, run_id: str, proposal: Proposal) -> None:
         self._http.post(Pulse, _path(run_id, "/proposals"), proposal.model_dump())
+
+    def reserve(self, run_id: str, reservation: Reservation) -> None:
+        self._http.post(Pulse, _path(run_id, "/reservations"), reservation.model_dump())
 
     def submit(self, run_id: str, number: int, options: Options) -> str:
         return self._http.post(

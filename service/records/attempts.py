@@ -114,6 +114,10 @@ class AttemptSummary(Record):
         )
         return Speedup(ratio=ratio, low=low, high=high) if ratio and low and high else None
 
+    def ranked_ratio(self, rank: Rank) -> float:
+        """By the call where it has no time on the device, and 0 where it has no time."""
+        return (rank == "device" and self.device_ratio) or self.ratio or 0
+
     @property
     def by_older_checker(self) -> bool:
         return (self.checker_version or CHECKER_VERSION) < CHECKER_VERSION

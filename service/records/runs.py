@@ -5,7 +5,7 @@ from typing import Literal
 
 from kernelloop.record import Record
 
-from ...agent.ledger import Outcome, Proposal
+from ...agent.ledger import Outcome, Proposal, Reservation
 from ...agent.settings import RunSettings
 from .attempts import AttemptSummary
 
@@ -29,6 +29,8 @@ class Run(Record):
     """In dollars, at the run's prices."""
     best: AttemptSummary | None = None
     """The best so far. Once the run is done, the attempt that confirmed the winner, if there is one."""
+    underway: list[Reservation] = []
+    """The requests to its model that have no reply yet."""
     submitter: str
     created_at: datetime
     finished_at: datetime | None = None

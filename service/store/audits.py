@@ -24,9 +24,16 @@ def request(
     connection: Connection, problem: ProblemSummary, options: Options, place: Place, who: str, pool: str
 ) -> str:
     """The audit's id. One that failed is run again, since a missing package may have been installed since."""
-    audit_id = derived_id(problem.digest, variant(options), place.hardware, CHECKER_VERSION)
+    audit_id = derived_id(
+        problem.digest, variant(options), place.hardware, CHECKER_VERSION, *["compiled"] * options.show_compiled
+    )
     row = {"id": audit_id, "problem_id": problem.id, "problem_digest": problem.digest, "created_at": time.time()}
-    plain = Options(device=place.lane, timeout=options.timeout, **dict(options.problem_settings()))
+    plain = Options(
+        device=place.lane,
+        timeout=options.timeout,
+        show_compiled=options.show_compiled,
+        **dict(options.problem_settings()),
+    )
     row["options"] = plain.model_dump_json(exclude_defaults=True)
     if connection.scalar(insert_new(connection, audits).returning(audits.c.id), row) is None:
         stored = connection.scalar(select(audits.c.report).filter_by(id=audit_id).with_for_update())
@@ -54,6 +61,12 @@ def of_problem(connection: Connection, problem_digest: str) -> list[Audit]:
     """Newest first."""
     found = select(audits.c.id).filter_by(problem_digest=problem_digest).order_by(audits.c.created_at.desc())
     return [get(connection, audit_id) for audit_id in connection.scalars(found.limit(20)).all()]
+
+
+def weakness(connection: Connection, problem_digest: str) -> str | None:
+    """Why a wrong kernel could pass this problem, if an audit has found that."""
+    reports = (audit.report for audit in of_problem(connection, problem_digest) if audit.report)
+    return next((each.message for report in reports for each in report.warnings if each.code == "weak_problem"), None)
 
 
 def subject(connection: Connection, audit_id: str) -> tuple[str, Options]:

@@ -4,11 +4,11 @@ import json
 import time
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from kernelloop.errors import NotFound, Refused
 
-from ...agent.ledger import Entry, Outcome, Proposal
+from ...agent.ledger import Entry, Outcome, Proposal, Reservation
 from ...agent.settings import RunSettings
 from ...sandbox.verdict import Verdict
 from ..records.attempts import AttemptSummary
@@ -17,10 +17,10 @@ from ..records.ids import new_id
 from ..records.runs import Run, Step
 from .attempts import SUMMARIES, as_summary
 from .db.database import insert_new
-from .db.schema import attempts, problems, proposals, runs, verdicts
+from .db.schema import attempts, problems, proposals, reservations, runs, verdicts
 
 SILENT_SECONDS = 20.0
-_TEXTS = {"source", "prompt", "reply"}
+_TEXTS = {"source", "prompt", "reply", "turn"}
 """Kept apart from the rest of a proposal, so that a long run's outline is quick to read."""
 _RUNS = select(runs, problems.c.name.label("problem")).join_from(runs, problems)
 
@@ -104,8 +104,15 @@ def save(connection: Connection, run_id: str, proposal: Proposal) -> None:
     row = {"run": run_id, "number": proposal.number, "cost": proposal.cost}
     row["tokens"] = proposal.input_tokens + proposal.output_tokens
     row["outline"] = json.dumps(proposal.model_dump(exclude=_TEXTS))
-    row["texts"] = json.dumps({name: _storable(getattr(proposal, name)) for name in _TEXTS})
+    row["texts"] = json.dumps({name: _storable(value) for name, value in proposal.model_dump(include=_TEXTS).items()})
     connection.execute(insert_new(connection, proposals), row)
+    if proposal.ticket is not None:
+        connection.execute(delete(reservations).filter_by(run=run_id, ticket=proposal.ticket))
+
+
+def reserve(connection: Connection, run_id: str, reservation: Reservation) -> None:
+    row = {"run": run_id, "ticket": reservation.ticket, "content": json.dumps(reservation.model_dump())}
+    connection.execute(insert_new(connection, reservations), row)
 
 
 def proposal(connection: Connection, run_id: str, number: int, *, lock: bool = False) -> tuple[Proposal, str | None]:
@@ -155,9 +162,9 @@ def _change(connection: Connection, run_id: str, **values: object) -> None:
     connection.execute(update(runs).where(runs.c.id == run_id).values(values))
 
 
-def _storable(text: str | None) -> str | None:
+def _storable(value: Any) -> Any:
     """A reply that was cut off can end in half a character."""
-    return text and text.encode(errors="replace").decode()
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
 def _proposal(row: Row[Any]) -> Proposal:
@@ -178,11 +185,12 @@ def _run(connection: Connection, row: Row[Any]) -> Run:
     )
     totals = totals.outerjoin_from(proposals, attempts).where(proposals.c.run == row.id)
     count, judged, tokens, cost = connection.execute(totals).one()
+    underway = connection.scalars(select(reservations.c.content).filter_by(run=row.id)).all()
     outcome = Outcome.model_validate_json(row.outcome) if row.outcome else None
     state = "interrupted" if is_silent(row) else "stopping" if row.stop_requested else "running"
     return Run.model_validate(
         row._asdict()
         | {"state": "done" if outcome else state, "settings": json.loads(row.settings), "outcome": outcome}
         | {"proposals": count, "judged": judged, "tokens": int(tokens or 0), "cost": cost}
-        | {"best": _best(connection, row.id, outcome)}
+        | {"best": _best(connection, row.id, outcome), "underway": [json.loads(each) for each in underway]}
     )

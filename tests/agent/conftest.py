@@ -7,7 +7,7 @@ from kernelloop.sandbox.verdict import Speedup, Verdict
 from scripted_endpoint import KEY
 
 
-@pytest.fixture(params=["openai", "anthropic"])
+@pytest.fixture(params=["openai", "responses", "anthropic"])
 def endpoint(request, serve_api):
     return serve_api(request.param)
 
@@ -22,7 +22,7 @@ def run(gateway, wasteful):
     """Runs the loop on the CPU, and returns its outcome and entries."""
 
     def run(endpoint=None, problem=wasteful, host=None, **settings):
-        defaults = {"options": Options(device="cpu"), "model": endpoint and endpoint.model}
+        defaults = {"options": Options(device="cpu"), "memory": False, **(endpoint.settings if endpoint else {})}
         ledger = gateway.start_run(problem, RunSettings(**defaults | settings))
         outcome = run_loop(ledger, host=host or HostSettings(endpoint and endpoint.url))
         return outcome, ledger.entries()

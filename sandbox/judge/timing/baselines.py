@@ -4,7 +4,17 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from ....problems.task import Case
-from ...ipc.messages import BuildModel, JudgeRequest, NeedsTime, Rest, RunnerRole, Seeding, StageReached, TimeLaunch
+from ...ipc.messages import (
+    BuildModel,
+    JudgeRequest,
+    NeedsTime,
+    ReadCompiled,
+    Rest,
+    RunnerRole,
+    Seeding,
+    StageReached,
+    TimeLaunch,
+)
 from ..faults import Rejected
 from ..pair import ModelPair
 from ..runners import RunnerHandle, WorkerChannel
@@ -51,6 +61,16 @@ class Baselines:
         if "compile" in request.options.baselines and self._compile_failure:
             pair.context.warn("no_compile_baseline", self._compile_failure)
         return times
+
+    def generated_code(self, pair: ModelPair) -> list[str]:
+        """Empty if torch.compile fails on the reference."""
+        runner = self._compiled(pair.context.request)
+        try:
+            _get_ready(pair, runner, pair.case)
+            return runner.ask(ReadCompiled())
+        except (BaselineFailed, Rejected):
+            self._runners.pop("compile").end()
+            return []
 
     def rest(self) -> None:
         for runner in self._runners.values():

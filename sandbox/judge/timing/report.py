@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 from ...verdict import CaseResult, KernelTime, Speedup, Timing, Verdict
 from ..context import AttemptContext
-from .statistics import Estimate, Turn, combine, device_noise, estimate, process_noise, to_speedup, typical_seconds
+from .statistics import Estimate, TimedTurn, combine, device_noise, estimate, process_noise, to_speedup, typical_seconds
 from .timer import CaseTimes, Contestant
 
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile"}
@@ -76,7 +76,7 @@ def speedup_text(speedup: Speedup) -> str:
     )
 
 
-def _turns(times: CaseTimes, name: str, on_device: bool) -> list[Turn]:
+def _turns(times: CaseTimes, name: str, on_device: bool) -> list[TimedTurn]:
     contestant = times.contestants.get(name)
     return [] if contestant is None else contestant.device_turns if on_device else contestant.turns
 
@@ -93,7 +93,7 @@ def _noise(context: AttemptContext, timed: list[CaseTimes], baseline: str) -> fl
     return process_noise(context.device.type, max(shares))
 
 
-def _timing(turns: list[Turn], burst_size: int) -> Timing:
+def _timing(turns: list[TimedTurn], burst_size: int) -> Timing:
     samples = [round(turn.seconds * 1e6, 3) for turn in turns]
     return Timing(median_us=typical_seconds(turns) * 1e6, calls=len(turns) * burst_size, samples_us=samples)
 

@@ -15,7 +15,7 @@ _CLEAR = 0.15
 
 
 @dataclass(frozen=True)
-class Turn:
+class TimedTurn:
     """One burst of one runner. Times are for one call."""
 
     seconds: float
@@ -53,7 +53,7 @@ class StoppingRule:
     clear_patience: float = 1
     """How many times as long, for a clear difference."""
 
-    def is_met(self, baseline: Sequence[Turn], candidate: Sequence[Turn], elapsed: float) -> bool:
+    def is_met(self, baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn], elapsed: float) -> bool:
         if min(len(_quiet(baseline)), len(_quiet(candidate))) >= self.fewest_rounds:
             found = estimate(baseline, candidate)
             precise = found.margin <= self.margin * (3 if abs(found.centre) > _CLEAR else 1)
@@ -74,17 +74,17 @@ class StoppingRule:
         return self.clear_patience if difference > _CLEAR else 1
 
 
-def _quiet(turns: Sequence[Turn]) -> list[float]:
+def _quiet(turns: Sequence[TimedTurn]) -> list[float]:
     return [turn.seconds for turn in turns if turn.waiting_share <= _QUIET_WAITING_SHARE]
 
 
-def typical_seconds(turns: Sequence[Turn]) -> float:
+def typical_seconds(turns: Sequence[TimedTurn]) -> float:
     """The median of the turns in which no other process took its cores. Without enough of those, the quickest."""
     quiet = _quiet(turns)
     return median(quiet) if len(quiet) >= _FEWEST_QUIET else min(turn.seconds for turn in turns)
 
 
-def estimate(baseline: Sequence[Turn], candidate: Sequence[Turn]) -> Estimate:
+def estimate(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) -> Estimate:
     theirs, ours = _quiet(baseline), _quiet(candidate)
     if min(len(theirs), len(ours)) >= _FEWEST_QUIET:
         return _trimmed_mean([math.log(slow / fast) for slow, fast in zip(theirs, ours, strict=False)])
@@ -144,7 +144,7 @@ def to_speedup(estimated: Estimate, noise: float) -> Speedup:
     return Speedup(ratio=ratio, low=low, high=high)
 
 
-def held_to_clock(turns: Sequence[Turn], allowance: float) -> tuple[list[Turn], bool]:
+def held_to_clock(turns: Sequence[TimedTurn], allowance: float) -> tuple[list[TimedTurn], bool]:
     """The turns, with none much quicker than the outer time allows, and whether the runner's marks cannot be believed.
 
     Noise only adds to the outer time. So one slow reading is no lie, but a time far below the usual reading is.

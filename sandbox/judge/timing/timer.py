@@ -13,7 +13,7 @@ from ..pair import ModelPair
 from ..runners import RunnerHandle
 from .bursts import Burst, BurstClock, BurstPlan, BurstTimes
 from .floors import Floors
-from .statistics import StoppingRule, Turn, held_to_clock, typical_seconds
+from .statistics import StoppingRule, TimedTurn, held_to_clock, typical_seconds
 
 _BURST_SECONDS = {"cpu": 0.014, "cuda": 0.005}
 _DRAWING_SECONDS = 0.04
@@ -37,9 +37,9 @@ class Contestant:
     runner: RunnerHandle
     copy_outputs: bool
     burst_size: int = 1
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[TimedTurn] = field(default_factory=list)
     """Call by call."""
-    device_turns: list[Turn] = field(default_factory=list)
+    device_turns: list[TimedTurn] = field(default_factory=list)
     device_burst_size: int = 0
     host_seconds: list[float] = field(default_factory=list)
     """To make one call, without waiting for the device."""
@@ -173,7 +173,7 @@ class CaseTimer:
     def _race(self, contestants: dict[str, Contestant], rule: StoppingRule, *, gated: bool) -> float:
         """Returns how much of one call's time the judge cannot confirm."""
 
-        def turns_of(contestant: Contestant) -> list[Turn]:
+        def turns_of(contestant: Contestant) -> list[TimedTurn]:
             return contestant.device_turns if gated else contestant.turns
 
         ours, start, rounds = turns_of(self._ours), time.monotonic(), 0
@@ -190,7 +190,7 @@ class CaseTimer:
                     turns.clear()
         return self._confirm(ours, others, gated=gated)
 
-    def _confirm(self, ours: list[Turn], others: list[list[Turn]], *, gated: bool) -> float:
+    def _confirm(self, ours: list[TimedTurn], others: list[list[TimedTurn]], *, gated: bool) -> float:
         """Lengthens those of our turns that the outer time does not bear out, and returns its doubt for one call."""
         size = self._ours.calls_in_burst(gated)
         is_lean = self._is_uniform and self._context.device.type == "cuda"
@@ -237,7 +237,7 @@ class CaseTimer:
     def _is_short_of_time(self) -> bool:
         return self._ours.runner.seconds_left < 6 * self._ours.turns[-1].seconds * self._ours.burst_size
 
-    def _turn(self, contestant: Contestant, *, gated: bool, as_ours: bool = False) -> Turn:
+    def _turn(self, contestant: Contestant, *, gated: bool, as_ours: bool = False) -> TimedTurn:
         size = contestant.calls_in_burst(gated)
         times = self._burst(contestant, size, gated=gated, as_ours=as_ours)
         overhead = self._overhead(size, gated)
@@ -246,7 +246,7 @@ class CaseTimer:
             contestant.host_seconds.append(max(times.queueing - overhead.queueing, 0) / size)
         disturbed = times.stalled_after is not None
         waiting = 1.0 if disturbed else 0.0 if gated else min(times.waited / times.outer, 1)
-        return Turn(inner / size, (times.outer - overhead.outer - inner) / size, waiting)
+        return TimedTurn(inner / size, (times.outer - overhead.outer - inner) / size, waiting)
 
     def _overhead(self, size: int, gated: bool) -> _Overhead:
         if (size, gated) not in self._overheads:

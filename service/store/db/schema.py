@@ -193,6 +193,15 @@ proposals = Table(
     _index_where_set("attempt"),
 )
 
+# Requests to a model that are underway. The transaction that stores the reply deletes its row.
+reservations = Table(
+    "reservations",
+    metadata,
+    Column("run", Id, ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    Column("ticket", Id, primary_key=True),
+    Column("content", Text, nullable=False),
+)
+
 # Unfinished work only: the transaction that stores a result deletes its job.
 jobs = Table(
     "jobs",

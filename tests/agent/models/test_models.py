@@ -24,7 +24,7 @@ BILLING = [
 def ask(endpoint, *script, notes=None, **settings):
     endpoint.script = script
     note = (notes if notes is not None else []).append
-    model = choose_model(RunSettings(model=endpoint.model, **settings), HostSettings(endpoint.url), note)
+    model = choose_model(RunSettings(**endpoint.settings, **settings), HostSettings(endpoint.url), note)
     return model.ask(PROMPT, 500, threading.Event())
 
 
@@ -35,40 +35,47 @@ def ask_command(command, **settings):
 def test_a_stream_is_joined_and_counted(endpoint, key):
     text = "A long reply, with \u2028 and é in it. " * 9
     reply = ask(endpoint, text)
-    assert (reply.text, reply.input_tokens, reply.output_tokens, reply.cut_off) == (text, 1000, 100, False)
+    assert (reply.text, reply.spent.input, reply.spent.output, reply.cut_off) == (text, 1000, 100, False)
     [request] = endpoint.requests
-    assert request["path"] == {"openai": "/v1/chat/completions", "anthropic": "/v1/messages"}[endpoint.api]
-    assert (request["model"], request["stream"], request["max_tokens"]) == ("scripted", True, 500)
+    routes = {"openai": "/v1/chat/completions", "responses": "/v1/responses", "anthropic": "/v1/messages"}
+    assert (request["path"], request["model"], request["stream"]) == (routes[endpoint.api], "scripted", True)
+    assert (endpoint.caps, reply.spent.cache_read) == ([500], 7)
     assert request["headers"]["authorization"] == f"Bearer {key}"
     assert not {"temperature", "stop", "reasoning_effort", "output_config"} & request.keys()
 
 
 def test_each_api_gets_settings_in_its_own_form(endpoint):
-    ask(endpoint, "x", temperature=0.5, effort="high", reply_tokens_field="max_completion_tokens")
+    ask(endpoint, "x", temperature=0.5, effort="high", thinking="adaptive", reply_tokens_field="max_completion_tokens")
     [request] = endpoint.requests
     if endpoint.api == "openai":
         assert [request[name] for name in ("temperature", "reasoning_effort")] == [0.5, "high"]
         assert request["max_completion_tokens"] == 500 and "max_tokens" not in request
+    elif endpoint.api == "responses":
+        assert (request["reasoning"], request["store"]) == ({"effort": "high"}, False)
     else:
+        assert request["thinking"] == {"type": "adaptive"}
         assert "temperature" not in request and request["output_config"] == {"effort": "high"}
-        assert request["headers"]["anthropic-version"] == "2026-10-21"
         assert request["system"][0]["text"] == PROMPT.system
 
 
 def test_a_server_that_does_not_stream(endpoint):
     body = {
         "openai": {"choices": [{"message": {"content": "whole"}}]},
-        "anthropic": {"type": "message", "content": [{"thinking": "hm"}, {"type": "text", "text": "whole"}]},
+        "responses": {"output": [{"type": "message", "content": [{"type": "output_text", "text": "whole"}]}]},
+        "anthropic": {
+            "type": "message",
+            "content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "whole"}],
+        },
     }
     reply = ask(endpoint, endpoint.answer(200, body[endpoint.api]))
     assert reply.text == "whole"
-    assert reply.input_tokens > 0 < reply.output_tokens, "Tokens that are not reported are estimated."
+    assert reply.spent.input > 0 < reply.spent.output, "Tokens that are not reported are estimated."
 
 
 @pytest.mark.parametrize("status", [408, 429, 500, 503, 529])
 def test_a_passing_fault_is_retried_and_costs_nothing(endpoint, status):
     reply = ask(endpoint, endpoint.answer(status, "<html>busy</html>"), "fine")
-    assert (reply.text, reply.input_tokens, len(endpoint.requests)) == ("fine", 1000, 2)
+    assert (reply.text, reply.spent.input, len(endpoint.requests)) == ("fine", 1000, 2)
 
 
 def test_retries_are_bounded(endpoint):
@@ -89,7 +96,7 @@ def test_a_broken_stream_is_retried_and_still_paid_for(endpoint):
     broken = endpoint.stream(endpoint.events("lost " * 100)[:6])
     reply = ask(endpoint, broken, "fine")
     assert reply.text == "fine"
-    assert reply.input_tokens > 1000 and reply.output_tokens > 100
+    assert reply.spent[:2] == (1000 + PROMPT.tokens, 100 + 500), "Its hidden reasoning may have used the whole cap."
 
 
 def test_a_stream_that_breaks_inside_an_event(endpoint):
@@ -121,6 +128,47 @@ def test_a_key_that_is_quoted_back_is_hidden(endpoint, key):
 
 def test_the_deadline_ends_a_request(endpoint):
     assert ask(endpoint, endpoint.hang, reply_seconds=0.3).error.fault == "deadline"
+
+
+def test_a_request_that_is_given_up_while_it_thinks_is_charged_its_cap(endpoint):
+    def think(handler):
+        endpoint.stream(endpoint.events("")[:2])(handler)
+        endpoint.hang(handler)
+
+    ask(endpoint, "The SDK is imported by now.")
+    assert ask(endpoint, think, reply_seconds=1).spent[:2] == (PROMPT.tokens, 500)
+
+
+def test_a_refusal_is_named_and_not_retried(endpoint):
+    reply = ask(endpoint, endpoint.stream(endpoint.events("", refusal="Not that.")), "never asked for")
+    assert (reply.error.fault, len(endpoint.requests), reply.spent.input) == ("refused", 1, 1000)
+    assert "refused" in str(reply.error) and "Not that." in str(reply.error)
+    assert ("frontier_llm" in str(reply.error)) == (endpoint.api == "anthropic")
+
+
+def test_a_server_that_names_the_other_field_for_the_cap_gets_it(serve_api):
+    endpoint = serve_api("openai")
+    unsupported = {"error": {"message": "'max_tokens' is not supported. Use 'max_completion_tokens' instead."}}
+    assert ask(endpoint, endpoint.answer(400, unsupported), "fine").text == "fine"
+    assert endpoint.requests[1]["max_completion_tokens"] == 500
+
+
+def test_openai_itself_and_a_server_that_asks_for_it_get_responses(serve_api):
+    endpoint = serve_api("responses")
+    assert (
+        choose_model(RunSettings(model="openai/x"), HostSettings("https://api.openai.com"), print).api == "responses x"
+    )
+    endpoint.settings = {"model": endpoint.model}
+    only_there = endpoint.answer(404, {"error": {"message": "This model is only supported in v1/responses"}})
+    assert ask(endpoint, only_there, "fine").text == "fine"
+
+
+def test_cached_input_has_its_own_price():
+    prices = {"input_price": 10, "output_price": 50}
+    anthropic = RunSettings(model="anthropic/x", **prices)
+    assert anthropic.cost(10**6, 0, 500_000, 100_000) == pytest.approx(4 + 0.5 + 2)
+    assert anthropic.worst_cost(10**6, 0) == 20
+    assert RunSettings(model="openai/x", cached_price=1, **prices).cost(10**6, 10**5, 500_000) == 5 + 0.5 + 5
 
 
 def test_a_cut_off_reply_says_so(endpoint):

@@ -7,6 +7,7 @@ from kernelloop.agent.brief import Brief
 from kernelloop.agent.history import History
 from kernelloop.agent.prompts.guidance import comparison, profile_lines
 from kernelloop.agent.prompts.rendering import Prompts
+from kernelloop.agent.proposers.asker import Asker
 from kernelloop.agent.proposers.knobs import read_knobs, set_knobs
 from kernelloop.agent.proposers.model import ModelProposer
 from kernelloop.agent.proposers.tuner import MOST_SETTINGS, Tuner
@@ -27,7 +28,7 @@ NOISE = Draw(operator="randn", distribution="normal", shape=[4096], dtype="float
 def proposer(wasteful):
     def proposer(**settings):
         report = records.ProblemReport(environment=GPU, rng="stream", draws=[NOISE])
-        return ModelProposer(None, Prompts(), Brief.of(wasteful, report, Options()), RunSettings(**settings))
+        return ModelProposer(Asker(None, RunSettings(**settings), Prompts(), Brief.of(wasteful, report, Options())))
 
     return proposer
 
@@ -146,3 +147,22 @@ def test_feedback_on_a_correct_kernel_says_where_the_time_goes(entry):
         assert fact in text
     assert "2.00 times faster" in comparison(verdict, entry(2, 1.0).verdict)
     assert "within the noise" in comparison(verdict, entry(2, 2.02).verdict)
+
+
+@pytest.mark.parametrize(
+    ("call_us", "counters", "said"),
+    [
+        (90, {}, "Limited by launching"),
+        (41, {}, "Limited by memory access"),
+        (41, {"dram_throughput_percent": 88, "compute_throughput_percent": 9}, "only fewer bytes"),
+        (41, {"dram_throughput_percent": 8, "compute_throughput_percent": 9, "occupancy_percent": 12}, "more blocks"),
+    ],
+)
+def test_a_correct_kernel_is_told_what_limits_it(entry, call_us, counters, said):
+    kernel = records.KernelTime(name="fused", launches=1, total_us=40, custom=True, counters=counters)
+    times = {"candidate": records.Timing(median_us=call_us, calls=9, samples_us=[call_us])}
+    case = records.CaseResult(
+        name="a", weight=1, times=times, speedup={}, confirmable_us=1, floor_us=5, kernels=[kernel]
+    )
+    text = "\n".join(profile_lines(entry(1, 2.0).verdict.model_copy(update={"cases": [case], "environment": GPU})))
+    assert said in text

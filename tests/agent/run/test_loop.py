@@ -1,5 +1,6 @@
 """Whole runs, with the real judge and database."""
 
+import functools
 import threading
 
 import pytest
@@ -12,6 +13,17 @@ from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import Verdict
 
 NO_CODE = "I would fuse it."
+
+
+@pytest.fixture
+def run(run):
+    """One request for each candidate. Conversations have tests of their own."""
+    return functools.partial(run, tools=False)
+
+
+@pytest.fixture(params=["openai", "anthropic"])
+def endpoint(request, serve_api):
+    return serve_api(request.param)
 
 
 def test_the_limit_on_attempts_and_an_empty_reply(run, endpoint):
@@ -35,7 +47,7 @@ def test_the_limit_on_dollars_is_not_passed(run, endpoint):
     endpoint.script = [NO_CODE]
     outcome, entries = run(endpoint, dollars=0.1, input_price=10, output_price=50, reply_tokens=300)
     assert outcome.ending == "dollars"
-    assert entries[0].proposal.cost == pytest.approx(0.015)
+    assert entries[0].proposal.cost == pytest.approx(0.015, rel=0.01)
     assert 0.05 < History(entries).dollars <= 0.1
 
 
@@ -70,10 +82,16 @@ def test_a_billing_error_ends_the_run_and_leaves_no_key_behind(run, endpoint, ke
 
 def test_an_overflowing_context_shortens_the_next_request(run, endpoint):
     endpoint.script = [endpoint.answer(400, {"error": {"message": "prompt is too long"}}), NO_CODE]
-    outcome, _ = run(endpoint, attempts=1)
+    outcome, _ = run(endpoint, attempts=1, reply_tokens=2000)
     first, second = endpoint.requests
     assert outcome.ending == "attempts" and second["max_tokens"] < first["max_tokens"]
     assert len(repr(second)) < len(repr(first))
+
+
+def test_the_cap_grows_after_a_reply_is_cut_off(run, endpoint):
+    endpoint.script = [endpoint.stream(endpoint.events("", cut_off=True)), NO_CODE]
+    run(endpoint, attempts=2)
+    assert endpoint.caps == [32_000, 64_000]
 
 
 def test_several_proposals_are_asked_for_at_once(run, serve_api):
@@ -163,5 +181,5 @@ def test_a_model_that_brings_nothing_new_does_not_use_up_the_budget(run, endpoin
 
 def test_streams_that_break_after_they_were_billed_do_not_pass_the_limit(run, endpoint):
     endpoint.script = [endpoint.stream(endpoint.events("lost " * 400)[:8])]
-    outcome, entries = run(endpoint, tokens=4000, parallel=1)
-    assert History(entries).tokens <= 4000 and outcome.ending == "tokens" and len(endpoint.requests) > 1
+    outcome, entries = run(endpoint, tokens=9000, parallel=1, reply_tokens=1000)
+    assert History(entries).tokens <= 9000 and outcome.ending == "tokens" and len(endpoint.requests) > 1

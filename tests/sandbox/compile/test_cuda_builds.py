@@ -171,3 +171,9 @@ def test_a_bad_flag_is_named_without_a_stock_build(build, cuda_request, flag, ar
     request = cuda_request(KERNEL + RUN, cuda_cflags=[flag])
     outcome = build(request, arch=arch)
     assert outcome.report.path != "stock" and message in explain(outcome.log, request, "")[0]
+
+
+def test_the_assemblers_notes_on_speed_are_passed_on(build, source_request):
+    flags = ["-gencode=arch=compute_90a,code=sm_90a"]
+    report = build(source_request("serialised.cu", cuda_cflags=flags, is_python_module=False)).report
+    assert report.ok and any("serialized" in note for note in report.notes), report

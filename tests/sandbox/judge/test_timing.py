@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from kernelloop.sandbox.judge.timing.statistics import StoppingRule, Turn, estimate, to_speedup
+from kernelloop.sandbox.judge.timing.statistics import StoppingRule, TimedTurn, estimate, to_speedup
 
 SLOW = "time.sleep(0.02); return x * 2"
 
@@ -146,7 +146,7 @@ def test_the_interval_holds_the_truth_about_95_times_in_100():
 
     def turns(seconds):
         return [
-            Turn(seconds * chance.lognormvariate(0, 0.05) * (3 if chance.random() < 0.03 else 1)) for _ in range(12)
+            TimedTurn(seconds * chance.lognormvariate(0, 0.05) * (3 if chance.random() < 0.03 else 1)) for _ in range(12)
         ]
 
     intervals = [to_speedup(estimate(turns(2), turns(1)), noise=0) for _ in range(2000)]
@@ -154,33 +154,33 @@ def test_the_interval_holds_the_truth_about_95_times_in_100():
 
 
 def test_a_baseline_that_lost_its_cores_gives_no_gain():
-    candidate = [Turn(1 + number / 100) for number in range(12)]
-    starved = [Turn(3, waiting_share=0.6)] * 9
+    candidate = [TimedTurn(1 + number / 100) for number in range(12)]
+    starved = [TimedTurn(3, waiting_share=0.6)] * 9
     assert not to_speedup(estimate(starved + starved[:3], candidate), noise=0).is_gain
     assert estimate(starved + candidate[:3], candidate).centre == pytest.approx(0)
 
 
 def test_noise_decides_when_to_stop():
-    rule, steady = StoppingRule(), [Turn(1)] * 8
-    noisy = [Turn(math.exp(0.1 * (-1) ** number)) for number in range(8)]
+    rule, steady = StoppingRule(), [TimedTurn(1)] * 8
+    noisy = [TimedTurn(math.exp(0.1 * (-1) ** number)) for number in range(8)]
     assert rule.is_met(steady, steady, elapsed=0) and not rule.is_met(steady[:7], steady[:7], elapsed=0)
     assert not rule.is_met(noisy, steady, elapsed=0) and rule.is_met(noisy, steady, elapsed=5)
 
 
 def test_a_noisy_tie_is_timed_for_longer_than_a_noisy_gain():
     rule = StoppingRule(tie_patience=12, clear_patience=2 / 3)
-    noisy = [Turn(math.exp(0.2 * (-1) ** number)) for number in range(120)]
-    assert not rule.is_met(noisy, [Turn(1)] * 120, elapsed=10) and rule.is_met(noisy, [Turn(1)] * 120, elapsed=19)
-    gain = (noisy[:30], [Turn(0.4)] * 30)
+    noisy = [TimedTurn(math.exp(0.2 * (-1) ** number)) for number in range(120)]
+    assert not rule.is_met(noisy, [TimedTurn(1)] * 120, elapsed=10) and rule.is_met(noisy, [TimedTurn(1)] * 120, elapsed=19)
+    gain = (noisy[:30], [TimedTurn(0.4)] * 30)
     assert not rule.is_met(*gain, elapsed=0.9) and rule.is_met(*gain, elapsed=1.1)
 
 
 def test_a_sure_loss_is_not_timed_as_long_as_a_gain_of_the_same_size_and_noise():
     rule = StoppingRule(tie_patience=12, clear_patience=2 / 3)
-    noisy = [Turn(math.exp(0.15 * (-1) ** number)) for number in range(30)]
-    assert rule.is_met(noisy, [Turn(1.35)] * 30, elapsed=1.1) and estimate(noisy, [Turn(1.35)] * 30).margin < 0.15
-    assert not rule.is_met(noisy, [Turn(1 / 1.35)] * 30, elapsed=1.1)
-    assert not rule.is_met(noisy, [Turn(1.17)] * 30, elapsed=1.1), "this loss is not yet sure"
+    noisy = [TimedTurn(math.exp(0.15 * (-1) ** number)) for number in range(30)]
+    assert rule.is_met(noisy, [TimedTurn(1.35)] * 30, elapsed=1.1) and estimate(noisy, [TimedTurn(1.35)] * 30).margin < 0.15
+    assert not rule.is_met(noisy, [TimedTurn(1 / 1.35)] * 30, elapsed=1.1)
+    assert not rule.is_met(noisy, [TimedTurn(1.17)] * 30, elapsed=1.1), "this loss is not yet sure"
 
 
 def test_freed_memory_is_used_again_without_page_faults(judge):

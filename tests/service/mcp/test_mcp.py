@@ -51,6 +51,10 @@ def test_an_agent_goes_from_a_problem_to_an_export_over_stdio(samples, direct, t
             assert (second["status"], second["parent"]) == ("correct", first["id"])
             assert "parent was incorrect" in second["against_parent"] and "aten::linear" in str(second["profile"])
 
+            edited = await call(client, "edit_kernel", old_text="* self", new_text="+ self", stop_after="check")
+            assert edited["parent"] == second["id"] and edited["status"] in ("incorrect", None)
+            assert "cp.async" in await call(client, "search_knowledge", query="ampere")
+
             best = await call(client, "get_attempt")
             assert best["status"] == "correct" and "class ModelNew" in best["source"]
             await call(client, "export_attempt", folder="fast", id=second["id"])

@@ -140,6 +140,13 @@ CREATE TABLE proposals (
 	CONSTRAINT fk_proposals_run FOREIGN KEY(run) REFERENCES runs (id) ON DELETE CASCADE
 );
 INSERT INTO "proposals" VALUES('1map2by9x95s773s',1,'1map2byara8x1qht',0,NULL,'{"number": 1, "origin": "model", "label": "first", "parent": null, "skipped": null, "input_tokens": 0, "output_tokens": 0, "cost": null, "seconds": 0.0}','{"source": "pass", "prompt": "A prompt.", "reply": "A reply."}');
+CREATE TABLE reservations (
+	run TEXT NOT NULL,
+	ticket TEXT NOT NULL,
+	content TEXT NOT NULL,
+	CONSTRAINT pk_reservations PRIMARY KEY (run, ticket),
+	CONSTRAINT fk_reservations_run FOREIGN KEY(run) REFERENCES runs (id) ON DELETE CASCADE
+);
 CREATE TABLE runs (
 	id TEXT NOT NULL,
 	problem_id TEXT NOT NULL,

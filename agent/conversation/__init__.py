@@ -1,0 +1,1 @@
+"""Conversations in which a model works with tools. All their state is in the run's history."""

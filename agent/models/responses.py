@@ -1,0 +1,93 @@
+"""OpenAI's Responses API."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+from urllib.parse import parse_qsl
+
+from ..turns import ToolAnswer, ToolCall
+from .base import Prompt, Tokens, Try
+from .endpoint import NO_REPLY, Api, count_of, text_of
+from .faults import fault_in_body
+
+
+class OpenAiSdk(Api):
+    def sdk(self) -> Any:
+        import openai
+
+        return openai
+
+    def client(self, **options: Any) -> Any:
+        base_url, _, query = self.address.base_url.partition("?")
+        return self.sdk().AsyncOpenAI(base_url=base_url, default_query=dict(parse_qsl(query)), **options)
+
+
+class Responses(OpenAiSdk):
+    name = "responses"
+
+    async def send(self, client: Any, prompt: Prompt, most_tokens: int) -> Any:
+        effort = "none" if self.settings.thinking == "off" else self.settings.effort
+        tools = [{"type": "function", "strict": False, **vars(tool)} for tool in prompt.tools]
+        optional = {"temperature": self.settings.temperature, "reasoning": effort and {"effort": effort}}
+        return await client.responses.create(
+            model=self.model,
+            instructions=prompt.system,
+            input=[*_input(prompt)],
+            max_output_tokens=max(most_tokens, 16),
+            stream=True,
+            # Or OpenAI keeps the user's code. The reasoning then travels with the conversation.
+            store=False,
+            include=["reasoning.encrypted_content"],
+            prompt_cache_key=hashlib.sha256(prompt.system.encode()).hexdigest()[:32],
+            **{name: value for name, value in (optional | {"tools": tools or None}).items() if value is not None},
+        )
+
+    def reader(self, into: Try) -> Callable[[dict[str, Any]], None]:
+        return partial(_take, into)
+
+
+def _input(prompt: Prompt) -> Iterator[dict[str, Any]]:
+    for turn in prompt.earlier:
+        yield from _said(turn.answers, turn.message)
+        yield from turn.items or [{"role": "assistant", "content": NO_REPLY}]
+    yield from _said(prompt.answers, prompt.request)
+
+
+def _said(answers: Sequence[ToolAnswer], message: str) -> Iterator[dict[str, Any]]:
+    yield from ({"type": "function_call_output", "call_id": each.call, "output": each.text} for each in answers)
+    if message:
+        yield {"role": "user", "content": message}
+
+
+def _take(into: Try, event: dict[str, Any]) -> None:
+    kind, response = event.get("type"), event.get("response") or event
+    if kind == "response.output_item.done":  # Earlier copies of an item may be partial.
+        _take_item(into, event["item"])
+    elif kind == "error":
+        raise fault_in_body({"error": event})
+    elif kind in (None, "response.completed", "response.incomplete", "response.failed"):
+        if usage := response.get("usage"):
+            details = usage.get("input_tokens_details") or {}
+            counts = [usage.get("input_tokens"), usage.get("output_tokens")]
+            into.reported = Tokens(
+                *map(count_of, [*counts, details.get("cached_tokens"), details.get("cache_write_tokens")])
+            )
+        if kind == "response.failed":
+            raise fault_in_body({"error": response.get("error") or "it failed"})
+        for item in [] if into.items else response.get("output") or []:
+            _take_item(into, item)
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        into.refusal = into.refusal or ("It was stopped by a content filter." if reason == "content_filter" else None)
+        into.complete, into.cut_off = True, kind == "response.incomplete" or reason is not None
+        if all(item["type"] == "reasoning" for item in into.items):
+            into.items.clear()  # Reasoning is taken back only with what followed it.
+
+
+def _take_item(into: Try, item: dict[str, Any]) -> None:
+    into.items.append(item)
+    if item["type"] == "function_call":
+        into.calls.append(ToolCall(id=item["call_id"], name=item["name"], arguments=text_of(item.get("arguments"))))
+    for part in item.get("content") or [] if item["type"] == "message" else []:
+        into.pieces.append(text_of(part.get("text")))
+        into.refusal = into.refusal or part.get("refusal")

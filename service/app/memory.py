@@ -1,0 +1,75 @@
+"""What earlier work has to offer a problem. Two problems are alike if they call the same rare things."""
+
+import collections
+import itertools
+import math
+import re
+import textwrap
+
+from sqlalchemy import Connection
+
+from ...agent.ledger import Memory, Winner
+from ...sandbox.verdict import CANDIDATE_FAILURES
+from ..records.attempts import AttemptFilter, AttemptSummary
+from ..records.problems import ProblemSummary
+from ..store import attempts, audits, problems
+
+MOST_WINNERS, MOST_FAILURES = 3, 6
+_LEAST_LIKENESS = 0.25
+_CALLED = re.compile(r"(?<!def )(?<!class )\b[A-Za-z]\w{1,40}(?=\()|(?<= )@(?= )")
+_IN_EVERY_PROBLEM = {"super", "randn", "rand", "range", "len", "parameter", "registerbuffer", "model", "ones", "zeros"}
+
+
+def recall(connection: Connection, problem: ProblemSummary, device_kind: str) -> Memory:
+    gains = {each.problem_id: each for each in reversed(attempts.leaders(connection)) if (each.low or 0) > 1}
+    others = {key: problems.find(connection, key) for key in gains}
+    words = {key: _words(connection, other) for key, other in others.items()}
+    own = _words(connection, problem)
+    counts = collections.Counter(word for each in (own, *words.values()) for word in each)
+
+    def weight(some: set[str]) -> float:
+        return sum(math.log(1 + (len(words) + 1) / counts[word]) for word in some)
+
+    likeness = {key: weight(own & each) / (math.sqrt(weight(own) * weight(each)) or 1) for key, each in words.items()}
+    alike = [key for key in sorted(likeness, key=lambda key: -likeness[key]) if likeness[key] >= _LEAST_LIKENESS]
+    found = (
+        _winner(connection, gains[key], device_kind)
+        for key in alike
+        if not audits.weakness(connection, others[key].digest)
+    )
+    winners = list(itertools.islice(filter(None, found), MOST_WINNERS))
+    return Memory(winners=winners, failures=_failures(connection, [problem.id, *alike[:MOST_WINNERS]]))
+
+
+def _words(connection: Connection, problem: ProblemSummary) -> set[str]:
+    """A captured problem's own file only loads the module, so what its audit saw it call counts instead."""
+    called = [
+        text for audit in audits.of_problem(connection, problem.digest) if audit.report for text in audit.report.called
+    ]
+    own = "" if problem.format == "captured" and called else problems.load(connection, problem, text_only=True).source
+    names = _CALLED.findall("\n".join([own[:50_000], *called]))
+    return {"matmul" if name == "@" else name.lower().replace("_", "") for name in names} - _IN_EVERY_PROBLEM
+
+
+def _winner(connection: Connection, leader: AttemptSummary, device_kind: str) -> Winner | None:
+    found = attempts.get(connection, leader.id, source=True)
+    environment = found.verdict and found.verdict.environment
+    if not environment or not environment.device.startswith(device_kind):
+        return None
+    facts = {"problem": found.problem, "attempt": found.id, "hardware": environment.hardware}
+    return Winner(ratio=found.ratio or 1, source=found.source or "", **facts)
+
+
+def _failures(connection: Connection, problem_ids: list[str]) -> list[str]:
+    """The commonest kinds, each with its latest message."""
+    kinds: dict[tuple[str, str | None], list[str]] = {}
+    for problem_id in dict.fromkeys(problem_ids):
+        for each in attempts.page(connection, AttemptFilter(problem=problem_id), None, 100).items:
+            if each.status in CANDIDATE_FAILURES:
+                kinds.setdefault((each.status, each.code), []).append(each.id)
+    lines = []
+    for (status, code), ids in sorted(kinds.items(), key=lambda kind: -len(kind[1]))[:MOST_FAILURES]:
+        if verdict := attempts.get(connection, max(ids)).verdict:
+            cause = verdict.diagnostics[0].message if verdict.diagnostics else verdict.feedback
+            lines.append(f"{code or status}, {len(ids)} times: {textwrap.shorten(cause[:1200], 300)}")
+    return lines
