@@ -70,7 +70,7 @@ class Brief:
     @property
     def sources(self) -> dict[str, str]:
         """The problem's Python files, the reference first."""
-        helpers = (*format_of(self.problem).harness_files, "capture_support/")
+        helpers = (*format_of(self.problem).harness_files, "capture_support/", "recording_support/")
         names = [name for name in sorted(self.problem.files) if name.endswith(".py") and not name.startswith(helpers)]
         texts = {name: self.problem.files[name].decode(errors="replace") for name in [self.reference_file, *names]}
         return {name: text for name, text in texts.items() if text.strip()}

@@ -5,7 +5,7 @@ import hashlib
 from functools import lru_cache
 
 from ..problems.text import parse_python
-from ..sandbox.ranking import with_ties_broken
+from ..sandbox.ranking import best_first
 from ..sandbox.verdict import Speedup
 from .ledger import Entry, Proposal
 
@@ -24,6 +24,10 @@ def least_speedup(entry: Entry) -> float:
 
 def _ranked(entry: Entry) -> Speedup | None:
     return entry.verdict and entry.verdict.ranked_speedup
+
+
+def _by_call(entry: Entry) -> Speedup | None:
+    return ((entry.verdict and entry.verdict.speedup) or {}).get("eager")
 
 
 def _on_device(entry: Entry) -> Speedup | None:
@@ -120,8 +124,9 @@ class History:
         """The correct candidates, fastest first. In a run that was resumed after an upgrade, the newer checker's."""
         correct = [(entry.verdict.checker_version, entry) for entry in self.tries if entry.verdict and speedup(entry)]
         newest = max((version for version, _ in correct), default=0)
-        ranked = sorted((entry for version, entry in correct if version == newest), key=speedup, reverse=True)
-        return with_ties_broken(ranked, _ranked, _on_device)
+        ranked = [entry for version, entry in correct if version == newest]
+        options = next((entry.verdict.options for entry in ranked if entry.verdict), None)
+        return best_first(ranked, _by_call, _on_device, options.rank if options else "call")
 
     def beam(self, width: int) -> list[Entry]:
         """The fastest few. Settings of one candidate's knobs take one place between them."""
@@ -138,7 +143,7 @@ class History:
         """What is worth a second measurement: gains, different ones first, or else a likely one that noise hid."""
         gains = self.gains()
         leaders = [entry for entry in self.beam(most) if entry in gains]
-        likely = [entry for entry in self.ranking()[:1] if speedup(entry) > LIKELY_GAIN]
+        likely = [entry for entry in self.ranking() if speedup(entry) > LIKELY_GAIN][:1]
         return [*leaders, *(entry for entry in gains if entry not in leaders)][:most] or likely
 
     def tries_since_gain(self) -> int:

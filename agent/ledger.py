@@ -117,6 +117,13 @@ class Outcome(Record):
     """The id of the attempt that confirmed the winner. None if no gain was confirmed."""
     seconds: float = 0.0
 
+    @property
+    def result(self) -> Literal["stopped", "failed", "winner", "no gain"]:
+        """Only a search that reached its end can say that there is no gain."""
+        if self.ending in ("refused", "error"):
+            return "failed"
+        return "winner" if self.best else "stopped" if self.ending == "stopped" else "no gain"
+
 
 class Progress(NamedTuple):
     stage: Stage | None

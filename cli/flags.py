@@ -1,5 +1,6 @@
 """The command-line form of `Options`, shared by the commands that judge."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,6 +15,9 @@ _PROBLEM = "How the problem is read"
 ProblemArgument = Annotated[str, typer.Argument(help="A built-in or registered name, a file or a folder.")]
 ServerFlag = Annotated[
     str | None, typer.Option(metavar="URL", help="Use this server's devices. Default: KERNELLOOP_URL.")
+]
+AllowRead = Annotated[
+    list[Path] | None, typer.Option(metavar="PATH", help="A further file or folder that a workload may read.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 DeviceFlag = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .service.client.gateway import Client
     from .service.library.judging import check
     from .service.records.attempts import AttemptFilter, Details, Submission
+    from .service.workloads.calling import optimize, profile
 
 __all__ = [
     "AttemptFilter",
@@ -25,6 +26,8 @@ __all__ = [
     "Verdict",
     "capture",
     "check",
+    "optimize",
+    "profile",
 ]
 
 _HOMES = {
@@ -38,6 +41,8 @@ _HOMES = {
     "Verdict": ".sandbox.verdict",
     "capture": ".problems.capture.writer",
     "check": ".service.library.judging",
+    "optimize": ".service.workloads.calling",
+    "profile": ".service.workloads.calling",
 }
 
 

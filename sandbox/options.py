@@ -9,6 +9,8 @@ from ..problems.spec import Problem, ProblemSettings
 
 Baseline = Literal["eager", "compile"]
 Rank = Literal["call", "device"]
+Risk = Literal["default_stream", "folds_weights", "ignores_weights"]
+"""The warnings that limit where a correct kernel may be used."""
 Stage = Literal["build", "wait", "check", "time"]
 _LONGEST_TIMEOUT = 3600
 
@@ -41,6 +43,8 @@ class Options(ProblemSettings):
     """Also read Nsight Compute's main counters. That takes about ten seconds."""
     counters_above: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """Also read them, where the machine allows, for kernels of its own whose speed-up is clearly above this."""
+    refuse_warnings: tuple[Risk, ...] = ()
+    """A candidate that earns one of these warnings is `incorrect`, with that code."""
     show_compiled: bool = False
     """For an audit: also give the kernels that `torch.compile` generates for the reference."""
 

@@ -5,7 +5,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from kernelloop.errors import NotFound
 
@@ -20,10 +20,23 @@ if TYPE_CHECKING:
     from ..agent.ledger import Ledger, Memory
     from ..agent.settings import RunSettings
     from .ledger import RunBook
+    from .records.studies import Study, StudyProgress, StudySettings
 
 ProblemRef = Problem | str
 """A problem itself, or the id, name or `name@version` of a stored or built-in one."""
 OnStage = Callable[[Stage], None]
+
+
+class StudyBook(Protocol):
+    """The records of studies of workloads."""
+
+    def create(self, workload: str, settings: "StudySettings", *, hosted: bool = False) -> "Study": ...
+
+    def get(self, study_id: str) -> "Study": ...
+
+    def save(self, study_id: str, progress: "StudyProgress") -> "Study": ...
+
+    def stop(self, study_id: str) -> "Study": ...
 
 
 class Gateway(ABC):
@@ -110,6 +123,10 @@ class Gateway(ABC):
     @property
     @abstractmethod
     def runs(self) -> "RunBook": ...
+
+    @property
+    @abstractmethod
+    def studies(self) -> StudyBook: ...
 
     @abstractmethod
     def wait(self, attempt_id: str, timeout: float | None = None, *, on_stage: OnStage | None = None) -> Attempt:

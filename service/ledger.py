@@ -56,6 +56,13 @@ class RunBook(Protocol):
     def finish(self, run_id: str, outcome: Outcome) -> None: ...
 
 
+def all_entries(book: RunBook, run_id: str) -> list[Entry]:
+    found: list[Entry] = []
+    while more := book.entries(run_id, found[-1].proposal.number if found else 0):
+        found += more
+    return found
+
+
 class RunBackend(Protocol):
     """What a ledger needs of a gateway."""
 
@@ -101,10 +108,7 @@ class RunLedger:
         return self._run.underway
 
     def entries(self) -> list[Entry]:
-        found: list[Entry] = []
-        while more := self._book.entries(self.run_id, found[-1].proposal.number if found else 0):
-            found += more
-        return found
+        return all_entries(self._book, self.run_id)
 
     def save(self, proposal: Proposal) -> None:
         self._book.save(self.run_id, proposal)

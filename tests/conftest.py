@@ -18,7 +18,7 @@ from scripted_endpoint import KEY, Endpoint
 SAMPLES = Path(__file__).with_name("samples")
 SHARED = Path(os.environ.get("KERNELLOOP_TEST_SHARED", Path(__file__).parents[2] / "shared"))
 
-SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "paused", "postgresql"}
+SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "paused", "postgresql", "browser"}
 """Each needs a judge, a compiler or a server."""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

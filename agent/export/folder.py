@@ -1,13 +1,18 @@
 """A folder that works without kernelloop: the source that was timed, a drop-in, a test and the evidence."""
 
 import hashlib
+import io
 import json
 import re
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kernelloop.errors import ProblemError
 
+from ...problems import captured
+from ...problems.formats.captured.format import recording_of
 from ...problems.formats.sizes import source_with_sizes, with_sizes
 from ...problems.formats.table import format_of
 from ...problems.spec import Problem
@@ -17,19 +22,31 @@ from ...sandbox.verdict import Verdict
 from ..prompts.rendering import render_markdown
 
 EVIDENCE = "evidence.json"
-_SUPPORT = Path(__file__).with_name("standalone")
+MODEL_CONTENTS = "model.json"
+SUPPORT = Path(__file__).with_name("standalone")
+_SIGNATURES = Path(captured.__file__).with_name("signatures.py")
 _INCLUDE = Path(judging.__file__).with_name("include")
 _USES_INCLUDE = re.compile(r"include\s*[<\"\\]+kernelloop/|\bkernelloop_rng\b")
 
 
 def export_files(
-    problem: Problem, source: str, verdict: Verdict, *, attempt: str, confirmed: bool, package: str = "kernel"
+    problem: Problem,
+    source: str,
+    verdict: Verdict,
+    *,
+    attempt: str,
+    confirmed: bool,
+    package: str = "kernel",
+    other_precisions: Sequence[Verdict] = (),
 ) -> dict[str, bytes]:
-    """Contents by relative path. `package` is the folder's name, for the example in its README."""
+    """Contents by relative path. `package` is the folder's name, for the example in its README.
+
+    `other_precisions` are correct verdicts on the same source, whose inputs the export serves too.
+    """
     if verdict.speedup is None:
         found = "was not timed" if verdict.status == "correct" else f"is {verdict.status}"
         raise ProblemError(f"Attempt {attempt} {found}. Only a correct, timed attempt can be exported.", "not_correct")
-    setup = _setup(problem, source, verdict)
+    setup = _setup(problem, source, verdict, other_precisions)
     evidence = {
         "problem": problem.name,
         "problem_digest": problem.digest,
@@ -42,12 +59,12 @@ def export_files(
     facts = {"problem": problem, "verdict": verdict, "setup": setup, "confirmed": confirmed}
     readme = render_markdown(Path(__file__).with_name("readme.md.j2"), package=package_name(package), **facts)
     files = {setup["kernel"]: source.encode(), EVIDENCE: json.dumps(evidence, indent=1).encode()}
-    files |= {"README.md": readme.encode(), **_files_under(_SUPPORT)}
+    files |= {"README.md": readme.encode(), **files_under(SUPPORT), "signatures.py": _SIGNATURES.read_bytes()}
     files |= {f"problem/{name}": content for name, content in problem.files.items()}
     if (sizes := (verdict.options or judging.Options()).sizes) and not setup["cases"]:
         files[f"problem/{problem.entry}"] = source_with_sizes(problem.source, sizes).encode()
     if uses_include(source):
-        files |= {f"include/{name}": content for name, content in _files_under(_INCLUDE).items()}
+        files |= {f"include/{name}": content for name, content in files_under(_INCLUDE).items()}
     return files
 
 
@@ -62,6 +79,13 @@ def write_export(files: dict[str, bytes], folder: Path) -> None:
             (folder / name).write_bytes(content)
     except OSError as error:
         raise ProblemError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
+
+
+def zipped(files: dict[str, bytes], folder: str) -> bytes:
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, content in files.items():
+            archive.writestr(f"{folder}/{name}", content)
+    return packed.getvalue()
 
 
 def package_name(name: str) -> str:
@@ -79,12 +103,13 @@ def kernel_file_name(source: str, verdict: Verdict) -> str:
     return "kernel.cu" if any(build.cuda for build in verdict.builds) else "kernel.cpp"
 
 
-def _setup(problem: Problem, source: str, verdict: Verdict) -> dict[str, Any]:
+def _setup(problem: Problem, source: str, verdict: Verdict, others: Sequence[Verdict]) -> dict[str, Any]:
     """What the exported code must know to load the kernel as the judge did."""
     options = verdict.options or judging.Options()
     form = format_of(problem)
     cases = form.listed_cases(problem, backward=options.backward)
-    inputs = (tuple(line for line in case if "upstream_gradients" not in line) for case in verdict.checked_inputs)
+    checked = (case for each in (verdict, *others) for case in each.checked_inputs)
+    inputs = (tuple(line for line in case if "upstream_gradients" not in line) for case in checked)
     return {
         "format": problem.format,
         "reference": form.reference_file(problem, backward=options.backward),
@@ -92,6 +117,8 @@ def _setup(problem: Problem, source: str, verdict: Verdict) -> dict[str, Any]:
         "class": options.candidate_class,
         "device": verdict.environment.device.partition(":")[0] if verdict.environment else "cpu",
         "precision": options.precision,
+        "other_precisions": [each.options.precision for each in others if each.options],
+        "recording": recording_of(problem),
         "allow_tf32": options.allow_tf32,
         "rng": options.rng,
         "backward": form.has_gradients(problem, options),
@@ -100,10 +127,11 @@ def _setup(problem: Problem, source: str, verdict: Verdict) -> dict[str, Any]:
     }
 
 
-def _files_under(folder: Path) -> dict[str, bytes]:
+def files_under(folder: Path) -> dict[str, bytes]:
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and "__pycache__" not in path.parts)
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def _is_export(folder: Path) -> bool:
-    return (folder / EVIDENCE).is_file() and (folder / "drop_in.py").is_file()
+    pairs = ((EVIDENCE, "drop_in.py"), (MODEL_CONTENTS, "graphs.py"))
+    return any(all((folder / name).is_file() for name in pair) for pair in pairs)

@@ -9,6 +9,7 @@ from ...problems.text import clean_candidate
 from ...sandbox.languages import LanguageName, language_of
 from ..brief import Brief
 from ..history import History, needs_judging
+from ..starters.library import library_starters
 from .base import Draft, Plan
 from .wrappers import wrappers
 
@@ -32,7 +33,7 @@ class Starters:
     def __init__(self, brief: Brief, backend: LanguageName | None) -> None:
         self._starters = [
             starter
-            for starter in starters(brief.problem)
+            for starter in (*starters(brief.problem), *library_starters(brief.problem, brief.device_kind))
             if starter.device == brief.device_kind
             and backend in (None, language_of(starter.source, starter.device).name)
         ]

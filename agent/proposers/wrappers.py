@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...problems.formats.captured.format import recording_of
 from ...problems.formats.sizes import source_with_sizes
 from ..brief import Brief
 from ..prompts.rendering import render_file
+from ..starters.library import library_starters
 
 _REPLAY = Path(__file__).with_name("graph_replay.py")
 _MODES: dict[str, dict[str, dict[str, Any]]] = {
@@ -40,10 +42,14 @@ def wrappers(brief: Brief) -> list[Wrapper]:
     def source(**how: Any) -> str:
         return render_file(Path(__file__).with_name("wrapper.py.j2"), brief=brief, reference=reference, **how)
 
+    keep_stream = {"fallback_random": True} if brief.report.rng == "stream" else {}
+    if recording := recording_of(brief.problem):
+        # Graphs are tried on the whole model. Dynamo would compile again for each layer of a cache.
+        suits = not (recording["takes_objects"] or library_starters(brief.problem, brief.device_kind))
+        return [Wrapper("torch.compile default", source(replay=None, options=keep_stream), True)] * suits
     found = []
     if brief.device_kind == "cuda" and not brief.options.backward:
         found.append(Wrapper("CUDA graph", source(replay=_REPLAY.read_text(encoding="utf-8"), options=None), False))
-    keep_stream = {"fallback_random": True} if brief.report.rng == "stream" else {}
     for mode, options in _MODES[brief.device_kind].items():
         found.append(Wrapper(f"torch.compile {mode}", source(replay=None, options=options | keep_stream), True))
     return found

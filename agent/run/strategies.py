@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ...problems.formats.captured.format import recording_of
 from ..brief import Brief
 from ..conversation.proposer import Conversations
 from ..ledger import Ledger, Memory
@@ -76,4 +77,6 @@ STRATEGIES = {
 def proposers_for(run: RunSetup) -> list[Proposer]:
     """The user's own kernel, and then those of the first strategy that applies."""
     strategy = next(each for each in STRATEGIES.values() if each.applies(run))
-    return [Given(run.settings.start_from), *strategy.proposers(run)]
+    # A model begins where the library ends.
+    first = [Starters(run.brief, run.settings.backend)] if run.model and recording_of(run.brief.problem) else []
+    return [Given(run.settings.start_from), *first, *strategy.proposers(run)]

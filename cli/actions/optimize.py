@@ -3,10 +3,6 @@
 import hashlib
 import json
 import os
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +23,8 @@ from ...service.library.connect import open_gateway
 from ...service.records.attempts import AttemptFilter, AttemptSummary
 from .. import flags
 from ..views.run import RunView, run_as_json
-
-_EXIT_CODES = {"refused": 2, "error": 3, "stopped": 130}
+from .signals import EXIT_CODES, stop_on_signal
+from .workloads import WorkloadFlags, optimize_workload
 
 
 def search(
@@ -36,6 +32,7 @@ def search(
     given: dict[str, Any],
     judging: dict[str, Any],
     host: HostSettings,
+    whole: WorkloadFlags,
     *,
     out: Path | None,
     resume: bool,
@@ -53,6 +50,15 @@ def search(
                 require_confined_files("a model")
             found = gateway.find_problem(problem)
             folder = _usable(out or Path("kernelloop-out", package_name(found.name)))
+            if found.format == "workload":
+                if run:
+                    raise ProblemError("A workload has a run for each target. Use --resume in place of --run.")
+                settings = _settings(given | {"options": options})
+                return optimize_workload(
+                    gateway, problem, settings, host, whole, folder, resume=resume, server=server, as_json=as_json
+                )
+            if whole != WorkloadFlags():
+                raise ProblemError("--only, --frozen-weights and --allow-read are for a workload.", "bad_option")
             run = run or (_latest_run(gateway, found) if resume else None)
             ledger = _resumed(gateway, run, found, given, options, host) if run else None
             outcome = _carry_out(
@@ -62,11 +68,11 @@ def search(
         if as_json:
             print(json.dumps(run_as_json(None, Outcome(ending=ending_for(error.owner), message=str(error)), [], None)))
         raise
-    return _EXIT_CODES.get(outcome.ending, 0)
+    return EXIT_CODES.get(outcome.ending, 0)
 
 
 def _carry_out(gateway: Gateway, ledger: Ledger, host: HostSettings, folder: Path, as_json: bool) -> Outcome:
-    with RunView(ledger, gateway.url, to_stderr=as_json) as view, _stop_on_signal() as stop:
+    with RunView(ledger, gateway.url, to_stderr=as_json) as view, stop_on_signal() as stop:
         outcome = run_loop(ledger, stop=stop, host=host, observer=view)
     entries = ledger.entries()
     winner = next((entry for entry in entries if outcome.best and entry.attempt == outcome.best), None)
@@ -165,21 +171,3 @@ def _faster_than(gateway: Gateway, attempt_id: str, source: bytes) -> AttemptSum
     if old is None or old.digest == new.digest:
         return None
     return old if old.ranked_ratio(new.options.rank) > new.ranked_ratio(new.options.rank) else None
-
-
-@contextmanager
-def _stop_on_signal() -> Iterator[threading.Event]:
-    """The first Ctrl-C lets the run save what has arrived. A second one does not wait."""
-    stop = threading.Event()
-
-    def handle(*_: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

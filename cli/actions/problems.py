@@ -1,6 +1,5 @@
 """Reading and showing problems, for `kernelloop problems`."""
 
-import re
 from pathlib import Path
 
 from rich.console import Console
@@ -54,7 +53,3 @@ def show_report(report: ProblemReport) -> None:
         console.print(Text(f"{report.error.code}: ", "red") + plain(report.error.message))
     elif not report.warnings:
         console.print(Text("The audit found nothing wrong.", "green"))
-
-
-def in_natural_order(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), name.lower())

@@ -17,7 +17,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 @app.command()
 def dump(
     problem: Annotated[str | None, typer.Option(help="A problem's name or id.")] = None,
-    status: Annotated[str | None, typer.Option(help="Such as correct.")] = None,
+    status: Annotated[str | None, typer.Option(help="Such as correct, or failed.")] = None,
     tag: Annotated[str | None, typer.Option(help="A technique, such as shared-memory.")] = None,
     label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE")] = None,
     run: Annotated[str | None, typer.Option(metavar="ID")] = None,

@@ -15,7 +15,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 @app.command()
 def export(
-    target: Annotated[str, typer.Argument(help="An attempt's id, a run's id, or a problem for its best attempt.")],
+    target: Annotated[str, typer.Argument(help="The id of an attempt, a run or a study, or a problem's name.")],
     folder: Annotated[Path | None, typer.Argument(help="Where to write. Default: PROBLEM_kernel.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The same as FOLDER.")] = None,
     rank: RankFlag = "call",
@@ -26,8 +26,15 @@ def export(
     from ...agent.export.folder import package_name, write_export
     from ...service.library.connect import open_gateway
     from ...service.library.exporting import files_of, find_attempt
+    from ...service.workloads.study import find_study, package_of
 
     with open_gateway(server) as gateway:
+        if study := find_study(gateway, target):
+            folder = folder or out or Path(package_name(f"fast_{study.workload}"))
+            write_export(files := package_of(gateway, study, folder.resolve().name), folder)
+            facts = {"study": study.id, "folder": str(folder.resolve()), "files": sorted(files)}
+            print(json.dumps(facts) if as_json else f"Exported study {study.id} to {folder}. See its README.md.")
+            return
         attempt = find_attempt(gateway, target, make_options(rank=rank).rank)
         folder = folder or out or Path(f"{package_name(attempt.problem)}_kernel")
         files = files_of(gateway, attempt, folder.resolve().name)

@@ -29,6 +29,7 @@ def mcp(
     from ...sandbox.isolation.layers import require_confined_files
     from ...service.library.connect import open_gateway
     from ...service.mcp.server import make_server
+    from ...service.workloads.calling import is_elsewhere
 
     options = flags.make_options(
         device=device,
@@ -48,4 +49,4 @@ def mcp(
             require_confined_files("a model")
         if problem is not None:
             gateway.find_problem(problem)  # A misspelt name fails at the start, where the user sees it.
-        make_server(gateway, problem, options).run()
+        make_server(gateway, problem, options, is_elsewhere=is_elsewhere(server)).run()

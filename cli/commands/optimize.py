@@ -15,6 +15,7 @@ def _flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any
 
 
 _WHO, _LIMITS, _SEARCH, _REQUESTS = "Who proposes", "Limits", "Search", "Requests to the model"
+_WORKLOAD = "For a workload"
 
 
 @app.command()
@@ -60,6 +61,9 @@ def optimize(
     temperature: Annotated[float | None, _flag(_REQUESTS, "Sent only if set.")] = None,
     effort: Annotated[str | None, _flag(_REQUESTS, "Reasoning effort, such as high.")] = None,
     thinking: Annotated[str | None, _flag(_REQUESTS, "off, or for Anthropic adaptive or a number of tokens.")] = None,
+    only: Annotated[list[str] | None, _flag(_WORKLOAD, "Work on this class. May be repeated.", metavar="CLASS")] = None,
+    frozen_weights: Annotated[bool, _flag(_WORKLOAD, "Kernels may fold the weights.", "--frozen-weights")] = False,
+    allow_read: flags.AllowRead = None,
     rng: flags.Rng = None,
     tolerance: flags.Tolerances = None,
     allow_tf32: flags.AllowTf32 = None,
@@ -71,10 +75,13 @@ def optimize(
 ) -> None:
     """Search for a faster kernel, confirm the winner on new inputs, and write it to DIR/kernel.py.
 
+    For a workload, which is a file with get_model() and run(model), DIR becomes a package with accelerate(model).
+
     Exits with 0 whether or not there is a gain, 2 if the problem or set-up is at fault, 3 on a failure, 130 if stopped.
     """
     from ...agent.settings import HostSettings, RunSettings
     from ..actions.optimize import search
+    from ..actions.workloads import WorkloadFlags
 
     given = {name: value for name, value in locals().items() if name in RunSettings.model_fields and value is not None}
     judging = {
@@ -94,5 +101,6 @@ def optimize(
         "candidate_class": candidate_class,
     }
     host = HostSettings(base_url, command, prompts)
-    code = search(problem, given, judging, host, out=out, resume=resume, run=run, server=server, as_json=as_json)
+    whole = WorkloadFlags(only or [], frozen_weights, allow_read or [])
+    code = search(problem, given, judging, host, whole, out=out, resume=resume, run=run, server=server, as_json=as_json)
     raise typer.Exit(code)

@@ -26,8 +26,8 @@ def list_problems(
     as_json: AsJson = False,
 ) -> None:
     """List the built-in and registered problems."""
+    from ...problems.source.catalog import in_natural_order
     from ...service.library.connect import open_gateway
-    from ..actions.problems import in_natural_order
     from ..views.verdict import plain
 
     with open_gateway(server) as gateway:
@@ -131,7 +131,10 @@ def import_problems(
     problems, skipped = read_set(members) if members else ([read_problem(path, name)], {})
     with open_gateway(server) as gateway:
         progress = track(problems, "Registering", console=Console(stderr=True), disable=not sys.stderr.isatty())
-        names = [gateway.add_problem(problem).name for problem in progress]
+        added = [gateway.add_problem(problem) for problem in progress]
+    names = [each.name for each in added]
+    for name in (each.name for each in added if each.hides_builtin):
+        print(f"{name} now means your problem, and no longer the built-in one.", file=sys.stderr)
     if as_json:
         print(json.dumps({"imported": names, "skipped": skipped}))
     else:

@@ -64,7 +64,7 @@ class RunView(Observer):
         self._say(f"{self._clock()} {text}", "yellow")
 
     def show_outcome(self, outcome: Outcome, entries: list[Entry], winner: Entry | None, path: Path | None) -> None:
-        failed = outcome.ending in ("refused", "error")
+        failed = outcome.result == "failed"
         self._say("")
         console = Console(stderr=True, highlight=False) if failed else self._console
         console.print(plain(outcome.message, "bold red" if failed else "bold"), soft_wrap=True)
@@ -79,7 +79,7 @@ class RunView(Observer):
             self._say(f"Winner: {path} ({call} a call on {hardware})", "bold green")
             needs = " It adds the header that the winner includes." * uses_include(winner.proposal.source or "")
             self._say(f"For a drop-in module with a test, run `{program} export {run_id}{server}`.{needs}")
-        elif outcome.ending in ("stopped", "error"):
+        elif outcome.result != "no gain":
             self._say("To go on, give the same command with --resume.")
         if self._server_url:
             self._say(f"Dashboard: {self._server_url.rstrip('/')}/runs/{run_id}")

@@ -1,4 +1,4 @@
-"""Adds checker versions, device times, shared verdicts and reservations, and the options that 0001 left implied."""
+"""Adds checker versions, device times, doubts, reservations and studies, and the options that 0001 left implied."""
 
 import hashlib
 import json
@@ -19,6 +19,8 @@ def upgrade() -> None:
     for name in ("time_us", "ratio", "low", "high"):
         op.add_column("attempts", sa.Column(f"device_{name}", sa.Double()))
     op.add_column("attempts", sa.Column("shares", _ID))
+    op.add_column("attempts", sa.Column("doubt", sa.Text()))
+    op.add_column("attempts", sa.Column("weak_problem", sa.Boolean(), nullable=False, server_default=sa.false()))
     op.add_column("jobs", sa.Column("fingerprint", sa.Text()))
     op.create_index("ix_jobs_fingerprint", "jobs", ["fingerprint", "state"])
     op.create_table(
@@ -28,6 +30,16 @@ def upgrade() -> None:
         sa.Column("content", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("run", "ticket", name="pk_reservations"),
     )
+    op.create_table(
+        "studies",
+        sa.Column("id", _ID, nullable=False),
+        sa.Column("problem_id", _ID, sa.ForeignKey("problems.id", name="fk_studies_problem_id"), nullable=False),
+        sa.Column("submitter", sa.Text(), nullable=False),
+        *(sa.Column(name, sa.Boolean(), nullable=False) for name in ("hosted", "stop_requested")),
+        *(sa.Column(name, sa.Double(), nullable=False) for name in ("created_at", "seen_at")),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("settings", "progress")),
+        sa.PrimaryKeyConstraint("id", name="pk_studies"),
+    )
     _run("UPDATE attempts SET checker_version = 1 WHERE status IS NOT NULL")
     for old in _run("SELECT * FROM boards").all():
         new = _board(old.problem_digest, old.hardware, old.variant)
@@ -35,6 +47,7 @@ def upgrade() -> None:
         _run("DELETE FROM boards WHERE id = :old", old=old.id)
     _file_backward_kernels_apart()
     _give_runs_their_timeouts()
+    _note_doubts()
 
 
 def _run(statement: str, **values: Any) -> sa.CursorResult[Any]:
@@ -89,3 +102,22 @@ def _give_runs_their_timeouts() -> None:
         if settings["options"]["timeout"] == 180 and allowed > 0:
             settings["options"]["timeout"] = min(allowed, 3600)
             _run("UPDATE runs SET settings = :settings WHERE id = :id", settings=json.dumps(settings), id=row.id)
+
+
+def _note_doubts() -> None:
+    for row in _run("SELECT * FROM verdicts WHERE verdict LIKE '%weak_problem%'").all():
+        if any(each["code"] == "weak_problem" for each in json.loads(row.verdict).get("warnings", [])):
+            _run("UPDATE attempts SET weak_problem = TRUE WHERE id = :id", id=row.attempt)
+    found = _run("""
+        SELECT a.id, a.evidence, v.status, v.held FROM attempts a JOIN attempts v ON v.verifies = a.id
+        WHERE a.status = 'correct' AND v.held IS NOT NULL ORDER BY v.id""")
+    failed = set()
+    for row in found.all():
+        failed |= {row.id} if row.status != "correct" else set()
+        _run(
+            "UPDATE attempts SET doubt = :doubt, evidence = :evidence "
+            "WHERE status = 'correct' AND (id = :id OR verifies = :id)",
+            doubt="failed_again" if row.id in failed else None if row.held else "slower_again",
+            evidence=row.evidence,
+            id=row.id,
+        )

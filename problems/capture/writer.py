@@ -26,7 +26,7 @@ from ..tensors.tree import describe, input_tensors
 from .sources import listing, local_sources
 
 _SUPPORT = "capture_support"
-_LONGEST_LISTING = 30_000
+LONGEST_LISTING = 30_000
 
 
 def capture(module: Callable[..., Any], example_calls: Iterable[Any], folder: str | os.PathLike[str]) -> Path:
@@ -124,19 +124,21 @@ def _problem_source(module: Any, calls: list[Inputs], definitions: list[Any]) ->
         name=getattr(module, "__name__", type(module).__name__),
         kind="module" if is_module else "function",
         mode=is_module and ("train" if module.training else "eval"),
-        calls=[_call_text(call).replace("\\", "/").replace('"', "'") for call in calls],
-        listing="\n\n".join([repr(module)] * is_module + listing(definitions))[:_LONGEST_LISTING],
+        calls=[call_text(call) for call in calls],
+        listing="\n\n".join([repr(module)] * is_module + listing(definitions))[:LONGEST_LISTING],
     )
 
 
-def _call_text(call: Inputs) -> str:
+def call_text(call: Inputs) -> str:
+    """Fit for a docstring."""
+
     def brief(value: Any) -> str:
         if isinstance(value, tuple | list):
             return f"[{', '.join(map(brief, value))}]"
         return describe(value) if isinstance(value, torch.Tensor | int | float | str | None) else type(value).__name__
 
     arguments = [*map(brief, call.args), *(f"{name}={brief(value)}" for name, value in call.kwargs.items())]
-    return f"forward({', '.join(arguments)})"
+    return f"forward({', '.join(arguments)})".replace("\\", "/").replace('"', "'")
 
 
 def _settle_manifest(draft: Path, device: torch.device) -> None:

@@ -25,10 +25,10 @@ class Capture:
         if str(folder / "source") not in sys.path:
             sys.path.insert(0, str(folder / "source"))
 
-    def module(self, device: torch.device | None = None) -> Any:
+    def module(self, device: torch.device | None = None, instance: str = "module") -> Any:
         """A new copy, in the mode it was captured in."""
         device = device or torch.get_default_device()
-        return unpack(self._structure("module"), load_tensors(self._folder / "module", device), device)
+        return unpack(self._structure(instance), load_tensors(self._folder / instance, device), device)
 
     def example(self, name: str) -> Any:
         """The saved arguments, as they were."""

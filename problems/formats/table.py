@@ -8,9 +8,18 @@ from .captured.format import CapturedFormat
 from .gpumode.format import GpuModeFormat
 from .kernelbench.format import KernelBenchFormat
 from .sakana.format import RobustFormat, SakanaFormat
+from .workload import WorkloadFormat
 
 FORMATS: dict[str, ProblemFormat] = {
-    form.name: form for form in (GpuModeFormat(), CapturedFormat(), RobustFormat(), SakanaFormat(), KernelBenchFormat())
+    form.name: form
+    for form in (
+        GpuModeFormat(),
+        CapturedFormat(),
+        RobustFormat(),
+        SakanaFormat(),
+        WorkloadFormat(),
+        KernelBenchFormat(),
+    )
 }
 """In the order in which they are tried. The last one claims whatever is left."""
 

@@ -86,6 +86,11 @@ def builtin_problem(name: str) -> Problem:
     return recognize(name, FolderFiles(BUILTIN_FOLDER / name), "problem.py")
 
 
+def in_natural_order(name: str) -> str:
+    """A key by which `2_b` comes before `10_a`."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name.lower())
+
+
 def starting_point() -> str:
     """The source of a small problem for a user to edit."""
     return Path(__file__).with_name("starting_point.py.txt").read_text(encoding="utf-8")

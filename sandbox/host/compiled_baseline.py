@@ -41,7 +41,7 @@ class CompiledBaseline:
         if self._restored:
             return
         with suppress(OSError, ValueError), self._cache.workspace() as workspace:
-            files = _plain_files(scratch / INDUCTOR_FOLDER)
+            files = plain_files(scratch / INDUCTOR_FOLDER)
             if 0 < sum(path.stat().st_size for path in files) <= _LARGEST_BYTES:
                 with ZipFile(workspace / _ARCHIVE, "w", strict_timestamps=False) as archive:
                     for path in files:
@@ -57,7 +57,7 @@ def _point_groups_here(folder: Path) -> None:
             group.write_text(json.dumps({"child_paths": paths}))
 
 
-def _plain_files(folder: Path) -> list[Path]:
+def plain_files(folder: Path) -> list[Path]:
     """A link could lead to files that the sandbox hides."""
     if folder.is_symlink():
         return []

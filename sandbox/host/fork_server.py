@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from kernelloop.capacity import usable_cores
 from kernelloop.errors import InfraError
@@ -19,6 +20,7 @@ from ..isolation.layers import active_layers
 from ..isolation.policy import GIB, Policy, clean_env
 from ..runtime.heap import KEEPING_ENV
 
+ProcessRole = Literal["judge", "runner", "workload"]
 _OUTPUT_CAP = 16_000
 _MOST_COMPILERS = 16
 _WARM_IMPORTS = ("torch._dynamo", "torch._inductor.config", "triton", "triton.language", "scipy.stats")
@@ -101,12 +103,12 @@ class ForkServer:
                 raise InfraError(f"torch could not be imported:\n{self._log.text()[-2000:]}", "no_torch") from None
             self._ready = True
 
-    def spawn(self, policy: Policy, *, judge: bool = False, wrapper: Sequence[str] = ()) -> Child:
+    def spawn(self, policy: Policy, role: ProcessRole = "runner", *, wrapper: Sequence[str] = ()) -> Child:
         """With a `wrapper`, the runner is a new interpreter, started by that command."""
         control, channel, turns = (socket.socketpair() for _ in range(3))
         read_end, write_end = os.pipe()
         child = Child(Confined(control[0], CappedOutput(read_end, _OUTPUT_CAP)), Channel(channel[0]), turns[0])
-        request = {"policy": policy.to_json(), "layers": active_layers(), "judge": judge, "wrapper": list(wrapper)}
+        request = {"policy": policy.to_json(), "layers": active_layers(), "role": role, "wrapper": list(wrapper)}
         with control[1], channel[1], turns[1], os.fdopen(write_end), self._lock:
             self._ensure_ready()
             self._channel.send(request, [control[1].fileno(), write_end, channel[1].fileno(), turns[1].fileno()])

@@ -115,7 +115,7 @@ class Judge:
         self._runners: dict[str, tuple[Child, Path]] = {}
         self.staged = write_problem(problem, settings, device, self._folder / "problem")
         # The arena counts as a file.
-        self._child = forks.spawn(replace(self._policy([]), disk_bytes=None), judge=True)
+        self._child = forks.spawn(replace(self._policy([]), disk_bytes=None), "judge")
 
     @property
     def is_whole(self) -> bool:

@@ -62,6 +62,16 @@ def make_policy(
     )
 
 
+def users_folders(folders: Iterable[Path]) -> tuple[list[Path], dict[str, str]]:
+    """What a workload may read, and its variables: these and Hugging Face's models, less whatever holds a token."""
+    home = Path(os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"))
+    models = Path(os.environ.get("HF_HUB_CACHE") or home / "hub").expanduser().resolve()
+    tokens = [home / "token", home / "stored_tokens", Path(os.environ.get("HF_TOKEN_PATH") or home / "token")]
+    private = [home_folder(), cache_folder(), *(each.expanduser().resolve() for each in tokens)]
+    readable = [part for root in (*folders, models) if root.exists() for part in _without(root.resolve(), private)]
+    return readable, {"HF_HUB_CACHE": str(models), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
 def devices_of(policy: Policy) -> list[str]:
     gpu = ["/dev/dxg", *map(str, Path("/dev").glob("nvidia*"))] if policy.gpu else []
     return ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", *gpu]

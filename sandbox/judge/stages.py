@@ -128,6 +128,12 @@ def _probe(trial: Trial) -> None:
             probe(trial.pair)
 
 
+def _refuse_for_warnings(trial: Trial) -> None:
+    for code in trial.options.refuse_warnings:
+        if warning := trial.context.warnings.pop(code, None):
+            raise Rejected("incorrect", code, f"{warning.message} Here, that is not allowed.")
+
+
 STAGES: list[Callable[[Trial], None]] = [
     _load,
     _check,
@@ -137,6 +143,7 @@ STAGES: list[Callable[[Trial], None]] = [
     _run_tools,
     _conclude,
     _probe,  # Leaves what the problem declares, so it only warns.
+    _refuse_for_warnings,
 ]
 
 

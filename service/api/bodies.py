@@ -16,6 +16,7 @@ from ...sandbox.options import Options
 from ..app.direct import DirectGateway
 from ..records.attempts import MAX_BATCH, Details, Submission
 from ..records.common import Line, Request
+from ..records.studies import StudySettings
 
 DeviceName = Annotated[str, Options.model_fields["device"].metadata[0]]
 # A trainer sends the same few problems with every attempt.
@@ -99,6 +100,13 @@ class RunRequest(RunSettings, ForProblem):
     def settings(self) -> RunSettings:
         fields = {name: getattr(self, name) for name in RunSettings.model_fields}
         return RunSettings.model_validate(fields | {"options": self.on_device(self.options)})
+
+
+class StudyRequest(StudySettings):
+    workload: Line | InlineProblem
+    """An id, a name, or the workload itself."""
+    hosted: bool = True
+    """False only records the study: the caller carries it out."""
 
 
 class ReopenRequest(Request):

@@ -1,8 +1,9 @@
 """The one shape of an error: `{"error": {"code": ..., "message": ...}}`."""
 
 import logging
+from collections.abc import Awaitable, Callable
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic_core import PydanticSerializationError
@@ -48,10 +49,10 @@ def error_response(error: Exception) -> JSONResponse:
     return JSONResponse(ErrorReply(error=notice).model_dump(), status, headers)
 
 
-def handle_errors(app: FastAPI) -> None:
-    async def handle(_: Request, error: Exception) -> JSONResponse:
-        return error_response(error)
+Respond = Callable[[Request, Exception], Awaitable[Response]]
 
+
+def handle_errors(app: FastAPI, handle: Respond) -> None:
     known = (ProblemError, InfraError, RequestValidationError, HTTPException, UnicodeError, PydanticSerializationError)
     for kind in (*known, Exception):
         app.add_exception_handler(kind, handle)

@@ -2,6 +2,7 @@
 
 import time
 
+from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -11,7 +12,7 @@ from kernelloop.errors import Refused, Unavailable
 
 from ..records.common import Caller
 from .context import Server
-from .errors import error_response
+from .errors import Respond
 from .metrics import Metrics
 
 MEGABYTE = 10**6
@@ -23,8 +24,8 @@ NEEDS_BEARER = ("/v1/", "/metrics", "/openapi.json")
 class Gate:
     """Pages check their own token, since theirs may come in a cookie."""
 
-    def __init__(self, app: ASGIApp, server: Server, metrics: Metrics) -> None:
-        self._app, self._server, self._metrics = app, server, metrics
+    def __init__(self, app: ASGIApp, server: Server, metrics: Metrics, respond: Respond) -> None:
+        self._app, self._server, self._metrics, self._respond = app, server, metrics, respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,7 +45,7 @@ class Gate:
             if int(headers.get("content-length", 0)) > limit:
                 raise _too_large(limit)
         except (Refused, Unavailable, HTTPException) as error:
-            return await error_response(error)(scope, receive, send_counted)
+            return await (await self._respond(Request(scope), error))(scope, receive, send_counted)
         await self._app(scope, _capped(receive, limit), send_counted)
 
     async def _admit(self, scope: Scope, headers: Headers) -> Caller | None:

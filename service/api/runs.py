@@ -57,6 +57,12 @@ def stop_run(id: PathId, gateway: Acting) -> Run:
     return gateway.runs.stop(id)
 
 
+@router.post("/{id}/resume")
+def resume_run(id: PathId, request: Request, gateway: Acting) -> Run:
+    """Carry on in the server with a run that was stopped or has failed. With a `model`, that takes an admin."""
+    return server_of(request).host.resume(gateway.caller, id)
+
+
 @router.get("/{id}/proposals")
 def list_proposals(
     id: PathId, gateway: Acting, cursor: Annotated[int, Query(ge=0, lt=2**31)] = 0, limit: Limit = 100

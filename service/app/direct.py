@@ -27,6 +27,7 @@ from ..store.db import schema
 from ..store.intake import NewAttempt
 from .changes import POLL_SECONDS
 from .core import Service, require
+from .direct_studies import DirectStudies
 from .memory import recall
 
 if TYPE_CHECKING:
@@ -48,6 +49,10 @@ class DirectGateway(Gateway):
         from .direct_runs import DirectRuns
 
         return DirectRuns(self.service, self.caller)
+
+    @property
+    def studies(self) -> DirectStudies:
+        return DirectStudies(self.service, self.caller)
 
     def enqueue(self, submission: Submission, key: str | None = None, verifies: str | None = None) -> AttemptSummary:
         require(self.caller, "submit", "submit attempts")
@@ -98,8 +103,9 @@ class DirectGateway(Gateway):
         old = self.get(attempt_id, source=True)
         if old.verdict is None or old.status == "infra_error":
             raise Refused(f"Attempt {attempt_id} has no result to verify.", "nothing_to_verify", 409)
-        if old.verifies is not None:
-            return self.verify(old.verifies, key)
+        with contextlib.suppress(NotFound):  # It may have been pruned.
+            if measured := old.verifies or old.shares:
+                return self.verify(measured, key)
         changes: dict[str, object] = {"seed": None}
         hardware = None
         if (environment := old.verdict.environment) and old.status != "built":

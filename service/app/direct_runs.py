@@ -81,7 +81,7 @@ class DirectRuns:
         self._service.announce(ended)
         return self.get(run_id)
 
-    def reopen(self, run_id: str, settings: RunSettings | None) -> Run:
+    def reopen(self, run_id: str, settings: RunSettings | None, *, hosted: bool = False) -> Run:
         with self._database.read() as connection:
             run = self._own(connection, run_id)
         if run.hosted and run.outcome is None and not runs.is_silent(run):
@@ -90,7 +90,7 @@ class DirectRuns:
         self._hardware(settings or RunSettings.model_validate_json(run.settings), run.hardware)
         settings = settings and self._resolved(run.problem_id, settings)
         with self._database.write() as connection:
-            runs.reopen(connection, run_id, settings)
+            runs.reopen(connection, run_id, settings, hosted=hosted)
         return self.get(run_id)
 
     def entries(self, run_id: str, after: int = 0, limit: int = 100) -> list[Entry]:

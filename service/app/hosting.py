@@ -31,17 +31,24 @@ class RunHost:
         self, caller: Caller, problem: str, settings: RunSettings, hardware: str | None = None, key: str | None = None
     ) -> Run:
         """The model's endpoint and key come from the server's environment, and from nowhere else."""
-        from ...agent.run.loop import check_can_run
-
-        if settings.model is not None:
-            require(caller, "admin", "spend the server's model key")
-        check_can_run(settings)
-        if len(self._live) >= MAX_HOSTED:
-            raise Refused(f"The server hosts at most {MAX_HOSTED} runs at once.", "too_many_runs", 429, 30)
+        self._admit(caller, settings)
         run = DirectGateway(self._service, caller).runs.create(problem, settings, hardware, hosted=True, key=key)
         # An old key gives back an old run, which is done or in other hands.
         if run.hosted and run.state == "running" and run.proposals == 0:
             self._launch(run.id)
+        return run
+
+    def resume(self, caller: Caller, run_id: str) -> Run:
+        """A run that is going, or has reached its end, is left as it is."""
+        book = DirectGateway(self._service, caller).runs
+        if not (run := book.get(run_id)).can_resume:
+            return run
+        if run.asked_a_command:
+            message = "This run asked a command, which is not stored. Give it to `kernelloop optimize --resume` again."
+            raise Refused(message, "needs_command", 409)
+        self._admit(caller, run.settings)
+        run = book.reopen(run_id, None, hosted=True)
+        self._launch(run_id)
         return run
 
     def close(self) -> None:
@@ -49,6 +56,15 @@ class RunHost:
         with contextlib.suppress(Unavailable), self._service.database.write() as connection:
             for run_id in list(self._live):
                 runs.hand_over(connection, run_id)
+
+    def _admit(self, caller: Caller, settings: RunSettings) -> None:
+        from ...agent.run.loop import check_can_run
+
+        if settings.model is not None:
+            require(caller, "admin", "spend the server's model key")
+        check_can_run(settings)
+        if len(self._live) >= MAX_HOSTED:
+            raise Refused(f"The server hosts at most {MAX_HOSTED} runs at once.", "too_many_runs", 429, 30)
 
     def _keep(self) -> None:
         while not self._closed.is_set():

@@ -21,7 +21,8 @@ _IN_EVERY_PROBLEM = {"super", "randn", "rand", "range", "len", "parameter", "reg
 
 
 def recall(connection: Connection, problem: ProblemSummary, device_kind: str) -> Memory:
-    gains = {each.problem_id: each for each in reversed(attempts.leaders(connection)) if (each.low or 0) > 1}
+    leaders = reversed(attempts.leaders(connection))
+    gains = {each.problem_id: each for each in leaders if (each.low or 0) > 1 and not each.weak_problem}
     others = {key: problems.find(connection, key) for key in gains}
     words = {key: _words(connection, other) for key, other in others.items()}
     own = _words(connection, problem)
@@ -32,11 +33,7 @@ def recall(connection: Connection, problem: ProblemSummary, device_kind: str) ->
 
     likeness = {key: weight(own & each) / (math.sqrt(weight(own) * weight(each)) or 1) for key, each in words.items()}
     alike = [key for key in sorted(likeness, key=lambda key: -likeness[key]) if likeness[key] >= _LEAST_LIKENESS]
-    found = (
-        _winner(connection, gains[key], device_kind)
-        for key in alike
-        if not audits.weakness(connection, others[key].digest)
-    )
+    found = (_winner(connection, gains[key], device_kind) for key in alike)
     winners = list(itertools.islice(filter(None, found), MOST_WINNERS))
     return Memory(winners=winners, failures=_failures(connection, [problem.id, *alike[:MOST_WINNERS]]))
 

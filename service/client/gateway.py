@@ -26,6 +26,7 @@ from .transport import Transport, segment
 
 if TYPE_CHECKING:
     from .runs import RemoteRuns
+    from .studies import RemoteStudies
 
 _LONG_POLL_SECONDS = 30.0
 
@@ -45,6 +46,12 @@ class Client(Gateway):
         from .runs import RemoteRuns
 
         return RemoteRuns(self._http)
+
+    @property
+    def studies(self) -> "RemoteStudies":
+        from .studies import RemoteStudies
+
+        return RemoteStudies(self._http)
 
     def enqueue(self, submission: Submission, key: str | None = None) -> AttemptSummary:
         body = submission.model_dump(exclude_unset=True)

@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...sandbox.options import Rank
 from ...sandbox.verdict import Timing
+from ..records.attempts import ranked
 from ..records.runs import Step
+from .wording import tone
 
 _PLOT_TOP, _PLOT_BOTTOM, _FAILURE_ROW = 4.0, 86.0, 95.0
 _MOST_SAMPLES = 200
@@ -80,26 +83,27 @@ class ProgressChart:
     failure_row: float = _FAILURE_ROW
 
 
-def history(steps: Sequence[Step], baselines: Mapping[str, float]) -> ProgressChart:
+def history(steps: Sequence[Step], baselines: Mapping[str, float], rank: Rank = "call") -> ProgressChart:
     """A run's attempts in order, under the line of the best gain so far."""
-    ratios = [step.attempt.ratio for step in steps if step.attempt and step.attempt.ratio]
+    ratios = [step.attempt.ranked_ratio(rank) for step in steps if step.attempt and step.attempt.ratio]
     y_of = LogScale.around([*ratios, *baselines.values()], _PLOT_BOTTOM, _PLOT_TOP)
     last = max([10, *(step.proposal.number for step in steps)])
 
     def x_of(number: int) -> float:
         return round(100 * (number - 0.5) / last, 2)
 
-    dots, best, path = [], 1.0, f"M0 {y_of(1)}"
+    dots, best, path = [], None, f"M0 {y_of(1)}"
     for step in steps:
         attempt, x = step.attempt, x_of(step.proposal.number)
-        if attempt is None or not (attempt.ratio and attempt.low and attempt.high):
+        speedup = attempt and attempt.is_usable and (attempt.speedup_by(rank) or attempt.speedup_by("call"))
+        if not (attempt and speedup):
             dots.append(Dot(step, _untimed_kind(step), x, _FAILURE_ROW))
             continue
         kind = "confirmation" if step.proposal.origin == "confirmation" else "correct"
-        if kind == "correct" and attempt.low > 1 and attempt.ratio > best:
-            kind, best = "best", attempt.ratio
-            path += f"H{x}V{y_of(best)}"
-        dots.append(Dot(step, kind, x, y_of(attempt.ratio), (y_of(attempt.low), y_of(attempt.high))))
+        if kind == "correct" and speedup.is_gain and (best is None or ranked([best, attempt], rank)[0] is attempt):
+            kind, best = "best", attempt
+            path += f"H{x}V{y_of(speedup.ratio)}"
+        dots.append(Dot(step, kind, x, y_of(speedup.ratio), (y_of(speedup.low), y_of(speedup.high))))
 
     spacing = next(each * 10**power for power in range(10) for each in (1, 2, 5) if last / (each * 10**power) <= 8)
     merged = _CROWD_KINDS if len(dots) > _MOST_LINKED_DOTS else ()
@@ -121,7 +125,7 @@ def _crowd(kind: str, dots: Sequence[Dot]) -> Crowd:
 def _untimed_kind(step: Step) -> str:
     if step.attempt is None:
         return "skipped" if step.proposal.skipped else "pending"
-    return "failed" if step.attempt.status else "pending"
+    return {"bad": "failed", "busy": "pending"}.get(tone(step.attempt), "skipped")
 
 
 class Strip(NamedTuple):

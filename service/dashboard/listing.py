@@ -13,6 +13,7 @@ from pygments.token import Comment, Keyword, Name, Number, String
 from rapidfuzz.distance import Indel
 
 from ...problems.text import is_native
+from ...sandbox.verdict import Diagnostic
 
 MOST_LINES = 10_000
 _LEXING_SECONDS = 0.5
@@ -119,3 +120,9 @@ def _cpp(source: str) -> Iterator[Piece]:
 def _styled(tokens: Iterator[tuple[int, Any, str]]) -> Iterator[Piece]:
     for _, token, text in tokens:
         yield Piece(next((style for family, style in _STYLES.items() if token in family), ""), text)
+
+
+def errors_by_line(message: str, file: str) -> dict[int, list[Diagnostic]]:
+    """Where a message about a problem points into this file. Of a traceback, the innermost frame."""
+    lines = re.findall(rf"\b{re.escape(file)}(?::|, line )(\d{{1,7}})\b", message)
+    return {int(line): [Diagnostic(line=int(line), message=message.strip().split("\n")[-1])] for line in lines[-1:]}

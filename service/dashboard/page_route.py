@@ -1,22 +1,20 @@
 """What all pages share: their security headers, and errors that are pages too."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
-from pydantic import ValidationError
-from starlette.exceptions import HTTPException
 
-from kernelloop.errors import InvalidCandidate, KernelloopError
-
-from ..api.errors import ErrorReply, error_response
+from ..api.gate import BODY_BYTES
+from . import visitors
+from .faults import FAULTS, explain
 from .rendering import render
 
-FAULTS = (KernelloopError, ValidationError, RequestValidationError, HTTPException)
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -34,12 +32,9 @@ class PageRoute(APIRoute):
 
         async def handle_page(request: Request) -> Response:
             try:
-                response = await handle(request)
+                return _secured(await handle(request))
             except FAULTS as error:
-                response = _error_page(request, *explain(error))
-            for name, value in _HEADERS.items():
-                response.headers.setdefault(name, value)
-            return response
+                return error_page(request, error, await _typed_source(request))
 
         return handle_page
 
@@ -52,21 +47,29 @@ def see(path: str) -> RedirectResponse:
     return RedirectResponse(path, HTTPStatus.SEE_OTHER)
 
 
-def explain(error: Exception) -> tuple[int, str]:
-    """The status and the message that the API would give."""
-    if isinstance(error, InvalidCandidate):
-        return 400, str(error)
-    if isinstance(error, ValidationError):
-        faults = error.errors()[:5]
-        return 422, " ".join(f"{'.'.join(map(str, each['loc']))[:100]}: {each['msg']}." for each in faults)
-    reply = error_response(error)
-    return reply.status_code, ErrorReply.model_validate_json(bytes(reply.body)).error.message
+def error_page(request: Request, error: Exception, draft: str = "") -> Response:
+    """`draft` is the source that a refused form held."""
+    status, message = explain(error)
+    address = urlsplit(str(request.url) if request.method == "GET" else request.headers.get("referer", "/"))
+    back = f"{address.path}?{address.query}".removesuffix("?")
+    if status == HTTPStatus.UNAUTHORIZED:
+        response = render(request, "login.html", status, complaint=message, next=back, draft=draft)
+        response.headers["WWW-Authenticate"] = "Bearer"
+        return _secured(response)
+    visitors.identify_if_known(request)
+    heading = HTTPStatus(status).phrase.capitalize()
+    return _secured(render(request, "error.html", status, heading=heading, message=message, draft=draft))
 
 
-def _error_page(request: Request, status: int, message: str) -> Response:
-    if status != HTTPStatus.UNAUTHORIZED:
-        return render(request, "error.html", status, heading=HTTPStatus(status).phrase.capitalize(), message=message)
-    wanted = f"{request.url.path}?{request.url.query}".removesuffix("?") if request.method == "GET" else "/"
-    response = render(request, "login.html", status, complaint=message, next=wanted)
-    response.headers["WWW-Authenticate"] = "Bearer"
+def _secured(response: Response) -> Response:
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
     return response
+
+
+async def _typed_source(request: Request) -> str:
+    with suppress(*FAULTS, RuntimeError):  # A body that was refused halfway cannot be read again.
+        visitors.refuse_other_sites(request)
+        async with request.form(max_part_size=BODY_BYTES) as form:
+            return source if isinstance(source := form.get("source"), str) else ""
+    return ""

@@ -1,5 +1,6 @@
 """Turning a template into a response. Every value is escaped, and no template marks anything as safe."""
 
+import secrets
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -11,8 +12,10 @@ from kernelloop.printing import visible
 
 from ...agent.wording import BASELINE_NAMES
 from ...problems.rng.patterns import call_text
+from ..api.context import server_of
 from ..records.runs import Step
 from . import charts, wording
+from .editions import Editions
 
 
 def render(request: Request, template: str, status_code: int = 200, **values: object) -> HTMLResponse:
@@ -20,9 +23,14 @@ def render(request: Request, template: str, status_code: int = 200, **values: ob
         kept = [(name, value) for name, value in request.query_params.multi_items() if value and name not in changes]
         return "?" + urlencode(kept + [(name, value) for name, value in changes.items() if value is not None])
 
-    page = _TEMPLATES.get_template(template).render(
-        visitor=getattr(request.state, "visitor", None), path=request.url.path, with_query=with_query, **values
-    )
+    shared = {
+        "visitor": getattr(request.state, "visitor", None),
+        "path": request.url.path,
+        "with_query": with_query,
+        "editions": Editions(server_of(request).service.database),
+        "once": secrets.token_hex(8),
+    }
+    page = _TEMPLATES.get_template(template).render(shared | values)
     return HTMLResponse(page.encode(errors="replace"), status_code)
 
 
@@ -52,6 +60,8 @@ _TEMPLATES.filters |= {
     "duration": wording.duration,
     "figure": wording.figure,
     "headline": wording.headline,
+    "evidence": wording.evidence,
+    "run_tone": wording.run_tone,
     "state_text": wording.state_text,
     "tone": wording.tone,
 }

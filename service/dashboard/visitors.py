@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
 from urllib.parse import quote, unquote
@@ -9,7 +10,7 @@ from urllib.parse import quote, unquote
 from fastapi import Depends, Request, Response
 from starlette.datastructures import FormData
 
-from kernelloop.errors import Refused
+from kernelloop.errors import KernelloopError, Refused
 
 from ..api.context import server_of
 from ..api.gate import BODY_BYTES
@@ -17,6 +18,8 @@ from ..app.direct import DirectGateway
 from ..records.attempts import AttemptSummary
 from ..records.common import Caller
 from ..records.runs import Run
+from ..records.studies import Study
+from ..store import tokens
 
 _COOKIE_SECONDS = 30 * 86_400
 
@@ -32,7 +35,7 @@ class Visitor:
     def caller(self) -> Caller:
         return self.gateway.caller
 
-    def may_change(self, work: AttemptSummary | Run) -> bool:
+    def may_change(self, work: AttemptSummary | Run | Study) -> bool:
         return self.caller.may("submit" if work.submitter == self.caller.name else "admin")
 
 
@@ -40,19 +43,29 @@ def identify(request: Request) -> Visitor:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if by_cookie := scheme.lower() != "bearer":
         token = unquote(request.cookies.get(_cookie_name(request), ""))
+    if not token.strip():
+        raise Refused("You are not logged in. Log in to see this page.", "unauthorized", 401)
     server = server_of(request)
-    caller = authenticate(request, token)
+    caller = authenticate(request, token, "Your login has ended: its token" if by_cookie else "That token")
     form_key = hmac.new(token.encode(errors="replace"), b"form", "sha256").hexdigest()
     request.state.visitor = visitor = Visitor(server.gateway(caller), form_key, by_cookie)
     return visitor
 
 
-def authenticate(request: Request, token: str) -> Caller:
+def identify_if_known(request: Request) -> Visitor | None:
+    """For a page that anyone may see."""
+    with suppress(KernelloopError):
+        return getattr(request.state, "visitor", None) or identify(request)
+    return None
+
+
+def authenticate(request: Request, token: str, subject: str = "That token") -> Caller:
     access = server_of(request).access
-    if not token.strip():
-        raise Refused("", "unauthorized", 401)
     if (caller := access.authenticate(token.strip())) is None:
-        raise Refused("That token is unknown or has been revoked.", "unauthorized", 401)
+        with server_of(request).service.database.read() as connection:
+            revoked = tokens.was_revoked(connection, token.strip())
+        cause = "was revoked. Ask the server's owner for a new one" if revoked else "is not one of this server's"
+        raise Refused(f"{subject} {cause}.", "unauthorized", 401)
     access.charge(caller)
     return caller
 
@@ -62,14 +75,17 @@ Visiting = Annotated[Visitor, Depends(identify)]
 
 async def _posted(request: Request, visitor: Visiting) -> AsyncIterator[FormData]:
     refuse_other_sites(request)
-    async with request.form(max_files=1, max_fields=20, max_part_size=BODY_BYTES) as form:
-        sent = str(form.get("form_key")).encode(errors="replace")
-        if visitor.by_cookie and not hmac.compare_digest(sent, visitor.form_key.encode()):
-            raise Refused("This form is not from your current login. Reload its page.", "bad_form_key", 403)
+    async with request.form(max_files=100, max_fields=20, max_part_size=BODY_BYTES) as form:
+        require_form_key(visitor, str(form.get("form_key")))
         yield form
 
 
 Posted = Annotated[FormData, Depends(_posted)]
+
+
+def require_form_key(visitor: Visitor, sent: str) -> None:
+    if visitor.by_cookie and not hmac.compare_digest(sent.encode(errors="replace"), visitor.form_key.encode()):
+        raise Refused("This form is not from your current login. Reload its page.", "bad_form_key", 403)
 
 
 def refuse_other_sites(request: Request) -> None:

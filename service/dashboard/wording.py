@@ -2,8 +2,9 @@
 
 from datetime import UTC, datetime
 
-from ...sandbox.verdict import Status
+from ...sandbox.verdict import CANDIDATE_FAILURES, Status
 from ..records.attempts import Attempt, AttemptSummary
+from ..records.runs import Run
 
 _STAGES = {"build": "building", "wait": "waiting for the device", "check": "checking", "time": "timing"}
 _OPENINGS: dict[Status, str] = {
@@ -17,6 +18,14 @@ _OPENINGS: dict[Status, str] = {
     "infra_error": "kernelloop could not judge it. That says nothing of the candidate.",
     "built": "It compiles, but it was not run, so it may still be wrong.",
 }
+_EVIDENCE = {
+    "reported": "not verified: it cannot be replayed",
+    "reproducible": "not verified: measured once",
+    "verified": "verified: measured twice",
+    "replicated": "verified: measured three times or more",
+    "slower_again": "not verified: slower when measured again",
+    "failed_again": "withdrawn: it failed when measured again",
+}
 _BY_CODE = {
     "rng_order": "Its arithmetic is right, but it draws its random numbers in another order.",
     "cancelled": "It was cancelled before it had a verdict.",
@@ -27,9 +36,13 @@ def headline(attempt: Attempt) -> str:
     verdict = attempt.verdict
     if verdict is None:
         return "Waiting in the queue." if attempt.state == "queued" else f"{state_text(attempt).capitalize()}…"
+    if attempt.doubt == "failed_again":
+        return "It passed once, but failed when it was measured again. Do not use it."
     if not verdict.speedup:
         return _BY_CODE.get(verdict.code or "") or _OPENINGS[verdict.status]
     eager = verdict.speedup["eager"]
+    if attempt.weak_problem:
+        return f"It passes, at {figure(eager.ratio)} times eager's speed, but so could a wrong kernel."
     if eager.is_gain:
         return f"Correct, and {figure(eager.ratio)} times as fast as eager."
     if 0 < eager.high < 1:
@@ -38,18 +51,32 @@ def headline(attempt: Attempt) -> str:
 
 
 def state_text(attempt: AttemptSummary) -> str:
+    if attempt.doubt == "failed_again":
+        return "failed a recheck"
     if attempt.status:
         return "cancelled" if attempt.code == "cancelled" else attempt.status.replace("_", " ")
     return _STAGES.get(attempt.stage or "", attempt.state)
 
 
 def tone(attempt: AttemptSummary) -> str:
-    """`good`, `bad`, `neutral` where the candidate is not at fault, or `busy`."""
+    """`good`, `warn`, `bad`, `neutral` where the candidate is not at fault, or `busy`."""
     if attempt.status is None:
         return "busy"
-    return {"correct": "good", "built": "neutral", "infra_error": "neutral", "problem_error": "neutral"}.get(
-        attempt.status, "bad"
-    )
+    if attempt.is_usable:
+        return "warn" if attempt.weak_problem else "good"
+    return "bad" if attempt.doubt or attempt.status in CANDIDATE_FAILURES else "neutral"
+
+
+def run_tone(run: Run) -> str:
+    if run.result == "winner":
+        return "warn" if run.winner and run.winner.weak_problem else "good"
+    if run.result in ("failed", "interrupted", "winner withdrawn"):
+        return "bad"
+    return "neutral" if run.outcome else "busy"
+
+
+def evidence(attempt: AttemptSummary) -> str:
+    return _EVIDENCE[attempt.doubt or attempt.evidence or "reported"]
 
 
 def figure(value: float) -> str:

@@ -1,12 +1,14 @@
 """Finds the attempt that an export is about, and its best evidence."""
 
 from contextlib import suppress
+from typing import get_args
 
 from kernelloop.errors import NotFound, ProblemError, Refused
 
 from ...agent.export.folder import export_files
 from ...problems.spec import Problem
-from ...sandbox.options import Rank
+from ...sandbox.options import Rank, Risk
+from ...sandbox.verdict import Verdict
 from ..gateway import Gateway
 from ..records.attempts import Attempt, AttemptFilter
 
@@ -43,6 +45,8 @@ def best_attempt(gateway: Gateway, problem: Problem, rank: Rank = "call") -> Att
 
 def files_of(gateway: Gateway, attempt: Attempt, package: str = "kernel") -> dict[str, bytes]:
     """The export of an attempt that was fetched with its source. A confirmation of it supplies the figures."""
+    if attempt.doubt == "failed_again":
+        raise Refused(f"Attempt {attempt.id} failed when it was measured again, so it is not exported.", "refuted", 409)
     children = gateway.attempts(AttemptFilter(parent=attempt.id, digest=attempt.digest)).items
     again = [gateway.get(child.id, source=True) for child in children if child.status not in (None, "infra_error")]
     confirmation = next((child for child in again if child.run and child.options.build == "stock"), None)
@@ -56,4 +60,22 @@ def files_of(gateway: Gateway, attempt: Attempt, package: str = "kernel") -> dic
         attempt=chosen.id,
         confirmed=chosen.run is not None and chosen.parent is not None and chosen.options.build == "stock",
         package=package,
+        other_precisions=_in_other_precisions(gateway, chosen),
     )
+
+
+def _in_other_precisions(gateway: Gateway, chosen: Attempt) -> list[Verdict]:
+    """The latest verdict on the same source in each, where that is correct and warns of nothing more."""
+    same = gateway.attempts(AttemptFilter(problem=chosen.problem_id, digest=chosen.digest), limit=200).items
+    others = {
+        each.variant: each
+        for each in reversed(same)
+        if each.hardware == chosen.hardware and each.variant != chosen.variant
+    }
+    known, found = {warning.code for warning in chosen.verdict.notices} if chosen.verdict else set(), []
+    for other in (gateway.get(each.id) for each in others.values() if each.is_usable):
+        settings = other.options.problem_settings().model_copy(update={"precision": chosen.options.precision})
+        risks = {x.code for x in other.verdict.notices} & {*get_args(Risk), "older_checker"} if other.verdict else set()
+        if other.verdict and settings == chosen.options.problem_settings() and risks <= known:
+            found.append(other.verdict)
+    return found

@@ -14,6 +14,8 @@ class AddedProblem(Record):
     id: str
     name: str
     format: str
+    hides_builtin: bool = False
+    """The name was a built-in problem's, and now means this one."""
 
 
 class Exported(Record):

@@ -26,6 +26,7 @@ from ..gateway import Gateway
 from ..library.exporting import files_of
 from .desk import GatewayDesk
 from .results import AddedProblem, Exported, ProblemList
+from .workloads import WorkloadTools
 
 CALL_SECONDS = 48.0
 """Common clients give up on a call after 60 s."""
@@ -33,7 +34,7 @@ MOST_LISTED = 100
 INSTRUCTIONS = (
     "kernelloop builds, checks and times kernels that replace a PyTorch reference. Start with read_problem, then send "
     "candidates to compile_kernel and act on its feedback. A gain is real only if speedup.eager.low is above 1. "
-    "search_knowledge has techniques. Finish with export_attempt."
+    "search_knowledge has techniques. Finish with export_attempt. For a whole model, begin with profile_workload."
 )
 
 
@@ -64,7 +65,7 @@ class ClientTools:
             raise ProblemError("Give either source or path.")
         found = catalog.resolve_problem(path) if path else catalog.problem_from_source(name, source)
         added = self._gateway.add_problem(found.model_copy(update={"name": name}))
-        return AddedProblem(id=added.id, name=added.name, format=added.format)
+        return AddedProblem(id=added.id, name=added.name, format=added.format, hides_builtin=added.hides_builtin)
 
     def export_attempt(
         self,
@@ -85,14 +86,27 @@ class ClientTools:
 
 
 def make_server(
-    gateway: Gateway, problem: str | None = None, options: Options | None = None, call_seconds: float = CALL_SECONDS
+    gateway: Gateway,
+    problem: str | None = None,
+    options: Options | None = None,
+    call_seconds: float = CALL_SECONDS,
+    *,
+    is_elsewhere: bool = False,
 ) -> MCPServer:
     desk = GatewayDesk(gateway, problem, options or Options(), 0.9 * call_seconds)
     kernel, own = KernelTools(desk, Prompts()), ClientTools(desk)
     server = MCPServer("kernelloop", instructions=INSTRUCTIONS, log_level="WARNING")
-    for tool in (*kernel.judging, own.add_problem, own.export_attempt):
+    whole = WorkloadTools(desk, is_elsewhere=is_elsewhere)
+    for tool in (
+        *kernel.judging,
+        own.add_problem,
+        own.export_attempt,
+        whole.profile_workload,
+        whole.optimize_workload,
+        whole.export_workload,
+    ):
         server.add_tool(_in_time(tool, call_seconds))
-    for tool in (*kernel.reading, own.wait_for_verdict, own.list_problems):
+    for tool in (*kernel.reading, own.wait_for_verdict, own.list_problems, whole.wait_for_workload):
         plain_text = False if tool.__annotations__["return"] is str else None
         reads = ToolAnnotations(read_only_hint=True)
         server.add_tool(_in_time(tool, call_seconds), annotations=reads, structured_output=plain_text)

@@ -1,5 +1,6 @@
 """Attempts, as they are submitted and shown."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -8,6 +9,7 @@ from pydantic import Field, StringConstraints
 from kernelloop.record import Record
 
 from ...sandbox.options import Options, Rank, Stage
+from ...sandbox.ranking import best_first
 from ...sandbox.verdict import CHECKER_VERSION, Speedup, Status, Verdict
 from .common import Line, Request, State
 
@@ -17,6 +19,7 @@ LabelKey = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_./-]{1,64}$")]
 Labels = Annotated[dict[LabelKey, Line], Field(max_length=32)]
 
 Evidence = Literal["reported", "reproducible", "verified", "replicated"]
+RecheckFinding = Literal["failed_again", "slower_again"]
 
 
 class Details(Request):
@@ -94,6 +97,10 @@ class AttemptSummary(Record):
     device_high: float | None = None
     evidence: Evidence | None = None
     """Derived from the verdict and from verifications. Nobody can claim it."""
+    doubt: RecheckFinding | None = None
+    """What measuring it again found. One that has failed leads nothing, and cannot be exported."""
+    weak_problem: bool = False
+    """Its problem cannot tell right from wrong, so its gain may mean nothing."""
     parent: str | None = None
     run: str | None = None
     batch: str | None = None
@@ -114,6 +121,10 @@ class AttemptSummary(Record):
         )
         return Speedup(ratio=ratio, low=low, high=high) if ratio and low and high else None
 
+    @property
+    def is_usable(self) -> bool:
+        return self.status == "correct" and self.doubt != "failed_again"
+
     def ranked_ratio(self, rank: Rank) -> float:
         """By the call where it has no time on the device, and 0 where it has no time."""
         return (rank == "device" and self.device_ratio) or self.ratio or 0
@@ -126,6 +137,10 @@ class AttemptSummary(Record):
     def ranking_key(self) -> tuple[object, ...]:
         """Attempts with equal keys may be ranked together."""
         return self.problem_id, self.hardware, self.variant, self.checker_version
+
+
+def ranked(timed: Iterable[AttemptSummary], rank: Rank) -> list[AttemptSummary]:
+    return best_first(timed, lambda each: each.speedup_by("call"), lambda each: each.speedup_by("device"), rank)
 
 
 class Attempt(AttemptSummary):
@@ -144,9 +159,12 @@ class AttemptFilter(Request):
     """Every field that is set must match."""
 
     problem: Line | None = None
-    """An id or a name."""
+    """An id, or a name for all its versions."""
+    problem_digest: Line | None = None
+    """One version of a problem, under whatever name."""
     state: State | None = None
-    status: Status | None = None
+    status: Status | Literal["failed", "cancelled"] | None = None
+    """`failed` is any status that is the candidate's fault."""
     hardware: Line | None = None
     tag: Line | None = None
     """A technique, such as `shared-memory`."""
@@ -159,6 +177,20 @@ class AttemptFilter(Request):
     parent: Line | None = None
     digest: Line | None = None
     submitter: Line | None = None
+
+
+class Tally(Record):
+    """Attempts by what came of them."""
+
+    correct: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    other: int = 0
+    """Unfinished, only built, or ended by a fault of the problem or the machine."""
+
+    @property
+    def total(self) -> int:
+        return self.correct + self.failed + self.cancelled + self.other
 
 
 class Batch(Record):

@@ -20,6 +20,8 @@ class ProblemSummary(Record):
     """The first line of its docstring."""
     created_at: datetime | None = None
     """Unset for a built-in problem that has not been used here."""
+    hides_builtin: bool = False
+    """Its name was a built-in problem's. That one can still be had by its id."""
 
 
 class ProblemDetail(ProblemSummary):

@@ -24,6 +24,7 @@ class Run(Record):
     outcome: Outcome | None = None
     proposals: int
     judged: int
+    """Attempts with a verdict on the candidate: not those that were cancelled, or met a fault of ours."""
     tokens: int
     cost: float | None = None
     """In dollars, at the run's prices."""
@@ -34,6 +35,28 @@ class Run(Record):
     submitter: str
     created_at: datetime
     finished_at: datetime | None = None
+
+    @property
+    def winner(self) -> AttemptSummary | None:
+        """Or the best so far, if that is a gain."""
+        found = self.best and (self.best.speedup_by(self.settings.options.rank) or self.best.speedup_by("call"))
+        return self.best if self.best and self.best.is_usable and found and found.is_gain else None
+
+    @property
+    def result(self) -> str:
+        """How it stands, in a word or two."""
+        if self.outcome is None:
+            return "waiting for its model" if self.state == "running" and self.underway else self.state
+        return "winner withdrawn" if self.outcome.result == "winner" and not self.winner else self.outcome.result
+
+    @property
+    def can_resume(self) -> bool:
+        return self.result in ("stopped", "failed") or (self.state == "interrupted" and not self.hosted)
+
+    @property
+    def asked_a_command(self) -> bool:
+        """Which one is never stored."""
+        return self.tokens > 0 and self.settings.model is None
 
 
 class Step(Record):

@@ -5,19 +5,21 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from kernelloop.errors import Unavailable
 from kernelloop.record import Record
 
-from ..api import attempts, kernelgym, problems, runs
+from ..api import attempts, kernelgym, problems, runs, workloads
 from ..api.context import Acting, Server, server_of
-from ..api.errors import ErrorReply, handle_errors
+from ..api.errors import ErrorReply, error_response, handle_errors
 from ..api.gate import NEEDS_BEARER, Gate
 from ..api.grouping import GroupedIntake
 from ..api.metrics import Metrics
 from ..dashboard import routes as dashboard
+from ..dashboard.page_route import error_page
 from ..records.common import Caller, DeviceState, Page, QueueState
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
@@ -44,13 +46,29 @@ def create_app(server: Server, worker_restarts: Callable[[], int] = lambda: 0) -
     )
     app.state.server, app.state.metrics = server, Metrics(server.service, worker_restarts)
     app.state.intake = GroupedIntake(server.service)
-    for router in (attempts.router, problems.router, runs.router, runs.driving, state, kernelgym.router):
+    for router in (
+        attempts.router,
+        problems.router,
+        runs.router,
+        runs.driving,
+        workloads.router,
+        state,
+        kernelgym.router,
+    ):
         app.include_router(router, responses=_ERRORS)
     app.include_router(dashboard.router)
     _describe_security(app)
-    handle_errors(app)
-    app.add_middleware(Gate, server=server, metrics=app.state.metrics)
+    handle_errors(app, _respond_to_error)
+    app.add_middleware(Gate, server=server, metrics=app.state.metrics, respond=_respond_to_error)
     return app
+
+
+async def _respond_to_error(request: Request, error: Exception) -> Response:
+    """A browser gets a page, unless it has called the API."""
+    is_api = request.scope["path"].startswith((*NEEDS_BEARER, "/kernelgym/", "/health"))
+    if is_api or "text/html" not in request.headers.get("accept", ""):
+        return error_response(error)
+    return await run_in_threadpool(error_page, request, error)
 
 
 @state.get("/health")

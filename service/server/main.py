@@ -57,6 +57,7 @@ def serve(settings: ServeSettings, on_ready: Callable[[str, str], None]) -> None
         service = Service(database, worker, changes, settings.max_queue)
         host = stack.enter_context(contextlib.closing(RunHost(service)))
         server = Server(service, Access(database, [token, local_token], settings.rate), host)
+        stack.callback(server.studies.close)
         web = _Web(server, worker, settings.drain_seconds)
         # uvicorn raises the signal again once it has stopped, which must not cut the clean-up short.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -7,9 +7,8 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, exists
 from kernelloop.errors import NotFound
 
 from ...sandbox.options import Options, Rank
-from ...sandbox.ranking import with_ties_broken
 from ...sandbox.verdict import Verdict
-from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Technique, Verification
+from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Technique, Verification, ranked
 from ..records.common import Page
 from .db.schema import attempts, boards, jobs, labels, sources, techniques, verdicts
 from .filters import matching_ids
@@ -104,13 +103,14 @@ def is_leader(connection: Connection, attempt_id: ColumnElement[str]) -> ColumnE
     return attempt_id.in_(_best_by_call()) | attempt_id.in_(others)
 
 
-def _best_of(connection: Connection, board: str, limit: int, rank: Rank) -> list[AttemptSummary]:
+def best_among(connection: Connection, which: ColumnElement[bool], limit: int, rank: Rank) -> list[AttemptSummary]:
     order = [attempts.c.device_low.desc().nulls_last()] * (rank == "device") + [attempts.c.low.desc()]
-    rows = connection.execute(SUMMARIES.where(attempts.c.board == board).order_by(*order).limit(limit + _MOST_TIED))
-    found = [as_summary(row) for row in rows]
-    if rank == "call":
-        found = with_ties_broken(found, lambda each: each.speedup_by("call"), lambda each: each.speedup_by("device"))
-    return found[:limit]
+    rows = connection.execute(SUMMARIES.where(which).order_by(*order).limit(limit + _MOST_TIED))
+    return ranked(map(as_summary, rows), rank)[:limit]
+
+
+def _best_of(connection: Connection, board: str, limit: int, rank: Rank) -> list[AttemptSummary]:
+    return best_among(connection, attempts.c.board == board, limit, rank)
 
 
 def _best_by_call(*of_boards: ColumnElement[bool]) -> Select[Any]:

@@ -7,13 +7,13 @@ from sqlalchemy import Connection, select, update
 from kernelloop.errors import NotFound
 
 from ...sandbox.options import Options
-from ...sandbox.verdict import CHECKER_VERSION, ProblemReport
+from ...sandbox.verdict import CHECKER_VERSION, Notice, ProblemReport, Verdict
 from ..records.ids import derived_id
 from ..records.placement import Place
 from ..records.problems import Audit, ProblemSummary
 from . import queue
 from .db.database import insert_new
-from .db.schema import audits, jobs
+from .db.schema import attempts, audits, jobs, problems, verdicts
 from .intake import variant
 
 _PRIORITY = 101
@@ -63,10 +63,20 @@ def of_problem(connection: Connection, problem_digest: str) -> list[Audit]:
     return [get(connection, audit_id) for audit_id in connection.scalars(found.limit(20)).all()]
 
 
-def weakness(connection: Connection, problem_digest: str) -> str | None:
-    """Why a wrong kernel could pass this problem, if an audit has found that."""
-    reports = (audit.report for audit in of_problem(connection, problem_digest) if audit.report)
-    return next((each.message for report in reports for each in report.warnings if each.code == "weak_problem"), None)
+def weakness(connection: Connection, problem_digest: str) -> Notice | None:
+    """Why a wrong kernel could pass this problem as it is declared. A judge audits it too, before any attempt."""
+    audited = select(audits.c.report, audits.c.options).filter_by(problem_digest=problem_digest)
+    warnings = [
+        warning
+        for row in connection.execute(audited.where(audits.c.report.is_not(None)))
+        if not variant(Options.model_validate_json(row.options))
+        for warning in ProblemReport.model_validate_json(row.report).warnings
+    ]
+    judged = select(verdicts.c.verdict).join_from(verdicts, attempts).join(problems)
+    judged = judged.where(problems.c.digest == problem_digest, attempts.c.weak_problem, attempts.c.variant == "")
+    if verdict := connection.scalar(judged.limit(1)):
+        warnings += Verdict.model_validate_json(verdict).warnings
+    return next((warning for warning in warnings if warning.code == "weak_problem"), None)
 
 
 def subject(connection: Connection, audit_id: str) -> tuple[str, Options]:

@@ -5,13 +5,14 @@ Each condition has an index that ends in the id. One of them is walked, newest f
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Select, exists, select, true
+from sqlalchemy import ColumnElement, Connection, Select, exists, func, select, true
 
-from ..records.attempts import AttemptFilter
+from ...sandbox.verdict import CANDIDATE_FAILURES
+from ..records.attempts import AttemptFilter, Tally
 from .db.schema import attempts, jobs, labels, problems, techniques
 
-_COLUMNS = ("status", "hardware", "run", "batch", "parent", "digest", "submitter")
-_COPIES = {name: attempts.alias(f"by_{name}").c for name in (*_COLUMNS, "problem", "state", "age")}
+_COLUMNS = ("hardware", "run", "batch", "parent", "digest", "submitter")
+_COPIES = {name: attempts.alias(f"by_{name}").c for name in (*_COLUMNS, "status", "problem", "version", "state", "age")}
 _WAITING = jobs.alias("by_job").c
 _SAMPLE = 200
 
@@ -41,6 +42,30 @@ def matching_ids(connection: Connection, where: AttemptFilter, cursor: str | Non
     return list(connection.scalars(walked.newest_first().where(*lookups).limit(limit)))
 
 
+def tally(connection: Connection, where: AttemptFilter) -> Tally:
+    """Unlike a page, this reads every match."""
+    matching = [attempts.c.id.in_(select(each.id).where(each.holds)) for each in _conditions(connection, where)]
+    return Tally(**connection.execute(select(*_counts()).where(*matching)).one()._asdict())
+
+
+def tallies_by_problem(connection: Connection) -> dict[str, Tally]:
+    """By the problem's digest."""
+    counted = select(problems.c.digest, *_counts()).join_from(attempts, problems).group_by(problems.c.digest)
+    return {row.digest: Tally.model_validate(row._asdict()) for row in connection.execute(counted)}
+
+
+def _counts() -> list[ColumnElement[int]]:
+    kinds = ("correct", "failed", "cancelled")
+    named = [func.count(attempts.c.id).filter(_has_status(attempts.c, kind)).label(kind) for kind in kinds]
+    return [*named, (func.count(attempts.c.id) - named[0] - named[1] - named[2]).label("other")]
+
+
+def _has_status(columns: Any, status: str) -> ColumnElement[bool]:
+    if status == "cancelled":
+        return (columns.status == "infra_error") & (columns.code == "cancelled")
+    return columns.status.in_(CANDIDATE_FAILURES) if status == "failed" else columns.status == status
+
+
 def _conditions(connection: Connection, where: AttemptFilter) -> list[_Condition]:
     given = {name: value for name in _COLUMNS if (value := getattr(where, name)) is not None}
     found = [_Condition(_COPIES[name].id, _COPIES[name][name] == value) for name, value in given.items()]
@@ -48,6 +73,11 @@ def _conditions(connection: Connection, where: AttemptFilter) -> list[_Condition
         is_id = connection.scalar(select(problems.c.id).where(problems.c.id == where.problem))
         copy = _COPIES["problem"]
         found.append(_Condition(copy.id, (copy.problem_id if is_id else copy.problem) == where.problem))
+    if where.problem_digest is not None:
+        copy, named = _COPIES["version"], select(problems.c.id).where(problems.c.digest == where.problem_digest)
+        found.append(_Condition(copy.id, copy.problem_id.in_(connection.scalars(named).all())))
+    if where.status is not None:
+        found.append(_Condition(_COPIES["status"].id, _has_status(_COPIES["status"], where.status)))
     if where.tag is not None:
         found.append(_Condition(techniques.c.attempt, techniques.c.tag == where.tag))
     for key, _, value in (label.partition("=") for label in where.label):

@@ -85,9 +85,25 @@ def named(connection: Connection) -> list[ProblemSummary]:
     return [by_name[name] for name in sorted(by_name)]
 
 
-def versions(connection: Connection, name: str) -> list[ProblemSummary]:
-    registered = _SUMMARIES.where(problems.c.name == name, problems.c.version.is_not(None))
-    return [_summary(row) for row in connection.execute(registered.order_by(problems.c.version.desc()))]
+def versions(connection: Connection, name: str, limit: int = 50) -> list[ProblemSummary]:
+    """Each different problem of this name: the registered ones, the built-in one, and then the rest, newest first."""
+    order = (problems.c.version.desc().nulls_last(), problems.c.created_at.desc())
+    stored = map(_summary, connection.execute(_SUMMARIES.where(problems.c.name == name).order_by(*order).limit(limit)))
+    found = [*(each for each in _builtins() if each.name == name), *stored]
+    by_digest: dict[str, ProblemSummary] = {}
+    for each in sorted(found, key=lambda each: each.version is None):
+        by_digest.setdefault(each.digest, each)
+    return list(by_digest.values())
+
+
+def unnamed(connection: Connection) -> list[ProblemSummary]:
+    """Those that came with an attempt: of each name, the newest."""
+    stored = connection.execute(_SUMMARIES.where(problems.c.version.is_(None)).order_by(problems.c.created_at))
+    return list({each.name: each for each in map(_summary, stored)}.values())
+
+
+def is_builtin(problem: ProblemSummary) -> bool:
+    return any(each.id == problem.id for each in _builtins())
 
 
 def _by_id(connection: Connection, reference: str) -> ProblemSummary | None:
@@ -135,4 +151,5 @@ def _builtins() -> list[ProblemSummary]:
 
 
 def _summary(row: Row[Any]) -> ProblemSummary:
-    return ProblemSummary.model_validate(row._asdict())
+    hides = row.version is not None and any(x.name == row.name and x.digest != row.digest for x in _builtins())
+    return ProblemSummary.model_validate(row._asdict() | {"hides_builtin": hides})

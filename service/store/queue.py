@@ -160,6 +160,12 @@ def size(connection: Connection) -> QueueState:
     return QueueState(queued=counts.get("queued", 0), running=counts.get("running", 0))
 
 
+def stages(connection: Connection) -> list[Any]:
+    """How many jobs there are, as `jobs`, of each `kind`, `state`, `stage` and `lane`."""
+    keys = (jobs.c.kind, jobs.c.state, jobs.c.stage, jobs.c.lane)
+    return list(connection.execute(select(*keys, func.count().label("jobs")).group_by(*keys)))
+
+
 def _job(row: Row[Any]) -> QueuedJob:
     return QueuedJob(
         row.id, row.kind, Place(row.lane, row.hardware), row.lease, row.losses, row.retries, -row.rank, row.fingerprint

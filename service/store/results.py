@@ -77,6 +77,7 @@ def _columns(verdict: Verdict) -> dict[str, Any]:
         "hardware": verdict.environment and verdict.environment.hardware,
         "evidence": evidence_level(verdict),
         "checker_version": verdict.checker_version,
+        "weak_problem": any(warning.code == "weak_problem" for warning in verdict.warnings),
     }
 
 
@@ -105,6 +106,13 @@ def _record_verification(connection: Connection, original_id: str, attempt_id: s
     connection.execute(update(attempts).where(attempts.c.id == attempt_id).values(held=held, held_reason=reason))
     history = [each.held for each in reading.verifications(connection, original_id) if each.held is not None]
     values: dict[str, Any] = {"evidence": evidence_level(original.verdict, history)}
-    if held is False and verdict.status != "correct":
-        values["board"] = None  # A kernel that has been seen to fail leads nothing, however often it passes.
+    if original.doubt == "failed_again" or (held is False and original.status == "correct" != verdict.status):
+        # A kernel that has been seen to fail leads nothing, however often it passes.
+        values |= {"doubt": "failed_again", "board": None}
+    elif original.status == "correct":
+        values["doubt"] = "slower_again" if history[-1:] == [False] else None
+    # They are all one kernel, so no page may call one of them verified and another not.
+    same_kernel = select(attempts.c.id).where(attempts.c.verifies == original_id, attempts.c.status == original.status)
+    sharers = select(attempts.c.id).where(attempts.c.digest == original.digest, attempts.c.shares == original_id)
+    connection.execute(update(attempts).where(attempts.c.id.in_(same_kernel.union(sharers))).values(values))
     connection.execute(update(attempts).where(this_original).values(values))

@@ -10,12 +10,13 @@ from kernelloop.errors import NotFound, Refused
 
 from ...agent.ledger import Entry, Outcome, Proposal, Reservation
 from ...agent.settings import RunSettings
+from ...sandbox.options import Rank
 from ...sandbox.verdict import Verdict
 from ..records.attempts import AttemptSummary
 from ..records.common import Page
 from ..records.ids import new_id
 from ..records.runs import Run, Step
-from .attempts import SUMMARIES, as_summary
+from .attempts import SUMMARIES, as_summary, best_among
 from .db.database import insert_new
 from .db.schema import attempts, problems, proposals, reservations, runs, verdicts
 
@@ -68,9 +69,8 @@ def page(
     return Page[Run](items=items, next=items[-1].id if len(rows) > limit else None)
 
 
-def reopen(connection: Connection, run_id: str, settings: RunSettings | None) -> None:
-    """For a client to carry on with it."""
-    values = {"outcome": None, "finished_at": None, "stop_requested": False, "hosted": False}
+def reopen(connection: Connection, run_id: str, settings: RunSettings | None, *, hosted: bool = False) -> None:
+    values = {"outcome": None, "finished_at": None, "stop_requested": False, "hosted": hosted}
     _change(connection, run_id, **values, **({"settings": settings.model_dump_json()} if settings else {}))
     touch(connection, run_id)
 
@@ -133,6 +133,30 @@ def proposal_of(connection: Connection, attempt_id: str) -> Proposal | None:
     return _proposal(row) if row else None
 
 
+def request_behind(connection: Connection, attempt_id: str) -> Proposal | None:
+    """The prompt and reply that an attempt's source came from, through any confirming and tuning."""
+    found = select(proposals).filter_by(attempt=attempt_id)
+    while row := connection.execute(found).first():
+        made, earlier = _proposal(row), select(proposals).where(proposals.c.run == row.run)
+        if made.prompt is not None:
+            return made
+        if made.call is not None:
+            turns = (each for each in conversation(connection, row.run, made.conversation or 0) if each.turn)
+            return next((each for each in reversed([*turns]) if each.number < made.number), None)
+        if made.origin not in ("confirmation", "tuner") or made.parent is None:
+            break
+        found = earlier.where(proposals.c.attempt == made.parent, proposals.c.number < made.number)
+    return None
+
+
+def conversation(connection: Connection, run_id: str, number: int) -> list[Proposal]:
+    """Its turns, and the candidates that their calls sent."""
+    outlines = connection.execute(select(proposals.c.number, proposals.c.outline).filter_by(run=run_id))
+    its_own = [row.number for row in outlines if json.loads(row.outline).get("conversation") == number]
+    found = select(proposals).where(proposals.c.run == run_id, proposals.c.number.in_(its_own))
+    return [_proposal(row) for row in connection.execute(found.order_by(proposals.c.number))]
+
+
 def entries(connection: Connection, run_id: str, after: int = 0, limit: int | None = None) -> list[Entry]:
     query = select(proposals, verdicts.c.verdict).outerjoin(verdicts, verdicts.c.attempt == proposals.c.attempt)
     query = query.where(proposals.c.run == run_id, proposals.c.number > after).order_by(proposals.c.number)
@@ -171,26 +195,26 @@ def _proposal(row: Row[Any]) -> Proposal:
     return Proposal(**json.loads(row.outline), **json.loads(row.texts))
 
 
-def _best(connection: Connection, run_id: str, outcome: Outcome | None) -> AttemptSummary | None:
-    timed = SUMMARIES.where(attempts.c.run == run_id, attempts.c.low.is_not(None))
+def _best(connection: Connection, run_id: str, outcome: Outcome | None, rank: Rank = "call") -> AttemptSummary | None:
+    which = attempts.c.board.is_not(None)
     if outcome is not None:
-        timed = timed.where(attempts.c.id == outcome.best)
-    row = connection.execute(timed.order_by(attempts.c.low.desc()).limit(1)).first()
-    return as_summary(row) if row else None
+        which = attempts.c.low.is_not(None) & (attempts.c.id == outcome.best)
+    return next(iter(best_among(connection, (attempts.c.run == run_id) & which, 1, rank)), None)
 
 
 def _run(connection: Connection, row: Row[Any]) -> Run:
-    totals = select(
-        func.count(), func.count(attempts.c.status), func.sum(proposals.c.tokens), func.sum(proposals.c.cost)
-    )
+    is_judged = func.nullif(attempts.c.status, "infra_error")
+    totals = select(func.count(), func.count(is_judged), func.sum(proposals.c.tokens), func.sum(proposals.c.cost))
     totals = totals.outerjoin_from(proposals, attempts).where(proposals.c.run == row.id)
     count, judged, tokens, cost = connection.execute(totals).one()
     underway = connection.scalars(select(reservations.c.content).filter_by(run=row.id)).all()
     outcome = Outcome.model_validate_json(row.outcome) if row.outcome else None
     state = "interrupted" if is_silent(row) else "stopping" if row.stop_requested else "running"
+    settings = RunSettings.model_validate_json(row.settings)
     return Run.model_validate(
         row._asdict()
-        | {"state": "done" if outcome else state, "settings": json.loads(row.settings), "outcome": outcome}
+        | {"state": "done" if outcome else state, "settings": settings, "outcome": outcome}
         | {"proposals": count, "judged": judged, "tokens": int(tokens or 0), "cost": cost}
-        | {"best": _best(connection, row.id, outcome), "underway": [json.loads(each) for each in underway]}
+        | {"best": _best(connection, row.id, outcome, settings.options.rank)}
+        | {"underway": [json.loads(each) for each in underway]}
     )

@@ -52,6 +52,10 @@ def listed(connection: Connection) -> list[TokenInfo]:
     return [TokenInfo(**row._asdict()) for row in connection.execute(select(tokens).order_by(tokens.c.name))]
 
 
+def was_revoked(connection: Connection, token: str) -> bool:
+    return connection.scalar(select(tokens.c.revoked_at).filter_by(digest=token_digest(token))) is not None
+
+
 def holder(connection: Connection, token: str) -> Caller | None:
     row = connection.execute(_LIVE, {"of": token_digest(token)}).first()
     return Caller(name=row.name, role=row.role) if row else None

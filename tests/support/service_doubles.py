@@ -1,5 +1,7 @@
 """Stand-ins for devices, so that tests of the queue can choose each verdict and its moment."""
 
+from kernelloop.agent.ledger import Proposal
+from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import Environment, ProblemReport, Speedup, Verdict
 from kernelloop.service.records.common import DeviceState
 from kernelloop.service.records.techniques import find_techniques
@@ -44,6 +46,15 @@ def judged(gateway, verdict, source="pass", options=None, details=None):
     gateway.submit("relu", source, options, details)
     finish(gateway, job := claim(gateway), verdict)
     return job.id
+
+
+def propose(gateway, run, number, verdict, **fields):
+    """A step of a run. With no verdict it stays in the queue."""
+    gateway.runs.save(run, Proposal(**{"number": number, "origin": "model", "label": "try", "source": "pass"} | fields))
+    attempt = gateway.runs.submit(run, number, Options())
+    if verdict:
+        finish(gateway, claim(gateway), verdict)
+    return attempt
 
 
 class IdleWorker:

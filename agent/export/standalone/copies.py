@@ -30,14 +30,27 @@ def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return like.conj() if tensor.is_conj() else like
 
 
-def without_drop_in(model: Any) -> Any:
-    """A copy. Hooks on the module itself run around the drop-in, so they must not run inside it too."""
+def without_drop_ins(model: Any, shared: dict[int, Any] | None = None) -> Any:
+    """A copy, with the `shared` tensors by id in place of its own.
+
+    Hooks on the module itself run around the drop-in, so they must not run inside it too.
+    """
     if not isinstance(model, torch.nn.Module):
         return model
+    stand_ins = {id(vars(each)["forward"]): None for each in model.modules() if _has_stand_in(each)}
     bare = copy.copy(model)
-    vars(bare).pop("forward", None)
     bare._forward_hooks, bare._forward_pre_hooks = type(model._forward_hooks)(), type(model._forward_pre_hooks)()
-    return copy.deepcopy(bare)
+    bare = copy.deepcopy(bare, stand_ins | (shared or {}))
+    for module in bare.modules():
+        if vars(module).get("forward", ...) is None:
+            del module.forward
+    return bare
+
+
+def _has_stand_in(module: torch.nn.Module) -> bool:
+    """From this export or another. What times a module from outside wraps its `forward` too."""
+    forward = vars(module).get("forward")
+    return hasattr(getattr(forward, "__wrapped__", forward), "kernel_calls")
 
 
 def orders_to_restore(got: Any, expected: Any) -> Orders:

@@ -1,27 +1,37 @@
 """Runs the kernel where it was verified, and the reference everywhere else."""
 
+import inspect
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
-from . import limits, loading, weights
+from . import limits, loading, operators, weights
 from .agreement import disagreement, leaves
-from .copies import Orders, copied, in_orders, orders_to_restore, without_drop_in
-from .limits import Circumstances, Leaves, Refusal, Tensors
+from .copies import Orders, copied, in_orders, orders_to_restore, without_drop_ins
+from .limits import Circumstances, Refusal, Tensors, is_traced, key_of
+from .signatures import configuration_of, parts_of
+from .snapshot import Snapshot, holders_in
 
-_MOST_REMEMBERED = 1024
+_MOST_REMEMBERED = 4096
+_DEVICE = loading.SETUP["device"]
 _FIRST_CALL = "a first call is checked against the reference"
 _TRACED = Refusal("the call is being traced or transformed")
+_UNCHECKED_IN_GRAPH = Refusal("a first call cannot be checked inside a CUDA graph", "call it once before the capture")
+_NO_KERNEL: Any = None
+_numbers = itertools.count()
 _warned: set[str] = set()
 
 
 class Usage(NamedTuple):
     kernel_calls: int
     reference_calls: dict[str, int]
-    """By cause. Calls inside `torch.compile` go to the reference, and are not counted."""
+    """By cause. Calls that `torch.compile` traced through the reference are not counted."""
 
 
 def accelerate(model: Any = None, *, any_shape: bool = False, frozen_weights: bool = False) -> Any:
@@ -37,6 +47,12 @@ def accelerate(model: Any = None, *, any_shape: bool = False, frozen_weights: bo
         return DropIn(model, any_shape, frozen_weights)
     model.forward = DropIn(model, any_shape, frozen_weights)
     return model
+
+
+def fits(module: Any) -> bool:
+    """For a target of a workload: whether it has that class's name. All else is checked when it is called."""
+    is_free = isinstance(vars(module).get("forward"), DropIn | None)
+    return bool(loading.RECORDING) and type(module).__name__ == loading.RECORDING["class"] and is_free
 
 
 def build() -> None:
@@ -78,118 +94,175 @@ class DropIn:
         self.model = model
         self.kernel_calls = 0
         self.reference_calls: Counter[str] = Counter()
+        self.number = next(_numbers)
+        operators.drop_ins[self.number] = self
         self._any_shape, self._frozen_weights = any_shape, frozen_weights
-        self._state: Any = None
-        self._kernel: Any = None
+        self._snapshot: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DropIn, (self.model, self._any_shape, self._frozen_weights)
 
+    @property
+    def __signature__(self) -> inspect.Signature | None:
+        """Libraries look at which arguments a `forward` takes."""
+        is_module = isinstance(self.model, torch.nn.Module)
+        with suppress(ValueError, TypeError):
+            return inspect.signature(type(self.model).forward.__get__(self.model) if is_module else self.model)
+        return None
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._reference(*args, **kwargs)
-        if limits.is_traced():
+        if is_compiling():
+            return operators.traced(self, args, kwargs)
+        if is_traced():
             self._pass_on(_TRACED)
-            return self._reference(*args, **kwargs)
-        if self._state is None or self._state != self._current_state():
+            return self.reference(*args, **kwargs)
+        return self.serve(args, kwargs)
+
+    def serve(self, args: Any, kwargs: Any) -> Any:
+        """Every call comes through here, so it does as little as it can."""
+        if self._snapshot is None or not self._snapshot.holds():
             self._forget()
-        given = [*leaves(args, "input"), *leaves(kwargs, "input")]
-        tensors = [leaf for _, leaf in given if isinstance(leaf, torch.Tensor)]
-        circumstances = Circumstances.of(tensors, needs_gradients=self._needs_gradients(tensors))
-        key = (circumstances, *((path, limits.key_of(leaf)) for path, leaf in given))
-        if (route := self._routes.get(key)) is None:
-            output = self._first_call(key, given, tensors, args, kwargs)
-        elif route.refusal:
+        parts: list[Any] = [(len(args), *kwargs)]
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            parts.append(value) if type(value) is torch.Tensor else parts_of(value, self._index, parts)
+        key = (
+            torch.is_grad_enabled() and self._needs_gradients(parts),
+            torch.is_autocast_enabled(_DEVICE),
+            limits.NEEDS_DEFAULT_STREAM and limits.is_on_wrong_stream(parts),
+            *map(key_of, parts),
+        )
+        route = self._routes.get(key) or self._known_route(key, args, kwargs)
+        if route is None:
+            return self._first_call(key, args, kwargs)
+        if route.refusal:
             self._pass_on(route.refusal)
-            output = self._reference(*args, **kwargs)
-            _rebind((theirs, ours) for ours, theirs in self._ties)
-        else:
-            output = self._kernel(*args, **kwargs)
-            output = in_orders(output, route.orders) if route.orders else output
-            self.kernel_calls += 1
-            _rebind(self._ties)
-        self._state = self._current_state()
-        return output
+            return self._answer_by_reference(args, kwargs)
+        output = self._forward(*args, **kwargs)
+        self.kernel_calls += 1
+        if self._state_ties:
+            _rebind(self._state_ties)
+            self._note_own_changes()
+        return in_orders(output, route.orders) if route.orders else output
+
+    def reference(self, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.model, torch.nn.Module):
+            return type(self.model).forward(self.model, *args, **kwargs)
+        return self.model(*args, **kwargs)
+
+    def description(self) -> object:
+        return configuration_of(self.model, []) if isinstance(self.model, torch.nn.Module) else None
 
     def _pass_on(self, refusal: Refusal) -> None:
         self.reference_calls[refusal.cause] += 1
         if refusal.cause not in _warned:
             _warned.add(refusal.cause)
-            warnings.warn(f"Using the reference: {': '.join(filter(None, refusal))}.", stacklevel=3)
-
-    def _reference(self, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.model, torch.nn.Module):
-            return type(self.model).forward(self.model, *args, **kwargs)
-        return self.model(*args, **kwargs)
+            warnings.warn(f"Using the reference: {': '.join(filter(None, refusal))}.", stacklevel=4)
 
     def _forget(self) -> None:
         """Weights, settings or the mode have changed, and the kernel may have kept something derived from them."""
-        self._slots = list(weights.slots_of(self.model).values())
-        self._settings = weights.settings_of(self.model)
-        self._kernel, self._ties = None, []
+        self._kernel = self._forward = _NO_KERNEL
+        self._ties, self._state_ties = [], []
         self._routes: dict[Any, _Route] = {}
+        self._routes_by_kind: dict[Any, _Route] = {}
+        self._index = limits.index_of(self.model)
+        self._configuration = limits.configuration_number(self.model) if loading.RECORDING else 0
+        self._snapshot = _snapshot_of(self.model)
 
-    def _current_state(self) -> Any:
-        tensors = [holder.get(key) for holder, key in self._slots]
-        marks = [x is not None and (id(x), x.data_ptr(), _writes_to(x)) for x in tensors]
-        return marks, weights.values_in(self._settings)
+    def _note_own_changes(self) -> None:
+        """What a call does to the module's state is no reason to start again."""
+        if not self._snapshot.holds():
+            self._snapshot = _snapshot_of(self.model)
 
-    def _needs_gradients(self, tensors: Tensors) -> bool:
-        held = map(weights.tensor_in, self._slots)
-        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in [*tensors, *held])
+    def _needs_gradients(self, parts: list[Any]) -> bool:
+        return any(isinstance(x, torch.Tensor) and x.requires_grad for x in [*parts, *self._snapshot.tensors])
 
-    def _first_call(self, key: Any, given: Leaves, tensors: Tensors, args: Any, kwargs: Any) -> Any:
-        """The reference answers. The kernel is tried beside it, since these weights are not those that were judged."""
+    def _answer_by_reference(self, args: Any, kwargs: Any) -> Any:
+        output = self.reference(*args, **kwargs)
+        _rebind((theirs, ours) for ours, theirs in self._ties)
+        self._note_own_changes()
+        return output
+
+    def _kind_of(self, key: Any, args: Any, kwargs: Any) -> Any:
+        """A `Refusal`, or what the call shares with those that one check against the reference covers."""
+        parts = parts_of([args, kwargs], self._index, [])
+        tensors = [part for part in parts if isinstance(part, torch.Tensor)]
         refusal = limits.refusal_of_weights(frozen_weights=self._frozen_weights)
-        refusal = refusal or limits.refusal_of_call(given, key[0], any_shape=self._any_shape)
+        if refusal := refusal or limits.refusal_of_circumstances(tensors, Circumstances(*key[:3])):
+            return refusal
+        if not loading.RECORDING:
+            given = [*leaves(args, "input"), *leaves(kwargs, "input")]
+            return limits.refusal_of_inputs(given, any_shape=self._any_shape) or key
+        if isinstance(self._configuration, Refusal):
+            return self._configuration
+        return limits.recorded_kind(parts, self._configuration, any_shape=self._any_shape)
+
+    def _known_route(self, key: Any, args: Any, kwargs: Any) -> _Route | None:
+        """For sizes that are new. None if the kernel must first be tried beside the reference."""
+        kind = self._kind_of(key, args, kwargs)
+        route = _Route(kind, {}) if isinstance(kind, Refusal) else self._routes_by_kind.get(kind)
+        if route is None and _DEVICE == "cuda" and torch.cuda.is_current_stream_capturing():
+            return _Route(_UNCHECKED_IN_GRAPH, {})
+        if route is not None:
+            _remember(self._routes, key, route)
+        return route
+
+    def _first_call(self, key: Any, args: Any, kwargs: Any) -> Any:
+        """The reference answers. The kernel is tried beside it, since these weights are not those that were judged."""
+        kind = self._kind_of(key, args, kwargs)
+        tensors = [leaf for _, leaf in leaves((args, kwargs), "") if isinstance(leaf, torch.Tensor)]
         untouched: Any = None
         trial = None
         try:
-            if not (refusal := refusal or self._make_kernel(tensors)):
+            if not (refusal := self._make_kernel(tensors)):
                 untouched, trial = copied(args), self._trial(args, kwargs, tensors)
         except Exception as error:
             refusal = Refusal("the kernel failed", f"{type(error).__name__}: {str(error)[-2000:]}")
-        output = self._reference(*args, **kwargs)
-        _rebind((theirs, ours) for ours, theirs in self._ties)
+        output = self._answer_by_reference(args, kwargs)
         if refusal is None and (wrong := disagreement(untouched, trial, output)):
             refusal = Refusal("the kernel disagrees with it here", wrong)
         if refusal:
             self._pass_on(refusal)
         else:
             self.reference_calls[_FIRST_CALL] += 1
-        if len(self._routes) >= _MOST_REMEMBERED:
-            self._routes.clear()
-        self._routes[key] = _Route(refusal, {} if refusal else orders_to_restore(trial, output))
+        _remember(self._routes_by_kind, kind, _Route(refusal, {} if refusal else orders_to_restore(trial, output)))
         return output
 
     def _make_kernel(self, tensors: Tensors) -> Refusal | None:
         """Returns why there can be none."""
-        if self._kernel is not None:
+        if self._kernel is not _NO_KERNEL:
             return None
-        device = next((x.device for x in tensors if x.device.type == loading.SETUP["device"]), loading.SETUP["device"])
+        device = next((x.device for x in tensors if x.device.type == _DEVICE), _DEVICE)
+        dtype = loading.precision_for([*self._snapshot.tensors, *tensors])
         with _own_random_stream(tensors), torch.inference_mode(False):
             loading.kernel()
-            for init, _ in loading.cases():
-                torch.default_generator.manual_seed(0)
-                twin = loading.new_reference(init)
-                if weights.same_configuration(self.model, twin):
-                    break
-            else:
-                return Refusal("this module has other sizes or settings than the one that was verified")
+            init, twin = ({}, self.model) if loading.RECORDING else self._verified_twin()
+            if twin is None:
+                return Refusal(limits.OTHER_MODULE)
             torch.default_generator.manual_seed(0)
             if loading.SETUP["format"] == "captured":
-                twin, kernel = self.model, loading.new_kernel(init, without_drop_in(self.model))
+                twin, kernel = self.model, loading.new_kernel(init, without_drop_ins(self.model))
             else:
-                twin, kernel = loading.placed(twin, device), loading.new_kernel(init)
+                twin, kernel = loading.placed(twin, device, dtype), loading.new_kernel(init)
                 for path, module in weights.modules_of(kernel).items():
                     module.training = getattr(weights.modules_of(self.model).get(path, self.model), "training", True)
-            self._kernel = loading.placed(kernel, device)
-            self._ties = weights.tie(self._kernel, twin, self.model)
+            self._kernel = kernel = loading.placed(kernel, device, dtype)
+            self._ties = weights.tie(kernel, twin, self.model)
+        self._state_ties = [tie for tie in self._ties if not isinstance(weights.tensor_in(tie[1]), torch.nn.Parameter)]
+        is_plain = isinstance(kernel, torch.nn.Module) and type(kernel).__call__ is torch.nn.Module.__call__
+        self._forward = kernel.forward if is_plain and not kernel._forward_hooks | kernel._forward_pre_hooks else kernel
         return None
+
+    def _verified_twin(self) -> tuple[loading.Values, Any]:
+        """A new reference with this module's configuration, if there is one, and what it was made with."""
+        for init, _ in loading.cases():
+            torch.default_generator.manual_seed(0)
+            if weights.same_configuration(self.model, twin := loading.new_reference(init)):
+                return init, twin
+        return {}, None
 
     def _trial(self, args: Any, kwargs: Any, tensors: Tensors) -> Any:
         """A call of the kernel that leaves inputs, shared state and the random stream as they were."""
-        state = [x for _, slot in self._ties if not isinstance(x := weights.tensor_in(slot), torch.nn.Parameter)]
+        state = [weights.tensor_in(slot) for _, slot in self._state_ties]
         saved = [x.detach().clone() for x in state]
         args, kwargs = copied((args, kwargs))
         try:
@@ -200,10 +273,16 @@ class DropIn:
                 tensor.data.copy_(before)
 
 
-def _writes_to(tensor: torch.Tensor) -> int:
+def _snapshot_of(model: Any) -> Snapshot:
     """A kernel whose gradients were verified reads the parameters themselves, so a training step is no change."""
-    trained = loading.SETUP["backward"] and tensor.requires_grad
-    return 0 if trained or tensor.is_inference() else tensor._version
+    held = map(weights.tensor_in, weights.slots_of(model).values())
+    return Snapshot(holders_in(model), [x for x in held if not (loading.SETUP["backward"] and x.requires_grad)])
+
+
+def _remember(routes: dict[Any, _Route], key: Any, route: _Route) -> None:
+    if len(routes) >= _MOST_REMEMBERED:
+        routes.clear()
+    routes[key] = route
 
 
 def _rebind(pairs: Iterable[tuple[weights.Slot, weights.Slot]]) -> None:

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .loading import EVIDENCE, SETUP
+from .loading import EVIDENCE, RECORDING, SETUP
+from .signatures import are_in_range, configuration_of, form_of, settings_in, sizes_of
 
 Leaves = list[tuple[str, Any]]
 Tensors = list[torch.Tensor]
 
+OTHER_MODULE = "this module has other sizes or settings than the one that was verified"
+_OTHER_INPUTS = "the kernel was not verified on such inputs"
 _PACKED = "['packed object']"
 _SIZES = re.compile(r"(?<=\w)\[([\d, ]*)\]$")
 _WARNINGS = {warning["code"] for warning in EVIDENCE["verdict"]["warnings"]}
+NEEDS_DEFAULT_STREAM = "default_stream" in _WARNINGS
 
 
 class Refusal(NamedTuple):
@@ -30,17 +34,16 @@ class Circumstances(NamedTuple):
     autocasts: bool
     on_wrong_stream: bool
 
-    @classmethod
-    def of(cls, tensors: Tensors, *, needs_gradients: bool) -> "Circumstances":
-        # A CUDA graph is always captured on another stream than the default one.
-        devices = {x.device for x in tensors if x.is_cuda} if "default_stream" in _WARNINGS else ()
-        elsewhere = any(torch.cuda.current_stream(each) != torch.cuda.default_stream(each) for each in devices)
-        return cls(needs_gradients, torch.is_autocast_enabled(SETUP["device"]), elsewhere)
+
+def is_on_wrong_stream(parts: list[Any]) -> bool:
+    """A CUDA graph is always captured on another stream than the default one."""
+    devices = {x.device for x in parts if isinstance(x, torch.Tensor) and x.is_cuda}
+    return any(torch.cuda.current_stream(each) != torch.cuda.default_stream(each) for each in devices)
 
 
 def is_traced() -> bool:
     """A tracer sees none of the kernel's work, and would record its empty result."""
-    return is_in_torch_dispatch_mode() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return is_in_torch_dispatch_mode() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def refusal_of_weights(*, frozen_weights: bool) -> Refusal | None:
@@ -49,8 +52,7 @@ def refusal_of_weights(*, frozen_weights: bool) -> Refusal | None:
     return None
 
 
-def refusal_of_call(given: Leaves, circumstances: Circumstances, *, any_shape: bool) -> Refusal | None:
-    tensors = [leaf for _, leaf in given if isinstance(leaf, torch.Tensor)]
+def refusal_of_circumstances(tensors: Tensors, circumstances: Circumstances) -> Refusal | None:
     if circumstances.needs_gradients and not SETUP["backward"]:
         return Refusal("gradients were not verified", "call it under torch.no_grad() to get the kernel")
     if circumstances.autocasts:
@@ -59,6 +61,38 @@ def refusal_of_call(given: Leaves, circumstances: Circumstances, *, any_shape: b
         return Refusal("the kernel launches on the default stream", "it would be wrong on another, or in a CUDA graph")
     if tensors and all(x.device.type != SETUP["device"] for x in tensors):
         return Refusal(f"the kernel was verified on {SETUP['device']} only")
+    return None
+
+
+def configuration_number(model: Any) -> int | Refusal:
+    """Which of the recorded configurations it has."""
+    own = configuration_of(model, RECORDING["index_names"])
+    for number, verified in enumerate(RECORDING["configurations"]):
+        if own == verified and any(kind["configuration"] == number for kind in RECORDING["kinds"]):
+            return number
+    first = RECORDING["configurations"][0]
+    differing = [name for name in first | own if first.get(name) != own.get(name)]
+    return Refusal(OTHER_MODULE, ", ".join(differing[:5]))
+
+
+def index_of(model: Any) -> int | None:
+    """Its place in a stack of layers."""
+    index = settings_in(model).get(RECORDING["index_names"][0]) if RECORDING and RECORDING["index_names"] else None
+    return index if type(index) is int else None
+
+
+def recorded_kind(parts: list[Any], configuration: int, *, any_shape: bool) -> int | Refusal:
+    form, sizes = form_of(parts), sizes_of(parts)
+    for number, kind in enumerate(RECORDING["kinds"]):
+        if kind["configuration"] == configuration and kind["form"] == form:
+            in_range = any_shape or are_in_range(sizes, kind["sizes"])
+            return number if in_range else Refusal("a size is outside the verified ranges", str(sizes))
+    return Refusal(_OTHER_INPUTS, form[:1000])
+
+
+def refusal_of_inputs(given: Leaves, *, any_shape: bool) -> Refusal | None:
+    """For a problem that lists its inputs."""
+    tensors = [leaf for _, leaf in given if isinstance(leaf, torch.Tensor)]
 
     def general(lines: Iterable[str]) -> list[str]:
         return [_SIZES.sub(lambda sizes: f" of rank {len(sizes[1].split())}", x) if any_shape else x for x in lines]
@@ -71,15 +105,16 @@ def refusal_of_call(given: Leaves, circumstances: Circumstances, *, any_shape: b
                 return None
         elif sorted(general(verified)) == sorted(general(lines)):
             return None
-    return Refusal("the kernel was not verified on such inputs", "; ".join(lines))
+    return Refusal(_OTHER_INPUTS, "; ".join(lines))
 
 
-def key_of(leaf: Any) -> Any:
-    """Equal for arguments that get the same answer."""
-    if not isinstance(leaf, torch.Tensor):
-        return repr(leaf)
-    layout = (leaf.stride(), leaf.data_ptr() % 16, leaf.is_conj()) if leaf.layout == torch.strided else leaf.layout
-    return leaf.shape, leaf.dtype, leaf.device, layout
+def key_of(part: Any) -> Any:
+    """Equal for parts of a call that get the same answer."""
+    if not isinstance(part, torch.Tensor):
+        return part if part is None or type(part) is tuple else repr(part)
+    if part.layout is not torch.strided:
+        return part.shape, part.dtype, part.device, part.layout
+    return part.shape, part.dtype, part.device, part.stride(), part.data_ptr() % 16, part.is_conj()
 
 
 def _describe(leaf: Any) -> str:

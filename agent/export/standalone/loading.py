@@ -18,7 +18,10 @@ Values = dict[str, Any]
 FOLDER = Path(__file__).resolve().parent
 EVIDENCE = json.loads((FOLDER / "evidence.json").read_text(encoding="utf-8"))
 SETUP = EVIDENCE["setup"]
-DTYPE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}.get(SETUP["precision"])
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPE = _DTYPES.get(SETUP["precision"])
+RECORDING: Any = SETUP["recording"]
+"""For a target of a workload: its configurations, and the ranges of its calls."""
 IS_FUNCTION = SETUP["format"] == "gpumode"
 
 
@@ -50,6 +53,8 @@ def kernel() -> Any:
 def cases() -> list[list[Values]]:
     """For each case that was checked: the keyword arguments of the constructor, and those that make its inputs."""
     shapes = getattr(problem(), "SHAPES", None) or [{}]
+    if RECORDING:
+        return [[{"instance": shape["instance"]}, {"call": shape["call"]}] for shape in shapes]
     return SETUP["cases"] or [[{}, {key: size for key, size in shape.items() if key != "weight"}] for shape in shapes]
 
 
@@ -57,7 +62,7 @@ def new_reference(init: Values) -> Any:
     if IS_FUNCTION:
         return problem().ref_kernel
     if SETUP["format"] == "captured":
-        return problem().get_init_inputs()[0]
+        return problem().get_init_inputs(**init)[0]
     return _construct(problem().Model, init)
 
 
@@ -77,14 +82,22 @@ def new_kernel(init: Values, captured: Any = None) -> Any:
     return model
 
 
-def placed(model: Any, device: Any) -> Any:
-    return model.to(device, DTYPE) if isinstance(model, torch.nn.Module) else model
+def placed(model: Any, device: Any, dtype: torch.dtype | None = DTYPE) -> Any:
+    return model.to(device, dtype) if isinstance(model, torch.nn.Module) else model
+
+
+def precision_for(tensors: list[torch.Tensor]) -> torch.dtype | None:
+    """Of those in which the kernel was verified, the one that these weights and inputs have."""
+    verified = [_DTYPES.get(name) for name in (SETUP["precision"], *SETUP["other_precisions"])]
+    return next((x.dtype for x in tensors if x.dtype in verified), None if None in verified else DTYPE)
 
 
 def new_inputs(sizes: Values) -> tuple[tuple[Any, ...], Values]:
     """Positional and keyword arguments, drawn by the problem's own functions."""
     if IS_FUNCTION:
         return (problem().generate_input(**sizes),), {}
+    if RECORDING:
+        return problem().get_call(**sizes)
     keywords = problem().get_keyword_inputs(**sizes) if SETUP["format"] == "captured" else {}
     return tuple(problem().get_inputs(**_accepted(problem().get_inputs, sizes))), keywords
 

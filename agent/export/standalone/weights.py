@@ -24,16 +24,6 @@ def slots_of(model: Any) -> dict[str, Slot]:
     }
 
 
-def settings_of(model: Any) -> list[Slot]:
-    """Where its modules keep plain values, such as `eps` and `training`."""
-    holders = map(vars, modules_of(model).values())
-    return [(holder, key) for holder in holders for key, value in holder.items() if isinstance(value, _PLAIN)]
-
-
-def values_in(settings: list[Slot]) -> list[Any]:
-    return [value if isinstance(value := holder.get(key), _PLAIN) else None for holder, key in settings]
-
-
 def tensor_in(slot: Slot) -> torch.Tensor:
     return slot[0][slot[1]]
 

@@ -1,8 +1,9 @@
 """A folder written by `capture`."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kernelloop.errors import ProblemError
 
@@ -15,6 +16,14 @@ if TYPE_CHECKING:
     from ...task import Task
 
 CAPTURE_MANIFEST = "capture.json"
+
+
+def recording_of(problem: Problem) -> dict[str, Any] | None:
+    """Its configurations and kinds of call, if it was recorded from a workload."""
+    with suppress(KeyError, ValueError, TypeError, RecursionError):
+        facts = json.loads(problem.files["recording.json"]) if problem.format == "captured" else {}
+        return {name: facts[name] for name in ("class", "index_names", "configurations", "kinds", "takes_objects")}
+    return None
 
 
 class CapturedFormat(ProblemFormat):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,8 +16,13 @@ from ..kernelbench.task import KernelBenchTask
 class CapturedTask(KernelBenchTask):
     """Reference and candidate are each handed their own copy of the user's module."""
 
+    def _case(self, shape: dict[str, Any]) -> Case:
+        """A recording names which of its instances takes the call."""
+        case = super()._case({key: value for key, value in shape.items() if key != "instance"})
+        return replace(case, init={"instance": shape["instance"]}) if "instance" in shape else case
+
     def _construct(self, constructor: Callable[..., Any], case: Case, device: torch.device) -> Any:
-        module = self.module.CAPTURE.module(device)
+        module = self.module.CAPTURE.module(device, **case.init)
         if constructor is not self.module.Model and not _takes_module(constructor, module):
             raise InvalidCandidate(
                 f"`{self.settings.candidate_class}` must take one argument: the captured module, with its weights. "
@@ -30,7 +36,10 @@ class CapturedTask(KernelBenchTask):
 
     def make_inputs(self, case: Case, device: torch.device) -> Inputs:
         with device:
-            args, kwargs = self.module.get_inputs(**case.inputs), self.module.get_keyword_inputs(**case.inputs)
+            if hasattr(self.module, "get_call"):
+                args, kwargs = self.module.get_call(**case.inputs)
+            else:
+                args, kwargs = self.module.get_inputs(**case.inputs), self.module.get_keyword_inputs(**case.inputs)
         return self._placed(Inputs(tuple(args), kwargs), device)
 
 

@@ -39,7 +39,7 @@ class KernelBenchTask(Task):
         return _run_with_sizes(path, self.settings.sizes)
 
     def _read_declarations(self, declared: dict[str, Any]) -> None:
-        self.cases = [_case(shape) for shape in declared.get("SHAPES") or [{}]]
+        self.cases = [self._case(shape) for shape in declared.get("SHAPES") or [{}]]
         self.rng = declared.get("RNG", "stream")
         if self.rng not in ("stream", "distribution"):
             raise ProblemError(f"`RNG` must be 'stream' or 'distribution', not {self.rng!r}.")
@@ -57,7 +57,14 @@ class KernelBenchTask(Task):
             self.checker = lambda inputs, output: check(inputs.args, output)
 
     def random_case(self, rng: random.Random) -> Case:
-        return _case(self.module.random_shape(rng) | {"weight": 0})
+        return self._case(self.module.random_shape(rng) | {"weight": 0})
+
+    def _case(self, shape: dict[str, Any]) -> Case:
+        sizes = {key: value for key, value in shape.items() if key != "weight"}
+        for key, value in sizes.items():
+            if not all(isinstance(leaf, torch.dtype | int | float | str | None) for _, leaf in leaves(value, key)):
+                raise ProblemError(f"In a shape, `{key}` is {value!r}. Use numbers, strings, dtypes and lists of them.")
+        return Case.of_inputs(sizes, weight=float(shape.get("weight", 1)))
 
     def build_reference(self, case: Case, device: torch.device) -> Model:
         return self._build(self.module.Model, case, device)
@@ -161,14 +168,6 @@ class KernelBenchTask(Task):
             except (RuntimeError, TypeError):
                 self._inputs_on_cpu = True
         return self.module.get_inputs(**case.inputs)
-
-
-def _case(shape: dict[str, Any]) -> Case:
-    sizes = {key: value for key, value in shape.items() if key != "weight"}
-    for key, value in sizes.items():
-        if not all(isinstance(leaf, torch.dtype | int | float | str | None) for _, leaf in leaves(value, key)):
-            raise ProblemError(f"In a shape, `{key}` is {value!r}. Use numbers, strings, dtypes and lists of them.")
-    return Case.of_inputs(sizes, weight=float(shape.get("weight", 1)))
 
 
 def _run_with_sizes(path: Path, sizes: dict[str, int | list[int]]) -> ModuleType:

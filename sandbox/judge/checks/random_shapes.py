@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from kernelloop.errors import ProblemError
@@ -79,7 +80,7 @@ def _smaller(case: Case, pool: list[Case]) -> Iterator[Case]:
                 options += [[*value[:place], one, *value[place + 1 :]] for one in lower]
         else:
             options += _lower_values(value, seen)
-        yield from (Case.of_inputs(case.inputs | {key: option}, weight=0) for option in options)
+        yield from (replace(Case.of_inputs(case.inputs | {key: x}, weight=0), init=case.init) for x in options)
 
 
 def _lower_values(value: Any, seen: list[Any]) -> list[int]:

@@ -1,7 +1,5 @@
 """The list of attempts, one attempt, and two side by side."""
 
-import io
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Annotated, TypeVar, get_args
@@ -10,15 +8,19 @@ from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from sqlalchemy import select
 
+from ....agent.export.folder import package_name, zipped
 from ....agent.prompts.guidance import comparison
 from ....sandbox.verdict import Diagnostic, Status
 from ...api.context import Cursor, PathId
+from ...library.exporting import files_of
 from ...records.attempts import Attempt, AttemptFilter, Technique
 from ...records.common import Line, State
 from ...records.techniques import TAGS
-from ...store import runs
+from ...store import filters, runs
 from ...store.db.schema import boards
 from ..draws import side_by_side
+from ..editions import Editions
+from ..forms import once_key, typed_in
 from ..listing import difference, highlight
 from ..page_route import page_router, see
 from ..rendering import render
@@ -36,7 +38,13 @@ def attempt_list(request: Request, visitor: Visiting, cursor: Cursor = None) -> 
     # A form sends its empty fields too.
     given = {name: query[name].strip() for name in AttemptFilter.model_fields if query.get(name, "").strip()}
     where = AttemptFilter.model_validate(given | {"label": list(filter(None, query.getlist("label")))})
+    versions = Editions(gateway.service.database).named(where.problem) if where.problem else []
+    if where.problem_digest == "all" or len(versions) == 1:
+        where = where.model_copy(update={"problem_digest": None})
+    elif versions and where.problem_digest not in [each.problem.digest for each in versions]:
+        where = where.model_copy(update={"problem_digest": versions[0].problem.digest})
     with gateway.service.database.read() as connection:
+        tally = filters.tally(connection, where.model_copy(update={"status": None}))
         hardware = set(connection.scalars(select(boards.c.hardware).distinct()))
     hardware |= {device.hardware for device in gateway.devices()} | set(filter(None, [where.hardware]))
     return render(
@@ -48,8 +56,10 @@ def attempt_list(request: Request, visitor: Visiting, cursor: Cursor = None) -> 
         where=where,
         filtered=where != AttemptFilter(),
         problems=gateway.problems(),
+        versions=versions,
+        tally=tally,
         menus=[
-            ("status", "Verdict", get_args(Status)),
+            ("status", "Verdict", ("failed", *get_args(Status), "cancelled")),
             ("state", "State", get_args(State)),
             ("hardware", "Hardware", sorted(hardware)),
             ("tag", "Technique", sorted(TAGS)),
@@ -64,13 +74,16 @@ def attempt_page(request: Request, visitor: Visiting, attempt_id: PathId) -> Res
     parent = gateway.get(attempt.parent, source=True) if attempt.parent else None
     with gateway.service.database.read() as connection:
         proposal = runs.proposal_of(connection, attempt_id)
+        asked = runs.request_behind(connection, attempt_id)
     verdict, source = attempt.verdict, highlight(attempt.source or "")
     return render(
         request,
         "attempt.html",
         live=verdict is None or any(again.reason is None for again in attempt.verifications),
+        rechecks=gateway.get(attempt.verifies).verifications if attempt.verifies else attempt.verifications,
         attempt=attempt,
         proposal=proposal,
+        asked=asked,
         source=source,
         errors=_by_line(verdict.diagnostics if verdict else []),
         techniques=_by_line(attempt.techniques),
@@ -89,16 +102,12 @@ def attempt_source(visitor: Visiting, attempt_id: PathId) -> Response:
 
 @router.get("/attempts/{attempt_id}/export")
 def attempt_export(visitor: Visiting, attempt_id: PathId) -> Response:
-    from ....agent.export.folder import package_name
-    from ...library.exporting import files_of
-
     attempt = visitor.gateway.get(attempt_id, source=True)
-    folder, packed = package_name(f"{attempt.problem}_kernel"), io.BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, content in files_of(visitor.gateway, attempt, folder).items():
-            archive.writestr(f"{folder}/{name}", content)
+    folder = package_name(f"{attempt.problem}_kernel")
     headers = {"Content-Disposition": f'attachment; filename="{folder}.zip"'}
-    return Response(packed.getvalue(), media_type="application/zip", headers=headers)
+    return Response(
+        zipped(files_of(visitor.gateway, attempt, folder), folder), media_type="application/zip", headers=headers
+    )
 
 
 @router.post("/attempts/{attempt_id}/cancel")
@@ -107,8 +116,8 @@ def cancel(visitor: Visiting, _: Posted, attempt_id: PathId) -> Response:
 
 
 @router.post("/attempts/{attempt_id}/verify")
-def verify(visitor: Visiting, _: Posted, attempt_id: PathId) -> Response:
-    return see(f"/attempts/{visitor.gateway.verify(attempt_id).id}")
+def verify(visitor: Visiting, form: Posted, attempt_id: PathId) -> Response:
+    return see(f"/attempts/{visitor.gateway.verify(attempt_id, once_key(typed_in(form))).id}")
 
 
 @router.get("/compare")
@@ -148,10 +157,12 @@ def _finding(first: Attempt, second: Attempt) -> str:
     if not _same_problem(first, second):
         return "They are for different problems or settings, so their times are not ranked."
     speedups = [each.verdict.speedup["eager"] for each in (first, second) if each.verdict and each.verdict.speedup]
-    if len(speedups) < 2:
+    if len(speedups) < 2 or not (first.is_usable and second.is_usable):
         return "They are not both correct and timed, so neither is called faster."
     if first.hardware != second.hardware:
         return "They ran on different hardware, so their times are not ranked."
+    if first.checker_version != second.checker_version:
+        return "Different versions of the checker judged them, so their times are not ranked."
     slow, fast = sorted(speedups, key=lambda speedup: speedup.ratio)
     if fast.low <= slow.high:
         return "Their intervals overlap, so neither is known to be faster."

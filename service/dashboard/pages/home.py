@@ -3,11 +3,10 @@
 from collections import Counter
 
 from fastapi import Request, Response
-from sqlalchemy import select
 
 from ...records.common import DeviceState
-from ...store import attempts
-from ...store.db.schema import jobs
+from ...store import attempts, queue
+from ..editions import Editions
 from ..page_route import page_router
 from ..rendering import render
 from ..visitors import Visiting
@@ -21,16 +20,23 @@ def overview(request: Request, visitor: Visiting) -> Response:
     with gateway.service.database.read() as connection:
         leaders = attempts.leaders(connection)
         again = attempts.measured_again(connection, leaders)
-        running = Counter(connection.scalars(select(jobs.c.lane).where(jobs.c.state == "running")))
-    devices = gateway.devices()
+        stages = queue.stages(connection)
+    jobs, on_device = Counter[str](), Counter[str]()
+    for each in stages:
+        jobs[each.state if each.kind == "attempt" else "audits"] += each.jobs
+        on_device[each.lane] += each.jobs * (each.state == "running" and each.stage not in ("build", "wait"))
+    devices, editions = gateway.devices(), Editions(gateway.service.database)
+    current = [each for each in leaders if editions.of(each.problem_id).is_newest]
     return render(
         request,
         "home.html",
         live=True,
-        queue=gateway.queue_state(),
-        devices=[(device, _activity(device, devices, running[device.kind])) for device in devices],
+        editions=editions,
+        jobs=jobs,
+        devices=[(device, _activity(device, devices, on_device[device.kind])) for device in devices],
         runs=gateway.runs.page(limit=20, done=False).items + gateway.runs.page(limit=3, done=True).items,
-        leaders=leaders,
+        leaders=sorted((each for each in current if not each.weak_problem), key=lambda each: -(each.low or 0)),
+        weak=[each for each in current if each.weak_problem],
         again=again,
         recent=gateway.attempts(limit=10).items,
     )

@@ -1,108 +1,114 @@
-"""The list of problems, one problem, and its forms."""
+"""One problem, and its forms."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable
 from itertools import groupby
 
 from fastapi import Request, Response
-from starlette.datastructures import FormData, UploadFile
+from starlette.datastructures import FormData
 
 from kernelloop.errors import Refused
 
 from ....agent.settings import RunSettings
 from ....problems.rng.patterns import pattern_text
 from ....problems.source.catalog import starters
-from ....problems.text import decode_source
 from ....sandbox.options import Options, Rank
 from ...api.context import PathId, server_of
-from ...records.attempts import Details, Submission
+from ...records.attempts import Attempt, AttemptFilter, Submission
 from ...records.common import Line
-from ...store import attempts, audits
-from ..listing import highlight
-from ..page_route import FAULTS, explain, page_router, see
+from ...store import attempts, audits, filters
+from ..faults import FAULTS, explain
+from ..forms import Fields, labels_in, once_key, picked, typed_in
+from ..listing import errors_by_line, highlight
+from ..page_route import page_router, see
 from ..rendering import render
 from ..visitors import Posted, Visiting, Visitor
 
 router = page_router()
 
 
-class _Target(Details):
-    """The fields that a problem's forms share."""
-
-    problem: Line
-
-
-@router.get("/problems")
-def problem_list(request: Request, visitor: Visiting) -> Response:
-    return render(request, "problems.html", problems=visitor.gateway.problems())
-
-
 @router.get("/problems/{reference:path}")
 def problem_page(
     request: Request, visitor: Visiting, reference: PathId, parent: Line | None = None, starter: str = ""
 ) -> Response:
-    form = {"parent": parent, "source": visitor.gateway.get(parent, source=True).source or ""} if parent else {}
+    form = _fields_of(visitor.gateway.get(parent, source=True)) if parent else {}
     return _page(request, visitor, reference, form | {"starter": starter})
 
 
 @router.post("/attempts")
 def submit(request: Request, visitor: Visiting, form: Posted) -> Response:
-    def act(target: _Target, fields: Mapping[str, str]) -> str:
-        source, upload = fields.get("source"), form.get("file")
-        if isinstance(upload, UploadFile) and upload.filename:
-            source = decode_source(upload.file.read())
-        if source is None:
+    def act(problem: str, fields: Fields) -> str:
+        if "source" not in fields:
             raise Refused("Paste a candidate's source, or choose its file.", "no_source")
-        options = Options(baselines=("eager", "compile")) if "compile" in fields else Options()
-        return f"/attempts/{visitor.gateway.enqueue(Submission(source=source, options=options, **dict(target))).id}"
+        options = Options.model_validate_json(fields.get("options", "{}"))
+        if "compile" in fields:
+            options = options.model_copy(update={"baselines": ("eager", "compile")})
+        given = {"problem": problem, "source": fields["source"], "options": options}
+        given |= {"labels": labels_in(fields.get("labels", "")), **picked(fields, "parent", "hardware", "licence")}
+        return f"/attempts/{visitor.gateway.enqueue(Submission.model_validate(given), once_key(fields)).id}"
 
     return _act_on(request, visitor, form, act)
 
 
 @router.post("/runs")
 def start_run(request: Request, visitor: Visiting, form: Posted) -> Response:
-    def act(target: _Target, fields: Mapping[str, str]) -> str:
-        settings = RunSettings.model_validate(_picked(fields, "model", "attempts", "seconds", "tokens"))
-        return f"/runs/{server_of(request).host.start(visitor.caller, target.problem, settings, target.hardware).id}"
+    def act(problem: str, fields: Fields) -> str:
+        settings = RunSettings.model_validate(picked(fields, "model", "attempts", "seconds", "tokens"))
+        run = server_of(request).host.start(visitor.caller, problem, settings, fields.get("hardware"), once_key(fields))
+        return f"/runs/{run.id}"
 
     return _act_on(request, visitor, form, act)
 
 
 @router.post("/audits")
 def audit(request: Request, visitor: Visiting, form: Posted) -> Response:
-    def act(target: _Target, _: Mapping[str, str]) -> str:
-        visitor.gateway.request_audit(target.problem, Options(), target.hardware)
-        return f"/problems/{visitor.gateway.problem_summary(target.problem).id}#audit"
+    def act(problem: str, fields: Fields) -> str:
+        visitor.gateway.request_audit(problem, Options(), fields.get("hardware"))
+        return f"/problems/{problem}#audit"
 
     return _act_on(request, visitor, form, act)
 
 
-def _act_on(
-    request: Request, visitor: Visitor, form: FormData, act: Callable[[_Target, Mapping[str, str]], str]
-) -> Response:
+def _act_on(request: Request, visitor: Visitor, form: FormData, act: Callable[[str, Fields], str]) -> Response:
     """Go where `act` says. If it is refused, show the problem's page again, with what was typed."""
-    fields = {name: value for name, value in form.items() if isinstance(value, str) and value.strip()}
-    target = _Target.model_validate(_picked(fields, "problem", "parent", "hardware"))
+    fields = typed_in(form)
+    problem = visitor.gateway.problem_summary(fields.get("problem", "").replace("\0", "")[:200]).id
     try:
-        return see(act(target, fields))
+        return see(act(problem, fields))
     except FAULTS as error:
-        return _page(request, visitor, target.problem, fields, *explain(error))
+        return _page(request, visitor, problem, fields, *explain(error))
 
 
-def _picked(fields: Mapping[str, str], *names: str) -> dict[str, str]:
-    return {name: fields[name].strip() for name in names if name in fields}
+def _fields_of(attempt: Attempt) -> dict[str, str]:
+    """The form that would submit it again."""
+    options = attempt.options.model_dump(mode="json", exclude_defaults=True, exclude={"baselines"})
+    return {
+        "parent": attempt.id,
+        "source": attempt.source or "",
+        "options": json.dumps(options) if options else "",
+        "compile": "on" * ("compile" in attempt.options.baselines),
+        "labels": "\n".join(f"{key}={value}" for key, value in attempt.labels.items()),
+        "licence": attempt.licence or "",
+        "hardware": attempt.hardware or "",
+    }
 
 
 def _page(
-    request: Request, visitor: Visitor, reference: str, form: Mapping[str, str], status: int = 200, complaint: str = ""
+    request: Request, visitor: Visitor, reference: str, form: Fields, status: int = 200, complaint: str = ""
 ) -> Response:
     gateway = visitor.gateway
     summary = gateway.problem_summary(reference)
-    problem = gateway.problem(summary.id, text_only=True)
+    problem, its_own = gateway.problem(summary.id, text_only=True), AttemptFilter(problem_digest=summary.digest)
+    source = highlight(problem.source.replace("\r\n", "\n"))
+    if summary.format == "workload":
+        return render(request, "workloads/workload.html", status, problem=summary, source=source, complaint=complaint)
     rank: Rank = "device" if request.query_params.get("rank") == "device" else "call"
     ranked = gateway.leaderboard(summary.id, rank=rank)
     with gateway.service.database.read() as connection:
         again = attempts.measured_again(connection, ranked)
         its_audits = audits.of_problem(connection, summary.digest)
+        weakness, tally = audits.weakness(connection, summary.digest), filters.tally(connection, its_own)
+    faults = [each.report.error.message for each in its_audits[:1] if each.report and each.report.error]
     kinds = {device.kind for device in gateway.devices()}
     its_starters = [starter for starter in starters(problem) if starter.device in kinds]
     chosen = next((starter.source for starter in its_starters if starter.name == form.get("starter")), "")
@@ -111,14 +117,19 @@ def _page(
         request,
         "problem.html",
         status,
-        live=not complaint and any(each.report is None for each in its_audits),
+        live=f"/problems/{summary.id}{'?rank=device' * (rank == 'device')}",
         problem=summary,
         entry=problem.entry,
-        source=highlight(problem.source.replace("\r\n", "\n")),
+        is_one_file=len(problem.files) == 1,
+        source=source,
+        errors=errors_by_line("".join(faults), problem.entry),
+        weakness=weakness,
         rank=rank,
         has_device_times=any(each.device_ratio for each in ranked),
         boards=[(key, list(leaders)) for key, leaders in boards],
         again=again,
+        tally=tally,
+        recent=gateway.attempts(its_own, limit=5).items,
         runs=gateway.runs.page(limit=3, problem_digest=summary.digest).items,
         audits=its_audits,
         pattern_text=pattern_text,

@@ -8,7 +8,8 @@ from typing import Annotated
 from fastapi import Path, Query, Request, Response
 
 from ....agent.settings import RunSettings
-from ...api.context import Cursor, PathId
+from ....sandbox.options import Rank
+from ...api.context import Cursor, PathId, server_of
 from ...app.direct import DirectGateway
 from ...records.runs import Run, Step
 from ...store import runs
@@ -28,7 +29,9 @@ router = page_router()
 
 @router.get("/runs")
 def run_list(request: Request, visitor: Visiting, cursor: Cursor = None) -> Response:
-    return render(request, "runs.html", live=cursor is None, page=visitor.gateway.runs.page(cursor, 30), cursor=cursor)
+    return render(
+        request, "runs/list.html", live=cursor is None, page=visitor.gateway.runs.page(cursor, 30), cursor=cursor
+    )
 
 
 @router.get("/runs/{run_id}")
@@ -36,20 +39,26 @@ def run_page(request: Request, visitor: Visiting, run_id: PathId, page: Annotate
     gateway = visitor.gateway
     run = gateway.runs.get(run_id)
     with gateway.service.database.read() as connection:
-        steps = runs.steps(connection, run_id)
+        everything = runs.steps(connection, run_id)
+    # A turn that only calls tools is shown in its conversation.
+    steps = [step for step in everything if step.attempt or step.proposal.skipped or not step.proposal.conversation]
+    talks = Counter(x.proposal.conversation for x in everything if x.proposal.conversation and x.proposal.call is None)
+    rank = run.settings.options.rank if any(step.attempt and step.attempt.device_ratio for step in steps) else "call"
     tree = family_tree(steps)
     pages = max(1, -(-len(tree) // _ROWS))
     page = min(page, pages)
     counts = Counter(state_text(step.attempt) if step.attempt else "skipped" for step in steps if _is_settled(step))
     return render(
         request,
-        "run.html",
+        "runs/run.html",
         live=run.state != "done",
         run=run,
         counts=[f"{count:,} {state}" for state, count in counts.most_common()],
         seconds=_seconds(run, steps),
         limits=_limits(run.settings),
-        chart=history(steps, {"eager": 1.0} | _compile_baseline(gateway, steps)),
+        chart=history(steps, {"eager": 1.0} | _compile_baseline(gateway, steps, rank), rank),
+        rank=rank,
+        conversations=sorted(talks.items()),
         tree=tree[(page - 1) * _ROWS : page * _ROWS],
         deepest=_DEEPEST_INDENT,
         page=page,
@@ -67,13 +76,20 @@ def proposal_page(
         proposal, attempt_id = runs.proposal(connection, run_id, number)
     if attempt_id is not None:
         return see(f"/attempts/{attempt_id}")
+    if proposal.turn is not None:
+        return see(f"/runs/{run_id}/conversations/{proposal.conversation}#turn-{number}")
     source = proposal.source and highlight(proposal.source)
-    return render(request, "proposal.html", run=run, proposal=proposal, source=source)
+    return render(request, "runs/proposal.html", run=run, proposal=proposal, source=source)
 
 
 @router.post("/runs/{run_id}/stop")
 def stop(visitor: Visiting, _: Posted, run_id: PathId) -> Response:
     return see(f"/runs/{visitor.gateway.runs.stop(run_id).id}")
+
+
+@router.post("/runs/{run_id}/resume")
+def resume(request: Request, visitor: Visiting, _: Posted, run_id: PathId) -> Response:
+    return see(f"/runs/{server_of(request).host.resume(visitor.caller, run_id).id}")
 
 
 def _is_settled(step: Step) -> bool:
@@ -101,14 +117,15 @@ def _limits(settings: RunSettings) -> list[str]:
     return [text.format(value) for name, text in wording.items() if (value := getattr(settings, name))]
 
 
-def _compile_baseline(gateway: DirectGateway, steps: Sequence[Step]) -> dict[str, float]:
+def _compile_baseline(gateway: DirectGateway, steps: Sequence[Step], rank: Rank) -> dict[str, float]:
     """torch.compile over eager: as timed beside the winner, or until then as a candidate of the built-in proposer."""
     timed = [(step.proposal, step.attempt) for step in steps if step.attempt and step.attempt.ratio]
     for attempt in [attempt for proposal, attempt in reversed(timed) if proposal.origin == "confirmation"][:3]:
         verdict = gateway.get(attempt.id).verdict
-        if verdict and verdict.speedup and "compile" in verdict.speedup:
-            return {"compile": verdict.speedup["eager"].ratio / verdict.speedup["compile"].ratio}
+        speedups = verdict and (verdict.device_speedup if rank == "device" else verdict.speedup)
+        if speedups and {"eager", "compile"} <= speedups.keys():
+            return {"compile": speedups["eager"].ratio / speedups["compile"].ratio}
     for proposal, attempt in timed:
-        if proposal.origin == "builtin" and proposal.label.startswith("torch.compile") and attempt.ratio:
-            return {"compile": attempt.ratio}
+        if proposal.origin == "builtin" and proposal.label.startswith("torch.compile"):
+            return {"compile": attempt.ranked_ratio(rank)}
     return {}

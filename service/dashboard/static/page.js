@@ -2,8 +2,11 @@
 // marked data-region is replaced if it has changed. Everything else, such as a half-filled form, is left alone.
 
 const SHORTEST_PAUSE_MS = 1000;
+const MOST_FORM_BYTES = 15e6;
 const FOCUSABLE = "a[href], button, input, summary, [tabindex]";
 
+// A page that answers a refused form names its own address.
+const address = document.querySelector("main").dataset.live || location.href.split("#")[0];
 const regionsOf = (page) => [...page.querySelectorAll("[data-region]")];
 // On a form, `.id` would be its input of that name.
 const idOf = (region) => region.getAttribute("id");
@@ -15,14 +18,35 @@ function identity(control) {
 
 function replaceRegion(region, fresh) {
   const focused = region.contains(document.activeElement) && identity(document.activeElement);
-  const ticked = new Set([...region.querySelectorAll("input:checked")].map(identity));
+  const ticked = new Map([...region.querySelectorAll("input:checked")].map((box) => [identity(box), box]));
+  const opened = [...region.querySelectorAll("details")].map((details) => details.open);
   region.replaceChildren(...fresh.childNodes);
-  const controls = [...region.querySelectorAll(FOCUSABLE)];
-  for (const control of controls) {
-    if (ticked.has(identity(control))) control.checked = true;
+  region.querySelectorAll("details").forEach((details, place) => (details.open = opened[place] ?? details.open));
+  for (const box of region.querySelectorAll("input")) {
+    if (ticked.delete(identity(box))) box.checked = true;
   }
+  ticked.forEach((box) => keepTick(region, box));
+  const controls = [...region.querySelectorAll(FOCUSABLE)];
   controls.find((control) => identity(control) === focused)?.focus({ preventScroll: true });
   showFirstError(region);
+}
+
+// Its row has left the list, so it moves next to the button that uses it.
+function keepTick(region, box) {
+  const label = Object.assign(document.createElement("label"), { className: "inline id" });
+  label.append(box, box.value);
+  (region.querySelector(".foot") ?? region).append(label);
+}
+
+// The server would refuse the request unread, and the draft would be lost with it.
+function refuseOversize(event) {
+  const sizes = [...new FormData(event.target).values()].map((value) => new Blob([value]).size);
+  const field = event.target.querySelector("textarea");
+  if (!field || sizes.reduce((sum, size) => sum + size, 0) < MOST_FORM_BYTES) return;
+  event.preventDefault();
+  field.setCustomValidity("This is too much for a form. A source may have 2 MB, and all files together 15 MB.");
+  field.reportValidity();
+  event.target.addEventListener("input", () => field.setCustomValidity(""), { once: true });
 }
 
 function showFirstError(within) {
@@ -32,10 +56,10 @@ function showFirstError(within) {
 
 // Resolves to whether the page is still live.
 async function refresh() {
-  const response = await fetch(location.href);
+  const response = await fetch(address);
   if (response.status >= 500 || response.status === 429) throw new Error(response.statusText);
   if (!response.ok) {
-    location.reload(); // Logged out, or what the page showed is gone: let the server say which.
+    location.replace(address); // Logged out, or what the page showed is gone: let the server say which.
     return false;
   }
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -68,4 +92,5 @@ async function follow() {
 }
 
 showFirstError(document);
+document.addEventListener("submit", refuseOversize);
 if (document.querySelector("main[data-live]")) follow();

@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     text,
 )
 
@@ -152,6 +153,8 @@ attempts = Table(
     Column("checker_version", Integer),
     *(Column(f"device_{name}", Double) for name in ("time_us", "ratio", "low", "high")),
     Column("shares", Id),
+    Column("doubt", Text),
+    Column("weak_problem", Boolean, nullable=False, server_default=false()),
     *(Index(None, column, "id") for column in ("problem_id", "problem", "digest", "submitter")),
     *(_index_where_set(column, "id") for column in ("parent", "run", "batch", "verifies", "status", "hardware")),
     _index_where_set("board", "low"),
@@ -200,6 +203,20 @@ reservations = Table(
     Column("run", Id, ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
     Column("ticket", Id, primary_key=True),
     Column("content", Text, nullable=False),
+)
+
+studies = Table(
+    "studies",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("problem_id", Id, ForeignKey("problems.id"), nullable=False),
+    Column("submitter", Text, nullable=False),
+    Column("hosted", Boolean, nullable=False),
+    Column("stop_requested", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("settings", Text, nullable=False),
+    Column("progress", Text, nullable=False),
 )
 
 # Unfinished work only: the transaction that stores a result deletes its job.

@@ -146,7 +146,8 @@ def test_the_interval_holds_the_truth_about_95_times_in_100():
 
     def turns(seconds):
         return [
-            TimedTurn(seconds * chance.lognormvariate(0, 0.05) * (3 if chance.random() < 0.03 else 1)) for _ in range(12)
+            TimedTurn(seconds * chance.lognormvariate(0, 0.05) * (3 if chance.random() < 0.03 else 1))
+            for _ in range(12)
         ]
 
     intervals = [to_speedup(estimate(turns(2), turns(1)), noise=0) for _ in range(2000)]
@@ -170,7 +171,9 @@ def test_noise_decides_when_to_stop():
 def test_a_noisy_tie_is_timed_for_longer_than_a_noisy_gain():
     rule = StoppingRule(tie_patience=12, clear_patience=2 / 3)
     noisy = [TimedTurn(math.exp(0.2 * (-1) ** number)) for number in range(120)]
-    assert not rule.is_met(noisy, [TimedTurn(1)] * 120, elapsed=10) and rule.is_met(noisy, [TimedTurn(1)] * 120, elapsed=19)
+    assert not rule.is_met(noisy, [TimedTurn(1)] * 120, elapsed=10) and rule.is_met(
+        noisy, [TimedTurn(1)] * 120, elapsed=19
+    )
     gain = (noisy[:30], [TimedTurn(0.4)] * 30)
     assert not rule.is_met(*gain, elapsed=0.9) and rule.is_met(*gain, elapsed=1.1)
 
@@ -178,7 +181,10 @@ def test_a_noisy_tie_is_timed_for_longer_than_a_noisy_gain():
 def test_a_sure_loss_is_not_timed_as_long_as_a_gain_of_the_same_size_and_noise():
     rule = StoppingRule(tie_patience=12, clear_patience=2 / 3)
     noisy = [TimedTurn(math.exp(0.15 * (-1) ** number)) for number in range(30)]
-    assert rule.is_met(noisy, [TimedTurn(1.35)] * 30, elapsed=1.1) and estimate(noisy, [TimedTurn(1.35)] * 30).margin < 0.15
+    assert (
+        rule.is_met(noisy, [TimedTurn(1.35)] * 30, elapsed=1.1)
+        and estimate(noisy, [TimedTurn(1.35)] * 30).margin < 0.15
+    )
     assert not rule.is_met(noisy, [TimedTurn(1 / 1.35)] * 30, elapsed=1.1)
     assert not rule.is_met(noisy, [TimedTurn(1.17)] * 30, elapsed=1.1), "this loss is not yet sure"
 

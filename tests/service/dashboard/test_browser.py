@@ -1,26 +1,15 @@
 """The dashboard in headless Chromium, against a server that really judges."""
 
-import shutil
 import zipfile
 
 import pytest
-from service_harness import TOKEN, candidate
+from service_harness import PROBLEM, candidate
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 
 PATIENCE_MS = 240_000
 HTML = "<img src=x onerror=document.title=1><script>document.title=1</script></textarea>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium)
-        yield browser
-        browser.close()
 
 
 @pytest.fixture
@@ -95,14 +84,42 @@ def test_following_a_run_and_stopping_it_by_keyboard(page):
     # The button has been replaced by now, along with the running time beside it.
     expect(page.get_by_role("button", name="Stop the run")).to_be_focused()
     page.keyboard.press("Enter")
-    expect(page.locator("h1 .badge")).to_have_text("done", timeout=PATIENCE_MS)
+    expect(page.locator("h1 .badge")).to_have_text("stopped", timeout=PATIENCE_MS)
     expect(page.locator("#summary .notice")).to_contain_text("stopped", ignore_case=True)
+    page.get_by_role("button", name="Resume").click()
+    expect(page.locator("h1 .badge")).to_have_text("running")
+    page.get_by_role("button", name="Stop the run").click()
+    expect(page.locator("h1 .badge")).to_have_text("stopped", timeout=PATIENCE_MS)
 
 
-def test_logging_out_and_in_again(page):
-    page.get_by_role("button", name="Log out").click()
-    expect(page.locator("h1")).to_have_text("Log in")
-    assert page.request.get("/attempts").status == 401
-    page.get_by_label("Token").fill(TOKEN)
-    page.keyboard.press("Enter")
-    expect(page.locator("h1")).to_have_text("Overview")
+def add_problem(page, name, source):
+    page.goto("/problems")
+    page.get_by_role("link", name="Add a problem").click()
+    page.get_by_label("Name").fill(name)
+    page.get_by_label("Source", exact=True).fill(source)
+    page.get_by_role("button", name="Add the problem").click()
+
+
+def test_a_reference_that_fails_is_shown_at_its_line_and_can_be_mended(page):
+    add_problem(page, "mine", PROBLEM.replace("torch.relu(x)", "torch.rellu(x)"))
+    expect(page.locator("#L6.faulty + .diagnostic")).to_contain_text("rellu", timeout=PATIENCE_MS)
+    page.get_by_role("link", name="Edit as a new version").click()
+    page.get_by_label("Source", exact=True).fill(PROBLEM.replace("+ 1", "+ 2"))
+    page.get_by_role("button", name="Add the problem").click()
+    page.get_by_label("Add it as version 2").check()
+    page.get_by_role("button", name="Add the problem").click()
+    expect(page.locator("#audit")).to_contain_text("The audit found no fault", timeout=PATIENCE_MS)
+
+
+def test_a_fill_on_a_constant_problem_is_marked_and_does_not_lead(page, server):
+    constant = PROBLEM.replace("torch.relu(x) + 1", "(x @ x).softmax(1).sum(1).round()")
+    server.http.post("/v1/problems", json={"name": "constant", "source": constant}).raise_for_status()
+    page.goto("/problems/constant")
+    expect(submit(page, candidate("torch.ones(32)"))).to_contain_text("so could a wrong kernel")
+    page.goto("/problems/constant")
+    expect(page.locator("#standing")).to_contain_text("This problem is weak")
+    expect(page.locator("#leaderboard .badge")).to_have_text("weak")
+    expect(page.locator("#audit")).not_to_contain_text("Not audited")
+    page.goto("/")
+    expect(page.locator("#leaders td", has_text="constant")).to_have_count(0)
+    expect(page.locator("#leaders")).to_contain_text("could pass them: constant")

@@ -1,6 +1,5 @@
 """What pages show and refuse, given chosen verdicts."""
 
-import contextlib
 import html
 import re
 
@@ -10,15 +9,10 @@ from kernelloop.agent.ledger import Outcome, Proposal
 from kernelloop.agent.settings import RunSettings
 from kernelloop.problems.findings import Draw, DrawReport, OutputError
 from kernelloop.problems.source.catalog import problem_from_source
-from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import CaseResult, Diagnostic, KernelTime, Notice, Speedup, Timing, Verdict
-from kernelloop.service.api.context import Server
-from kernelloop.service.app.access import Access
-from kernelloop.service.app.hosting import RunHost
 from kernelloop.service.records.attempts import Details
-from kernelloop.service.server.app import create_app
 from kernelloop.service.store import tokens
-from service_doubles import A100, WRONG, claim, correct, finish, judged
+from service_doubles import A100, WRONG, claim, correct, finish, judged, propose
 from service_harness import PROBLEM, TOKEN, eventually
 
 HTML = "<blink a='\"'>"
@@ -26,15 +20,8 @@ PAGES = ["/", "/attempts", "/runs", "/problems", "/problems/relu", "/problems/gi
 
 
 @pytest.fixture
-def database_url(tmp_path):
-    return f"sqlite:///{tmp_path}/test.db"
-
-
-@pytest.fixture
-def stranger(gateway):
-    service = gateway.service
-    with contextlib.closing(RunHost(service)) as host:
-        yield TestClient(create_app(Server(service, Access(service.database, [TOKEN]), host)), follow_redirects=False)
+def stranger(app):
+    return TestClient(app, follow_redirects=False)
 
 
 @pytest.fixture
@@ -58,13 +45,6 @@ def log_in_as(client, gateway, role):
     with gateway.service.database.write() as connection:
         token = tokens.create(connection, role, role)
     client.get("/login", params={"token": token})
-
-
-def propose(gateway, run, number, verdict, **fields):
-    gateway.runs.save(run, Proposal(**{"number": number, "origin": "model", "label": "try", "source": "pass"} | fields))
-    attempt = gateway.runs.submit(run, number, Options())
-    finish(gateway, claim(gateway), verdict)
-    return attempt
 
 
 def test_every_page_needs_a_token_and_takes_it_as_a_header(stranger, gateway):

@@ -1,0 +1,27 @@
+"""Fused parts of a transformer, for fp32, fp16 and bf16. All arithmetic is done in fp32."""
+
+from pathlib import Path
+
+import torch
+from torch.utils.cpp_extension import load_inline
+
+SOURCE = Path(__file__).with_name("operations.cpp").read_text()
+extension = load_inline(
+    "transformer_parts",
+    SOURCE,
+    functions=["rms_norm", "project", "attend"],
+    extra_cflags=["-O3", "-march=native", "-fopenmp", "-ffp-contract=fast"],
+)
+rms_norm, project, attend = extension.rms_norm, extension.project, extension.attend
+NATIVE = {
+    torch.float32: True,
+    torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+}
+
+
+def linear(x, weight, bias):
+    """For many rows. Where the processor has no products in a narrow type, widening is many times quicker."""
+    if NATIVE[x.dtype]:
+        return torch.nn.functional.linear(x, weight, bias)
+    return torch.nn.functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)

@@ -1,0 +1,68 @@
+"""A study of a workload in the terminal, and as JSON."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ...agent.export.folder import package_name
+from ...agent.ledger import Outcome
+from ...service.gateway import Gateway
+from ...service.ledger import all_entries
+from ...service.records.studies import Study
+from .run import run_as_json
+from .verdict import plain
+
+
+class StudyView:
+    def __init__(self, *, to_stderr: bool) -> None:
+        self._console = Console(stderr=to_stderr, highlight=False)
+        self._started = time.monotonic()
+
+    def step(self, text: str) -> None:
+        clock = "{:>3}:{:02}".format(*divmod(int(time.monotonic() - self._started), 60))
+        Console(stderr=True, highlight=False).print(
+            plain(f"{clock} {text[:1].upper()}{text[1:]}", "cyan"), soft_wrap=True
+        )
+
+    def show(self, study: Study, package: Path | None) -> None:
+        progress, profile = study.progress, study.progress.profile
+        kept = {each.target for each in progress.kept}
+        if profile:
+            table = Table(
+                "Target", "Share", "Instances", "Calls", "At most", "Kept" * study.settings.optimize, box=None
+            )
+            for each in profile.targets:
+                figures = (f"{each.share:.1%}", str(each.instances), f"{each.calls:,}", f"{each.most_gain:.2f}x")
+                table.add_row(plain(each.name), *figures, "yes" * (each.name in kept))
+            self._console.print("", table, "")
+        for note in (*(profile.notes if profile else ()), *progress.notes):
+            self._say(note, "yellow")
+        if outcome := progress.outcome:
+            console = Console(stderr=True, highlight=False) if outcome.result == "failed" else self._console
+            console.print(plain(outcome.message, "bold red" if outcome.result == "failed" else "bold"), soft_wrap=True)
+        if package:
+            self._say(f"Wrote {package}. With {package.absolute().parent} on Python's path:", "bold green")
+            self._say(
+                f"    from {package_name(package.resolve().name)} import accelerate\n    model = accelerate(model)"
+            )
+        elif first := next((x for x in (profile.targets if profile else ()) if x.problem and not x.is_stack), None):
+            self._say(f"Each target is a problem for `check` and `optimize`, such as {first.problem}")
+
+    def _say(self, text: str, style: str = "") -> None:
+        self._console.print(plain(text, style), soft_wrap=True)
+
+
+def study_as_json(gateway: Gateway, study: Study, path: Path | None) -> dict[str, Any]:
+    """As for one run, with the attempts and spend of all its runs. `best` is that of the first kept target."""
+    progress, outcome = study.progress, study.progress.outcome or Outcome(ending="error", message="")
+    runs = {each.run: gateway.runs.get(each.run).outcome or outcome for each in progress.decisions if each.run}
+    parts = {run: run_as_json(run, ended, all_entries(gateway.runs, run), None) for run, ended in runs.items()}
+    whole = run_as_json(study.id, outcome, [], path)
+    for name in ("attempts", "skipped", "tokens", "dollars"):
+        whole[name] = sum((part[name] for part in parts.values()), whole[name])
+    whole["best"] = next((parts[each.run]["best"] for each in progress.kept if each.run), None)
+    facts = progress.model_dump(mode="json", exclude={"step", "outcome"})
+    return whole | facts | {"kept": [each.class_name for each in progress.kept]}

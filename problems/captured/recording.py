@@ -1,0 +1,72 @@
+"""Reads a folder that was recorded from a workload: several instances of one class, and calls whose sizes vary."""
+
+import json
+import math
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .folder import Capture
+from .signatures import Size, parts_of, sizes_of, with_parts
+
+RECORDING = "recording.json"
+
+
+class Recording(Capture):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._facts = json.loads((self._folder / RECORDING).read_bytes())
+
+    def call(self, name: str, **free_sizes: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """New arguments like those of a recorded call, at other sizes if any are given."""
+        call, facts = self.like_example(name), self._facts["calls"][name]
+        if free_sizes:
+            ranges = self._facts["kinds"][facts["kind"]]["sizes"]
+            call = resized(call, facts["index"], all_sizes(ranges, free_sizes))
+        return tuple(call[0]), call[1]
+
+    def random_shape(self, rng: random.Random) -> dict[str, Any]:
+        name = rng.choice([name for name, facts in self._facts["calls"].items() if facts["resizable"]])
+        facts = self._facts["calls"][name]
+        return {"instance": facts["instance"], "call": name, **draw_sizes(self._facts["kinds"][facts["kind"]], rng)}
+
+
+def draw_sizes(kind: dict[str, Any], rng: random.Random) -> dict[str, int]:
+    """The ends of a range come often. All sizes at their largest together might not fit in memory."""
+    free = {f"size{at}": x for at, x in enumerate(kind["sizes"]) if x["low"] < x["high"] and not x["sum_of"]}
+    for _ in range(20):
+        drawn = {
+            name: rng.choice([x["low"], x["high"], *(rng.randint(x["low"], x["high"]) for _ in range(3))])
+            for name, x in free.items()
+        }
+        if math.prod(max(abs(size), 1) for size in drawn.values()) <= 4 * kind["largest"]:
+            return drawn
+    return {name: x["low"] for name, x in free.items()}
+
+
+def all_sizes(ranges: list[Size], free_sizes: dict[str, int]) -> list[int]:
+    own: list[Any] = [free_sizes.get(f"size{at}", rule["low"]) for at, rule in enumerate(ranges)]
+    return [sum(own[other] for other in rule["sum_of"] or [at]) for at, rule in enumerate(ranges)]
+
+
+def resized(call: Any, index: int | None, sizes: list[int]) -> Any:
+    parts, remaining = parts_of(call, index, []), iter(sizes)
+    made: dict[int, Any] = {}  # A tensor that is passed twice stays one.
+    new = []
+    for part in parts:
+        own = [next(remaining) for _ in sizes_of([part])]
+        is_tensor = isinstance(part, torch.Tensor)
+        new.append(made.setdefault(id(part), _at_shape(part, own)) if is_tensor else own[0] if own else part)
+    return with_parts(call, index, iter(new))
+
+
+def _at_shape(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    """Cut, or continued from its own start, which keeps indices and masks valid. Its order in memory stays."""
+    if list(tensor.shape) == shape:
+        return tensor
+    order = list(range(tensor.dim())) if tensor.is_contiguous() else list(tensor.dim_order())
+    for dim, size in enumerate(shape):
+        tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % max(tensor.size(dim), 1))
+    return tensor.permute(order).contiguous().movedim(tuple(range(len(order))), tuple(order))

@@ -1,0 +1,61 @@
+"""Routes for studies of workloads."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+
+from ...agent.export.folder import package_name, zipped
+from ..records.common import Page
+from ..records.studies import Study, StudyProgress, StudySettings
+from ..workloads.study import package_of
+from .bodies import StudyRequest
+from .context import Acting, Cursor, IdempotencyKey, Limit, PathId, Wait, server_of
+from .waiting import EVENT_STREAM, event_stream, wait_until
+
+router = APIRouter(prefix="/v1/workloads", tags=["workloads"])
+
+
+@router.post("", status_code=202)
+def start_study(body: StudyRequest, request: Request, gateway: Acting, idempotency_key: IdempotencyKey = None) -> Study:
+    """Profile a workload on the server's machine, and with `optimize` make it faster."""
+    workload = gateway.problem_id(body.workload if isinstance(body.workload, str) else body.workload.problem())
+    settings = StudySettings(**{name: getattr(body, name) for name in StudySettings.model_fields})
+    if body.hosted:
+        return server_of(request).studies.start(gateway, workload, settings, idempotency_key)
+    return gateway.studies.create(workload, settings, key=idempotency_key)
+
+
+@router.get("")
+def list_studies(gateway: Acting, cursor: Cursor = None, limit: Limit = 50) -> Page[Study]:
+    """Newest first."""
+    return gateway.studies.page(cursor, limit)
+
+
+@router.get("/{id}")
+async def get_study(id: PathId, request: Request, gateway: Acting, wait: Wait = 0) -> Study:
+    return await wait_until(request, id, lambda: gateway.studies.get(id), lambda study: study.state == "done", wait)
+
+
+@router.get("/{id}/events", **EVENT_STREAM)
+async def follow_study(id: PathId, request: Request, gateway: Acting) -> StreamingResponse:
+    """Server-sent events: `progress` for each change, then `done`. The data is the study."""
+    return await event_stream(request, id, lambda: gateway.studies.get(id))
+
+
+@router.post("/{id}/stop")
+def stop_study(id: PathId, gateway: Acting) -> Study:
+    return gateway.studies.stop(id)
+
+
+@router.get("/{id}/export", response_class=Response, responses={200: {"content": {"application/zip": {}}}})
+def export_study(id: PathId, gateway: Acting) -> Response:
+    """The package with `accelerate(model)`, as a zip file."""
+    study = gateway.studies.get(id)
+    folder = package_name(f"fast_{study.workload}")
+    headers = {"Content-Disposition": f'attachment; filename="{folder}.zip"'}
+    return Response(zipped(package_of(gateway, study, folder), folder), media_type="application/zip", headers=headers)
+
+
+@router.post("/{id}/progress")
+def save_study(id: PathId, body: StudyProgress, gateway: Acting) -> Study:
+    """For a study that a client carries out."""
+    return gateway.studies.save(id, body)

@@ -1,0 +1,64 @@
+"""The tools for a whole model."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from ...agent.export.folder import write_export
+from ...agent.settings import RunSettings
+from ..records.studies import Study, StudySettings
+from ..workloads.calling import find_workload
+from ..workloads.hosting import StudyHost
+from ..workloads.study import package_of
+from .desk import GatewayDesk
+from .results import Exported
+
+WorkloadName = Annotated[
+    str, Field(description="A local file with get_model() and run(model), or an added one's name.")
+]
+StudyId = Annotated[str, Field(description="From profile_workload or optimize_workload.")]
+
+
+class WorkloadTools:
+    def __init__(self, desk: GatewayDesk, *, is_elsewhere: bool) -> None:
+        self._desk, self._gateway, self._is_elsewhere = desk, desk.gateway, is_elsewhere
+        self._host = StudyHost()
+
+    def profile_workload(self, workload: WorkloadName) -> Study:
+        """Rank a whole model's modules by their share of its time. Each target's `problem` works in the other tools."""
+        return self._start(workload, StudySettings(search=RunSettings(options=self._desk.options)))
+
+    def optimize_workload(
+        self,
+        workload: WorkloadName,
+        only: Annotated[list[str] | None, Field(description="The classes to work on. Default: by the profile.")] = None,
+        attempt: Annotated[
+            str | None, Field(description="Your attempt at the class in `only`, to try as well.")
+        ] = None,
+    ) -> Study:
+        """Try the library's kernels, and yours, in the whole model, and keep those that make all of it faster."""
+        source = self._gateway.get(attempt, source=True).source if attempt else None
+        search = RunSettings(options=self._desk.options, start_from=source)
+        return self._start(workload, StudySettings(optimize=True, only=only or [], search=search))
+
+    def wait_for_workload(self, id: StudyId) -> Study:
+        """Wait for a study to end. If `state` is still `running`, `progress.step` says why: call this again."""
+        deadline = time.monotonic() + self._desk.wait_seconds * 0.8
+        while (study := self._gateway.studies.get(id)).state == "running" and time.monotonic() < deadline:
+            time.sleep(0.3)
+        return study
+
+    def export_workload(self, id: StudyId, folder: Annotated[str, Field(description="A local folder.")]) -> Exported:
+        """Write a package with accelerate(model), which needs no kernelloop."""
+        target = Path(folder).expanduser().resolve()
+        write_export(files := package_of(self._gateway, self._gateway.studies.get(id), target.name), target)
+        return Exported(attempt=id, folder=str(target), files=sorted(name for name in files if "/" not in name))
+
+    def _start(self, workload: str, settings: StudySettings) -> Study:
+        found, site = find_workload(self._gateway, workload, [])
+        study = self._gateway.studies.create(self._gateway.problem_id(found), settings, hosted=self._is_elsewhere)
+        if not self._is_elsewhere:
+            self._host.launch(self._gateway, study, site)
+        return self.wait_for_workload(study.id)

@@ -1,0 +1,128 @@
+"""Studying a workload from a script or a command."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kernelloop import settings as variables
+from kernelloop.errors import InfraError, ProblemError
+
+from ...agent.export.folder import package_name, write_export
+from ...agent.run.loop import check_can_run
+from ...agent.settings import HostSettings, RunSettings
+from ...problems.spec import Problem
+from ...sandbox.options import Options
+from ...sandbox.workload.report import WorkloadProfile
+from ..gateway import Gateway
+from ..library.connect import open_gateway
+from ..records.studies import Study, StudySettings
+from .study import StudySite, carry_out, package_of
+
+PathLike = str | os.PathLike[str]
+
+
+def profile(
+    workload: PathLike,
+    *,
+    out: PathLike | None = None,
+    device: str = "auto",
+    allow_read: Iterable[PathLike] = (),
+    server: str | None = None,
+    on_step: Callable[[str], None] = lambda _: None,
+) -> WorkloadProfile:
+    """Rank a workload's targets, as `kernelloop profile` does. Each one's problem is written under `out`."""
+    settings = StudySettings(search=RunSettings(options=Options(device=device)))
+    with open_gateway(server) as gateway:
+        found, site = find_workload(gateway, os.fspath(workload), [*map(Path, allow_read)])
+        site = replace(site, on_step=on_step, targets_folder=Path(out or targets_folder(found)))
+        study = raise_if_failed(run_study(gateway, found, settings, site, threading.Event(), server))
+    assert study.progress.profile
+    return study.progress.profile
+
+
+def optimize(
+    workload: PathLike,
+    out: PathLike,
+    *,
+    device: str = "auto",
+    only: Iterable[str] = (),
+    frozen_weights: bool = False,
+    eager_only: bool = False,
+    allow_read: Iterable[PathLike] = (),
+    server: str | None = None,
+    on_step: Callable[[str], None] = lambda _: None,
+    **search: Any,
+) -> Study:
+    """Make a workload faster, as `kernelloop optimize` does, and write the package to `out` if there is a gain.
+
+    `search` takes that command's settings, such as `model` and `attempts`. The figures are in the result's `progress`.
+    """
+    options = Options(device=device, baselines=("eager",) if eager_only else ("eager", "compile"))
+    host = HostSettings(search.pop("base_url", None), search.pop("command", None))
+    asked = RunSettings(options=options, **search)
+    settings = StudySettings(optimize=True, only=[*only], frozen_weights=frozen_weights, search=asked)
+    with open_gateway(server, warm=True) as gateway:
+        found, site = find_workload(gateway, os.fspath(workload), [*map(Path, allow_read)])
+        site = replace(site, on_step=on_step, host=host)
+        study = raise_if_failed(run_study(gateway, found, settings, site, threading.Event(), server))
+        if study.progress.end_to_end:
+            write_export(package_of(gateway, study, Path(out).resolve().name), Path(out))
+    return study
+
+
+def find_workload(gateway: Gateway, name_or_path: str, readable: list[Path]) -> tuple[Problem, StudySite]:
+    found = gateway.find_problem(name_or_path)
+    if found.format != "workload":
+        raise ProblemError(
+            f"{found.name} is no workload: it does not define get_model() and run(model).", "not_workload"
+        )
+    if missing := [path for path in readable if not path.exists()]:
+        raise ProblemError(f"There is no {missing[0]} to allow reading.", "bad_option")
+    path = Path(name_or_path).expanduser().resolve()
+    folder = path if path.is_dir() else path.parent
+    return found, StudySite(folder if path.exists() and (folder / found.entry).is_file() else None, readable)
+
+
+def targets_folder(workload: Problem) -> Path:
+    return Path("kernelloop-out", f"{package_name(workload.name)}_targets")
+
+
+def is_elsewhere(server: str | None) -> bool:
+    """A server that was named may be another machine, and a workload must run where its kernels are judged."""
+    return bool(server or variables.server_url())
+
+
+def run_study(
+    gateway: Gateway,
+    workload: Problem,
+    settings: StudySettings,
+    site: StudySite,
+    stop: threading.Event,
+    server: str | None,
+) -> Study:
+    if not is_elsewhere(server):
+        check_can_run(settings.search, site.host)
+        return carry_out(gateway, gateway.studies.create(gateway.problem_id(workload), settings), workload, site, stop)
+    if site.readable or site.host != HostSettings():
+        raise ProblemError(
+            "The server runs the workload, so it takes no --allow-read, --base-url, --command or --prompts."
+        )
+    study, shown = gateway.studies.create(gateway.problem_id(workload), settings, hosted=True), None
+    while study.state not in ("done", "interrupted"):
+        if study.progress.step != shown:
+            site.on_step(shown := study.progress.step)
+        time.sleep(0.5)
+        study = gateway.studies.stop(study.id) if stop.is_set() else gateway.studies.get(study.id)
+    if study.state == "interrupted":
+        raise InfraError("The server stopped during the study. Give the same command with --resume.")
+    return study
+
+
+def raise_if_failed(study: Study) -> Study:
+    if (outcome := study.progress.outcome) and outcome.result == "failed":
+        raise (ProblemError if outcome.ending == "refused" else InfraError)(outcome.message)
+    return study

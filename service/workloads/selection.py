@@ -1,0 +1,136 @@
+"""Keeps a kernel only if the whole workload gets faster with it, and still gives the same outputs."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+
+from ...agent.export.folder import write_export
+from ...agent.export.model import model_files
+from ...sandbox.host.workload_processes import WorkloadFailed, WorkloadProcess
+from ...sandbox.host.workloads import EAGER, Race, WorkloadBench
+from ...sandbox.verdict import Speedup
+from ..records.studies import Decision, EndToEnd
+from .journal import Journal
+
+_BEFORE = "before"
+_COMPILE_MODES = {"cpu": ("default",), "cuda": ("reduce-overhead", "default")}
+
+
+def ratio_text(speedup: Speedup) -> str:
+    return f"{speedup.ratio:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
+
+
+class Selection:
+    def __init__(self, bench: WorkloadBench, journal: Journal) -> None:
+        self._bench, self._journal, self._settings = bench, journal, journal.study.settings
+        self._exports: dict[str, Mapping[str, bytes]] = {}
+        self._best: WorkloadProcess | None = None
+        """The model with all that has been kept."""
+        self._numbers = itertools.count()
+
+    def consider(self, decision: Decision, export: Mapping[str, bytes]) -> Decision:
+        exports = self._exports | {decision.target: export}
+        try:
+            process, race, gain = self._try(exports, cuda_graphs=False)
+            usage = self._bench.counts(process).targets[decision.target]
+        except WorkloadFailed as failure:
+            return decision.model_copy(update={"reason": f"The model fails with it. {failure}"})
+        served = usage.kernel_calls / max(usage.kernel_calls + sum(usage.reference_calls.values()), 1)
+        causes = Counter(usage.reference_calls).most_common(1) or [("none reaches it", 0)]
+        is_kept = bool(gain and gain.is_gain and served)
+        if gain is None:
+            reason = f"It changes the model's outputs: {race.agreement.fault}."
+        elif not served:
+            reason = f"It serves no call in the model: {causes[0][0]}."
+        else:
+            reason = f"The whole run is {'' if is_kept else 'not clearly '}faster with it: {ratio_text(gain)}."
+        if is_kept:
+            self._exports, self._best, process = exports, process, self._best
+        if process:
+            process.close()
+        return decision.model_copy(update={"kept": is_kept, "reason": reason, "gain": gain, "served": served})
+
+    def conclude(self) -> str:
+        """The best of many measurements is too good, so all that was kept is measured again, in a new process."""
+        journal, graphs = self._journal, self._gain_of_graphs()
+        if not (self._exports or graphs):
+            return "No gain found: no kernel made the whole workload faster."
+        compiled = self._compiled_baselines()
+        journal.step("measuring the exported package")
+        self._note_shares()
+        process = self._start(self._exports, cuda_graphs=graphs is not None)
+        race = self._bench.race(process, compiled)
+        if race.agreement.fault:
+            return self._withdraw(f"When it was checked again, {race.agreement.fault}.")
+        if not (eager := race.speedup("", EAGER)).is_gain:
+            return self._withdraw(f"Measured again, the whole workload is {ratio_text(eager)} against eager.")
+        mode = min(compiled, key=race.seconds, default=None)
+        journal.update(
+            end_to_end=EndToEnd(eager=eager, compile=race.speedup("", mode) if mode else None),
+            compile_mode=mode,
+            cuda_graphs=graphs,
+            seconds_before=race.seconds(EAGER),
+            seconds_after=race.seconds(""),
+            error=race.agreement.error,
+            error_bound=race.agreement.bound,
+        )
+        over_compile = f", and {ratio_text(race.speedup('', mode))} against torch.compile ({mode})" if mode else ""
+        apart = (
+            f" Of that, CUDA graphs give {graphs.ratio:.2f}x and kernels {eager.ratio / graphs.ratio:.2f}x."
+            if graphs
+            else ""
+        )
+        return f"The whole workload is {ratio_text(eager)} as fast as eager{over_compile}.{apart}"
+
+    def _try(
+        self, exports: Mapping[str, Mapping[str, bytes]], *, cuda_graphs: bool
+    ) -> tuple[WorkloadProcess, Race, Speedup | None]:
+        """With the gain over what has been kept, unless its outputs are wrong."""
+        process = self._start(exports, cuda_graphs=cuda_graphs)
+        race = self._bench.race(process, {_BEFORE: self._best} if self._best else {})
+        return process, race, None if race.agreement.fault else race.speedup("", _BEFORE if self._best else EAGER)
+
+    def _start(self, exports: Mapping[str, Mapping[str, bytes]], *, cuda_graphs: bool) -> WorkloadProcess:
+        folder = self._bench.folder / f"package{next(self._numbers)}" / "accelerated"
+        write_export(model_files(exports, cuda_graphs=cuda_graphs), folder)
+        return self._bench.accelerated(folder, frozen_weights=self._settings.frozen_weights)
+
+    def _gain_of_graphs(self) -> Speedup | None:
+        if self._bench.device.kind != "cuda":
+            return None
+        self._journal.step("trying CUDA graphs")
+        try:
+            process, race, gain = self._try(self._exports, cuda_graphs=True)
+            replays = self._bench.counts(process).graph_replays
+            process.close()
+        except WorkloadFailed as failure:
+            self._journal.note(f"The model fails with CUDA graphs. {failure}")
+            return None
+        if gain and gain.is_gain and replays:
+            return gain
+        cause = "they bring no gain" if replays else "no call leaves the model and its arguments as they were"
+        self._journal.note(f"CUDA graphs are not used: {race.agreement.fault or cause}.")
+        return None
+
+    def _compiled_baselines(self) -> dict[str, WorkloadProcess]:
+        options, found = self._settings.search.options, {}
+        for mode in _COMPILE_MODES[self._bench.device.kind] if "compile" in options.baselines else ():
+            self._journal.step(f"compiling the model with torch.compile ({mode}), to compare with")
+            try:
+                found[mode] = self._bench.compiled(mode, options.timeout)
+            except WorkloadFailed as failure:
+                self._journal.note(f"torch.compile ({mode}) was not timed. {str(failure)[-500:]}")
+        return found
+
+    def _note_shares(self) -> None:
+        if self._best and (profile := self._journal.progress.profile):
+            names = [target.name for target in profile.targets if self._exports.keys().isdisjoint(target.inside)]
+            self._journal.update(shares_after=self._bench.shares(self._best, names))
+            self._best.close()
+
+    def _withdraw(self, reason: str) -> str:
+        changes = {"kept": False, "reason": reason}
+        self._journal.update(
+            decisions=[x.model_copy(update=changes) if x.kept else x for x in self._journal.progress.decisions]
+        )
+        return f"No gain found. {reason}"
