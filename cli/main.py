@@ -28,7 +28,12 @@ COMMANDS = {
     "attempts": "Dump and prune recorded attempts.",
     "tokens": "Make, list and revoke access tokens.",
 }
-"""The line of each in `--help`. The module of the same name in `commands/` holds its `app`."""
+"""The line of each in `--help`."""
+
+
+def module_of(command: str) -> str:
+    """The one that holds its `app`."""
+    return f"commands.owner.{command}" if command in ("serve", "attempts", "tokens") else f"commands.{command}"
 
 
 def main() -> None:
@@ -41,7 +46,7 @@ def main() -> None:
     if name not in COMMANDS:
         _overview()([name, *arguments], prog_name="kernelloop")
         return
-    app = importlib.import_module(f".commands.{name}", __package__).app
+    app = importlib.import_module(f".{module_of(name)}", __package__).app
     # Like Ctrl-C, so that a command stopped by a scheduler cancels its attempts and removes its scratch folders.
     # Not `mcp`, which would go on waiting for its standard input to close.
     if name != "mcp":

@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from kernelloop.cli.main import COMMANDS
+from kernelloop.cli.main import COMMANDS, module_of
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["problems", "sandbox", "agent", "migrations", "service", "cli"]
@@ -90,7 +90,9 @@ def test_only_judges_and_runners_import_torch():
 
 
 def test_help_imports_nothing_slow():
-    assert not {"pydantic", "httpx", "sqlalchemy", "jinja2"} & imported_by(f"cli.commands.{name}" for name in COMMANDS)
+    assert not {"pydantic", "httpx", "sqlalchemy", "jinja2"} & imported_by(
+        f"cli.{module_of(name)}" for name in COMMANDS
+    )
 
 
 def test_only_the_settings_module_reads_our_variables():

@@ -109,15 +109,13 @@ def _note_doubts() -> None:
         if any(each["code"] == "weak_problem" for each in json.loads(row.verdict).get("warnings", [])):
             _run("UPDATE attempts SET weak_problem = TRUE WHERE id = :id", id=row.attempt)
     found = _run("""
-        SELECT a.id, a.evidence, v.status, v.held FROM attempts a JOIN attempts v ON v.verifies = a.id
+        SELECT a.id, v.status, v.held FROM attempts a JOIN attempts v ON v.verifies = a.id
         WHERE a.status = 'correct' AND v.held IS NOT NULL ORDER BY v.id""")
     failed = set()
     for row in found.all():
         failed |= {row.id} if row.status != "correct" else set()
         _run(
-            "UPDATE attempts SET doubt = :doubt, evidence = :evidence "
-            "WHERE status = 'correct' AND (id = :id OR verifies = :id)",
+            "UPDATE attempts SET doubt = :doubt WHERE status = 'correct' AND (id = :id OR verifies = :id)",
             doubt="failed_again" if row.id in failed else None if row.held else "slower_again",
-            evidence=row.evidence,
             id=row.id,
         )

@@ -30,7 +30,7 @@ _SUPPORT = "recording_support"
 
 
 @dataclass
-class Sample:
+class KeptCall:
     """A call that is kept."""
 
     kind: CallKind
@@ -40,7 +40,7 @@ class Sample:
     """Its arguments and keywords, as they were before it."""
 
 
-def sample_calls(groups: Sequence[ModuleGroup], run: Callable[[], object]) -> dict[str, list[Sample]]:
+def sample_calls(groups: Sequence[ModuleGroup], run: Callable[[], object]) -> dict[str, list[KeptCall]]:
     """By the group's name. `run` does the same work each time: once to see all calls, and once to copy a few."""
     counts = Counter[str]()
 
@@ -69,20 +69,20 @@ def sample_calls(groups: Sequence[ModuleGroup], run: Callable[[], object]) -> di
     return {name: [each for each in chosen if each.call] for name, chosen in samples.items()}
 
 
-def _choose(group: ModuleGroup) -> list[Sample]:
+def _choose(group: ModuleGroup) -> list[KeptCall]:
     """Of each kind the typical call, which is timed, and the smallest and the largest, each on another instance."""
-    samples: dict[tuple[str, int], Sample] = {}
+    samples: dict[tuple[str, int], KeptCall] = {}
     for kind in group.commonest_kinds:
         paths = list(dict.fromkeys(call.path for call in kind.calls))
         for place, share in enumerate((0.5, 0.0, 1.0)):
             path = paths[round(share * (len(paths) - 1))]
             calls = sorted((call for call in kind.calls if call.path == path), key=kind.volume)
             seen = calls[round(share * (len(calls) - 1))]
-            samples.setdefault((path, seen.number), Sample(kind, seen, weight=0 if place else len(kind.calls)))
+            samples.setdefault((path, seen.number), KeptCall(kind, seen, weight=0 if place else len(kind.calls)))
     return list(samples.values())
 
 
-def write_target(group: ModuleGroup, samples: list[Sample], folder: Path) -> None:
+def write_target(group: ModuleGroup, samples: list[KeptCall], folder: Path) -> None:
     folder.mkdir(parents=True)
     kinds = list({id(each.kind): each.kind for each in samples}.values())
     kind_facts = [
@@ -159,7 +159,7 @@ class _Trial:
             return None
 
 
-def _problem_source(group: ModuleGroup, samples: list[Sample], calls: dict[str, Any], definitions: list[Any]) -> str:
+def _problem_source(group: ModuleGroup, samples: list[KeptCall], calls: dict[str, Any], definitions: list[Any]) -> str:
     template = Path(__file__).with_name("target.py.jinja").read_text(encoding="utf-8")
     modules = dict.fromkeys(repr(group.instances[each.seen.path]) for each in samples)
     return jinja2.Template(template, trim_blocks=True, undefined=jinja2.StrictUndefined).render(

@@ -9,7 +9,7 @@ from ...problems.capture.recorder import sample_calls, write_target
 from ...problems.capture.targets import ModuleGroup, groups_of
 from ...problems.tensors.tree import byte_count
 from .report import WorkloadProfile, WorkloadTarget
-from .shares import Rates, Run, count_work, measure_shares, seconds_of
+from .shares import Exercise, Rates, count_work, measure_shares, seconds_of
 
 LEAST_SHARE = 0.01
 MOST_TARGETS = 24
@@ -17,7 +17,7 @@ _LARGEST_INSTANCE = 2**30
 
 
 def profile_model(
-    model: torch.nn.Module, run: Run, device: torch.device, only: list[str], folder: Path
+    model: torch.nn.Module, run: Exercise, device: torch.device, only: list[str], folder: Path
 ) -> WorkloadProfile:
     """Each problem goes into a subfolder of its target's name. With `only`, just those classes get one."""
     run()
@@ -52,7 +52,7 @@ def profile_model(
     return WorkloadProfile(seconds=seconds, operators=work.operators, bound_by=bound_by, targets=targets, notes=notes)
 
 
-def _write_problems(groups: list[ModuleGroup], run: Run, folder: Path) -> tuple[set[str], list[str]]:
+def _write_problems(groups: list[ModuleGroup], run: Exercise, folder: Path) -> tuple[set[str], list[str]]:
     """The names of those that have one, and why the others have none."""
     large = [x for x in groups if max(byte_count(one.state_dict()) for one in x.instances.values()) > _LARGEST_INSTANCE]
     notes = [f"{group.name} is left out: one instance has over 1 GiB of weights." for group in large]

@@ -16,12 +16,12 @@ from ...problems.capture.targets import ModuleGroup, intercepted
 from ..runtime.torch_setup import synchronize
 from .report import Limiter
 
-Run = Callable[[], object]
+Exercise = Callable[[], object]
 _LOOKUPS = ("embedding", "index", "index_select", "gather", "index_copy_", "index_put_")
 """These touch only as much of their first argument as they move."""
 
 
-def seconds_of(run: Run, device: torch.device, repeats: int = 3) -> float:
+def seconds_of(run: Exercise, device: torch.device, repeats: int = 3) -> float:
     times = []
     while len(times) < repeats and sum(times) < 5:
         synchronize(device)
@@ -38,7 +38,7 @@ class Shares:
     calls: Counter[str]
 
 
-def measure_shares(groups: Sequence[ModuleGroup], run: Run, device: torch.device, plain_seconds: float) -> Shares:
+def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.device, plain_seconds: float) -> Shares:
     """The marks cost time themselves, which is taken off each span by the number of calls inside it."""
     spans: list[tuple[str, Any, Any, int]] = []
     calls, open_calls = Counter[str](), Counter[str]()
@@ -126,7 +126,7 @@ def _dense(value: Any) -> list[torch.Tensor]:
     return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
 
 
-def count_work(groups: Sequence[ModuleGroup], run: Run) -> Work:
+def count_work(groups: Sequence[ModuleGroup], run: Exercise) -> Work:
     with _WorkCounter() as counter, intercepted(groups, counter.call):
         run()
     return counter.work

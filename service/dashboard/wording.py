@@ -21,8 +21,6 @@ _OPENINGS: dict[Status, str] = {
 _EVIDENCE = {
     "reported": "not verified: it cannot be replayed",
     "reproducible": "not verified: measured once",
-    "verified": "verified: measured twice",
-    "replicated": "verified: measured three times or more",
     "slower_again": "not verified: slower when measured again",
     "failed_again": "withdrawn: it failed when measured again",
 }
@@ -76,6 +74,8 @@ def run_tone(run: Run) -> str:
 
 
 def evidence(attempt: AttemptSummary) -> str:
+    if attempt.is_verified:
+        return "verified: it held when measured again"
     return _EVIDENCE[attempt.doubt or attempt.evidence or "reported"]
 
 

@@ -125,6 +125,13 @@ class AttemptSummary(Record):
     def is_usable(self) -> bool:
         return self.status == "correct" and self.doubt != "failed_again"
 
+    @property
+    def is_verified(self) -> bool:
+        """A measurement that bears out an earlier one shares its standing."""
+        return self.doubt is None and (
+            self.evidence in ("verified", "replicated") or bool(self.verifies and self.is_usable)
+        )
+
     def ranked_ratio(self, rank: Rank) -> float:
         """By the call where it has no time on the device, and 0 where it has no time."""
         return (rank == "device" and self.device_ratio) or self.ratio or 0

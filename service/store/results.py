@@ -105,14 +105,14 @@ def _record_verification(connection: Connection, original_id: str, attempt_id: s
     held, reason = compare(original.verdict, verdict)
     connection.execute(update(attempts).where(attempts.c.id == attempt_id).values(held=held, held_reason=reason))
     history = [each.held for each in reading.verifications(connection, original_id) if each.held is not None]
-    values: dict[str, Any] = {"evidence": evidence_level(original.verdict, history)}
-    if original.doubt == "failed_again" or (held is False and original.status == "correct" != verdict.status):
+    evidence = evidence_level(original.verdict, history)
+    connection.execute(update(attempts).where(this_original).values(evidence=evidence))
+    if original.status != "correct":
+        return
+    values: dict[str, Any] = {"doubt": "slower_again" if history[-1:] == [False] else None}
+    if original.doubt == "failed_again" or (held is False and verdict.status != "correct"):
         # A kernel that has been seen to fail leads nothing, however often it passes.
-        values |= {"doubt": "failed_again", "board": None}
-    elif original.status == "correct":
-        values["doubt"] = "slower_again" if history[-1:] == [False] else None
-    # They are all one kernel, so no page may call one of them verified and another not.
-    same_kernel = select(attempts.c.id).where(attempts.c.verifies == original_id, attempts.c.status == original.status)
-    sharers = select(attempts.c.id).where(attempts.c.digest == original.digest, attempts.c.shares == original_id)
-    connection.execute(update(attempts).where(attempts.c.id.in_(same_kernel.union(sharers))).values(values))
-    connection.execute(update(attempts).where(this_original).values(values))
+        values = {"doubt": "failed_again", "board": None}
+    is_same = this_original | (attempts.c.verifies == original_id) | (attempts.c.shares == original_id)
+    same_kernel = (attempts.c.digest == original.digest, attempts.c.status == "correct", is_same)
+    connection.execute(update(attempts).where(*same_kernel).values(values))

@@ -13,7 +13,7 @@ from ..records.studies import Study
 _PULSE_SECONDS = 1.0
 
 
-class Journal:
+class StudyJournal:
     def __init__(self, book: StudyBook, study: Study, stop: threading.Event, on_step: Callable[[str], None]) -> None:
         """`stop` is set when someone asks the study to stop."""
         self.study, self.progress, self.stop = study, study.progress, stop

@@ -10,7 +10,7 @@ from ...sandbox.host.workload_processes import WorkloadFailed, WorkloadProcess
 from ...sandbox.host.workloads import EAGER, Race, WorkloadBench
 from ...sandbox.verdict import Speedup
 from ..records.studies import Decision, EndToEnd
-from .journal import Journal
+from .journal import StudyJournal
 
 _BEFORE = "before"
 _COMPILE_MODES = {"cpu": ("default",), "cuda": ("reduce-overhead", "default")}
@@ -21,7 +21,7 @@ def ratio_text(speedup: Speedup) -> str:
 
 
 class Selection:
-    def __init__(self, bench: WorkloadBench, journal: Journal) -> None:
+    def __init__(self, bench: WorkloadBench, journal: StudyJournal) -> None:
         self._bench, self._journal, self._settings = bench, journal, journal.study.settings
         self._exports: dict[str, Mapping[str, bytes]] = {}
         self._best: WorkloadProcess | None = None

@@ -30,7 +30,7 @@ from ..library.exporting import files_of
 from ..records.runs import Run
 from ..records.studies import Decision, Study
 from .budget import StudyBudget, targets_to_search
-from .journal import Journal
+from .journal import StudyJournal
 from .selection import Selection
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class StudySite:
 
 def carry_out(gateway: Gateway, study: Study, workload: Problem, site: StudySite, stop: threading.Event) -> Study:
     """Faults become its outcome too."""
-    journal, start = Journal(gateway.studies, study, stop, site.on_step), time.monotonic()
+    journal, start = StudyJournal(gateway.studies, study, stop, site.on_step), time.monotonic()
     try:
         with closing(
             WorkloadBench(workload, study.settings.search.options, site.own_folder, site.readable, stop)
@@ -92,7 +92,7 @@ def _export_of(gateway: Gateway, decision: Decision) -> dict[str, bytes]:
 
 
 class _Studying:
-    def __init__(self, gateway: Gateway, journal: Journal, bench: WorkloadBench, site: StudySite) -> None:
+    def __init__(self, gateway: Gateway, journal: StudyJournal, bench: WorkloadBench, site: StudySite) -> None:
         self._gateway, self._journal, self._bench, self._site = gateway, journal, bench, site
         self._settings, self._workload = journal.study.settings, journal.study.workload
         self._asks_model = self._settings.search.model is not None or site.host.command is not None

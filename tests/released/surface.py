@@ -43,7 +43,8 @@ def python_names():
 def commands():
     main = import_module("kernelloop.cli.main")
     for name in main.COMMANDS:
-        yield from _command_lines(name, typer.main.get_command(import_module(f"kernelloop.cli.commands.{name}").app))
+        module = main.module_of(name) if hasattr(main, "module_of") else f"commands.{name}"
+        yield from _command_lines(name, typer.main.get_command(import_module(f"kernelloop.cli.{module}").app))
 
 
 def routes(description):

@@ -38,7 +38,9 @@ def test_commands_and_flags(promised):
 
 @slow
 def test_routes_and_their_fields(promised, served):
-    assert_kept(promised("route", "schema"), surface.routes(served.http.get("/openapi.json").json()))
+    # That cap could go wholly to a model's thinking. Its default is now higher, and the field is the same.
+    kept = [line.replace("reply_tokens = 16000", "reply_tokens = 32000") for line in promised("route", "schema")]
+    assert_kept(kept, surface.routes(served.http.get("/openapi.json").json()))
 
 
 @slow

@@ -32,8 +32,17 @@ with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
 
     expected = Model.forward(both[1], Model.forward(both[0], y))
     torch.testing.assert_close(make_fx(both)(x)(y), expected)
-    torch.testing.assert_close(torch.export.export(both, (x,)).module()(y), expected)
-    torch.testing.assert_close(torch.compile(both, fullgraph=True, backend="aot_eager")(y), expected)
+    program = torch.export.export(both, (x,)).module()
+    for traced in (
+        program,
+        torch.compile(both, fullgraph=True, backend="aot_eager"),
+        torch.compile(both, fullgraph=True),
+    ):
+        served = usage(both).kernel_calls
+        torch.testing.assert_close(traced(y), expected, check_stride=True)
+        assert usage(both).kernel_calls > served, "The kernel is in the graph."
+    program.load_state_dict({name: weight * 0 for name, weight in program.state_dict().items()}, assign=True)
+    assert not program(y).any(), "A graph that is given other weights uses them."
     torch.testing.assert_close(torch.vmap(both)(y[None])[0], expected)
 
     call_twice(both[0], x)

@@ -25,11 +25,12 @@ drop_ins: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary(
 
 @dataclass
 class _Site:
-    """One way of calling one drop-in. Outlines have `_TENSOR` in place of each tensor."""
+    """One way of calling one drop-in. The `call` has `_TENSOR` in place of each tensor."""
 
     drop_in: Any
     call: Any
-    result: Any = _UNFIT
+    result: str = ""
+    """Its layout, such as `(TN)` for a tensor and None. Empty until it is known to suit an operator."""
     orders: Any = None
 
 
@@ -42,8 +43,8 @@ def traced(drop_in: Any, args: Any, kwargs: Any) -> Any:
     needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in inputs + weights)
     if not needs_gradients and (site := _site_for(drop_in.number, call)):
         outputs = _operator(site, inputs, weights)
-        if (result := _result_of(site)) != _UNFIT:
-            return _filled(result, iter(outputs))
+        if layout := _result_of(site):
+            return _laid_out(layout, outputs)
     return drop_in.reference(*args, **kwargs)
 
 
@@ -70,6 +71,28 @@ def _filled(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
     return next(tensors) if outline == _TENSOR else outline
 
 
+def _layout_of(result: Any) -> str:
+    """As text, which is all that dynamo takes for a constant."""
+    if result is None or isinstance(result, torch.Tensor):
+        return "N" if result is None else "T"
+    opening, closing = {tuple: "()", list: "[]"}[type(result)]
+    return opening + "".join(map(_layout_of, result)) + closing
+
+
+def _laid_out(layout: str, tensors: list[torch.Tensor]) -> Any:
+    open_lists: list[list[Any]] = [[]]
+    remaining = iter(tensors)
+    for mark in layout:
+        if mark in "([":
+            open_lists.append([])
+        elif mark in ")]":
+            items = open_lists.pop()
+            open_lists[-1].append(tuple(items) if mark == ")" else items)
+        else:
+            open_lists[-1].append(next(remaining) if mark == "T" else None)
+    return open_lists[0][0]
+
+
 @torch.compiler.assume_constant_result
 def _site_for(number: int, call: Any) -> str:
     """The same in each process, so that compiled code can be kept. It covers all that a graph could rely on."""
@@ -81,14 +104,14 @@ def _site_for(number: int, call: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _result_of(site: str) -> Any:
+def _result_of(site: str) -> str:
     return _sites[site].result
 
 
 def _run(site: str, inputs: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
     if (found := _sites.get(site)) is None:
         raise RuntimeError("This graph was traced in another process. Trace it here, or after restore(model).")
-    if found.result == _UNFIT:
+    if not found.result:
         return []
     args, kwargs = _filled(found.call, iter(inputs))
     with torch.no_grad():
@@ -96,8 +119,7 @@ def _run(site: str, inputs: list[torch.Tensor], weights: list[torch.Tensor]) -> 
             result = found.drop_in.serve(args, kwargs)
         else:  # The graph has been given weights of its own.
             result = _with_weights(found.drop_in.model, weights)(*args, **kwargs)
-    outputs: list[torch.Tensor] = []
-    _outline(result, outputs)
+    outputs = [leaf for leaf in tree_leaves(result) if leaf is not None]
     given = {x.untyped_storage().data_ptr() for x in inputs}
     own = [x.clone() if x.storage_offset() or x.untyped_storage().data_ptr() in given else x for x in outputs]
     return in_orders(own, found.orders)
@@ -105,19 +127,20 @@ def _run(site: str, inputs: list[torch.Tensor], weights: list[torch.Tensor]) -> 
 
 def _outputs_like(site: str, inputs: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
     """Runs the reference on the tracer's tensors, which hold no data."""
-    found, outputs = _sites[site], []
+    found = _sites[site]
     args, kwargs = _filled(found.call, iter(inputs))
     try:
         model = _with_weights(found.drop_in.model, weights)
         before = Snapshot(holders_in(model))
         with _RefuseWrites(inputs + weights) as watch:
-            result = _outline(model(*args, **kwargs), outputs)
+            result = model(*args, **kwargs)
+        layout, outputs = _layout_of(result), [leaf for leaf in tree_leaves(result) if leaf is not None]
     except Exception:
         return []
     places = [_place(x) for x in outputs]
-    if _UNFIT in tree_leaves(result) or not before.holds() or len({*places} - watch.places) < len(places):
+    if not before.holds() or len({*places} - watch.places) < len(places):
         return []
-    found.result, found.orders = result, {at: _order_of(x) for at, x in enumerate(outputs)}
+    found.result, found.orders = layout, {at: _order_of(x) for at, x in enumerate(outputs)}
     return [
         torch.empty_permuted(x.shape, found.orders[at], dtype=x.dtype, device=x.device) for at, x in enumerate(outputs)
     ]

@@ -15,7 +15,7 @@ from service_harness import eventually
 GIBBS = builtin_problem("gibbs")
 ONE_DRAW = (Path(__file__).parents[2] / "samples/gibbs_one_draw.py").read_text()
 IN_ORDER = {
-    "old_text": "torch.randn(self.dim, x.shape[0])",
+    "old_text": "torch.randn_like(x).T",
     "new_text": "torch.stack([torch.randn(x.shape[0]) for _ in range(self.dim)])",
 }
 LOOK_UP = ("search_knowledge", {"query": "order of random draws"})

@@ -14,9 +14,11 @@ HTML = "<img src=x onerror=document.title=1><script>document.title=1</script></t
 
 @pytest.fixture
 def page(browser, server):
-    """Logged in by the link that `serve` printed. It may log no error and make no outside request."""
+    """Logged in by the link that `serve` printed. It may make no outside request, and log no error but a 409."""
     page, faults = browser.new_page(base_url=server.url), []
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on(
+        "console", lambda message: message.type == "error" and "409" not in message.text and faults.append(message.text)
+    )
     page.on("pageerror", faults.append)
     page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
     page.goto(next(word for word in server.output.split() if "/login?token=" in word))

@@ -8,6 +8,7 @@ from kernelloop.service.dashboard.charts import LogScale, history
 from kernelloop.service.dashboard.draws import side_by_side
 from kernelloop.service.dashboard.family import family_tree
 from kernelloop.service.dashboard.listing import MOST_LINES, Piece, difference, highlight
+from kernelloop.service.records.attempts import AttemptSummary
 
 FRAGMENTS = [
     '"""',
@@ -82,7 +83,8 @@ def test_draws_are_marked_where_they_part():
 def test_a_long_line_of_descent_loses_no_dot_and_no_branch():
     def step(number):
         ratio = None if number % 2 else 2 + number % 7
-        attempt = SimpleNamespace(id=number, status="any", ratio=ratio, low=ratio, high=ratio)
+        timed = {"ratio": ratio, "low": ratio, "high": ratio}
+        attempt = AttemptSummary.model_construct(id=number, status="correct" if ratio else "incorrect", **timed)
         return SimpleNamespace(
             proposal=SimpleNamespace(number=number, origin="model", parent=number - 1), attempt=attempt
         )

@@ -98,7 +98,7 @@ def test_a_winner_that_fails_when_measured_again_is_withdrawn_everywhere(page, g
     expect(page.locator("main .gain")).to_have_count(0)
 
 
-@pytest.mark.parametrize(("again", "evidence"), [(4, "verified: measured twice"), (2, "not verified: slower")])
+@pytest.mark.parametrize(("again", "evidence"), [(4, "verified: it held"), (2, "not verified: slower")])
 def test_all_pages_agree_on_a_winners_evidence_and_show_its_prompt(page, gateway, again, evidence):
     run, first, _ = won_run(gateway, again, prompt="What was asked", reply="What came back")
     for path in ("/", "/problems/relu", f"/attempts/{first}", f"/runs/{run}"):

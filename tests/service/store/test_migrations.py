@@ -123,7 +123,7 @@ def test_a_postgresql_database_of_the_first_revision_keeps_its_leaderboard(postg
         config = Config(attributes={"connection": new})
         config.set_main_option("script_location", str(SCRIPTS))
         alembic.command.upgrade(config, "0001")
-        (tables := MetaData()).reflect(new, only=list(schema.metadata.tables))
+        (tables := MetaData()).reflect(new, only=lambda name, _: name in schema.metadata.tables)
         new.execute(text("SET session_replication_role = replica"))  # Rows may come before those that they name.
         for table in tables.tables.values():
             if rows := old.execute(table.select()).mappings().all():

@@ -22,7 +22,7 @@ def create(
     role: Annotated[Literal["read", "submit", "admin"], typer.Option(help="What it may do.")] = "submit",
 ) -> None:
     """Make a token and print it. Only its hash is kept."""
-    from ...service.store import tokens
+    from ....service.store import tokens
 
     with _transaction() as connection:
         token = tokens.create(connection, name, role)
@@ -33,7 +33,7 @@ def create(
 @app.command("list")
 def list_tokens() -> None:
     """Show each token's name, role and state."""
-    from ...service.store import tokens
+    from ....service.store import tokens
 
     with _transaction() as connection:
         found = tokens.listed(connection)
@@ -48,7 +48,7 @@ def list_tokens() -> None:
 @app.command()
 def revoke(name: str) -> None:
     """Stop a token from working. Once this returns, no server takes it."""
-    from ...service.store import tokens
+    from ....service.store import tokens
 
     with _transaction() as connection:
         tokens.revoke(connection, name)
@@ -58,7 +58,7 @@ def revoke(name: str) -> None:
 
 @contextlib.contextmanager
 def _transaction() -> Iterator["Connection"]:
-    from ...service.store.db.database import Database
+    from ....service.store.db.database import Database
 
     with contextlib.closing(Database()) as database, database.write() as connection:
         yield connection

@@ -24,8 +24,8 @@ def serve(
     """Serve the API and the dashboard, and judge what is submitted on all of this machine's devices."""
     from kernelloop.errors import unwritable_home
 
-    from ...service.logs import start_logging
-    from ...service.server import main as server
+    from ....service.logs import start_logging
+    from ....service.server import main as server
 
     try:
         start_logging("server")

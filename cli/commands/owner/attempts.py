@@ -30,8 +30,8 @@ def dump(
 
     from kernelloop.errors import NotFound
 
-    from ...service.library.connect import open_gateway
-    from ...service.records.attempts import AttemptFilter
+    from ....service.library.connect import open_gateway
+    from ....service.records.attempts import AttemptFilter
 
     given = {"problem": problem, "status": status, "tag": tag, "label": label or [], "run": run, "batch": batch}
     try:
@@ -55,8 +55,8 @@ def prune(
     yes: Annotated[bool, typer.Option("--yes", help="Remove them. Without this, they are only counted.")] = False,
 ) -> None:
     """Remove old attempts from this machine's database. Leaders stay, and a run goes whole or stays whole."""
-    from ...service.store import upkeep
-    from ...service.store.db.database import Database
+    from ....service.store import upkeep
+    from ....service.store.db.database import Database
 
     age = re.fullmatch(r"([0-9]{1,9})([smhdw])", older_than)
     if age is None:

@@ -1,0 +1,46 @@
+"""Uses the package that was made of tiny_chat.py, with other weights and at lengths that were never recorded."""
+
+import copy
+import warnings
+
+import torch
+from fast import accelerate, build, restore, usage
+from tiny_chat import chat, get_model
+
+
+def agree(batch, length):
+    results = []
+    for each in (model, reference):
+        torch.manual_seed(length)
+        results.append(chat(each, batch, length))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+def served_in(batch, length):
+    before = usage(model).kernel_calls
+    agree(batch, length)
+    return usage(model).kernel_calls - before
+
+
+build()
+torch.manual_seed(5)
+reference = get_model()
+model = copy.deepcopy(reference)
+assert accelerate(model) is model and model.state_dict().keys() == reference.state_dict().keys()
+with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("always", "Using the reference")
+    agree(2, 11)
+    assert [served_in(2, 17), served_in(1, 29), served_in(3, 6)] == [4 * 7] * 3, usage(model)
+    assert not caught, [str(each.message) for each in caught]
+
+    for each in (model, reference):
+        each.model.layers[1].mlp.up_proj.weight.data += 0.01
+    assert served_in(2, 17) == 4 * 7
+    for each in (model, reference):
+        each.model.layers[2].input_layernorm.variance_epsilon = 0.5
+    assert served_in(2, 17) == 3 * 7
+
+    assert served_in(2, 90) == served_in(2, 91) == 0
+    assert len(caught) == len(usage(model).reference_calls) - 1 == 2, usage(model)
+    assert not any("forward" in vars(each) for each in restore(model).modules())

@@ -1,0 +1,126 @@
+"""From a whole model to a package that runs without kernelloop, through each door."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import kernelloop
+from kernelloop.errors import ProblemError
+
+QUICK = "class ModelNew(Model):\n    def forward(self, x):\n        return x + x\n"
+FORGETS_THE_CACHE = """import copy
+
+class ModelNew(Model):
+    def forward(self, *args, **kwargs):
+        return self.module(*args, **copy.deepcopy(kwargs))
+"""
+
+
+def printed_by(process):
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    return json.loads(out)
+
+
+def without_kernelloop(folder, script):
+    code = f"import sys; sys.modules['kernelloop'] = None\n{script}"
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp_path):
+    shutil.copy(samples / "tiny_chat.py", tmp_path)
+    targets = printed_by(command("profile", "tiny_chat.py", "--device", "cpu", "--json"))["targets"]
+    by_class, shares = {each["class"]: each for each in targets}, [each["share"] for each in targets]
+    assert shares == sorted(shares, reverse=True) and shares[-1] > 0 and shares[0] <= 1
+    attention, layer = by_class["LlamaAttention"], by_class["LlamaDecoderLayer"]
+    assert (attention["instances"], attention["calls"]) == (4, 4 * 14) and attention["share"] < layer["share"]
+    verdict = kernelloop.check(attention["problem"], FORGETS_THE_CACHE, device="cpu")
+    assert verdict.status == "incorrect" and "layers[" in verdict.feedback
+
+    flags = ["--only", "LlamaDecoderLayer", "--device", "cpu", "--eager-only", "--out", "fast", "--json"]
+    result = printed_by(command("optimize", "tiny_chat.py", *flags))
+    assert result["kept"] == ["LlamaDecoderLayer"] and result["best"]["label"] == "decoder layer", result["decisions"]
+    assert result["end_to_end"]["compile"] is None and result["error"] < result["error_bound"] < 1e-3
+    without_kernelloop(tmp_path, (samples / "use_fast_chat.py").read_text())
+    without_kernelloop(
+        tmp_path, "import runpy; runpy.run_path('fast/kernels/LlamaDecoderLayer/test_kernel.py', run_name='__main__')"
+    )
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_faster_alone_but_not_in_the_model_is_not_kept(samples, tmp_path):
+    study = kernelloop.optimize(
+        samples / "paced.py", tmp_path / "fast", device="cpu", only=["Slow"], start_from=QUICK, attempts=1
+    )
+    (decision,) = study.progress.decisions
+    assert decision.alone.low > 5 and "not clearly faster" in decision.reason and not decision.kept
+    assert (study.result, study.progress.end_to_end, (tmp_path / "fast").exists()) == ("no gain", None, False)
+
+
+def test_a_server_optimizes_a_workload_and_its_page_shows_before_and_after(server, samples, tmp_path):
+    source = (samples / "paced.py").read_text().replace("+ 0.05", "+ 0")
+    search = {"start_from": QUICK, "attempts": 1, "options": {"baselines": ["eager"]}}
+    body = {"workload": {"name": "paced", "source": source}, "optimize": True, "only": ["Slow"], "search": search}
+    assert server.http.post("/v1/workloads", json=body | {"allow_read": ["/"]}).status_code == 422
+    path = f"/v1/workloads/{server.http.post('/v1/workloads', json=body).json()['id']}"
+    progress = server.http.get(path, params={"wait": 190}).json()["progress"]
+    assert progress["end_to_end"] and "Slow" in progress["shares_after"], progress
+    page = server.http.get(path.removeprefix("/v1")).text
+    assert 'aria-label="before"' in page and 'aria-label="after"' in page and ">kept<" in page
+    zipfile.ZipFile(io.BytesIO(server.http.get(f"{path}/export").content)).extractall(tmp_path)
+    (tmp_path / "mine.py").write_text(source)
+    without_kernelloop(tmp_path, (samples / "use_fast_paced.py").read_text())
+
+
+READS = """
+import pathlib, torch
+
+def get_model():
+    return torch.nn.Linear(2, 2)
+
+def run(model):
+    readable = []
+    for path in {paths}:
+        try:
+            readable.append(pathlib.Path(path).read_text())
+        except OSError:
+            pass
+    raise ValueError(readable)
+"""
+
+
+@pytest.mark.slow
+def test_a_workload_reads_its_folder_models_and_what_is_allowed_but_no_token(write, tmp_path, monkeypatch):
+    names = ["own/data", "own/hf/hub/model", "own/hf/token", "allowed/data", "other/data"]
+    paths = [str(write(name, name)) for name in names]
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "own/hf"))
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    with pytest.raises(ProblemError) as failure:
+        kernelloop.profile(
+            write("own/work.py", READS.format(paths=paths)), allow_read=[tmp_path / "allowed"], device="cpu"
+        )
+    assert "work.py:14" in str(failure.value) and str(["own/data", "own/hf/hub/model", "allowed/data"]) in str(
+        failure.value
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("def run(", "def work(", "no run"),
+        ("return outputs", "return None", "returns no tensor"),
+        ("return torch.nn.Sequential(Slow(), torch.nn.Tanh())", "return print", "must return an nn.Module"),
+        ("Slow", "Other", "no target Slow. It has"),
+    ],
+)
+def test_a_faulty_workload_is_refused_in_words(samples, write, tmp_path, old, new, words):
+    workload = write("faulty.py", (samples / "paced.py").read_text().replace(old, new))
+    with pytest.raises(ProblemError, match=words):
+        kernelloop.optimize(workload, tmp_path / "fast", device="cpu", only=["Slow"])
