@@ -43,6 +43,9 @@ AllowReusedOutputs = Annotated[
         "--allow-reused-outputs", help="A call may overwrite an earlier one's result.", rich_help_panel=_PROBLEM
     ),
 ]
+WeightsFlag = Annotated[
+    str, typer.Option(help="seed, or copy to load the reference's state_dict.", rich_help_panel=_PROBLEM)
+]
 CandidateClass = Annotated[str, typer.Option(help="The candidate's class.", rich_help_panel=_PROBLEM)]
 Sizes = Annotated[
     list[str] | None,

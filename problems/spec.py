@@ -80,5 +80,7 @@ class ProblemSettings(BaseModel):
     """Check and time gradients."""
     allow_reused_outputs: bool = False
     """A call may overwrite what an earlier one returned."""
+    weights: Literal["seed", "copy"] = "seed"
+    """`seed`: both models are built under one seed. `copy`: the candidate also loads the reference's `state_dict`."""
     candidate_class: str = Field(default="ModelNew", pattern=r"^[A-Za-z_]\w{0,99}$")
     """The name of the class that the candidate defines."""

@@ -1,6 +1,7 @@
 """The one internal kind of problem. Every format is loaded as a `Task`, inside a judge or a runner."""
 
 import random
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from .bundles import entry_of, files_in, is_bundle
 from .spec import RngContract, Tolerance
 
 Model = Callable[..., Any]
@@ -60,6 +62,15 @@ class Task(ABC):
     @abstractmethod
     def build_reference(self, case: Case, device: torch.device) -> Model:
         """The reference, on `device`. An `nn.Module` must survive `copy.deepcopy`, for the fp64 run."""
+
+    def load_candidate(self, source: str, folder: Path) -> ModuleType:
+        """Its other files are put in `folder`, where it can import and build them."""
+        if is_bundle(source):
+            for name, text in files_in(source).items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_text(text, encoding="utf-8")
+            sys.path.insert(0, str(folder))
+        return self.import_candidate(entry_of(source), folder)
 
     @abstractmethod
     def import_candidate(self, source: str, folder: Path) -> ModuleType:

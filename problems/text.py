@@ -9,6 +9,8 @@ import warnings
 
 from kernelloop.errors import InvalidCandidate
 
+from .bundles import entry_of, files_in, is_bundle
+
 MAX_SOURCE_BYTES = 2_000_000
 MAX_TOKENS = 150_000
 """Of Python code. Its syntax tree takes up to a kilobyte for each, and nothing else runs while it is built."""
@@ -50,6 +52,8 @@ def clean_candidate(text: str) -> str:
     """The code in a submitted file. Raises `InvalidCandidate` if it is too large, empty or not text."""
     check_size(len(text.encode(errors="replace")))
     source = clean_source(text)
+    if is_bundle(source):
+        files_in(source)
     if "\0" in source:
         raise InvalidCandidate("The candidate is a binary file. Submit its source code.", "not_text")
     if not source.strip():
@@ -61,6 +65,8 @@ def clean_source(text: str) -> str:
     """Text that can be saved as UTF-8 and run: LF line ends, and nothing but the code."""
     text = text.encode(errors="replace").decode().lstrip("\ufeff").rstrip("\0\x1a")
     text = _CODING_LINE.sub(r"\1utf-8", re.sub(r"\r{0,2}\n|\r", "\n", text) if "\r" in text else text)
+    if is_bundle(text):
+        return text
     # Valid Python is left alone, since a fence or an odd space may be part of a string.
     for repair in (lambda source: source.translate(_PASTED_SPACES), _without_markdown):
         repaired = repair(text)
@@ -94,6 +100,7 @@ def _tokens_in_formatted(string: str) -> int:
 
 def is_native(source: str) -> bool:
     """Whether this is a bare CUDA or C++ file, as opposed to Python that may hold one in a string."""
+    source = entry_of(source)
     native, python = _NATIVE_LINE.search(source), _PYTHON_LINE.search(source)
     if native is None or (python is not None and python.start() < native.start()):
         return False

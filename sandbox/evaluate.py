@@ -13,13 +13,14 @@ from kernelloop.errors import Cancelled, InfraError, ProblemError
 from kernelloop.settings import cache_folder
 
 from ..problems.source.candidate_hints import header_warning
+from ..problems.source.candidates import settled_candidate
 from ..problems.spec import Problem
-from ..problems.text import clean_candidate
 from .compile.builder import Builder
 from .devices.inventory import Device, matching_devices
 from .host.evaluation import Evaluation, EvaluatorResources
 from .host.fork_server import ForkServer
 from .host.judges import WarmJudges
+from .host.places import at_own_files
 from .machine_faults import DiskFull, has_room
 from .options import Options, Stage, resolve_options
 from .verdict import Notice, ProblemReport, Verdict, verdict_for
@@ -100,11 +101,11 @@ class Evaluator:
     ) -> Verdict:
         attempt = None
         try:
-            source = clean_candidate(source)
+            source = settled_candidate(source)
             options = resolve_options(problem, source, options)
             devices = find_devices()
             with self._attempt(problem, options, devices, cancel, on_stage) as attempt:
-                verdict = attempt.evaluate(source)
+                verdict = at_own_files(attempt.evaluate(source), source)
             if mismatch := header_warning(source, devices[0].hardware):
                 warnings = [*verdict.warnings, Notice(code="other_gpu", message=mismatch)]
                 verdict = verdict.model_copy(update={"warnings": warnings})

@@ -126,6 +126,8 @@ class Diagnostic(Record):
 
     line: int | None
     message: str
+    file: str | None = None
+    """For a candidate of several files."""
 
 
 class BuildReport(Record):

@@ -13,7 +13,7 @@ from kernelloop.cli.main import COMMANDS, module_of
 ROOT = Path(__file__).parents[1]
 LAYERS = ["problems", "sandbox", "agent", "migrations", "service", "cli"]
 # These are copied into candidates, captures and exports, or are problems as a user would write them.
-CARRIED = {"builtin", "topics", "standalone", "whole_model", "parts", "include", "graph_replay.py"}
+CARRIED = {"builtin", "topics", "standalone", "whole_model", "parts", "carried", "include", "graph_replay.py"}
 MOST_FILES = 13
 
 

@@ -3,15 +3,18 @@
 import hashlib
 import io
 import json
+import os
 import re
 import zipfile
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kernelloop.errors import ProblemError
+from kernelloop.settings import header_folders
 
 from ...problems import captured
+from ...problems.bundles import files_in, is_bundle
 from ...problems.formats.captured.format import recording_of
 from ...problems.formats.sizes import source_with_sizes, with_sizes
 from ...problems.formats.table import format_of
@@ -26,6 +29,7 @@ MODEL_CONTENTS = "model.json"
 SUPPORT = Path(__file__).with_name("standalone")
 _SIGNATURES = Path(captured.__file__).with_name("signatures.py")
 _INCLUDE = Path(judging.__file__).with_name("include")
+_INCLUDED = re.compile(r"#\s*include\s*[<\"\\]+([^>\"\\\n]+)")
 _USES_INCLUDE = re.compile(r"include\s*[<\"\\]+kernelloop/|\bkernelloop_rng\b")
 
 
@@ -47,22 +51,28 @@ def export_files(
         found = "was not timed" if verdict.status == "correct" else f"is {verdict.status}"
         raise ProblemError(f"Attempt {attempt} {found}. Only a correct, timed attempt can be exported.", "not_correct")
     setup = _setup(problem, source, verdict, other_precisions)
+    kernel_files = {setup["kernel"]: source.encode()}
+    if is_bundle(source):
+        kernel_files = {f"kernel/{name}": text.encode() for name, text in files_in(source).items()}
+        setup["kernel"] = next(iter(kernel_files))
     evidence = {
         "problem": problem.name,
         "problem_digest": problem.digest,
         "attempt": attempt,
         "confirmed": confirmed,
         "sha256": hashlib.sha256(source.encode()).hexdigest(),
+        "files": {name: hashlib.sha256(content).hexdigest() for name, content in kernel_files.items()},
         "setup": setup,
         "verdict": json.loads(verdict.model_dump_json()),
     }
     facts = {"problem": problem, "verdict": verdict, "setup": setup, "confirmed": confirmed}
     readme = render_markdown(Path(__file__).with_name("readme.md.j2"), package=package_name(package), **facts)
-    files = {setup["kernel"]: source.encode(), EVIDENCE: json.dumps(evidence, indent=1).encode()}
+    files = {**kernel_files, EVIDENCE: json.dumps(evidence, indent=1).encode()}
     files |= {"README.md": readme.encode(), **files_under(SUPPORT), "signatures.py": _SIGNATURES.read_bytes()}
     files |= {f"problem/{name}": content for name, content in problem.files.items()}
     if (sizes := (verdict.options or judging.Options()).sizes) and not setup["cases"]:
         files[f"problem/{problem.entry}"] = source_with_sizes(problem.source, sizes).encode()
+    files |= {f"include/{name}": content for name, content in _owners_headers(source).items()}
     if uses_include(source):
         files |= {f"include/{name}": content for name, content in files_under(_INCLUDE).items()}
     return files
@@ -98,6 +108,8 @@ def uses_include(source: str) -> bool:
 
 
 def kernel_file_name(source: str, verdict: Verdict) -> str:
+    if is_bundle(source):
+        return "kernel.txt"
     if not is_native(source):
         return "kernel.py"
     return "kernel.cu" if any(build.cuda for build in verdict.builds) else "kernel.cpp"
@@ -119,12 +131,33 @@ def _setup(problem: Problem, source: str, verdict: Verdict, others: Sequence[Ver
         "precision": options.precision,
         "other_precisions": [each.options.precision for each in others if each.options],
         "recording": recording_of(problem),
+        "copies_weights": options.weights == "copy",
         "allow_tf32": options.allow_tf32,
         "rng": options.rng,
         "backward": form.has_gradients(problem, options),
         "cases": [[with_sizes(values, options.sizes) for values in case] for case in cases],
         "inputs": list(dict.fromkeys(inputs)),
     }
+
+
+def _owners_headers(source: str) -> dict[str, bytes]:
+    """What it includes from this machine's `KERNELLOOP_INCLUDE_PATH`, directly or not."""
+    found: dict[str, bytes] = {}
+    pending = [(name, "") for name in _INCLUDED.findall(source)]
+    while pending:
+        name, beside = pending.pop()
+        places = ((root / at, at) for at in (os.path.normpath(f"{beside}{name}"), name) for root in header_folders())
+        path, at = next(((x, at) for x, at in places if _is_inside(at) and os.path.isfile(x)), (None, ""))  # noqa: PTH113
+        if path and at not in found:
+            found[at] = path.read_bytes()
+            pending += [
+                (each, f"{PurePosixPath(at).parent}/") for each in _INCLUDED.findall(found[at].decode(errors="replace"))
+            ]
+    return found
+
+
+def _is_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in PurePosixPath(name).parts
 
 
 def files_under(folder: Path) -> dict[str, bytes]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from kernelloop.errors import InvalidCandidate, ProblemError
 
+from ...problems.source.candidates import settled_candidate
 from ...problems.source.catalog import starters
-from ...problems.text import clean_candidate
 from ...sandbox.languages import LanguageName, language_of
 from ..brief import Brief
 from ..history import History, needs_judging
@@ -19,7 +19,7 @@ class Given:
 
     def __init__(self, source: str | None) -> None:
         try:
-            self._source = None if source is None else clean_candidate(source)
+            self._source = None if source is None else settled_candidate(source)
         except InvalidCandidate as error:
             raise ProblemError(f"Cannot start from this file. {error}") from None
 

@@ -84,7 +84,9 @@ class KernelTools:
         self,
         kernel_code: Annotated[str, Field(description="The whole candidate, in the form read_problem shows.")] = "",
         problem: ProblemName = None,
-        file: Annotated[str | None, Field(description="A local file to send in place of kernel_code."), UNBOUND] = None,
+        file: Annotated[
+            str | None, Field(description="A local file or folder, in place of kernel_code."), UNBOUND
+        ] = None,
         stop_after: StopAfter = None,
         parent: Annotated[
             str | None, Field(description="The attempt to compare with. Default: your last one at this problem.")

@@ -10,13 +10,16 @@ from rich.console import Console
 from kernelloop.errors import KernelloopError, Unavailable
 
 from ...agent.prompts.guidance import comparison
+from ...problems.formats.traces.writing import workloads_of
 from ...problems.source.catalog import read_candidate, resolve_problem
+from ...problems.spec import Problem
 from ...sandbox.options import Options
 from ...sandbox.verdict import Verdict, verdict_for
 from ...service.library.connect import open_gateway
 from ...service.records.attempts import Details
 from .. import flags
 from ..views.verdict import plain, show_verdict
+from .traces import append_traces, read_score_times, score_of
 
 _STAGES = {"build": "Building", "wait": "Waiting for the device", "check": "Checking", "time": "Timing"}
 
@@ -30,20 +33,35 @@ def judge_and_show(
     parent: str | None,
     as_json: bool,
     show_output: bool,
+    trace: Path | None = None,
+    score_times: Path | None = None,
 ) -> int:
     """Returns the exit code. A bad flag or file is a verdict too."""
-    attempt_id = None
+    attempt_id, score = None, {}
     try:
-        options = flags.make_options(**judging)
-        attempt_id, verdict = _judge(problem, read_candidate(candidate), options, server, parent)
+        options, source = flags.make_options(**judging), read_candidate(candidate)
+        definition = _definition(problem, server) if trace or score_times else None
+        times = definition and score_times and read_score_times(score_times, definition)
+        attempt_id, verdict = _judge(problem, source, options, server, parent)
+        score = {"sol_score": score_of(verdict, times)} if times else {}
+        if definition and trace:
+            append_traces(trace, definition, source, candidate.stem, verdict)
     except KernelloopError as error:
         # Scripts rely on this command having one code for every way of being unavailable.
         verdict = verdict_for(Unavailable(str(error)) if isinstance(error, Unavailable) else error)
     if as_json:
-        print(json.dumps({**json.loads(verdict.model_dump_json()), "attempt": attempt_id}))
+        print(json.dumps({**json.loads(verdict.model_dump_json()), "attempt": attempt_id, **score}))
     else:
         _show(verdict, attempt_id, show_output)
+        if score.get("sol_score") is not None:
+            print(f"Speed-of-light score: {score['sol_score']:.3f}")
     return verdict.exit_code
+
+
+def _definition(name: str, server: str | None) -> Problem:
+    with open_gateway(server) as gateway:
+        workloads_of(problem := gateway.find_problem(name))
+    return problem
 
 
 def _judge(name: str, source: str, options: Options, server: str | None, parent: str | None) -> tuple[str, Verdict]:

@@ -13,7 +13,7 @@ app = typer.Typer(add_completion=False)
 @app.command()
 def check(
     problem: flags.ProblemArgument,
-    candidate: Annotated[Path, typer.Argument(help="The candidate's file.")],
+    candidate: Annotated[Path, typer.Argument(help="The candidate's file or folder.")],
     device: flags.DeviceFlag = "auto",
     timeout: flags.Timeout = None,
     as_json: flags.AsJson = False,
@@ -28,6 +28,8 @@ def check(
     seed: Annotated[int | None, typer.Option(help="Replay the inputs of an earlier verdict.")] = None,
     parent: Annotated[str | None, typer.Option(metavar="ID", help="The attempt that this one changes.")] = None,
     show_output: Annotated[bool, typer.Option("--show-output", help="Show what the candidate printed.")] = False,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Append flashinfer-bench traces to it.")] = None,
+    score_times: Annotated[Path | None, typer.Option(metavar="FILE", help="For the speed-of-light score.")] = None,
     rng: flags.Rng = None,
     tolerance: flags.Tolerances = None,
     allow_tf32: flags.AllowTf32 = None,
@@ -36,6 +38,7 @@ def check(
     size: flags.Sizes = None,
     backward: flags.Backward = False,
     candidate_class: flags.CandidateClass = "ModelNew",
+    weights: flags.WeightsFlag = "seed",
 ) -> None:
     """Judge one candidate against a problem.
 
@@ -62,8 +65,17 @@ def check(
         "sizes": size,
         "backward": backward,
         "candidate_class": candidate_class,
+        "weights": weights,
     }
     code = judge_and_show(
-        problem, candidate, judging, server=server, parent=parent, as_json=as_json, show_output=show_output
+        problem,
+        candidate,
+        judging,
+        server=server,
+        parent=parent,
+        as_json=as_json,
+        show_output=show_output,
+        trace=trace,
+        score_times=score_times,
     )
     raise typer.Exit(code)

@@ -24,6 +24,7 @@ def mcp(
     precision: flags.PrecisionFlag = None,
     size: flags.Sizes = None,
     backward: flags.Backward = False,
+    weights: flags.WeightsFlag = "seed",
 ) -> None:
     """Give a coding agent compile_kernel and other tools, over the Model Context Protocol."""
     from ...sandbox.isolation.layers import require_confined_files
@@ -43,6 +44,7 @@ def mcp(
         precision=precision,
         sizes=size,
         backward=backward,
+        weights=weights,
     )
     with open_gateway(server, warm=True, device=options.device) as gateway:
         if gateway.url is None:

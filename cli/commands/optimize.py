@@ -72,6 +72,7 @@ def optimize(
     size: flags.Sizes = None,
     backward: flags.Backward = False,
     candidate_class: flags.CandidateClass = "ModelNew",
+    weights: flags.WeightsFlag = "seed",
 ) -> None:
     """Search for a faster kernel, confirm the winner on new inputs, and write it to DIR/kernel.py.
 
@@ -99,6 +100,7 @@ def optimize(
         "sizes": size,
         "backward": backward,
         "candidate_class": candidate_class,
+        "weights": weights,
     }
     host = HostSettings(base_url, command, prompts)
     whole = WorkloadFlags(only or [], frozen_weights, allow_read or [])

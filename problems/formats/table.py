@@ -5,19 +5,23 @@ from typing import TYPE_CHECKING, Literal
 from ..spec import Problem
 from .base import ProblemFormat
 from .captured.format import CapturedFormat
+from .function.format import FunctionFormat
 from .gpumode.format import GpuModeFormat
 from .kernelbench.format import KernelBenchFormat
 from .sakana.format import RobustFormat, SakanaFormat
+from .traces.format import TraceFormat
 from .workload import WorkloadFormat
 
 FORMATS: dict[str, ProblemFormat] = {
     form.name: form
     for form in (
+        TraceFormat(),
         GpuModeFormat(),
         CapturedFormat(),
         RobustFormat(),
         SakanaFormat(),
         WorkloadFormat(),
+        FunctionFormat(),
         KernelBenchFormat(),
     )
 }

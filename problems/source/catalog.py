@@ -12,14 +12,17 @@ from typing import Literal
 from kernelloop.errors import ProblemError
 
 from ..formats.gpumode.manifest import MANIFEST
+from ..formats.traces.format import DEFINITION
 from ..spec import Problem
 from ..text import MAX_SOURCE_BYTES, check_size, decode_source
 from .candidate_hints import popcorn_header
+from .candidates import source_of_folder
 from .problem_sets import GPUMODE_PREFIX, find_problem_set
 from .recognize import FolderFiles, recognize
 
 BUILTIN_FOLDER = Path(__file__).parents[1] / "builtin"
 _GENERIC_STEMS = {"problem", "reference", "ref", "task", "func_forward", "capture"}
+_MARKS_OF_A_PROBLEM = ("problem.py", "func_forward.py", MANIFEST, DEFINITION)
 _SIBLING_READ = re.compile(r'Path\(__file__\)\.with_name\("([\w.]+)"\)\.read_text\(\)')
 
 
@@ -51,13 +54,14 @@ def resolve_problem(name_or_path: str, candidate: str = "") -> Problem:
 
 
 def read_candidate(path: Path) -> str:
-    """The text of the file that a command's CANDIDATE argument names."""
-    if os.path.isdir(path) or (str(path) in builtin_names() and not path.exists()):  # noqa: PTH112 (never raises)
-        message = (
-            f"The candidate must be a file, and {path} is not. Are the arguments swapped? The problem comes first."
-        )
+    """The text of the file or folder that a command's CANDIDATE argument names."""
+    is_problem = os.path.isdir(path) and any((path / name).is_file() for name in _MARKS_OF_A_PROBLEM)  # noqa: PTH112
+    if is_problem or (str(path) in builtin_names() and not path.exists()):
+        message = f"{path} is a problem, and not a candidate. Are the arguments swapped? The problem comes first."
         raise ProblemError(message, "swapped_arguments")
     try:
+        if path.is_dir():
+            return source_of_folder(path)
         with path.open("rb") as file:
             data = file.read(MAX_SOURCE_BYTES + 1)
     except OSError as error:
@@ -130,8 +134,13 @@ def _task_named_by(candidate: str, checkout: Path) -> Path | None:
 
 
 def _problem_at(path: Path) -> Problem:
+    blobs = [*map(Path, filter(None, [os.environ.get("FLASHINFER_TRACE_DIR")]))]
     if path.is_dir():
-        return recognize(path.name, FolderFiles(path))
+        return recognize(path.name, FolderFiles(path, *blobs * (path / DEFINITION).is_file()))
+    if path.name == DEFINITION:
+        return recognize(path.parent.name, FolderFiles(path.parent, *blobs))
+    if path.suffix == ".json" and (root := next((x.parent for x in path.parents if x.name == "definitions"), None)):
+        return recognize(path.stem, FolderFiles(root), path.relative_to(root).as_posix())
     if path.name == MANIFEST or (path.name == "reference.py" and path.with_name(MANIFEST).is_file()):
         return recognize(path.parent.name, FolderFiles(path.parent))
     name = path.parent.name if path.stem in _GENERIC_STEMS else path.stem

@@ -17,9 +17,9 @@ def kernelbench_name(level: int, number: int) -> str:
 
 
 def find_problem_set(folder: Path) -> dict[str, Path]:
-    """By name, the problems of a KernelBench, robust-kbench or GPU MODE checkout, or of a part of one."""
+    """By name, the problems of a checkout of a public set, or of a part of one."""
     folder = folder.resolve()
-    return find_kernelbench(folder) | dict([*_robust_kbench(folder), *_gpumode(folder)])
+    return find_kernelbench(folder) | dict([*_robust_kbench(folder), *_gpumode(folder), *_definitions(folder)])
 
 
 def find_kernelbench(folder: Path) -> dict[str, Path]:
@@ -51,3 +51,12 @@ def _gpumode(folder: Path) -> Iterator[tuple[str, Path]]:
         except (ProblemError, KeyError, TypeError):
             continue  # Some other YAML file.
         yield from found
+
+
+def _definitions(folder: Path) -> Iterator[tuple[str, Path]]:
+    """SOL-ExecBench's, and those of flashinfer-bench that have workloads."""
+    for path in sorted(path for depth in (1, 2, 3, 4) for path in folder.glob("*/" * depth + "definition.json")):
+        yield "sol-" + "-".join(path.parent.relative_to(folder).parts[-2:]), path.parent
+    for path in sorted(folder.glob("definitions/**/*.json")):
+        if (folder / "workloads" / path.relative_to(folder / "definitions")).with_suffix(".jsonl").is_file():
+            yield f"flashinfer-{path.stem}", path

@@ -5,6 +5,7 @@ import difflib
 import re
 from dataclasses import dataclass, field
 
+from ...problems.bundles import files_in, first_lines, is_bundle
 from ..verdict import Diagnostic
 from .request import BuildRequest
 
@@ -35,6 +36,7 @@ _HINTS = {
     r"(multiple |re)definition of .*(PyInit|pybind11_)": (
         "The module is defined twice. Keep `functions=[...]` or PYBIND11_MODULE."
     ),
+    r"(cutlass|cute)/\S+: No such file": "The judging machine's owner adds CUTLASS with kernelloop's extra `cutlass`.",
     r"No such file or directory|cannot find -l": (
         "That file is not on the judging machine. Check its name, or do without the library."
     ),
@@ -124,6 +126,11 @@ class _LineFinder:
         self._skeletons = [_skeleton(line) for line in self.candidate]
         self._files = {name: text.split("\n") for name, text in request.files.items()}
         self._anchors: dict[str, dict[int, int]] = {}
+        own, starts = (
+            (files_in(candidate_source), first_lines(candidate_source)) if is_bundle(candidate_source) else ({}, {})
+        )
+        self._starts = {text: starts[name] for name, text in own.items()}
+        """Of a candidate's files, by their text."""
 
     def text(self, file: str, line: int) -> str | None:
         lines = self._files.get(file.removeprefix("./"))
@@ -134,6 +141,8 @@ class _LineFinder:
 
     def find(self, file: str, line: int) -> int | None:
         file = file.removeprefix("./")
+        if start := self._starts.get("\n".join(self._files[file])):
+            return min(start + max(line, 1), len(self.candidate))
         built = [_skeleton(text) for text in self._files[file]]
         index = min(max(line, 1), len(built)) - 1
         while index and not built[index]:

@@ -24,7 +24,7 @@ from ..isolation.layers import BASE_LAYERS, active_layers, missing_base_layers
 from ..languages import may_build
 from ..machine_faults import DiskFull, has_room, tells_of_full_disk, tells_of_killed_tool
 from ..options import Options, Stage
-from ..verdict import Diagnostic, Notice, ProblemReport, Verdict, VerdictError
+from ..verdict import Notice, ProblemReport, Verdict, VerdictError
 from .builds import AttemptBuilds
 from .environment import environment_of
 from .first_pass import run_first_pass
@@ -286,5 +286,4 @@ def _built(*, for_lack_of_gpu: bool) -> Verdict:
 
 
 def _refusal(failure: Failure) -> Verdict:
-    diagnostics = [Diagnostic(line=failure.line, message=failure.message)] if failure.line else []
-    return Verdict(status=failure.status, code=failure.code, feedback=failure.message, diagnostics=diagnostics)
+    return Verdict(status=failure.status, code=failure.code, feedback=failure.message, diagnostics=failure.diagnostics)

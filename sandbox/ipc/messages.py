@@ -9,7 +9,7 @@ from ...problems.findings import Draw, Weight
 from ...problems.rng.noise_plans import NoisePlan
 from ...problems.spec import Problem, ProblemSettings
 from ..options import Options, Stage
-from ..verdict import Environment, KernelTime
+from ..verdict import Diagnostic, Environment, KernelTime
 from .tracebacks import shortened
 
 RunnerRole = Literal["candidate", "spare", "sanitized", "counted", "eager", "compile"]
@@ -264,6 +264,7 @@ class BurstEnd(BaseModel):
 
 class WeightsReply(BaseModel):
     replaced: list[str]
+    names_match: bool = False
 
 
 class ChangedWeights(BaseModel):
@@ -278,3 +279,8 @@ class Failure(BaseModel):
     code: str = Field(pattern=r"^[a-z_]{1,40}$")
     message: Annotated[str, AfterValidator(lambda text: shortened(text, 8000))]
     line: int | None = None
+    file: str | None = Field(default=None, max_length=1000)
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        return [Diagnostic(line=self.line, message=self.message, file=self.file)] if self.line else []

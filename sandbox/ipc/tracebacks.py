@@ -5,6 +5,7 @@ from pathlib import Path
 
 _MOST_FRAMES = 6
 _LONGEST_MESSAGE = 1800
+_NOT_OWN = ("inductor", "tmp", ".", "capture_support", "recording_support", "trace_support")
 _GAP = "\n[...]\n"
 _NOISE = (
     "CUDA kernel errors might be",
@@ -18,13 +19,23 @@ _NOISE = (
 
 
 def own_frames(error: BaseException, folder: Path) -> list[traceback.FrameSummary]:
-    return [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).parent == folder]
+    """In the folder and below it, but for what compilers and kernelloop have put there."""
+
+    def is_own(path: Path) -> bool:
+        return folder in path.parents and (
+            path.parent == folder or not path.relative_to(folder).parts[0].startswith(_NOT_OWN)
+        )
+
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if is_own(Path(frame.filename))]
 
 
 def own_traceback(error: BaseException, folder: Path) -> str:
     lines = []
     for frame in own_frames(error, folder)[-_MOST_FRAMES:]:
-        lines += [f"{Path(frame.filename).name}:{frame.lineno}, in {frame.name}", f"    {(frame.line or '')[:200]}"]
+        lines += [
+            f"{Path(frame.filename).relative_to(folder)}:{frame.lineno}, in {frame.name}",
+            f"    {(frame.line or '')[:200]}",
+        ]
     message = _message(error)
     # Triton's errors keep the reason in their cause.
     if (cause := error.__cause__) is not None and str(cause) not in message:

@@ -27,7 +27,6 @@ from ..ipc.messages import (
 from ..isolation.handle import Finished
 from ..isolation.supervisor import FREEZE, THAW
 from ..machine_faults import Killed
-from ..verdict import Diagnostic
 from .access import POLL_SECONDS, DeviceAccess
 from .faults import Rejected
 
@@ -123,7 +122,7 @@ class RunnerHandle:
         if "done" in reply:
             return reply["done"]
         failure = self.parse(Failure, reply.get("failure"))
-        diagnostics = [Diagnostic(line=failure.line, message=failure.message)] if failure.line else []
+        diagnostics = failure.diagnostics
         raise Rejected(failure.status, failure.code, failure.message, diagnostics=diagnostics)
 
     def await_start(self) -> None:

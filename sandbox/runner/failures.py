@@ -20,13 +20,14 @@ def describe_failure(error: BaseException, folder: Path) -> Failure:
         return Failure(status="invalid", code="unsupported_output", message=f"In the output, {error}.")
     text = own_traceback(error, folder)
     frames = own_frames(error, folder)
-    line = frames[-1].lineno if frames else None
+    path, line = (frames[-1].filename, frames[-1].lineno) if frames else ("", None)
+    status, (code, advice) = "runtime_error", _cause(error)
     if isinstance(error, SyntaxError):
-        return Failure(status="compile_error", code="syntax_error", message=text, line=error.lineno)
-    if code := compile_error_code(error):
-        return Failure(status="compile_error", code=code, message=text, line=line)
-    code, advice = _cause(error)
-    return Failure(status="runtime_error", code=code, message=f"{text}\n{advice}".strip(), line=line)
+        status, code, advice, path, line = "compile_error", "syntax_error", "", error.filename or "", error.lineno
+    elif compiler_code := compile_error_code(error):
+        status, code, advice = "compile_error", compiler_code, ""
+    file = str(Path(path).relative_to(folder)) if folder in Path(path).parents else None
+    return Failure(status=status, code=code, message=f"{text}\n{advice}".strip(), line=line, file=file)
 
 
 def _cause(error: BaseException) -> tuple[str, str]:

@@ -30,7 +30,7 @@ def find_builds(
     capability = tuple(map(int, (arch or _USUAL_ARCH).split(".")))
     torch.cuda.get_device_capability = lambda device=None: capability
     with suppress(intercept.StandInCalled), patch("torch.cuda.is_available", return_value=arch is not None):
-        module = task.import_candidate(source, folder)
+        module = task.load_candidate(source, folder)
         if not asked:
             model = task.build_candidate(module, task.cases[0], torch.device("cpu"))
             if not asked:

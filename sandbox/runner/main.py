@@ -48,7 +48,7 @@ from .compilers import allow_autotuning, generated_code, stop_compilers
 from .failures import describe_failure
 from .first_pass import find_builds
 from .loan import MemoryLoan
-from .weights import adopt_weights
+from .weights import adopt_weights, copy_weights, have_same_names
 
 _LARGEST_KEPT_MODEL = 2**27
 _INCLUDE = Path(__file__).parents[1] / "include"
@@ -71,7 +71,7 @@ class Runner:
 
     @handle.register
     def _open(self, request: Open) -> None:
-        self._role = request.role
+        self._role, self._copies_weights = request.role, request.staged.settings.weights == "copy"
         self._device = open_device(request.staged.device)
         self._task = open_task(request.staged, self._device)
         self._caller, self._loan = ModelCaller(self._device, self.folder), MemoryLoan(self._device)
@@ -91,7 +91,7 @@ class Runner:
         intercept.install(self._ask_for_build, load=True)
         if self._device.type == "cpu" and "autotune" in request.source:
             allow_autotuning()
-        self._module = self._task.import_candidate(request.source, self.folder)
+        self._module = self._task.load_candidate(request.source, self.folder)
 
     @handle.register
     def _build(self, request: BuildModel) -> None:
@@ -103,6 +103,8 @@ class Runner:
             self._model = build_with(
                 request.constants, lambda: self._task.build_candidate(module, self._case, self._device)
             )
+            if self._copies_weights:
+                copy_weights(self._model, build_with(request.constants, self._new_reference))
         else:
             self._model = self._task.build_reference(self._case, self._device)
             if self._role == "compile":
@@ -174,14 +176,18 @@ class Runner:
 
     @handle.register
     def _adopt_weights(self, _: AdoptWeights) -> dict[str, Any]:
-        seed_all(self._weight_seed, self._device)
-        reference: Model = self._task.build_reference(self._case, self._device)
-        return {"replaced": adopt_weights(self._model, reference)}
+        reference = self._new_reference()
+        suggests_copy = not self._copies_weights and have_same_names(self._model, reference)
+        return {"replaced": adopt_weights(self._model, reference), "names_match": suggests_copy}
 
     @handle.register
     def _change_weights(self, request: ChangeWeights) -> dict[str, Any]:
         self._caller.earlier.forget(everything=True)
         return {"digests": {name: was.digest for name, was in change_weights(self._model, request.weights).items()}}
+
+    def _new_reference(self) -> Model:
+        seed_all(self._weight_seed, self._device)
+        return self._task.build_reference(self._case, self._device)
 
     def _close_arena(self) -> None:
         if self._arena:

@@ -1,9 +1,33 @@
-"""Gives a candidate the reference's weights, to learn whether its own were the fault."""
+"""Gives a candidate the reference's weights: because that was asked for, or to learn whether its own were the fault."""
 
 import torch
 
+from kernelloop.errors import InvalidCandidate
+
 from ...problems.tensors.kinds import is_wide_float, same_bits
 from ...problems.tensors.tree import model_state
+
+
+def copy_weights(candidate: object, reference: object) -> None:
+    """Through `load_state_dict`, so that a candidate's own hooks can repack them. It may hold further tensors."""
+    if not (isinstance(reference, torch.nn.Module) and reference.state_dict()):
+        return
+    try:
+        if not isinstance(candidate, torch.nn.Module):
+            raise RuntimeError("The candidate is no nn.Module.")
+        if left_over := candidate.load_state_dict(reference.state_dict(), strict=False).unexpected_keys:
+            raise RuntimeError(f"The candidate has no {', '.join(left_over[:6])}.")
+    except RuntimeError as error:
+        raise InvalidCandidate(f"The reference's state_dict cannot be loaded. {error}", "weight_names") from None
+
+
+def have_same_names(candidate: object, reference: object) -> bool:
+    if not (isinstance(candidate, torch.nn.Module) and isinstance(reference, torch.nn.Module)):
+        return False
+    shapes = {name: getattr(held, "shape", None) for name, held in candidate.state_dict().items()}
+    return all(
+        name in shapes and shapes[name] == getattr(x, "shape", None) for name, x in reference.state_dict().items()
+    )
 
 
 def adopt_weights(candidate: object, reference: object) -> list[str]:

@@ -6,11 +6,12 @@ from typing import Annotated, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from kernelloop.errors import ProblemError
+from kernelloop.errors import InvalidCandidate, ProblemError
 
 from ...agent.settings import RunSettings
 from ...problems.formats.table import FormatName
 from ...problems.source import catalog
+from ...problems.source.candidates import source_of_files
 from ...problems.spec import Problem
 from ...sandbox.options import Options
 from ..app.direct import DirectGateway
@@ -72,14 +73,20 @@ class ForProblem(Request):
 
 
 class AttemptRequest(Details, ForProblem):
-    source: str
-    """The candidate: 2 MB at most."""
+    source: str | dict[Line, str]
+    """The candidate: 2 MB at most. One of several files is their texts by path."""
     options: Options = Options()
 
     def submission(self, gateway: DirectGateway) -> Submission:
         details = {name: getattr(self, name) for name in Details.model_fields}
         options = self.on_device(self.options)
-        return Submission(problem=self.problem_id(gateway), source=self.source, options=options, **details)
+        return Submission(problem=self.problem_id(gateway), source=self._text(), options=options, **details)
+
+    def _text(self) -> str:
+        try:
+            return self.source if isinstance(self.source, str) else source_of_files(self.source)
+        except InvalidCandidate as error:
+            raise ProblemError(str(error), error.code) from None
 
 
 class BatchRequest(Request):

@@ -13,8 +13,8 @@ from sqlalchemy import Connection
 
 from kernelloop.errors import InvalidCandidate, Refused
 
+from ...problems.source.candidates import settled_candidate
 from ...problems.spec import Problem
-from ...problems.text import clean_candidate
 from ...sandbox.options import resolve_options
 from ..records.attempts import AttemptSummary, Submission
 from ..records.common import Caller, DeviceState, Role
@@ -139,7 +139,7 @@ def request_digest(request: object) -> str:
 def _text_to_judge(source: str) -> str:
     """An empty or binary candidate is stored as it came, and gets its verdict like any other."""
     try:
-        return clean_candidate(source)
+        return settled_candidate(source)
     except InvalidCandidate as error:
         if error.code == "too_large":
             raise Refused(str(error), error.code, 413) from None

@@ -8,7 +8,8 @@ from typing import Any
 from kernelloop.errors import KernelloopError
 
 from ...problems.source import catalog
-from ...problems.text import MAX_SOURCE_BYTES, clean_candidate, decode_source
+from ...problems.source.candidates import settled_candidate, source_of_folder
+from ...problems.text import MAX_SOURCE_BYTES, decode_source
 from ...sandbox.options import Options
 from ...sandbox.verdict import Verdict, verdict_for
 from .connect import open_gateway
@@ -20,7 +21,7 @@ def check(problem: FileOrText, candidate: FileOrText, *, server: str | None = No
     """Judge a candidate against a problem, as `kernelloop check` does, and record the attempt.
 
     `problem` is a file, a folder, the name of a built-in or registered problem, or source code. `candidate` is a
-    file or source code. A string of more than one line is source code. `options` are the fields of `Options`, such
+    file, a folder or source code. A string of several lines is source code. `options` are fields of `Options`, such
     as `device="cpu"` or `timeout=30`, and `server` is the URL of a server to judge on.
 
     A fault of the candidate, the problem or the service comes back as the verdict's `status`. Only a wrong call
@@ -32,7 +33,7 @@ def check(problem: FileOrText, candidate: FileOrText, *, server: str | None = No
     """
     settings = Options(**options)
     try:
-        source = clean_candidate(_candidate_text(candidate))
+        source = settled_candidate(_candidate_text(candidate))
         with open_gateway(server, device=settings.device) as gateway:
             if isinstance(problem, str) and "\n" in problem:
                 found = catalog.problem_from_source("inline", problem)
@@ -48,6 +49,8 @@ def check(problem: FileOrText, candidate: FileOrText, *, server: str | None = No
 def _candidate_text(candidate: FileOrText) -> str:
     if isinstance(candidate, str) and not _names_a_file(candidate):
         return candidate
+    if Path(candidate).expanduser().is_dir():
+        return source_of_folder(Path(candidate).expanduser())
     with Path(candidate).expanduser().open("rb") as file:
         return decode_source(file.read(4 * MAX_SOURCE_BYTES + 8))  # Enough to be too large in any encoding.
 

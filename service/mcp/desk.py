@@ -52,7 +52,7 @@ class GatewayDesk:
 
     def read_file(self, path: str) -> str:
         file = Path(path).expanduser()
-        if not os.path.isfile(file):  # noqa: PTH113 (never raises)
+        if not os.path.exists(file):  # noqa: PTH110 (never raises)
             raise ProblemError(f"There is no file {file.absolute()}.")
         return catalog.read_candidate(file)
 

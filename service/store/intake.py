@@ -71,7 +71,9 @@ def add(connection: Connection, new: Sequence[NewAttempt], submitter: str, pool:
 
 def variant(options: Options) -> str:
     """The settings that make it another problem than the one that was registered."""
-    changed = options.problem_settings().model_dump(mode="json", exclude_defaults=True, exclude={"candidate_class"})
+    changed = options.problem_settings().model_dump(
+        mode="json", exclude_defaults=True, exclude={"candidate_class", "weights"}
+    )
     return json.dumps(changed, sort_keys=True) if changed else ""
 
 

@@ -46,6 +46,13 @@ def kernel() -> Any:
         _add_to_path("CPATH", FOLDER / "include")
         sys.path.append(str(FOLDER / "include"))
     path = FOLDER / SETUP["kernel"]
+    if path.parent != FOLDER:
+        sys.path.insert(0, str(path.parent))
+    if any(
+        re.search(r"#\s*include\s*[<\"](?:cutlass|cute)/", (FOLDER / x).read_text("utf-8")) for x in EVIDENCE["files"]
+    ):
+        for folder in _cutlass_headers():
+            _add_to_path("CPATH", folder)
     names = {name: value for name, value in vars(problem()).items() if name[:2] != "__" and name != SETUP["class"]}
     return _run(f"{__name__}_kernel", path, {} if IS_FUNCTION else names) if path.suffix == ".py" else _build(path)
 
@@ -72,8 +79,14 @@ def new_kernel(init: Values, captured: Any = None) -> Any:
         return kernel().custom_kernel
     if captured is not None:
         return getattr(kernel(), SETUP["class"])(captured)
-    if hasattr(kernel(), SETUP["class"]):
-        return _construct(getattr(kernel(), SETUP["class"]), init)
+    made = getattr(kernel(), SETUP["class"], None) or getattr(problem(), "model_from", lambda _: None)(vars(kernel()))
+    if made and SETUP["copies_weights"]:
+        with torch.random.fork_rng(devices=[]):
+            weights = new_reference(init).state_dict()
+        (model := _construct(made, init)).load_state_dict(weights, strict=False)
+        return model
+    if made:
+        return _construct(made, init)
     if SETUP["reference"] == "func_backward.py":
         problem().AutogradFunction.backward_fn = kernel().backward
     function = problem().AutogradFunction.apply if SETUP["reference"] == "func_backward.py" else kernel().forward
@@ -127,17 +140,16 @@ def _build(path: Path) -> Any:
     source = path.read_text("utf-8")
     named = re.search(r"^[ \t]*PYBIND11_MODULE\s*\(\s*(?!TORCH_EXTENSION_NAME)(\w+)", source, re.M)
     name = named[1] if named else f"kernel_{EVIDENCE['sha256'][:12]}"
-    headers = _cutlass_headers() if re.search(r"#\s*include\s*[<\"](?:cutlass|cute)/", source) else []
-    if path.suffix == ".cu":
-        return load(name, [str(path)], extra_cuda_cflags=["-O3", "--use_fast_math"], extra_include_paths=headers)
-    return load(name, [str(path)], extra_cflags=["-O3"], extra_include_paths=headers)
+    sources = [str(FOLDER / each) for each in EVIDENCE["files"] if each.endswith((".cu", ".cpp"))]
+    flags = [] if path.suffix == ".cu" else ["-O3"]
+    return load(name, sources, extra_cflags=flags, extra_cuda_cflags=["-O3", "--use_fast_math"])
 
 
-def _cutlass_headers() -> list[str]:
+def _cutlass_headers() -> list[Path]:
     package = importlib.util.find_spec("cutlass_library")
     if package is None or package.origin is None:
-        raise ModuleNotFoundError("This kernel includes CUTLASS: pip install nvidia-cutlass")
-    return [str(Path(package.origin).with_name("source") / part) for part in ("include", "tools/util/include")]
+        return []  # It may be among the export's own headers.
+    return [Path(package.origin).with_name("source") / part for part in ("include", "tools/util/include")]
 
 
 def _add_to_path(variable: str, folder: Path) -> None:

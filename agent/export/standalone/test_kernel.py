@@ -61,8 +61,9 @@ class KernelTest(unittest.TestCase):
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
 
     def test_source_is_the_one_that_was_timed(self):
-        digest = hashlib.sha256((loading.FOLDER / SETUP["kernel"]).read_bytes()).hexdigest()
-        self.assertEqual(digest, loading.EVIDENCE["sha256"], "The kernel was edited, so the evidence is not about it.")
+        for name, timed in loading.EVIDENCE["files"].items():
+            digest = hashlib.sha256((loading.FOLDER / name).read_bytes()).hexdigest()
+            self.assertEqual(digest, timed, f"{name} was edited, so the evidence is not about it.")
 
     def test_kernel_agrees_with_the_reference(self):
         loading.kernel()

@@ -92,6 +92,8 @@ class KernelBenchTask(Task):
         name = self.settings.candidate_class
         if callable(getattr(module, name, None)):
             return
+        if hasattr(self.module, "model_from") and (made := self.module.model_from(vars(module))):
+            return setattr(module, name, made)
         own = own_definitions(module)
         classes = [key for key, value in own.items() if isinstance(value, type)]
         if "Model" in own:

@@ -1,7 +1,6 @@
 """Sakana's two dialects. The model owns the weights and hands them to a function, which the candidate replaces."""
 
 import functools
-import importlib.util
 import inspect
 import re
 from collections.abc import Callable
@@ -21,7 +20,6 @@ from ..modules import own_definitions, run_file
 from ..sizes import Configuration, Values, check_size_names, with_sizes
 
 _USES_CUDA = re.compile(r"__global__|<<<|#\s*include\s*[<\"]\S*(?:cuda|cublas|cudnn|cutlass|cute/|thrust/|cub/)", re.I)
-_USES_CUTLASS = re.compile(r"#\s*include\s*[<\"](?:cutlass|cute)/")
 _MODULE_NAME = re.compile(r"^[ \t]*PYBIND11_MODULE\s*\(\s*(\w+)", re.MULTILINE)
 
 
@@ -131,22 +129,15 @@ def _build_extension(source: str, folder: Path, function_name: str) -> Any:
             f'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{ m.def("{function_name}", &{function_name}); }}',
             "missing_function",
         )
+    # In a candidate of several files, the others are here already.
+    others = [x for x in sorted(folder.rglob("*.c*")) if x.suffix in (".cu", ".cpp") and x.read_text("utf-8") != source]
     cuda = _USES_CUDA.search(source) is not None
     path = folder / ("candidate.cu" if cuda else "candidate.cpp")
     path.write_text(source, encoding="utf-8")
     return cpp_extension.load(
         name=declared[1] if declared and declared[1] != "TORCH_EXTENSION_NAME" else "candidate_extension",
-        sources=[str(path)],
+        sources=[str(each) for each in (path, *others)],
         extra_cflags=[] if cuda else ["-O3"],
-        extra_cuda_cflags=["-O3", "--use_fast_math"] if cuda else [],
-        extra_include_paths=_cutlass_headers() if _USES_CUTLASS.search(source) else [],
-        with_cuda=cuda,
+        extra_cuda_cflags=["-O3", "--use_fast_math"] if cuda or others else [],
+        with_cuda=cuda or any(each.suffix == ".cu" for each in others),
     )
-
-
-def _cutlass_headers() -> list[str]:
-    package = importlib.util.find_spec("cutlass_library")
-    if package is None or package.origin is None:
-        raise ModuleNotFoundError("The candidate includes CUTLASS: pip install nvidia-cutlass", name="nvidia-cutlass")
-    root = Path(package.origin).with_name("source")
-    return [str(root / "include"), str(root / "tools/util/include")]

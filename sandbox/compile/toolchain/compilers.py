@@ -77,6 +77,13 @@ class Toolchain:
         """NVIDIA's packages beside torch. They supply cuBLAS and its kin where the toolkit is partial."""
         return sorted(folder.parent for folder in self.torch.parent.glob("nvidia/*/include"))
 
+    @cached_property
+    def cutlass_headers(self) -> list[Path]:
+        """From the package `nvidia-cutlass`, whose version is part of the digest."""
+        package = importlib.util.find_spec("cutlass_library")
+        root = Path(package.origin).with_name("source") if package and package.origin else None
+        return [root / "include", root / "tools/util/include"] if root else []
+
     def system_includes(self, cuda: bool) -> list[str]:
         folders = [self.torch / "include", self.torch / "include/torch/csrc/api/include"]
         if cuda and self.cuda_home and self.cuda_home != Path("/usr"):
@@ -98,6 +105,7 @@ class Toolchain:
         includes = [
             PUBLIC_HEADERS,
             *self.header_folders,
+            *self.cutlass_headers,
             *apart,
             *(package / "include" for package in self.pip_packages),
         ]

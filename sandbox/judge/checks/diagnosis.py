@@ -95,14 +95,15 @@ def _unwritten(output: Any) -> str | None:
 
 def _weights_at_fault(pair: ModelPair, call: Call, rejection: Rejected) -> Rejected | None:
     pair.start(pair.case, afresh=pair.stateful)
-    replaced = pair.runner.parse(WeightsReply, pair.runner.ask(AdoptWeights())).replaced
-    if not replaced:
+    reply = pair.runner.parse(WeightsReply, pair.runner.ask(AdoptWeights()))
+    if not (replaced := reply.replaced):
         return None
     names = ", ".join(name[:80] for name in replaced[:6])
     advice = (
         "Both models are built under one seed, so create the same parameters, in the same order and with the same "
         "initialisers, as the reference's __init__ does. Keeping its nn modules is the simplest way."
     )
+    advice += " Its names match the reference's, so `--weights copy` would load those instead." * reply.names_match
     if _call_and_rule(pair, call, "plain")[1]:
         message = f"The arithmetic is right: with the reference's weights, the output matches. These differ: {names}."
         return Rejected("incorrect", "weight_order", f"{message}\n{advice}", errors=rejection.verdict.errors)

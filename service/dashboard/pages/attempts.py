@@ -10,6 +10,7 @@ from sqlalchemy import select
 
 from ....agent.export.folder import package_name, zipped
 from ....agent.prompts.guidance import comparison
+from ....problems.bundles import first_lines
 from ....sandbox.verdict import Diagnostic, Status
 from ...api.context import Cursor, PathId
 from ...library.exporting import files_of
@@ -85,7 +86,9 @@ def attempt_page(request: Request, visitor: Visiting, attempt_id: PathId) -> Res
         proposal=proposal,
         asked=asked,
         source=source,
-        errors=_by_line(verdict.diagnostics if verdict else []),
+        errors=_by_line(
+            _in_whole_source(each, attempt.source or "") for each in (verdict.diagnostics if verdict else [])
+        ),
         techniques=_by_line(attempt.techniques),
         draws=side_by_side(verdict.draws) if verdict and verdict.draws else [],
         parent=parent,
@@ -134,6 +137,11 @@ def compare(request: Request, visitor: Visiting, id: Annotated[list[Line], Query
         finding=_finding(first, second),
         hunks=difference(highlight(first.source or ""), highlight(second.source or "")),
     )
+
+
+def _in_whole_source(error: Diagnostic, source: str) -> Diagnostic:
+    before = first_lines(source).get(error.file, 0) if error.file else 0
+    return error.model_copy(update={"line": error.line and error.line + before})
 
 
 def _by_line(notes: Iterable[T]) -> dict[int | None, list[T]]:

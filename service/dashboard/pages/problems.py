@@ -11,14 +11,16 @@ from kernelloop.errors import Refused
 
 from ....agent.settings import RunSettings
 from ....problems.rng.patterns import pattern_text
+from ....problems.source.candidates import source_of_files
 from ....problems.source.catalog import starters
+from ....problems.text import decode_source
 from ....sandbox.options import Options, Rank
 from ...api.context import PathId, server_of
 from ...records.attempts import Attempt, AttemptFilter, Submission
 from ...records.common import Line
 from ...store import attempts, audits, filters
 from ..faults import FAULTS, explain
-from ..forms import Fields, labels_in, once_key, picked, typed_in
+from ..forms import Fields, labels_in, once_key, picked, typed_in, uploads
 from ..listing import errors_by_line, highlight
 from ..page_route import page_router, see
 from ..rendering import render
@@ -38,6 +40,8 @@ def problem_page(
 @router.post("/attempts")
 def submit(request: Request, visitor: Visiting, form: Posted) -> Response:
     def act(problem: str, fields: Fields) -> str:
+        if len(files := uploads(form)) > 1:
+            fields = {**fields, "source": source_of_files({name: decode_source(data) for name, data in files.items()})}
         if "source" not in fields:
             raise Refused("Paste a candidate's source, or choose its file.", "no_source")
         options = Options.model_validate_json(fields.get("options", "{}"))

@@ -95,7 +95,8 @@ def test_an_export_builds_with_the_cutlass_headers_that_the_judge_had(gateway, s
     )
     script = """
 import torch.utils.cpp_extension as extension
-extension.load = lambda *_, extra_include_paths=(), **__: print(*extra_include_paths)
+import os
+extension.load = lambda *_, **__: print(*os.environ["CPATH"].split(":"))
 import fast.loading
 fast.loading.kernel()"""
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))

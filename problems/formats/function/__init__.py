@@ -1,0 +1,1 @@
+"""A plain function with example inputs."""

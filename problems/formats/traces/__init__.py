@@ -1,0 +1,1 @@
+"""The definitions, workloads, solutions and traces of SOL-ExecBench and flashinfer-bench."""
