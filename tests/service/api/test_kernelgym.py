@@ -68,3 +68,10 @@ def test_our_own_failure_is_run_again_and_never_called_a_bad_kernel(gateway, dat
         finish(gateway, claim(gateway), verdict)
     result = http.get(f"{BASE}/status/t").json()
     assert result == result | expected
+
+
+def test_its_own_tolerance_is_the_owners_choice(server, start_server):
+    fields = task("close", candidate("x.clamp(min=0) + 1.005"))
+    lenient = start_server(env={"KERNELLOOP_KERNELGYM_TOLERANCE": "1e-2", "CUDA_VISIBLE_DEVICES": ""})
+    passes = [each.http.post(f"{BASE}/evaluate", json=fields).json()["correctness"] for each in (server, lenient)]
+    assert passes == [False, True]

@@ -203,3 +203,11 @@ def test_a_leader_is_shown_with_its_second_measurement(client, gateway):
     finish(gateway, claim(gateway), correct(3.25))
     for path in ("/", "/problems/relu"):
         assert re.search(r"Measured again.* 3\.50\S \S+ 3\.25", text_of(client, path)), path
+
+
+def test_a_name_that_reorders_text_can_be_followed_and_filtered_by(client, gateway):
+    gateway.add_problem(problem_from_source(name := "odd\u202ename", f"{PROBLEM}# odd"))
+    attempt = gateway.submit(name, "pass").id
+    assert client.get(f"/problems/{name}").status_code == 200
+    shown = html.unescape(re.search(r'name="problem" value="(.*?)"', client.get(f"/attempts?problem={name}").text)[1])
+    assert attempt in client.get("/attempts", params={"problem": shown}).text

@@ -21,7 +21,7 @@ from kernelloop.service.store.db.upgrade import SCRIPTS, upgrade
 from service_doubles import WRONG, ScriptedPool
 from sqlalchemy import MetaData, create_engine, inspect, text
 
-from kernelloop.errors import Refused, Unavailable
+from kernelloop.errors import KernelloopError, Refused, Unavailable
 
 REVISIONS = [script.revision for script in ScriptDirectory(str(SCRIPTS)).walk_revisions()]
 
@@ -131,3 +131,9 @@ def test_a_postgresql_database_of_the_first_revision_keeps_its_leaderboard(postg
     engine.dispose()
     with LocalGateway(database_url=url, device_pool=ScriptedPool(lambda *_: WRONG)) as gateway:
         assert (gateway.leaderboard("relu")[0].ratio, gateway.leaderboard("relu")[0].checker_version) == (3, 1)
+
+
+def test_an_old_sqlite_is_refused_with_its_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(KernelloopError, match=r"needs 3\.35 or later"):
+        Database(f"sqlite:///{tmp_path}/new.db")

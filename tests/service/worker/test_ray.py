@@ -8,10 +8,12 @@ from kernelloop.service.client.gateway import Client
 from kernelloop.service.records.attempts import Details, Submission
 from service_harness import TOKEN, RayCluster, candidate, eventually
 
+from kernelloop.capacity import usable_cores
 from kernelloop.errors import Refused
 
 pytest.importorskip("ray", reason="needs Ray: pip install '.[ray]'")
 
+CORES = 2
 CUDA = (Path(__file__).parents[2] / "samples/relu_cuda.py").read_text()
 
 
@@ -25,11 +27,13 @@ def serving_on(start_server, problem, *nodes):
 
 
 def test_three_nodes_judge_a_batch_and_lose_one_midway(start_server, problem):
-    node = {"env": {"CUDA_VISIBLE_DEVICES": ""}}
+    node = {"env": {"CUDA_VISIBLE_DEVICES": ""}, "num_cpus": CORES}
     with serving_on(start_server, problem, node, node, node) as (cluster, server, client):
         assert len({device.node for device in client.devices()}) == 3
         with pytest.raises(Refused, match="no device cuda"):
             client.submit("relu", candidate(), Options(device="cuda"))
+        threads = candidate("print(torch.get_num_threads())")
+        assert client.judge("relu", threads).verdict.output.split()[0] == str(min(CORES, usable_cores()))
         expected = ["correct", "incorrect"] * 6
         sources = [candidate(note=n) if status == "correct" else candidate("x", n) for n, status in enumerate(expected)]
         options = Options(stop_after="check")

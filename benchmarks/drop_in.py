@@ -1,0 +1,46 @@
+"""What an export's drop-in adds to a call, over the kernel alone.
+
+python benchmarks/drop_in.py [--device auto]
+"""
+
+import argparse
+import importlib
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+import torch
+from kernelloop.agent.export.folder import export_files, write_export
+from kernelloop.problems.source.catalog import resolve_problem
+from kernelloop.sandbox.evaluate import Evaluator
+from kernelloop.sandbox.options import Options
+
+SAMPLES = Path(__file__).parents[1] / "tests/samples"
+CALLS = 5000
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--device", default="auto")
+    problem, source = resolve_problem(str(SAMPLES / "wasteful.py")), (SAMPLES / "direct.py").read_text()
+    with Evaluator() as evaluator, tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        verdict = evaluator.evaluate(problem, source, Options(device=parser.parse_args().device))
+        write_export(export_files(problem, source, verdict, attempt="", confirmed=False), Path(folder, "fast"))
+        sys.path.insert(0, folder)
+        fast, loading = (importlib.import_module(name) for name in ("fast", "fast.loading"))
+        device = loading.SETUP["device"]
+        models = {"alone": loading.new_kernel({}).to(device), "drop-in": fast.accelerate()}
+        x, best = loading.new_inputs({})[0][0].to(device), dict.fromkeys(models, 1.0)
+        for _ in range(15):
+            for name, model in models.items():
+                best[name] = min(best[name], timeit.timeit(lambda model=model: model(x), number=CALLS) / CALLS)
+        assert fast.usage(models["drop-in"]).kernel_calls == 15 * CALLS - 1
+    alone, served = (seconds * 1e6 for seconds in best.values())
+    print(
+        f"Alone {alone:.1f} us, through the drop-in {served:.1f} us: {served - alone:.1f} us more, {served / alone:.2f}x"
+    )
+
+
+if __name__ == "__main__":
+    main()
