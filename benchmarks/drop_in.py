@@ -38,7 +38,7 @@ def main():
         assert fast.usage(models["drop-in"]).kernel_calls == 15 * CALLS - 1
     alone, served = (seconds * 1e6 for seconds in best.values())
     print(
-        f"Alone {alone:.1f} us, through the drop-in {served:.1f} us: {served - alone:.1f} us more, {served / alone:.2f}x"
+        f"Alone {alone:.1f} us, through the drop-in {served:.1f} us: {served - alone:.1f} more, {served / alone:.2f}x"
     )
 
 

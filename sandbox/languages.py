@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Literal
 
 
@@ -19,6 +20,8 @@ class Language:
     """The worker builds it, before the device is taken."""
     compiler_module: str | None = None
     """An exception from this Python package is a compile error, with the code `NAME_error`."""
+    compiler_frames: str | None = None
+    """So is any exception beneath a `FILE:FUNCTION` with this pattern, for a compiler that runs the kernel's Python."""
 
     def appears_in(self, source: str) -> bool:
         return re.search(self.marker, source) is not None
@@ -30,6 +33,16 @@ LANGUAGES = {
     for language in (
         Language("cuda", "cuda", "CUDA, built with `load_inline`", _EXTENSION, is_default=True, built_ahead=True),
         Language("triton", "cuda", "Triton", "import triton", compiler_module="triton.compiler"),
+        Language(
+            "cute",
+            "cuda",
+            "CuTe DSL",
+            r"cutlass\.cute",
+            compiler_frames=r"/cutlass/.*:(generate_original_ir|compile_and_jit|preprocess_and_execute|run_preprocessor)$",
+        ),
+        Language(
+            "tilelang", "cuda", "TileLang", "import tilelang", compiler_frames="/tilelang/(language|engine|contrib)/"
+        ),
         Language("cpp", "cpu", "C++, built with `load_inline`", _EXTENSION, is_default=True, built_ahead=True),
     )
 }
@@ -53,7 +66,9 @@ def may_build(source: str) -> bool:
 
 def compile_error_code(error: BaseException) -> str | None:
     """Set if a language's own compiler raised it."""
+    frames = [f"{frame.f_code.co_filename}:{frame.f_code.co_name}" for frame, _ in walk_tb(error.__traceback__)]
     for language in LANGUAGES.values():
-        if language.compiler_module and type(error).__module__.startswith(language.compiler_module):
+        by_type = language.compiler_module and type(error).__module__.startswith(language.compiler_module)
+        if by_type or any(language.compiler_frames and re.search(language.compiler_frames, each) for each in frames):
             return f"{language.name}_error"
     return None

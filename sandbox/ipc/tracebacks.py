@@ -1,11 +1,13 @@
 """Tracebacks with only the user's own frames."""
 
+import re
 import traceback
 from pathlib import Path
 
 _MOST_FRAMES = 6
 _LONGEST_MESSAGE = 1800
 _NOT_OWN = ("inductor", "tmp", ".", "capture_support", "recording_support", "trace_support")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _GAP = "\n[...]\n"
 _NOISE = (
     "CUDA kernel errors might be",
@@ -44,7 +46,7 @@ def own_traceback(error: BaseException, folder: Path) -> str:
 
 
 def _message(error: BaseException) -> str:
-    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    lines = _COLOUR.sub("", "".join(traceback.format_exception_only(error))).splitlines()
     return shortened("\n".join(line for line in lines if line.strip() and not line.startswith(_NOISE)))
 
 

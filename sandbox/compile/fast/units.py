@@ -16,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from ..request import is_cuda_file
 from ..source import headers
 from ..source.effort import Unsplittable
+from ..source.own_headers import flattened
 from ..source.split import Split, Unit
 from ..source.tokens import included_path, tokenize
 from ..toolchain.compilers import NATIVE, digest_of, native_digest, public_headers
@@ -68,12 +69,24 @@ class SourceCompiler:
         if not self._includes_torch:  # There is nothing to spare nvcc, so this is stock's own command.
             return Compiled("full", [self._nvcc(self._text, [])], f"{self._name} does not include torch")
         try:
-            if unsplittable or self._own_headers:
-                raise Unsplittable(unsplittable or "it includes headers of its own")
+            if self._own_headers:
+                return self._compile_flattened(unsplittable)
+            if unsplittable:
+                raise Unsplittable(unsplittable)
             result = self._compile_split(Split(self._text))
         except (Unsplittable, RecursionError) as refusal:
             result = Doubt("split", str(refusal))
         return result if isinstance(result, Compiled) else self._compile_whole(f"not split: {result.reason}")
+
+    def _compile_flattened(self, unsplittable: str | None) -> Compiled:
+        request = self._plan.request
+        flat = flattened(self._name, request.files, request.include_paths)
+        text = "\n".join(flat.lines)
+        if {PurePosixPath(x).name for x in _includes(text)} & {PurePosixPath(x).name for x in self._own_headers}:
+            raise Unsplittable("it includes headers of its own")
+        plan = replace(self._plan, request=request.model_copy(update={"files": {self._name: text}}))
+        result = SourceCompiler(self._job, plan, self._name, self._needs_full).compile(unsplittable)
+        return replace(result, steps=[replace(step, log=flat.relocated(step.log, self._name)) for step in result.steps])
 
     def _compile_cpp(self) -> Compiled:
         flags = self._plan.flags.cxx
