@@ -28,6 +28,8 @@ from kernelloop.service.client.gateway import Client
 from service_harness import PROBLEM, TOKEN, Served, candidate, fill, sandboxed
 from simulated_machine import on_machine
 
+from kernelloop.errors import Unavailable
+
 _BUILDS = """from torch.utils.cpp_extension import load_inline
 m = load_inline("m", "torch::Tensor f(torch::Tensor x) {{ return {body} + 0 * {number}; }}", functions=["f"])
 """
@@ -94,6 +96,17 @@ class Saboteur:
         return False
 
 
+def judge_once_there_is_room(client, source, options):
+    """A full disk refuses a submission with an error that the client leaves to its caller."""
+    while True:
+        try:
+            return client.judge("relu", source, options)
+        except Unavailable as error:
+            if error.code != "disk_full":
+                raise
+            time.sleep(0.5)
+
+
 def soak(count, seed, folder):
     chance, disk, options = random.Random(seed), folder / "disk", Options(device="cpu", stop_after="check")
     kinds = chance.choices(list(KINDS), [share for share, _, _ in KINDS.values()], k=count)
@@ -108,7 +121,8 @@ def soak(count, seed, folder):
             pool.submit(saboteur.run, finished, each) for each in ([saboteur.compiler, saboteur.linker], others)
         ]
         try:
-            judged = list(pool.map(lambda n: client.judge("relu", KINDS[kinds[n]][2](n), options), range(count)))
+            sources = [KINDS[kind][2](number) for number, kind in enumerate(kinds)]
+            judged = list(pool.map(lambda source: judge_once_there_is_room(client, source, options), sources))
         finally:
             finished.set()
         for each in sabotage:
