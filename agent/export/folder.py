@@ -23,6 +23,7 @@ from ...problems.text import is_native
 from ...sandbox import options as judging
 from ...sandbox.verdict import Verdict
 from ..prompts.rendering import render_markdown
+from .hub_layout import hub_files
 
 EVIDENCE = "evidence.json"
 MODEL_CONTENTS = "model.json"
@@ -70,6 +71,8 @@ def export_files(
     files = {**kernel_files, EVIDENCE: json.dumps(evidence, indent=1).encode()}
     files |= {"README.md": readme.encode(), **files_under(SUPPORT), "signatures.py": _SIGNATURES.read_bytes()}
     files |= {f"problem/{name}": content for name, content in problem.files.items()}
+    digest = hashlib.sha256(f"{problem.digest} {attempt}".encode()).hexdigest()
+    files |= hub_files(setup["recording"], files["__init__.py"], digest, setup["device"])
     if (sizes := (verdict.options or judging.Options()).sizes) and not setup["cases"]:
         files[f"problem/{problem.entry}"] = source_with_sizes(problem.source, sizes).encode()
     files |= {f"include/{name}": content for name, content in _owners_headers(source).items()}

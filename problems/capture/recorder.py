@@ -1,6 +1,7 @@
 """Writes a problem folder for each target of a workload, from the calls that its instances really got."""
 
 import copy
+import inspect
 import json
 import random
 import shutil
@@ -105,6 +106,7 @@ def write_target(group: ModuleGroup, samples: list[KeptCall], folder: Path) -> N
     takes_objects = any(is_object(x) for each in samples for x in (*each.call[0], *each.call[1].values()))
     recording = {"class": group.class_name, "index_names": group.index_names, "configurations": group.configurations}
     recording |= {"kinds": kind_facts, "calls": calls, "takes_objects": takes_objects}
+    recording["parameters"] = _parameters_of(next(iter(group.instances.values())))
     (folder / RECORDING).write_text(json.dumps(recording, indent=1))
     (folder / "problem.py").write_text(_problem_source(group, samples, calls, definitions), encoding="utf-8")
     for name, content in local_sources(definitions).items():
@@ -117,6 +119,13 @@ def write_target(group: ModuleGroup, samples: list[KeptCall], folder: Path) -> N
     files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     manifest = {"files": files, "has_objects": takes_objects, "keep_integers": keep_integers}
     (folder / CAPTURE_MANIFEST).write_text(json.dumps(manifest, indent=1))
+
+
+def _parameters_of(module: torch.nn.Module) -> list[str] | None:
+    """The names that its `forward` takes, if it is as simple as that."""
+    found = inspect.signature(module.forward).parameters.values()
+    are_simple = all(each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty for each in found)
+    return [each.name for each in found] if are_simple else None
 
 
 class _Trial:

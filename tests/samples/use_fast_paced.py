@@ -3,6 +3,7 @@
 import mine
 import torch
 from fast_paced import accelerate, usage
+from fast_paced.kernels.Slow import layers
 
 model, x = accelerate(mine.get_model()), torch.randn(5, 8)
 with torch.no_grad():
@@ -15,3 +16,8 @@ with torch.no_grad():
         before = usage(model).kernel_calls
         torch.testing.assert_close(traced(x), torch.tanh(2 * x))
         assert usage(model).kernel_calls == before + 1, usage(model)
+
+    # As Hugging Face's `kernels` swaps a layer in.
+    other = mine.get_model()
+    other[0].forward = layers.Slow.forward.__get__(other[0])
+    assert all(other(x).equal(torch.tanh(2 * x)) for _ in range(3)) and usage(other).kernel_calls == 2

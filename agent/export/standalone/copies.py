@@ -37,7 +37,13 @@ def without_drop_ins(model: Any, shared: dict[int, Any] | None = None) -> Any:
     """
     if not isinstance(model, torch.nn.Module):
         return model
-    stand_ins = {id(vars(each)["forward"]): None for each in model.modules() if _has_stand_in(each)}
+    held = (
+        vars(each).get(name)
+        for each in model.modules()
+        if _has_stand_in(each)
+        for name in ("forward", "kernel_drop_in")
+    )
+    stand_ins = dict.fromkeys(map(id, filter(None, held)))
     bare = copy.copy(model)
     bare._forward_hooks, bare._forward_pre_hooks = type(model._forward_hooks)(), type(model._forward_pre_hooks)()
     bare = copy.deepcopy(bare, stand_ins | (shared or {}))
@@ -50,7 +56,7 @@ def without_drop_ins(model: Any, shared: dict[int, Any] | None = None) -> Any:
 def _has_stand_in(module: torch.nn.Module) -> bool:
     """From this export or another. What times a module from outside wraps its `forward` too."""
     forward = vars(module).get("forward")
-    return hasattr(getattr(forward, "__wrapped__", forward), "kernel_calls")
+    return hasattr(getattr(forward, "__wrapped__", forward), "kernel_calls") or "kernel_drop_in" in vars(module)
 
 
 def orders_to_restore(got: Any, expected: Any) -> Orders:

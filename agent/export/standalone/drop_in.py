@@ -71,12 +71,13 @@ def restore(model: Any) -> Any:
     """Undo `accelerate`, for this module and all inside it, and return it. For a function, return the original."""
     for drop_in in _drop_ins(model):
         if isinstance(drop_in.model, torch.nn.Module):
-            del drop_in.model.forward
+            for name in ("forward", "kernel_drop_in"):  # The second is there if `kernels` made it.
+                vars(drop_in.model).pop(name, None)
     return model.model if isinstance(model, DropIn) else model
 
 
 def _drop_ins(model: Any) -> list["DropIn"]:
-    forwards = [vars(module).get("forward") for module in weights.modules_of(model).values()]
+    forwards = [vars(x).get(name) for x in weights.modules_of(model).values() for name in ("forward", "kernel_drop_in")]
     return [each for each in [model, *forwards] if isinstance(each, DropIn)]
 
 

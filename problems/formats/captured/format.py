@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from ...task import Task
 
 CAPTURE_MANIFEST = "capture.json"
+_RECORDED = ("class", "parameters", "index_names", "configurations", "kinds", "takes_objects")
 
 
 def recording_of(problem: Problem) -> dict[str, Any] | None:
     """Its configurations and kinds of call, if it was recorded from a workload."""
     with suppress(KeyError, ValueError, TypeError, RecursionError):
         facts = json.loads(problem.files["recording.json"]) if problem.format == "captured" else {}
-        return {name: facts[name] for name in ("class", "index_names", "configurations", "kinds", "takes_objects")}
+        return {name: facts[name] for name in _RECORDED}
     return None
 
 

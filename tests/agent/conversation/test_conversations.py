@@ -12,8 +12,9 @@ from kernelloop.sandbox.options import Options
 from scripted_endpoint import SIGNATURE, THOUGHT
 from service_harness import eventually
 
-GIBBS = builtin_problem("gibbs")
-ONE_DRAW = (Path(__file__).parents[2] / "samples/gibbs_one_draw.py").read_text()
+SAMPLES = Path(__file__).parents[2] / "samples"
+GIBBS = problem_from_source("gibbs", builtin_problem("gibbs").source + (SAMPLES / "slow_gibbs.py").read_text())
+ONE_DRAW = (SAMPLES / "gibbs_one_draw.py").read_text()
 IN_ORDER = {
     "old_text": "torch.randn_like(x).T",
     "new_text": "torch.stack([torch.randn(x.shape[0]) for _ in range(self.dim)])",
