@@ -6,7 +6,7 @@ from ...sandbox.verdict import Verdict
 from .attempts import Evidence
 
 _SLACK = 0.9
-"""A speed-up holds unless its new interval lies wholly below this share of the old one."""
+"""A speed-up holds unless its new interval lies wholly below this share of the old one, or a gain is lost in noise."""
 
 
 def evidence_level(verdict: Verdict, held: Sequence[bool] = ()) -> Evidence:
@@ -30,6 +30,7 @@ def compare(old: Verdict, new: Verdict) -> tuple[bool | None, str]:
         return None, f"It is correct again, but its time on {new.environment.hardware} cannot be compared."
     before, now = old.speedup["eager"], new.speedup["eager"]
     figures = f"{now.ratio:.2f}x ({now.low:.2f} to {now.high:.2f}), against {before.ratio:.2f}x before"
-    if now.high < before.low * _SLACK:
+    gain_is_gone = before.ratio * _SLACK > 1 >= now.low and now.ratio < before.low
+    if gain_is_gone or now.high < before.low * _SLACK:
         return False, f"It is correct again, but slower: {figures}."
     return True, f"It is correct again, at {figures}."

@@ -305,3 +305,8 @@ def test_a_conversation_shows_each_call_with_its_answer_and_verdict(page, gatewa
     expect(page.locator("#turn-1 pre")).to_contain_text(["fuse it", "<b>code</b>", "is correct", "{cut", "Bad JSON."])
     page.get_by_role("link", name="attempt 2").click()
     expect(page.locator("#prompt")).to_contain_text("I will fuse it.")
+
+
+def test_a_long_heading_does_not_squeeze_the_source_under_it(page):
+    card = shown(page, "/problems/gibbs").locator(".card", has=page.get_by_role("heading", name="Reference"))
+    assert card.locator("h2 + *").bounding_box()["width"] > 0.8 * card.bounding_box()["width"]

@@ -91,3 +91,19 @@ def test_a_slow_verdict_gives_an_id_and_mistakes_are_explained(gateway, samples)
                 assert cause in await call(client, tool, fails=True, **arguments)
 
     asyncio.run(session())
+
+
+def test_an_agent_profiles_a_workload_and_reads_a_targets_problem(gateway, samples, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    async def session():
+        async with Client(make_server(gateway, options=Options(device="cpu"))) as client:
+            study = await call(client, "profile_workload", workload=str(samples / "paced.py"))
+            while study["state"] == "running":
+                study = await call(client, "wait_for_workload", id=study["id"])
+            slow = next(each for each in study["progress"]["profile"]["targets"] if each["name"] == "Slow")
+            assert "class Slow" in await call(client, "read_problem", problem=slow["problem"])
+            await call(client, "export_workload", id=study["id"], folder="fast", fails=True)
+            assert not (tmp_path / "fast").exists()
+
+    asyncio.run(session())
