@@ -107,7 +107,7 @@ def _seconds(run: Run, steps: Sequence[Step]) -> float:
 
 def _limits(settings: RunSettings) -> list[str]:
     wording = {
-        "attempts": "{:,} attempts",
+        "attempts": "{:,} attempt" + "s" * (settings.attempts != 1),
         "seconds": "{:,.0f} s",
         "tokens": "{:,} tokens",
         "dollars": "${:,.2f}",
