@@ -34,7 +34,8 @@ def library_env(job: BuildJob, request: BuildRequest) -> dict[str, str]:
 
 def list_symbols(request: BuildRequest) -> str:
     """A command to run after the link, for `import_fault`."""
-    return f"{command('nm', '-DC', f'{request.name}.so')} >{_SYMBOLS}"
+    # On a full disk nm would write nothing and still succeed. cat says so.
+    return f'symbols=$({command("nm", "-DC", f"{request.name}.so")}) && printf "%s\\n" "$symbols" | cat >{_SYMBOLS}'
 
 
 def undefined_symbols(link: BuildStep) -> str:

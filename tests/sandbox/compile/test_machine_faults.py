@@ -14,6 +14,7 @@ import pytest
 from kernelloop.sandbox.compile.builder import Builder
 from kernelloop.sandbox.compile.request import BuildRequest
 from kernelloop.sandbox.compile.toolchain.compilers import find_toolchain
+from kernelloop.sandbox.compile.toolchain.linking import list_symbols
 from kernelloop.sandbox.isolation.layers import active_layers
 from kernelloop.sandbox.machine_faults import Killed
 from simulated_machine import on_machine
@@ -75,14 +76,17 @@ def test_a_source_cannot_pass_its_error_off_as_the_machines(build, words):
 
 @pytest.mark.skipif("namespaces" not in active_layers(), reason="needs user namespaces")
 @pytest.mark.slow
-def test_a_linker_that_meets_a_full_disk_is_not_a_compile_error(tmp_path):
+@pytest.mark.parametrize(
+    "last_step", ["gcc -shared a.o", f"cat /dev/zero >rest 2>&-; {list_symbols(plain())}"], ids=["ld", "nm"]
+)
+def test_a_link_that_meets_a_full_disk_is_not_a_compile_error(tmp_path, last_step):
     script = (
         "import pathlib, sys\n"
         "from kernelloop.sandbox.compile.toolchain import compilers, job\n"
         "work = job.BuildJob(compilers.find_toolchain(), None, pathlib.Path(sys.argv[1]))\n"
-        "folder = work.new_folder({'a.c': 'char big[5 << 20] = {1};'})\n"
-        "assert work.run('gcc -c a.c', folder).ok\n"
-        "work.run('gcc -shared a.o', folder)"
+        "folder = work.new_folder({'a.c': 'char big[5 << 20] = {1};', 'b.c': 'int b;'})\n"
+        "assert work.run('gcc -c a.c && gcc -shared b.c -o plain.so', folder).ok\n"
+        f"work.run({last_step!r}, folder)"
     )
     command = [*on_machine(f"small:8:{tmp_path}"), sys.executable, "-P", "-c", script, tmp_path]
     assert (
