@@ -11,6 +11,8 @@ from .bodies import StudyRequest
 from .context import Acting, Cursor, IdempotencyKey, Limit, PathId, Wait, server_of
 from .waiting import EVENT_STREAM, event_stream, wait_until
 
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
+
 router = APIRouter(prefix="/v1/workloads", tags=["workloads"])
 
 
@@ -46,7 +48,7 @@ def stop_study(id: PathId, gateway: Acting) -> Study:
     return gateway.studies.stop(id)
 
 
-@router.get("/{id}/export", response_class=Response, responses={200: {"content": {"application/zip": {}}}})
+@router.get("/{id}/export", response_class=Response, responses={200: {"content": {"application/zip": _BYTES}}})
 def export_study(id: PathId, gateway: Acting) -> Response:
     """The package with `accelerate(model)`, as a zip file."""
     study = gateway.studies.get(id)

@@ -41,4 +41,6 @@ def test_a_proposer_is_told_the_operators_and_whether_tf32_passes(evaluator, dev
     brief = Brief.of(problem, evaluator.describe(problem, options), options)
     text = Prompts().render("problem.md.j2", brief=brief, room=2)
     assert "- aten::tanh" in text
-    assert ("TF32" in text) == (device == "cuda" and allow_tf32 is None)
+    passes = device == "cuda" and allow_tf32 is None
+    assert ("TF32 operands with fp32 sums pass" in text) == passes
+    assert ("TF32, fp16 and bf16 operands fail" in text) != passes
