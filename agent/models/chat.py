@@ -3,15 +3,15 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
 from ..turns import ToolAnswer, ToolCall
 from .base import ModelError, Prompt, Tokens, Try
-from .endpoint import NO_REPLY, Api, arguments_object, count_of, text_of
+from .endpoint import Api, arguments_object, count_of, text_of
 from .faults import fault_in_body
-from .responses import OpenAiSdk, Responses
+from .responses import OpenAiSdk, Responses, replayed
 
 _CAPS = ("max_tokens", "max_completion_tokens")
 _NAMES = ("role", "id", "type", "name", "format", "channel")
@@ -36,7 +36,7 @@ class Chat(OpenAiSdk):
         }
         return await client.chat.completions.create(
             model=self.model,
-            messages=[*_messages(prompt)],
+            messages=[{"role": "system", "content": prompt.system}, *replayed(prompt, _tool_message)],
             stream=True,
             stream_options={"include_usage": True},
             **{name: value for name, value in optional.items() if value is not None},
@@ -54,18 +54,8 @@ class Chat(OpenAiSdk):
         return None
 
 
-def _messages(prompt: Prompt) -> Iterator[dict[str, Any]]:
-    yield {"role": "system", "content": prompt.system}
-    for turn in prompt.earlier:
-        yield from _said(turn.answers, turn.message)
-        yield from turn.items or [{"role": "assistant", "content": NO_REPLY}]
-    yield from _said(prompt.answers, prompt.request)
-
-
-def _said(answers: Sequence[ToolAnswer], message: str) -> Iterator[dict[str, Any]]:
-    yield from ({"role": "tool", "tool_call_id": each.call, "content": each.text} for each in answers)
-    if message:
-        yield {"role": "user", "content": message}
+def _tool_message(answer: ToolAnswer) -> dict[str, Any]:
+    return {"role": "tool", "tool_call_id": answer.call, "content": answer.text}
 
 
 class _ChatReader:

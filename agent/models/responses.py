@@ -33,7 +33,7 @@ class Responses(OpenAiSdk):
         return await client.responses.create(
             model=self.model,
             instructions=prompt.system,
-            input=[*_input(prompt)],
+            input=[*replayed(prompt, _call_output)],
             max_output_tokens=max(most_tokens, 16),
             stream=True,
             # Or OpenAI keeps the user's code. The reasoning then travels with the conversation.
@@ -47,17 +47,22 @@ class Responses(OpenAiSdk):
         return partial(_take, into)
 
 
-def _input(prompt: Prompt) -> Iterator[dict[str, Any]]:
+def replayed(prompt: Prompt, answer_item: Callable[[ToolAnswer], dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The conversation so far, as both of OpenAI's APIs take it. They differ in the form of a tool's answer."""
+
+    def said(answers: Sequence[ToolAnswer], message: str) -> Iterator[dict[str, Any]]:
+        yield from map(answer_item, answers)
+        if message:
+            yield {"role": "user", "content": message}
+
     for turn in prompt.earlier:
-        yield from _said(turn.answers, turn.message)
+        yield from said(turn.answers, turn.message)
         yield from turn.items or [{"role": "assistant", "content": NO_REPLY}]
-    yield from _said(prompt.answers, prompt.request)
+    yield from said(prompt.answers, prompt.request)
 
 
-def _said(answers: Sequence[ToolAnswer], message: str) -> Iterator[dict[str, Any]]:
-    yield from ({"type": "function_call_output", "call_id": each.call, "output": each.text} for each in answers)
-    if message:
-        yield {"role": "user", "content": message}
+def _call_output(answer: ToolAnswer) -> dict[str, Any]:
+    return {"type": "function_call_output", "call_id": answer.call, "output": answer.text}
 
 
 def _take(into: Try, event: dict[str, Any]) -> None:

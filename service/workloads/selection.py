@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ...agent.export.folder import write_export
 from ...agent.export.model import model_files
+from ...agent.wording import ratio_text
 from ...sandbox.host.workload_processes import WorkloadFailed, WorkloadProcess
 from ...sandbox.host.workloads import EAGER, Race, WorkloadBench
 from ...sandbox.verdict import Speedup
@@ -14,10 +15,6 @@ from .journal import StudyJournal
 
 _BEFORE = "before"
 _COMPILE_MODES = {"cpu": ("default",), "cuda": ("reduce-overhead", "default")}
-
-
-def ratio_text(speedup: Speedup) -> str:
-    return f"{speedup.ratio:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
 
 
 class Selection:

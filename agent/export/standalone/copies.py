@@ -10,6 +10,8 @@ from .agreement import leaves
 
 Orders = dict[int, tuple[int, ...]]
 """For some leaves of a result, by position: their dimensions from the outermost in memory to the innermost."""
+DROP_IN_ATTRIBUTES = ("forward", "kernel_drop_in")
+"""Where a module holds its drop-in. The second is there if Hugging Face's `kernels` made it."""
 
 
 def copied(value: Any) -> Any:
@@ -37,12 +39,7 @@ def without_drop_ins(model: Any, shared: dict[int, Any] | None = None) -> Any:
     """
     if not isinstance(model, torch.nn.Module):
         return model
-    held = (
-        vars(each).get(name)
-        for each in model.modules()
-        if _has_stand_in(each)
-        for name in ("forward", "kernel_drop_in")
-    )
+    held = (vars(each).get(name) for each in model.modules() if _has_stand_in(each) for name in DROP_IN_ATTRIBUTES)
     stand_ins = dict.fromkeys(map(id, filter(None, held)))
     bare = copy.copy(model)
     bare._forward_hooks, bare._forward_pre_hooks = type(model._forward_hooks)(), type(model._forward_pre_hooks)()

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from . import limits, loading, operators, weights
 from .agreement import disagreement, leaves
-from .copies import Orders, copied, in_orders, orders_to_restore, without_drop_ins
+from .copies import DROP_IN_ATTRIBUTES, Orders, copied, in_orders, orders_to_restore, without_drop_ins
 from .limits import Circumstances, Refusal, Tensors, is_traced, key_of
 from .signatures import configuration_of, parts_of
 from .snapshot import Snapshot, holders_in
@@ -71,13 +71,13 @@ def restore(model: Any) -> Any:
     """Undo `accelerate`, for this module and all inside it, and return it. For a function, return the original."""
     for drop_in in _drop_ins(model):
         if isinstance(drop_in.model, torch.nn.Module):
-            for name in ("forward", "kernel_drop_in"):  # The second is there if `kernels` made it.
+            for name in DROP_IN_ATTRIBUTES:
                 vars(drop_in.model).pop(name, None)
     return model.model if isinstance(model, DropIn) else model
 
 
 def _drop_ins(model: Any) -> list["DropIn"]:
-    forwards = [vars(x).get(name) for x in weights.modules_of(model).values() for name in ("forward", "kernel_drop_in")]
+    forwards = [vars(x).get(name) for x in weights.modules_of(model).values() for name in DROP_IN_ATTRIBUTES]
     return [each for each in [model, *forwards] if isinstance(each, DropIn)]
 
 
