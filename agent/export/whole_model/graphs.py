@@ -1,6 +1,9 @@
 """Replays a model's `forward` from a CUDA graph, for calls that change nothing but the contents of tensors."""
 
 import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,7 +97,8 @@ class GraphedForward:
         args, kwargs = tree_unflatten(copies, layout)
         host_draws = torch.get_rng_state()
         try:
-            with torch.cuda.graph(captured):
+            # A capture that fails does not put the stream back.
+            with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(captured), _refusing_to_wait():
                 output = self._forward(*args, **kwargs)
         except RuntimeError:
             return
@@ -103,6 +107,18 @@ class GraphedForward:
         if is_whole and untouched.holds() and graph.state.holds() and torch.get_rng_state().equal(host_draws):
             graph.replay, graph.inputs, graph.output = captured.replay, inputs, output
         torch.set_rng_state(host_draws)
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """torch then raises before it waits for the GPU. The wait itself would spoil the capture, and the generator."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _can_replay() -> bool:

@@ -49,6 +49,13 @@ def test_a_folder_takes_the_fast_build(evaluator, folder):
     assert verdict.status == "correct" and verdict.builds[0].path != "stock", verdict.feedback
 
 
+@pytest.mark.nvcc
+def test_a_folder_with_cuda_is_built_and_on_a_gpu_is_right(evaluator, samples, device):
+    verdict = evaluator.evaluate(FUNCTION, read_candidate(samples / "twice_cuda"), Options(device=device))
+    assert verdict.status == {"cpu": "built", "cuda": "correct"}[device], verdict.feedback
+    assert verdict.builds[0].path == "split" and (device == "cpu" or verdict.custom_share == 1)
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new", "line", "status"),
     [
