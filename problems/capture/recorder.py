@@ -135,14 +135,19 @@ class _Trial:
         self._module, self.index, self._call = module, index, call
 
     def without_other_layers(self) -> Any:
-        """In a cache, the other layers' tensors are emptied, unless the result shows that they are read."""
-        if self.index is None:
+        """A cache's other layers are taken out, or else emptied, unless the result shows that they are read.
+
+        Each of them would be drawn, passed and compared in every call, and that work blurs the time of a quick one.
+        """
+        if self.index is None or not (before := self._result(self._call)):
             return self._call
         own = {id(part) for part in parts_of(self._call, self.index, [])}
-        trimmed = map_tensors(lambda x: x if id(x) in own else x.new_empty(0), self._call)
-        before, after = self._result(self._call), self._result(trimmed)
-        if before and after and before.keys() == after.keys() and all(same_bits(before[x], after[x]) for x in before):
-            self._call = trimmed
+        emptied = map_tensors(lambda x: x if id(x) in own else x.new_empty(0), self._call)
+        for trimmed in (_without_other_entries(emptied, self.index), emptied):
+            after = self._result(trimmed) or {}
+            if before.keys() == after.keys() and all(same_bits(before[x], after[x]) for x in before):
+                self._call = trimmed
+                break
         return self._call
 
     def takes_redrawn(self) -> bool:
@@ -166,6 +171,16 @@ class _Trial:
             return tensors(module.forward(*args, **kwargs))
         except Exception:
             return None
+
+
+def _without_other_entries(call: Any, index: int) -> Any:
+    """With None for them in each list of an object. The first stays, since a cache is asked for its length there."""
+    args, kwargs = call = clone_tensors(call)
+    for holder in filter(is_object, (*args, *kwargs.values())):
+        for entries in vars(holder).values():
+            if isinstance(entries, list) and index < len(entries):
+                entries[1:] = [each if at == index else None for at, each in enumerate(entries[1 : index + 1], 1)]
+    return call
 
 
 def _problem_source(group: ModuleGroup, samples: list[KeptCall], calls: dict[str, Any], definitions: list[Any]) -> str:

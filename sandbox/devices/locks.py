@@ -59,12 +59,13 @@ class DeviceLock:
         self._cancel = cancel
         self._occupied: list[_Lock] = []
         self._computing: list[_Lock] = []
+        self._reservation: _Lock | None = None
         self.is_alone = False
         self.on_long_wait: Callable[[], None] = lambda: None
 
     def acquire(self, *, alone: bool = True) -> Device:
         """The first of the choices to come free, or with the fewest others. After a release, the same one again."""
-        self.release()
+        self._leave()
         if not alone:
             seats = [(f"{_name(device)}.seat{seat}", device) for seat in range(SEATS) for device in self._choices]
             index, seat = self._take([name for name, _ in seats], fcntl.LOCK_EX)
@@ -73,6 +74,12 @@ class DeviceLock:
         self._occupied.append(held)
         self._choices, self.is_alone = [self._choices[index]], alone
         return self._choices[0]
+
+    def reserve(self) -> None:
+        """A seat that only one has at a time, until its release: it fills much memory before it takes the device."""
+        self._leave()
+        self._reservation = self._reservation or self._take([f"{_name(self._choices[0])}.large"], fcntl.LOCK_EX)[1]
+        self.acquire(alone=False)
 
     def compute(self, kind: int | None) -> None:
         """Takes the compute lock in this way, in place of any other."""
@@ -91,15 +98,16 @@ class DeviceLock:
             return not gate.try_take(fcntl.LOCK_SH)
 
     def release(self) -> None:
-        self.compute(None)
-        while self._occupied:
-            self._occupied.pop().close()
+        self._leave()
+        if self._reservation:
+            self._reservation.close()
+        self._reservation = None
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Compilers hold no device. They share the cores with each other, but not with an attempt timed on them."""
         was_held = bool(self._occupied)
-        self.release()
+        self._leave()
         _, cores = self._take(["cpu"], fcntl.LOCK_SH)
         try:
             yield
@@ -112,6 +120,11 @@ class DeviceLock:
     @property
     def _compute_name(self) -> str:
         return f"{_name(self._choices[0])}.compute"
+
+    def _leave(self) -> None:
+        self.compute(None)
+        while self._occupied:
+            self._occupied.pop().close()
 
     def _take(self, names: Sequence[str], kind: int) -> tuple[int, _Lock]:
         # Whoever holds the gate is next, so a stream of sharers or of quick attempts cannot starve it.

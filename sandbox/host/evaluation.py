@@ -192,7 +192,9 @@ class Evaluation:
             if access == "alone":
                 self._lock.acquire()
             else:
-                self._lock.compute({"none": None, "shared": fcntl.LOCK_SH, "timing": fcntl.LOCK_EX}[access])
+                if access == "reserved":
+                    self._lock.reserve()
+                self._lock.compute({"none": None, "timing": fcntl.LOCK_EX}.get(access, fcntl.LOCK_SH))
         self._alone_since = time.monotonic() if access in ("timing", "alone") else None
 
     @contextmanager

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -99,21 +100,17 @@ class WorkloadBench:
     def accelerated(self, package: Path, *, frozen_weights: bool) -> WorkloadProcess:
         """The model with an export applied, as its user would have it. The caller closes it."""
         with self._holding_the_device():
-            return self._warmed_up(self._start(package=package, frozen_weights=frozen_weights), self._patience)
+            return self._warmed_up(self._start(package=package, frozen_weights=frozen_weights))
 
-    def compiled(self, mode: str, patience: float) -> WorkloadProcess:
-        """Under `torch.compile`. What that makes is kept for the next time."""
-        named = Problem(name=mode, format=mode, entry=self._workload.entry, files=self._workload.files)
-        kept = CompiledBaseline(self._builder.cache, named, ProblemSettings(), self.device)
-        with self._holding_the_device():
-            process = self._warmed_up(self._start(compile_mode=mode, kept=kept), patience)
-        self._closing.callback(lambda: (process.close(), kept.save(process.scratch)))
-        return process
+    def compiled(self, modes: Sequence[str]) -> dict[str, WorkloadProcess | WorkloadFailed]:
+        """Under each mode of `torch.compile`, all compiled at once. What that makes is kept for the next time."""
+        with self._holding_the_device(), ThreadPoolExecutor() as pool:
+            return dict(zip(modes, pool.map(self._compiled, modes), strict=True))
 
     def race(self, ours: WorkloadProcess, others: Mapping[str, WorkloadProcess]) -> Race:
         """In turns with eager and the `others`, on new seeds. Every output of `ours`, which is named '', is checked."""
         with self._holding_the_device():
-            self._eager = eager = self._eager or self._warmed_up(self._start(), self._patience)
+            self._eager = eager = self._eager or self._warmed_up(self._start())
             contenders = [*{EAGER: eager, "": ours, **others}.items()]
             race, spent = Race({name: [] for name, _ in contenders}), 0.0
             while not (race.agreement.fault or _is_settled(race, spent)):
@@ -132,6 +129,16 @@ class WorkloadBench:
     def shares(self, process: WorkloadProcess, names: Sequence[str]) -> dict[str, float]:
         with self._holding_the_device():
             return _parsed(dict[str, float], process.ask(messages.TimeTargets(names=[*names]), 6 * self._patience))
+
+    def _compiled(self, mode: str) -> WorkloadProcess | WorkloadFailed:
+        named = Problem(name=mode, format=mode, entry=self._workload.entry, files=self._workload.files)
+        kept = CompiledBaseline(self._builder.cache, named, ProblemSettings(), self.device)
+        try:
+            process = self._warmed_up(self._start(compile_mode=mode, kept=kept))
+        except WorkloadFailed as failure:
+            return failure
+        self._closing.callback(lambda: (process.close(), kept.save(process.scratch)))
+        return process
 
     def _check_outputs(self, race: Race, ours: WorkloadProcess, eager: WorkloadProcess) -> None:
         for process in (eager, ours):
@@ -159,10 +166,10 @@ class WorkloadBench:
             process.ask(request, 3 * self._patience)
         return process
 
-    def _warmed_up(self, process: WorkloadProcess, patience: float) -> WorkloadProcess:
+    def _warmed_up(self, process: WorkloadProcess) -> WorkloadProcess:
         with _closed_on_failure(process):
             for seed in range(_WARM_UP_RUNS):
-                process.ask(messages.RunWorkload(seed=seed), patience)
+                process.ask(messages.RunWorkload(seed=seed), self._patience)
         return process
 
     @contextmanager

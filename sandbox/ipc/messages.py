@@ -16,8 +16,9 @@ RunnerRole = Literal["candidate", "spare", "sanitized", "counted", "eager", "com
 """A `spare` becomes the next attempt's `candidate`."""
 CallMode = Literal["plain", "observed", "profiled", "counted", "late_inputs", "busy_default"]
 """`observed` records draws, and poisons and guards memory. The last two are calls on a side stream."""
-GpuAccess = Literal["none", "shared", "timing", "alone"]
-"""To a GPU. `shared` is for checks, and gives way to any `timing`. `alone` lasts for the rest of the attempt."""
+GpuAccess = Literal["none", "shared", "reserved", "timing", "alone"]
+"""To a GPU. `shared` is for checks, and gives way to any `timing`. So does `reserved`, in which a large problem draws
+its weights, one such problem at a time. `alone` lasts for the rest of the attempt."""
 Seeding = Literal["none", "torch", "all"]
 
 

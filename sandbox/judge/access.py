@@ -25,6 +25,8 @@ _QUIET_PROBES, _MOST_PROBES = 3, 12
 class Freezable(Protocol):
     def freeze(self) -> None: ...
 
+    def resume(self) -> None: ...
+
 
 class DeviceAccess:
     def __init__(self, ask: Callable[[ToWorker], dict[str, Any]], runners: Callable[[], list[Freezable]]) -> None:
@@ -32,26 +34,32 @@ class DeviceAccess:
         self._access: GpuAccess = "alone"
         self._polled = 0.0
         self._most_bytes = 0.0
-        self._is_large = False
+        self._is_large = self._began_alone = False
 
     @property
     def is_shared(self) -> bool:
         return self._access == "shared"
 
     def begin(self, request: JudgeRequest) -> None:
-        self._access = "alone" if request.alone else "none"
+        self._access, self._began_alone = "alone" if request.alone else "none", request.alone
         self._most_bytes = (request.environment.memory_bytes or 0) * _LARGE_SHARE
 
     def hold(self, access: GpuAccess) -> None:
-        access = "alone" if self._is_large and access != "none" else access
         if self._access not in ("alone", access):
             self._take(access)
 
-    def make_room(self, size: Callable[[], int]) -> None:
-        """For inputs or weights of this many bytes."""
-        if self._access != "alone" and size() > self._most_bytes:
+    def make_room(self, size: Callable[[], int] = int) -> None:
+        """For inputs or weights of this many bytes, and for any of a problem that is known to be large."""
+        if self._access != "alone" and (self._is_large or size() > self._most_bytes):
             self._is_large = True
             self._take("alone")
+
+    def stand_back(self) -> None:
+        """Before weights are drawn. For a large problem that takes long, and others can use the GPU meanwhile."""
+        if self._is_large and not self._began_alone:
+            torch.cuda.empty_cache()
+            self._take("reserved")
+            self._access = "shared"
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -70,7 +78,7 @@ class DeviceAccess:
             self._take(before)
 
     def give_way(self, *, runner_is_busy: bool = False) -> None:
-        """Returns once no other attempt is being timed. The runners may then be frozen."""
+        """Returns once no other attempt is being timed. Runners with nothing to answer may then be frozen."""
         if not self.is_shared or time.monotonic() < self._polled + POLL_SECONDS:
             return
         if self._ask(IsDeviceWanted())["wanted"]:
@@ -78,6 +86,8 @@ class DeviceAccess:
             # Freezing a process does not stop the kernels that it has launched.
             if not runner_is_busy or _gpu_is_quiet():
                 self._take("shared")
+            for runner in self._runners():
+                runner.resume()
         self._polled = time.monotonic()
 
     def in_background(self, work: Callable[[], Made]) -> Made:

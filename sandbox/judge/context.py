@@ -46,6 +46,7 @@ class AttemptContext:
 
     def new_calls(self, case: Case, purpose: str, number: int) -> list[Call]:
         self.worker.show_life()
+        self.worker.access.make_room()
         seed_all(self.next_seed(f"{purpose} inputs"), self.device)
         with self.problem_code(), torch.no_grad():
             drawn = self.task.make_many_inputs(case, self.device, number)
@@ -55,13 +56,18 @@ class AttemptContext:
     def new_oracle(self, case: Case, *, stateful: bool = False, constants: OtherConstants | None = None) -> Oracle:
         tolerances = {**self.task.tolerances, **self.request.options.tolerances}
         rules = Rules(tolerances, self.task.allow_tf32, self.request.memory_bytes)
-        if self._pristine is None or self._pristine[0] != (case.init, constants):
-            self._pristine = None
-            self._pristine = ((case.init, constants), self._build_reference(case, constants))
-        pristine = self._pristine[1]
+        pristine = self.pristine_reference(case, constants)
+        self.worker.access.make_room(lambda: byte_count(model_state(pristine)))
         with suppress(TypeError, RuntimeError, copy.Error):
             return Oracle(copy.deepcopy(pristine), self.device, rules, pristine if stateful else None)
         return Oracle(self._build_reference(case, constants), self.device, rules, pristine if stateful else None)
+
+    def pristine_reference(self, case: Case, constants: OtherConstants | None) -> Model:
+        """It is copied, and never called."""
+        if self._pristine is None or self._pristine[0] != (case.init, constants):
+            self._pristine = None
+            self._pristine = ((case.init, constants), self._build_reference(case, constants))
+        return self._pristine[1]
 
     def _build_reference(self, case: Case, constants: OtherConstants | None) -> Model:
         def build() -> Model:
@@ -69,6 +75,4 @@ class AttemptContext:
             with self.problem_code():
                 return build_with(constants, lambda: self.task.build_reference(case, self.device))
 
-        model = self.worker.access.in_background(build)
-        self.worker.access.make_room(lambda: byte_count(model_state(model)))
-        return model
+        return self.worker.access.in_background(build)

@@ -39,6 +39,7 @@ class ModelPair:
         self.contract = contract(self.reference)
         self._skips_reference = not (contract.needs_reference or stateful)
         self._built_for: dict[str, Any] | None = None
+        self._has_oracle = False
 
     @property
     def reference_reuses_outputs(self) -> bool:
@@ -56,13 +57,20 @@ class ModelPair:
         """Builds both models, unless those at hand serve this case too."""
         self.reference.case = case
         if afresh or self._built_for != case.init:
-            self._built_for = None
-            self.runner.send(BuildModel(init=case.init, seed=self.context.weight_seed, constants=constants))
+            self.draw_weights(case, constants)
+        if not self._has_oracle:
             self.reference.oracle = self.context.new_oracle(case, stateful=self.stateful, constants=constants)
             if self.contract.needs_fp64 and self.stateful:
                 self.reference.oracle.prepare_fp64()
-            self.runner.receive()
-            self._built_for = self.runner.built_for = case.init
+            self._has_oracle = True
+
+    def draw_weights(self, case: Case, constants: OtherConstants | None = None) -> None:
+        """In both processes at once. This is the part of `start` that needs no GPU to itself."""
+        self._built_for, self._has_oracle = None, False
+        self.runner.send(BuildModel(init=case.init, seed=self.context.weight_seed, constants=constants))
+        self.context.pristine_reference(case, constants)
+        self.runner.receive()
+        self._built_for = self.runner.built_for = case.init
 
     def check(self, call: Call, mode: CallMode = "plain") -> Answer:
         """Raises `Rejected` unless the runner's answer to this call is right."""

@@ -81,7 +81,7 @@ class RunnerHandle:
         self._worker = worker
         self._channel = channel
         self._turns = turns
-        self._frozen = self.is_started = False
+        self._frozen = self._is_asked = self.is_started = False
         self.built_for: dict[str, Any] | None = None
         """The `init` of the case for which it holds a model."""
         self.allow(seconds)
@@ -100,6 +100,7 @@ class RunnerHandle:
 
     def send(self, request: ToRunner, descriptors: tuple[int, ...] = ()) -> None:
         self.thaw()
+        self._is_asked = True
         # `receive` then finds the runner gone or stuck, and says how.
         with suppress(ChannelClosed, TimeoutError):
             self._channel.send(request.to_wire(), descriptors, timeout=max(self.seconds_left, 0.1))
@@ -118,7 +119,7 @@ class RunnerHandle:
             self.thaw()
             with suppress(ChannelClosed, TimeoutError):
                 self._channel.send(answer, timeout=10)
-        self.is_started = True
+        self.is_started, self._is_asked = True, False
         if "done" in reply:
             return reply["done"]
         failure = self.parse(Failure, reply.get("failure"))
@@ -148,6 +149,10 @@ class RunnerHandle:
     def thaw(self) -> None:
         self._signal(frozen=False)
 
+    def resume(self) -> None:
+        if self._is_asked:
+            self.thaw()
+
     def end(self, *, gently: bool = False) -> Finished:
         if self._finished is None:
             self._channel.close()
@@ -170,7 +175,6 @@ class RunnerHandle:
             while access.is_shared and self.seconds_left > 0 and not self._channel.has_message(POLL_SECONDS):
                 self.seconds_left -= time.monotonic() - start
                 access.give_way(runner_is_busy=self.is_started)
-                self.thaw()
                 start = time.monotonic()
             return self._channel.receive(timeout=max(self.seconds_left, 0))
         except TimeoutError:

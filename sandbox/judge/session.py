@@ -122,6 +122,8 @@ class Session:
                 self._traits = audit_problem(audit, eager)
             finally:
                 audit.calls.close()
+            del audit
+        self._worker.access.stand_back()
         return AttemptContext(request, self._task, device, self._worker), self._traits
 
     def _explained_by_sanitizer(self, context: AttemptContext, traits: ProblemTraits, verdict: Verdict) -> Verdict:

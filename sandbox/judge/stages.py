@@ -50,6 +50,11 @@ def _load(trial: Trial) -> None:
     trial.pair.runner.ask(LoadCandidate(source=trial.context.request.source or ""))
 
 
+def _draw_weights(trial: Trial) -> None:
+    with trial.baselines.drawing_weights(trial.context, [] if trial.options.stop_after else trial.timed_cases):
+        trial.pair.draw_weights(trial.cases[0])
+
+
 def _check(trial: Trial) -> None:
     trial.checked_inputs = check_cases(trial.pair, trial.traits) + check_random_shapes(trial.pair)
 
@@ -136,6 +141,7 @@ def _refuse_for_warnings(trial: Trial) -> None:
 
 STAGES: list[Callable[[Trial], None]] = [
     _load,
+    _draw_weights,
     _check,
     _time,  # Before watching and profiling, which slow a process for good.
     _watch_and_profile,

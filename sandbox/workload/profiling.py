@@ -43,6 +43,7 @@ def profile_model(
             "share": round(share, 4),
             "most_gain": round(1 / max(1 - share + least, 1e-3), 2),
             "inside": [other.name for other in listed if group.is_inside(other)],
+            "share_inside": {name: round(part, 4) for name, part in shares.inside[group.name].items()},
             "is_stack": group.is_stack,
         }
         return WorkloadTarget.model_validate(facts)

@@ -27,6 +27,8 @@ class WorkloadTarget(Record):
     """For the whole run, if these calls took only the time to move their bytes or do their arithmetic."""
     inside: list[str] = []
     """The targets that hold all its instances."""
+    share_inside: dict[str, float] = {}
+    """By other target: the part of `share` that lies in its calls."""
     is_stack: bool = False
     """It is the whole model, or a row of like layers. `optimize` works on what is inside instead."""
     problem: str = ""

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry
 
 from ...problems.capture.targets import ModuleGroup, intercepted
+from ...problems.tensors.flops import flops_of
 from ..runtime.torch_setup import synchronize
 from .report import Limiter
 
@@ -36,11 +36,13 @@ def seconds_of(run: Exercise, device: torch.device, repeats: int = 3) -> float:
 class Shares:
     of: dict[str, float]
     calls: Counter[str]
+    inside: dict[str, dict[str, float]]
+    """For each target, the part of its share that lies in the calls of each other."""
 
 
 def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.device, plain_seconds: float) -> Shares:
     """The marks cost time themselves, which is taken off each span by the number of calls inside it."""
-    spans: list[tuple[str, Any, Any, int]] = []
+    spans: list[tuple[str, Any, Any, int, list[str]]] = []
     calls, open_calls = Counter[str](), Counter[str]()
     on_gpu = device.type == "cuda"
 
@@ -57,7 +59,7 @@ def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.d
         end = mark()
         open_calls[group.name] -= 1
         if not open_calls[group.name]:  # One instance may hold another.
-            spans.append((group.name, start, end, calls.total() - before))
+            spans.append((group.name, start, end, calls.total() - before, [x for x, count in open_calls.items() if count]))
         calls[group.name] += 1
         return output
 
@@ -71,10 +73,12 @@ def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.d
         synchronize(device)
     whole = between(first, last)
     each = min(max(whole - plain_seconds, 0) / max(calls.total(), 1), 30e-6 if on_gpu else 4e-6)
-    seconds = dict.fromkeys(calls, 0.0)
-    for name, start, end, inside in spans:
-        seconds[name] += max(between(start, end) - inside * each, 0)
-    return Shares({name: min(x / (whole - calls.total() * each), 1.0) for name, x in seconds.items()}, calls)
+    shares, plain = Shares(dict.fromkeys(calls, 0.0), calls, {name: {} for name in calls}), whole - calls.total() * each
+    for name, start, end, marks, around in spans:
+        share = max(between(start, end) - marks * each, 0) / plain
+        shares.of[name] = min(shares.of[name] + share, 1.0)
+        shares.inside[name] |= {outer: shares.inside[name].get(outer, 0) + share for outer in around}
+    return shares
 
 
 @dataclass
@@ -110,8 +114,7 @@ class _WorkCounter(TorchDispatchMode):
             return output
         read, made, work = _dense([args, kwargs]), _dense(output), self.work
         sizes = {x.data_ptr(): x.nbytes for x in read[func.overloadpacket.__name__ in _LOOKUPS :]}
-        counter = flop_registry.get(func.overloadpacket)
-        flops = counter(*args, **(kwargs or {}), out_val=output) if counter else 0
+        flops = flops_of(func, args, kwargs or {}, output)
         work.operators += 1
         work.moved_bytes += sum(sizes.values()) + sum(x.nbytes for x in made if x.data_ptr() not in sizes)
         work.flops.update(dict.fromkeys({"", *(name for name, _ in self._open)}, flops))

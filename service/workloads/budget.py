@@ -1,5 +1,6 @@
 """Which targets are searched, and with how much of the limits."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from ...agent.run.limits import DEFAULT_MODEL_ATTEMPTS
 from ...agent.settings import RunSettings
 from ...sandbox.workload.report import WorkloadProfile, WorkloadTarget
 from ..records.runs import Run
+from ..records.studies import Decision
 
 LEAST_WORTH = 1.03
 """A gain end to end that is smaller than this cannot be told from noise."""
@@ -25,6 +27,14 @@ def targets_to_search(profile: WorkloadProfile, only: Sequence[str]) -> list[Wor
         return [target for target in profile.targets if target.problem]
     worthwhile = [target for target in profile.targets if target.most_gain >= LEAST_WORTH]
     return [target for target in worthwhile if not target.is_stack] or worthwhile
+
+
+def is_left_to_gain(target: WorkloadTarget, kept: Sequence[Decision], *, is_asked_for: bool) -> bool:
+    """Kept kernels take over the calls inside them, and make all other calls count for more."""
+    if any(each.target in target.inside for each in kept):
+        return False
+    uncovered = target.share - max((target.share_inside.get(each.target, 0) for each in kept), default=0)
+    return is_asked_for or uncovered * math.prod(each.gain.ratio for each in kept if each.gain) >= 1 - 1 / LEAST_WORTH
 
 
 @dataclass

@@ -110,13 +110,15 @@ class Selection:
         return None
 
     def _compiled_baselines(self) -> dict[str, WorkloadProcess]:
-        options, found = self._settings.search.options, {}
-        for mode in _COMPILE_MODES[self._bench.device.kind] if "compile" in options.baselines else ():
-            self._journal.step(f"compiling the model with torch.compile ({mode}), to compare with")
-            try:
-                found[mode] = self._bench.compiled(mode, options.timeout)
-            except WorkloadFailed as failure:
-                self._journal.note(f"torch.compile ({mode}) was not timed. {str(failure)[-500:]}")
+        if "compile" not in self._settings.search.options.baselines:
+            return {}
+        self._journal.step("compiling the model with torch.compile, to compare with")
+        found = {}
+        for mode, process in self._bench.compiled(_COMPILE_MODES[self._bench.device.kind]).items():
+            if isinstance(process, WorkloadFailed):
+                self._journal.note(f"torch.compile ({mode}) was not timed. {str(process)[-500:]}")
+            else:
+                found[mode] = process
         return found
 
     def _note_shares(self) -> None:

@@ -29,7 +29,7 @@ from ..gateway import Gateway
 from ..library.exporting import files_of
 from ..records.runs import Run
 from ..records.studies import Decision, Study
-from .budget import StudyBudget, targets_to_search
+from .budget import StudyBudget, is_left_to_gain, targets_to_search
 from .journal import StudyJournal
 from .selection import Selection
 
@@ -110,7 +110,8 @@ class _Studying:
             decision = self._decide(waiting, self._problem_in(folder / waiting[0].name), budget)
             self._journal.update(decisions=[*self._journal.progress.decisions, decision])
             self._site.on_step(f"{decision.target}: {decision.reason}")
-            waiting = [each for each in waiting[1:] if not (decision.kept and decision.target in each.inside)]
+            kept, is_asked_for = self._journal.progress.kept, bool(self._settings.only)
+            waiting = [each for each in waiting[1:] if is_left_to_gain(each, kept, is_asked_for=is_asked_for)]
         return self._selection.conclude()
 
     def _placed(self, target: WorkloadTarget) -> WorkloadTarget:

@@ -30,6 +30,20 @@ with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
     assert usage(both).kernel_calls == 2 and sorted(usage(both).reference_calls.values()) == [2, 8]
     assert sum("such inputs" in str(warning.message) for warning in caught) == 1
 
+    def is_served(call):
+        """Straight after a call that was, so that the drop-in has only to tell the two apart."""
+        both[0](x)
+        before = usage(both).kernel_calls
+        call()
+        return usage(both).kernel_calls > before
+
+    shifted, across = torch.randn(x.numel() + 1)[1:].view_as(x), x.mT.contiguous().mT
+    assert is_served(lambda: both[0](y))
+    assert not any(is_served(lambda other=other: both[0](other)) for other in (shifted, across, x[:1]))
+    assert not is_served(torch.autocast("cpu")(lambda: both[0](x)))
+    assert not is_served(torch.enable_grad()(lambda: both[0](x)))
+    assert not is_served(lambda: torch.jit.trace(both[0], x, check_trace=False))
+
     expected = Model.forward(both[1], Model.forward(both[0], y))
     torch.testing.assert_close(make_fx(both)(x)(y), expected)
     program = torch.export.export(both, (x,)).module()

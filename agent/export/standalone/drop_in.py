@@ -4,7 +4,7 @@ import inspect
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -86,6 +86,8 @@ class _Route(NamedTuple):
 
     refusal: Refusal | None
     orders: Orders
+    is_like: Callable[..., bool] | None = None
+    """For calls that need nothing but the kernel: whether these arguments are of the same kind."""
 
 
 class DropIn:
@@ -99,6 +101,7 @@ class DropIn:
         operators.drop_ins[self.number] = self
         self._any_shape, self._frozen_weights = any_shape, frozen_weights
         self._snapshot: Any = None
+        self._is_like_last: Callable[..., bool] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DropIn, (self.model, self._any_shape, self._frozen_weights)
@@ -114,13 +117,16 @@ class DropIn:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return operators.traced(self, args, kwargs)
+        if (is_like := self._is_like_last) and not kwargs and is_like(args) and self._snapshot.holds():
+            self.kernel_calls += 1
+            return self._forward(*args)
         if is_traced():
             self._pass_on(_TRACED)
             return self.reference(*args, **kwargs)
         return self.serve(args, kwargs)
 
     def serve(self, args: Any, kwargs: Any) -> Any:
-        """Every call comes through here, so it does as little as it can."""
+        """Every call that is not like the last comes through here, so it does as little as it can."""
         if self._snapshot is None or not self._snapshot.holds():
             self._forget()
         parts: list[Any] = [(len(args), *kwargs)]
@@ -140,6 +146,7 @@ class DropIn:
             return self._answer_by_reference(args, kwargs)
         output = self._forward(*args, **kwargs)
         self.kernel_calls += 1
+        self._is_like_last = route.is_like
         if self._state_ties:
             _rebind(self._state_ties)
             self._note_own_changes()
@@ -162,6 +169,7 @@ class DropIn:
     def _forget(self) -> None:
         """Weights, settings or the mode have changed, and the kernel may have kept something derived from them."""
         self._kernel = self._forward = _NO_KERNEL
+        self._is_like_last = None
         self._ties, self._state_ties = [], []
         self._routes: dict[Any, _Route] = {}
         self._routes_by_kind: dict[Any, _Route] = {}
@@ -204,6 +212,8 @@ class DropIn:
         if route is None and _DEVICE == "cuda" and torch.cuda.is_current_stream_capturing():
             return _Route(_UNCHECKED_IN_GRAPH, {})
         if route is not None:
+            if not (route.refusal or route.orders or kwargs or self._state_ties):
+                route = route._replace(is_like=limits.likeness_to(args))
             _remember(self._routes, key, route)
         return route
 

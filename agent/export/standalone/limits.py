@@ -1,10 +1,11 @@
 """What the verdict covers. A call outside it goes to the reference."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .loading import EVIDENCE, RECORDING, SETUP
@@ -115,6 +116,26 @@ def key_of(part: Any) -> Any:
     if part.layout is not torch.strided:
         return part.shape, part.dtype, part.device, part.layout
     return part.shape, part.dtype, part.device, part.stride(), part.data_ptr() % 16, part.is_conj()
+
+
+def likeness_to(args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool] | None:
+    """A quick test of all that `key_of`, `is_traced` and `Circumstances` cover. None unless they are plain tensors."""
+    are_plain = all(type(x) is torch.Tensor and x.layout is torch.strided and not x.data_ptr() % 16 for x in args)
+    if NEEDS_DEFAULT_STREAM or not (args and are_plain):
+        return None
+    # This is how torch.compile guards its own graphs. It sees autocast and tracers in the dispatch keys.
+    check, count = TensorGuards(*args, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, len(args)
+    is_grad_enabled = torch.is_grad_enabled
+
+    def is_like(others: tuple[Any, ...]) -> bool:
+        if len(others) != count or is_grad_enabled() or is_in_torch_dispatch_mode() or not check(*others):
+            return False
+        for tensor in others:  # noqa: SIM110 (a generator would cost as much as all the rest)
+            if tensor.data_ptr() % 16:
+                return False
+        return True
+
+    return is_like
 
 
 def _describe(leaf: Any) -> str:

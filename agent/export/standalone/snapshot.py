@@ -1,12 +1,10 @@
 """Notices that a module or an object has changed, in well under a microsecond for each part of it."""
 
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import Any
 
 import torch
 
-_writes, _address = attrgetter("_version"), torch.Tensor.data_ptr
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
@@ -28,15 +26,19 @@ class Snapshot:
         self._copies = [_copy_of(each) for each in self._live]
         items = (item for each in self._live for item in (each.values() if isinstance(each, dict) else each))
         self.tensors = [x for x in items if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided]
-        self._counted = [x for x in counted if not x.is_inference()]
-        self._marks = [*map(_address, self.tensors), *map(_writes, self._counted)]
+        self._addresses = [(x, x.data_ptr()) for x in self.tensors]
+        self._writes = [(x, x._version) for x in counted if not x.is_inference()]
 
     def holds(self) -> bool:
+        """In plain loops, which for a few tensors are the quickest way."""
         try:
-            return self._copies == self._live and self._marks == [
-                *map(_address, self.tensors),
-                *map(_writes, self._counted),
-            ]
+            for tensor, address in self._addresses:
+                if tensor.data_ptr() != address:
+                    return False
+            for tensor, writes in self._writes:
+                if tensor._version != writes:
+                    return False
+            return self._copies == self._live
         except (RuntimeError, ValueError):
             return False
 

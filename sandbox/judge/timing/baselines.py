@@ -1,6 +1,7 @@
 """The runners that hold the reference, eager and compiled. They stay warm from one attempt to the next."""
 
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from ....problems.task import Case
@@ -15,6 +16,7 @@ from ...ipc.messages import (
     StageReached,
     TimeLaunch,
 )
+from ..context import AttemptContext
 from ..faults import Rejected
 from ..pair import ModelPair
 from ..runners import RunnerHandle, WorkerChannel
@@ -49,6 +51,21 @@ class Baselines:
             self._starting = None
         self._runners["eager"].allow(max(4 * request.options.timeout, _COMPILE_SECONDS))
         return self._runners["eager"]
+
+    @contextmanager
+    def drawing_weights(self, context: AttemptContext, timed: list[Case]) -> Iterator[None]:
+        """Eager gave up a large model when it came to rest. It draws another while the candidate draws its own."""
+        eager = self._runners["eager"]
+        if not timed or eager.built_for is not None:
+            yield
+            return
+        eager.send(BuildModel(init=timed[0].init, seed=context.weight_seed))
+        try:
+            yield
+        finally:
+            with _blamed_on(eager):
+                eager.receive()
+            eager.built_for = timed[0].init
 
     def time(self, pair: ModelPair, cases: list[Case], seeding: Seeding) -> list[CaseTimes]:
         request = pair.context.request
@@ -117,7 +134,7 @@ class Baselines:
 
 def _get_ready(pair: ModelPair, runner: RunnerHandle, case: Case) -> None:
     """A baseline's outputs are not compared, so the weights of an earlier attempt will do. Its state will not."""
-    try:
+    with _blamed_on(runner):
         if pair.stateful or runner.built_for != case.init:
             runner.ask(BuildModel(init=case.init, seed=pair.context.weight_seed))
             runner.built_for = case.init
@@ -125,5 +142,11 @@ def _get_ready(pair: ModelPair, runner: RunnerHandle, case: Case) -> None:
             # In a timed call, its compilers would be kept to the one core that launches.
             call = pair.context.new_call(case, "compiling")
             pair.context.calls.call(runner, call, pair.memory.output_bytes, "plain", copy_inputs=pair.stateful)
+
+
+@contextmanager
+def _blamed_on(runner: RunnerHandle) -> Iterator[None]:
+    try:
+        yield
     except Rejected as rejection:
         raise BaselineFailed(runner, rejection) from None

@@ -29,6 +29,7 @@ from ..runners import RunnerHandle
 _LEAST_STALL_SECONDS = 0.03
 _ALWAYS_MADE_AHEAD, _SPARE_SHARE = 2**31, 1 / 5
 _SPINS_BETWEEN_POLLS = 500
+_SMALL_BLOCK = 2**20
 
 
 @dataclass(frozen=True)
@@ -216,8 +217,12 @@ def _buffer_for(size: int, device: torch.device) -> torch.Tensor | None:
 
 
 def _write(copies: list[Any]) -> None:
+    """Small blocks go in one launch, which large ones would make slow."""
+    if small := [pair for pair in copies if pair[1].nbytes <= _SMALL_BLOCK]:
+        torch._foreach_copy_(*zip(*small, strict=True))
     for destination, source in copies:
-        destination.copy_(source)
+        if source.nbytes > _SMALL_BLOCK:
+            destination.copy_(source)
 
 
 def _await(signals: Signals, word: Word, runner: RunnerHandle, grace: float) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ....problems.tensors.dispatch import OperatorMode, name_of, named_arguments
+from ....problems.tensors.flops import flops_of
 from ....problems.tensors.kinds import dense_parts
 from ....problems.tensors.memory import span, storages_of
 from ....problems.tensors.tree import byte_count, input_tensors, model_state, tensors
@@ -48,12 +49,10 @@ class Demand(OperatorMode):
     """Counts the bytes that a call reads from each storage, and the cycles of its products."""
 
     def __init__(self, capability: tuple[int, int], *, half_suffices: bool) -> None:
-        from torch.utils.flop_counter import flop_registry
-
         super().__init__()
         self.cycles = 0.0
         self.on_tensor_cores = False
-        self._formulas, self._capability, self._half_suffices = flop_registry, capability, half_suffices
+        self._capability, self._half_suffices = capability, half_suffices
         self._reads: dict[int, dict[object, int]] = {}
 
     def bytes_read(self, held: dict[str, torch.Tensor]) -> int:
@@ -75,9 +74,9 @@ class Demand(OperatorMode):
             if place > 0 or name not in _READ_NOTHING_OF_FIRST:
                 reads = self._reads.setdefault(tensor.untyped_storage()._cdata, {})
                 reads[tensor.storage_offset()] = max(size, reads.get(tensor.storage_offset(), 0))
-        if formula := self._formulas.get(op.overloadpacket):
+        if flops := flops_of(op, args, kwargs, result):
             share = 0.5 if named_arguments(op, args, kwargs).get("is_causal") else 1
-            self.cycles += share * formula(*args, **kwargs, out_val=result) / self._rate(*tensors(args).values())
+            self.cycles += share * flops / self._rate(*tensors(args).values())
         return result
 
     def _rate(self, operand: torch.Tensor, *_: torch.Tensor) -> float:
