@@ -59,7 +59,9 @@ def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.d
         end = mark()
         open_calls[group.name] -= 1
         if not open_calls[group.name]:  # One instance may hold another.
-            spans.append((group.name, start, end, calls.total() - before, [x for x, count in open_calls.items() if count]))
+            spans.append(
+                (group.name, start, end, calls.total() - before, [x for x, count in open_calls.items() if count])
+            )
         calls[group.name] += 1
         return output
 

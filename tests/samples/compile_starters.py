@@ -12,7 +12,7 @@ from triton.runtime.jit import mangle_type
 compiled = []
 
 
-def compile_instead(kernel, *args, grid, warmup, num_warps=4):
+def compile_instead(kernel, *args, grid, warmup, num_warps=4, launch_pdl=False):
     constants = {each.name: x for each, x in zip(kernel.params, args, strict=True) if each.is_constexpr or x is None}
     types = {
         name: "constexpr" if name in constants else mangle_type(x)
@@ -24,6 +24,7 @@ def compile_instead(kernel, *args, grid, warmup, num_warps=4):
 
 triton.JITFunction.run = compile_instead
 parts = runpy.run_path(sys.argv[1], {"Model": torch.nn.Module})
+parts["project"].__globals__["overlaps"] = lambda device: True
 for dtype in (torch.bfloat16, torch.float32):
     x, weight, matrix, cache = (
         torch.empty(shape, dtype=dtype) for shape in [(1, 1, 576), 576, (576, 576), (1, 3, 256, 64)]

@@ -1,10 +1,34 @@
 """Fused parts of a transformer, for fp32, fp16 and bf16. All arithmetic is done in fp32."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 linear = torch.nn.functional.linear
+
+
+@functools.cache
+def overlaps(device):
+    """From Hopper on, a kernel can start while the one before it runs. These take less time to run than to start."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+
+
+@triton.jit
+def prefetch(start, first, count, total):
+    """Up to 16 KB into the L2 cache. That is safe even while the kernel before this one writes there."""
+    steps = tl.arange(0, 128) * (1024 // start.dtype.element_ty.primitive_bitwidth)
+    at = tl.minimum(first + tl.minimum(steps, count - 1), total - 1)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [(start + at).to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
+def take_turn():
+    """Nothing may be loaded or stored before this."""
+    gdc_wait()
+    gdc_launch_dependents()
 
 
 @triton.jit
@@ -58,12 +82,25 @@ def products(
 def project_kernel(
     x, out, w0, w1, w2, b0, b1, b2, norm, residual, counter, eps, offset,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
+    ACTIVATION: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     # The blocks of one weight's lines are next to each other for all rows, so that they share it in the cache.
     row, block = tl.program_id(0), tl.program_id(1)
     x += row * WIDTH
     line = block * LINES + tl.arange(0, LINES)
+    second: tl.constexpr = (N0 + LINES - 1) // LINES * LINES
+    third: tl.constexpr = second + (N1 + LINES - 1) // LINES * LINES
+    if OVERLAPS:
+        first = block.to(tl.int64) * LINES
+        if first < second:
+            prefetch(w0, first * WIDTH, LINES * WIDTH, N0 * WIDTH)
+            if ACTIVATION:
+                prefetch(w1, first * WIDTH, LINES * WIDTH, N1 * WIDTH)
+        elif first < third:
+            prefetch(w1, (first - second) * WIDTH, LINES * WIDTH, N1 * WIDTH)
+        else:
+            prefetch(w2, (first - third) * WIDTH, LINES * WIDTH, N2 * WIDTH)
+        take_turn()
     if ACTIVATION:
         gate = products(x, norm, w0, b0, line, N0, eps, offset, WIDTH, LINES, STEP)
         if ACTIVATION == 1:
@@ -75,8 +112,6 @@ def project_kernel(
         result = gate * products(x, norm, w1, b1, line, N0, eps, offset, WIDTH, LINES, STEP)
         at, inside = row * N0 + line, line < N0
     else:
-        second: tl.constexpr = (N0 + LINES - 1) // LINES * LINES
-        third: tl.constexpr = second + (N1 + LINES - 1) // LINES * LINES
         if block * LINES < second:
             result = products(x, norm, w0, b0, line, N0, eps, offset, WIDTH, LINES, STEP)
             at, inside = line, line < N0
@@ -102,10 +137,11 @@ def project(x, weights, biases, norm, eps, offset, activation, residual, counter
     # Enough blocks to fill the GPU, and no more than a grid can hold.
     lines = 4 if columns <= 4096 else 16
     blocks = sum(-(-size // lines) for size in (sizes[:1] if activation else sizes))
-    out = x.new_empty((*x.shape[:-1], columns))
+    out, early = x.new_empty((*x.shape[:-1], columns)), overlaps(x.device)
     project_kernel[(x.numel() // width, blocks)](
         x, out, *weights, *weights[:1] * missing, *biases, *[None] * missing, norm, residual, counter, eps, offset,
         *sizes, *[0] * missing, width, activation, lines, min(4096 // lines, 1 << (width - 1).bit_length()),
+        early, launch_pdl=early,
     )  # fmt: skip
     return out
 
@@ -127,10 +163,15 @@ def attend_kernel(
     qkv, cos, sin, keys, values, new_keys, new_values, out, position, mask, q_norm, k_norm,
     eps, offset, scale, past, turn_stride, mask_stride,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
-    IS_BOOLEAN: tl.constexpr,
+    IS_BOOLEAN: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     batch, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     group, writes = head // (HEADS // GROUPS), head % (HEADS // GROUPS) == 0
+    if OVERLAPS:
+        first, share = (batch * GROUPS + group) * past * SIZE, past * SIZE // (HEADS // GROUPS) + 1
+        prefetch(keys, first + head % (HEADS // GROUPS) * share, share, first + past * SIZE)
+        prefetch(values, first + head % (HEADS // GROUPS) * share, share, first + past * SIZE)
+        take_turn()
     if position is not None:
         place, length = tl.load(position).to(tl.int32), past
     else:
@@ -180,11 +221,12 @@ def attend(qkv, cos, sin, keys, values, position, mask, q_norm, k_norm, eps, off
     new_keys, new_values = keys, values
     if position is None:
         new_keys, new_values = (keys.new_empty((batch, groups, past + 1, size)) for _ in range(2))
-    out = qkv.new_empty((batch, 1, heads * size))
+    out, early = qkv.new_empty((batch, 1, heads * size)), past > 0 and overlaps(qkv.device)
     mask_stride = mask.shape[-1] if mask is not None and mask.shape[0] > 1 else 0
     attend_kernel[(batch, heads)](
         qkv, cos, sin, keys, values, new_keys, new_values, out, position, mask, q_norm, k_norm,
         eps, offset, scale, past, size if cos.shape[0] > 1 else 0, mask_stride,
-        heads, groups, size, block, 8192 // block, mask is not None and mask.dtype == torch.bool, num_warps=8,
+        heads, groups, size, block, 8192 // block, mask is not None and mask.dtype == torch.bool,
+        early, launch_pdl=early, num_warps=8,
     )  # fmt: skip
     return out, new_keys, new_values
