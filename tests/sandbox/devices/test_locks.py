@@ -35,3 +35,18 @@ def test_attempts_spread_over_the_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELLOOP_LOCKS", str(tmp_path))
     gpus = [Device(f"cuda:{number}", "cuda", "Some GPU") for number in range(2)]
     assert [DeviceLock(gpus, threading.Event()).acquire(alone=False) for _ in range(4)] == gpus * 2
+
+
+def test_one_large_problem_at_a_time_has_a_seat_and_small_ones_sit_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELLOOP_LOCKS", str(tmp_path))
+    first, second, small = (DeviceLock([Device("cuda:0", "cuda", "Some GPU")], threading.Event()) for _ in range(3))
+    for lock in (first, second):
+        lock.acquire(alone=False)
+    first.reserve()
+    (waiter := threading.Thread(target=second.reserve)).start()
+    small.acquire(alone=False)
+    small.release()
+    first.acquire()
+    assert waiter.is_alive()
+    first.release()
+    waiter.join()

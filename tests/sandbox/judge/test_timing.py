@@ -67,6 +67,24 @@ def test_what_runs_out_of_memory_beside_others_is_judged_again_alone(judge):
     assert verdict.code == "out_of_memory" and verdict.seconds_alone > 0
 
 
+@pytest.mark.gpu
+def test_a_large_problem_draws_its_weights_before_it_takes_the_gpu(judge):
+    init = "time.sleep(4); self.w = nn.Parameter(torch.randn(2**14, 2**14, device='cuda'))"
+    for _ in ("cold", "warm"):
+        verdict = judge(
+            "return self.w @ x", "return self.w @ x", "torch.rand(2**14)", init=init, stop_after=None, device="cuda"
+        )
+        assert verdict.status == "correct", verdict.feedback
+    assert sum(verdict.seconds.values()) - verdict.seconds_alone > 4
+
+
+@pytest.mark.gpu
+def test_attention_with_fewer_keys_than_queries_has_a_floor(judge):
+    body = "return F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:4], enable_gqa=True)"
+    verdict = judge(body, body, "torch.randn(1, 8, 512, 64).bfloat16()", stop_after=None, device="cuda")
+    assert 0 < verdict.cases[0].compute_floor_us < verdict.device_time_us, verdict.feedback
+
+
 @pytest.mark.parametrize(
     ("reference", "inputs"),
     [

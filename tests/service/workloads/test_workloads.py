@@ -40,6 +40,7 @@ def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp
     assert shares == sorted(shares, reverse=True) and shares[-1] > 0 and shares[0] <= 1
     attention, layer = by_class["LlamaAttention"], by_class["LlamaDecoderLayer"]
     assert (attention["instances"], attention["calls"]) == (4, 4 * 14) and attention["share"] < layer["share"]
+    assert 0 < by_class["Linear"]["share_inside"]["LlamaDecoderLayer"] < by_class["Linear"]["share"]
     verdict = kernelloop.check(attention["problem"], FORGETS_THE_CACHE, device="cpu")
     assert verdict.status == "incorrect" and "layers[" in verdict.feedback
 
