@@ -1,5 +1,6 @@
 """Rows that need only compilers: build times, the share of files on the fast path, and equality with stock."""
 
+import math
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 from corpus import Sample
 from kernelloop.problems.source.catalog import resolve_problem
@@ -17,6 +19,7 @@ from kernelloop.sandbox.compile.builder import Builder, BuildOutcome, Mode
 from kernelloop.sandbox.compile.request import BuildRequest
 from kernelloop.sandbox.compile.source.tokens import tokenize
 from kernelloop.sandbox.compile.toolchain.compilers import find_toolchain
+from kernelloop.sandbox.compile.toolchain.job import BuildJob
 from kernelloop.sandbox.evaluate import Evaluator
 from kernelloop.sandbox.options import Options
 from rows import Row, ratio_row
@@ -49,6 +52,30 @@ class BuildBench:
         )
         yield ratio_row("Build of a new typical CUDA source", _median_seconds(new), stock, 20, detail)
         yield ratio_row("The same after a change to the kernel alone", _median_seconds(edited), stock, 40, detail)
+
+    def against_device_code(self, samples: Sequence[Sample]) -> Row:
+        """One at a time. A file whose device code was not compiled apart counts as endlessly slow."""
+        ratios, seconds = [], []
+        for sample in samples:
+            with mock.patch.object(BuildJob, "cached", autospec=True, side_effect=BuildJob.cached) as commands:
+                report = self._build_all([sample.request], "fast", 1)[0].report
+            if not report.ok:
+                continue
+            units = [call.args for call in commands.call_args_list if "-DKERNELLOOP_DEVICE_UNIT" in call.args[2]]
+            alone = self._seconds_of(*units[-1][2:4]) if units else None
+            ratios.append(report.seconds / alone if alone else math.inf)
+            seconds.append(report.seconds)
+            print(f"  {sample.path.name}: {report.path}, {seconds[-1]:.1f} s, {ratios[-1]:.2f}x", report.reason or "")
+        detail = f"of the {len(ratios)} of {len(samples)} that build; median {median(seconds):.1f} s"
+        detail += f", longest {max(seconds):.0f} s; {sum(ratio <= 1.3 for ratio in ratios)} are within the target"
+        return Row("Expert's build against nvcc on its device code, median", f"{median(ratios):.2f}x", "1.3x", detail)
+
+    def _seconds_of(self, script: str, files: dict[str, str]) -> float | None:
+        """None if it fails."""
+        with self._builder.cache.workspace() as folder:
+            job = BuildJob(find_toolchain(), self._builder.cache, folder)
+            place, started = job.new_folder(files), time.monotonic()
+            return time.monotonic() - started if job.run(script, place).ok else None
 
     def coverage(self, name: str, samples: Sequence[Sample], target: int) -> Row:
         """A file that steps down is built by stock, so this knows whether stock builds it."""

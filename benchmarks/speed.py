@@ -3,8 +3,8 @@
     python benchmarks/speed.py                                      every row that needs no corpus
     python benchmarks/speed.py build coverage same --typical DIR    chosen rows
 
-A corpus is a folder of candidates (*.py, *.py.txt) at any depth. For the verdicts of `same`, NAME.py needs its problem
-beside it, as NAME.problem.py.
+A corpus is a folder of candidates (*.py, *.py.txt) at any depth. For the verdicts of `same` and `held`, NAME.py needs
+its problem beside it, as NAME.problem.py.
 """
 
 import argparse
@@ -17,19 +17,20 @@ from pathlib import Path
 from build_rows import BuildBench
 from corpus import draw
 from device_rows import DeviceBench
+from held_rows import held_by_corpus, held_by_large_weights
 from kernelloop.sandbox.devices.inventory import Device, matching_devices
 from rows import Row
 from verdict_rows import serving
 
-_CORPUS_ROWS = ["build", "coverage", "same"]
-_SERVER_ROWS = ["verdict", "throughput", "mix", "memory", "device"]
+_CORPUS_ROWS = ["build", "coverage", "same", "experts"]
+_SERVER_ROWS = ["verdict", "throughput", "mix", "memory", "device", "held", "large"]
 
 
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(_CORPUS_ROWS + _SERVER_ROWS))
     parser.add_argument("--typical", type=Path, help="a corpus of typical candidates")
-    parser.add_argument("--strong", type=Path, help="a corpus of strong agents' candidates, for `coverage`")
+    parser.add_argument("--strong", type=Path, help="a corpus of strong agents, for `coverage` and `experts`")
     parser.add_argument("--files", type=int, default=30, help="how many to draw from each corpus")
     parser.add_argument("--stock", type=int, default=4, help="on how many of them `build` times stock")
     parser.add_argument("--seed", type=int, default=0, help="of the draw")
@@ -37,13 +38,14 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=300, help="for `throughput` and `mix`")
     parser.add_argument("--attempts", type=int, default=1000, help="for `memory`")
     arguments = parser.parse_args()
-    arguments.rows = arguments.rows or (_CORPUS_ROWS if arguments.typical else []) + _SERVER_ROWS
+    needs = dict.fromkeys(["build", "same", "held"], "typical") | {"experts": "strong"}
+    needs["coverage"] = "strong" if arguments.strong else "typical"
+    possible = [row for row in _CORPUS_ROWS + _SERVER_ROWS if row not in needs or getattr(arguments, needs[row])]
+    arguments.rows = arguments.rows or possible
     if unknown := set(arguments.rows) - {*_CORPUS_ROWS, *_SERVER_ROWS}:
         parser.error(f"there is no row named {min(unknown)}")
-    if not arguments.typical and {"build", "same"} & set(arguments.rows):
-        parser.error("`build` and `same` need --typical DIR")
-    if "coverage" in arguments.rows and not (arguments.typical or arguments.strong):
-        parser.error("`coverage` needs --typical DIR or --strong DIR")
+    if lacking := set(arguments.rows) - {*possible}:
+        parser.error(f"`{min(lacking)}` needs --{needs[min(lacking)]} DIR")
     return arguments
 
 
@@ -57,6 +59,8 @@ def corpus_rows(arguments: argparse.Namespace, bench: BuildBench, device: Device
     yield bench.warm_up()
     if "build" in arguments.rows:
         yield from bench.times(typical, arguments.stock)
+    if "experts" in arguments.rows:
+        yield bench.against_device_code(strong)
     if "coverage" in arguments.rows:
         corpora = [("typical", typical, 95), ("strong agents", strong, 60)]
         yield from (bench.coverage(*corpus) for corpus in corpora if corpus[1])
@@ -80,6 +84,10 @@ def measure(arguments: argparse.Namespace, folder: Path, device: Device, cores: 
                 yield bench.training_mix(arguments.seconds)
             if "device" in arguments.rows and device.kind == "cuda":
                 yield from DeviceBench(bench.gateway).rows()
+            if "held" in arguments.rows and device.kind == "cuda":
+                yield held_by_corpus(bench.gateway, draw(arguments.typical, arguments.files, arguments.seed))
+            if "large" in arguments.rows and device.kind == "cuda":
+                yield held_by_large_weights(bench.gateway)
             if "memory" in arguments.rows:
                 yield bench.memory(arguments.attempts)
 
