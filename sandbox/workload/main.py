@@ -24,6 +24,7 @@ from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest
 from ..ipc.channel import Channel, ChannelClosed
 from ..ipc.tracebacks import own_traceback
+from ..isolation import libc
 from ..runner.compilers import allow_autotuning
 from ..runtime.torch_setup import open_device, synchronize
 from .messages import (
@@ -94,7 +95,7 @@ class WorkloadRunner:
 
     @handle.register
     def _send_outputs(self, _: SendOutputs) -> None:
-        self.descriptors = [os.memfd_create("outputs")]
+        self.descriptors = [libc.memory_file("outputs")]
         with os.fdopen(self.descriptors[0], "wb", closefd=False) as file:
             file.write(safetensors.torch.save(self._last_outputs()))
 
