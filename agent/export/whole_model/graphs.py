@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,21 +97,37 @@ class GraphedForward:
         args, kwargs = tree_unflatten(copies, layout)
         host_draws = torch.get_rng_state()
         try:
-            # A capture that fails does not put the stream back.
-            with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(captured), _refusing_to_wait():
+            with _capturing(captured), _refusing_to_wait():
                 output = self._forward(*args, **kwargs)
+            draws_on_host = not torch.get_rng_state().equal(host_draws)
         except RuntimeError:
             return
+        finally:
+            torch.set_rng_state(host_draws)
         given = {id(each) for each in graph.objects}
         is_whole = all(isinstance(x, (torch.Tensor, *_PLAIN)) or id(x) in given for x in tree_leaves(output))
-        if is_whole and untouched.holds() and graph.state.holds() and torch.get_rng_state().equal(host_draws):
+        if is_whole and untouched.holds() and graph.state.holds() and not draws_on_host:
             graph.replay, graph.inputs, graph.output = captured.replay, inputs, output
-        torch.set_rng_state(host_draws)
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """After a capture that CUDA broke off, torch puts back neither the stream, its allocator nor its generator."""
+    pool = torch.cuda.graph_pool_handle()
+    try:
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool):
+            yield
+    except RuntimeError:
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):  # The end of any capture frees the generator.
+            torch.zeros(1, device="cuda")
+        raise
 
 
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """torch then raises before it waits for the GPU. The wait itself would spoil the capture, and the generator."""
+    """torch then raises before most waits for the GPU, which would make CUDA break the capture off."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
