@@ -13,6 +13,8 @@ Size = dict[str, Any]
 """One size of a kind of call: `low` and `high`, and in `sum_of` the other sizes that it always added up to."""
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
+_LEAVES = {*_PLAIN, torch.Tensor, torch.device}
+"""A drop-in takes its arguments apart in every call, and most parts are these."""
 _DEEPEST = 6
 
 
@@ -39,7 +41,7 @@ def parts_of(value: Any, index: int | None, found: list[Any], depth: int = 0) ->
         found.append((type(value).__name__, *vars(value)))
         items, inside = vars(value).values(), depth + 1
     for item in items:
-        parts_of(item, index, found, inside)
+        found.append(item) if type(item) in _LEAVES else parts_of(item, index, found, inside)
     return found
 
 

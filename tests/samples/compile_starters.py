@@ -24,17 +24,17 @@ def compile_instead(kernel, *args, grid, warmup, num_warps=4, launch_pdl=False):
 
 triton.JITFunction.run = compile_instead
 parts = runpy.run_path(sys.argv[1], {"Model": torch.nn.Module})
-parts["project"].__globals__["overlaps"] = lambda device: True
+parts["launch"].__globals__["overlaps"] = lambda device: True
 for dtype in (torch.bfloat16, torch.float32):
     x, weight, matrix, cache = (
         torch.empty(shape, dtype=dtype) for shape in [(1, 1, 576), 576, (576, 576), (1, 3, 256, 64)]
     )
     position, allowed = torch.tensor(3), torch.ones(1, 1, 1, 256, dtype=torch.bool)
     parts["rms_norm"](x, x, weight, 1e-6, 0.0)
-    parts["project"](x, [matrix, matrix[:192], matrix[:192]], [weight, None, None], weight, 1e-6, 0.0, 0, None, None)
-    parts["project"](x, [matrix], [None], None, 0.0, 0.0, 0, x, position)
+    parts["projector"]([matrix, matrix[:192], matrix[:192]], [weight, None, None], weight, 1e-6, 0.0, 0)(x, None, None)
+    parts["projector"]([matrix], [None], None, 0.0, 0.0, 0)(x, x, position)
     for activation in (1, 2, 3):
-        parts["project"](x, [matrix, matrix], [None, None], weight, 1e-6, 0.0, activation, None, None)
+        parts["projector"]([matrix, matrix], [None, None], weight, 1e-6, 0.0, activation)(x, None, None)
     for how in [(position, allowed, None, None), (None, None, weight, weight), (None, allowed.to(dtype), None, None)]:
         parts["attend"](
             x.new_empty(1, 1, 960), weight[None, :64], weight[None, :64], cache, cache, *how, 1e-6, 0.0, 0.125

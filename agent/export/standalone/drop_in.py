@@ -129,9 +129,7 @@ class DropIn:
         """Every call that is not like the last comes through here, so it does as little as it can."""
         if self._snapshot is None or not self._snapshot.holds():
             self._forget()
-        parts: list[Any] = [(len(args), *kwargs)]
-        for value in (*args, *kwargs.values()) if kwargs else args:
-            parts.append(value) if type(value) is torch.Tensor else parts_of(value, self._index, parts)
+        parts = parts_of((*args, *kwargs.values()), self._index, [(*kwargs,)])
         key = (
             torch.is_grad_enabled() and self._needs_gradients(parts),
             torch.is_autocast_enabled(_DEVICE),

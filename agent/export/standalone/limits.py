@@ -18,6 +18,8 @@ OTHER_MODULE = "this module has other sizes or settings than the one that was ve
 _OTHER_INPUTS = "the kernel was not verified on such inputs"
 _PACKED = "['packed object']"
 _SIZES = re.compile(r"(?<=\w)\[([\d, ]*)\]$")
+_OWN_KEYS = {type(None), tuple, bool, torch.dtype, torch.device}
+"""No value of another type is equal to one of these, once numbers are written out."""
 _WARNINGS = {warning["code"] for warning in EVIDENCE["verdict"]["warnings"]}
 NEEDS_DEFAULT_STREAM = "default_stream" in _WARNINGS
 
@@ -111,8 +113,10 @@ def refusal_of_inputs(given: Leaves, *, any_shape: bool) -> Refusal | None:
 
 def key_of(part: Any) -> Any:
     """Equal for parts of a call that get the same answer."""
+    if type(part) in _OWN_KEYS:
+        return part
     if not isinstance(part, torch.Tensor):
-        return part if part is None or type(part) is tuple else repr(part)
+        return repr(part)
     if part.layout is not torch.strided:
         return part.shape, part.dtype, part.device, part.layout
     return part.shape, part.dtype, part.device, part.stride(), part.data_ptr() % 16, part.is_conj()

@@ -1,4 +1,6 @@
-# The blocks. `rms_norm`, `project`, `attend` and `linear` come from above, and `Model` from the problem.
+# The blocks. `rms_norm`, `projector`, `attend` and `linear` come from above, and `Model` from the problem.
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
 
@@ -25,51 +27,74 @@ class Norm:
 NO_NORM = (None, 0.0, 0.0)
 
 
-def projected(x, weights, biases, norm=NO_NORM, activation=0, residual=None, counter=None):
-    """Side by side, or with an `activation` the first gating the second. `counter` is a tensor to add one to."""
-    if x.numel() <= FEW_ROWS * x.shape[-1] and all(each.is_contiguous() for each in weights):
-        residual = None if residual is None else residual.contiguous()
-        return project(x.contiguous(), weights, biases, *norm, activation, residual, counter)
-    if counter is not None:
-        counter.add_(1)
-    x = x if norm[0] is None else rms_norm(x.contiguous(), None, *norm)[0]
-    parts = [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-    if activation:
-        parts = [ACTIVATIONS[activation](parts[0]).mul_(parts[1])]
-    result = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-    return result if residual is None else result.add_(residual)
+class Products:
+    """Side by side, or with an `activation` the first gating the second.
 
+    It holds the weights and no copies. Make it at the first call, when they are in their place.
+    """
 
-def through(x, linears, **how):
-    return projected(x, [each.weight for each in linears], [each.bias for each in linears], **how)
+    def __init__(self, weights, biases, norm=None, activation=0):
+        self.weights, self.biases, self.activation = weights, biases, activation
+        self.norm = norm.parts() if norm else NO_NORM
+        self.project = projector(weights, biases, *self.norm, activation)
+        self.most = FEW_ROWS * weights[0].shape[1] * all(each.is_contiguous() for each in weights)
+
+    @classmethod
+    def of(cls, *linears, **how):
+        return cls([each.weight for each in linears], [each.bias for each in linears], **how)
+
+    def __call__(self, x, residual=None, counter=None):
+        """`counter` is a tensor to add one to."""
+        if 0 < x.numel() <= self.most:
+            return self.project(x.contiguous(), None if residual is None else residual.contiguous(), counter)
+        if counter is not None:
+            counter.add_(1)
+        x = x if self.norm[0] is None else rms_norm(x.contiguous(), None, *self.norm)[0]
+        parts = [linear(x, weight, bias) for weight, bias in zip(self.weights, self.biases, strict=True)]
+        if self.activation:
+            parts = [ACTIVATIONS[self.activation](parts[0]).mul_(parts[1])]
+        result = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return result if residual is None else result.add_(residual)
 
 
 class Mlp:
-    def __init__(self, module):
-        self.module = module
+    def __init__(self, module, norm=None):
+        self.module, self.norm = module, norm
         own = next((getattr(module, x) for x in ("act_fn", "activation_fn", "act") if hasattr(module, x)), F.silu)
         points = torch.linspace(-4, 4, 33, device="cpu")
         self.activation = min(
             ACTIVATIONS, key=lambda kind: (ACTIVATIONS[kind](points) - own(points.clone())).abs().max()
         )
 
-    def __call__(self, x, norm=NO_NORM, residual=None):
-        linears = self.module._modules
+    @cached_property
+    def products(self):
+        linears, how = self.module._modules, {"norm": self.norm, "activation": self.activation}
         if (both := linears.get("gate_up_proj")) is not None:
-            biases = [None, None] if both.bias is None else [*both.bias.chunk(2)]
-            hidden = projected(x, [*both.weight.chunk(2)], biases, norm, self.activation)
-        else:
-            pair = [linears["w1"], linears["w3"]] if "w1" in linears else [linears["gate_proj"], linears["up_proj"]]
-            hidden = through(x, pair, norm=norm, activation=self.activation)
-        return through(hidden, [linears["w2" if "w1" in linears else "down_proj"]], residual=residual)
+            up = Products([*both.weight.chunk(2)], [None, None] if both.bias is None else [*both.bias.chunk(2)], **how)
+            return up, Products.of(linears["down_proj"])
+        gate, up, down = map(
+            linears.get, ("w1", "w3", "w2") if "w1" in linears else ("gate_proj", "up_proj", "down_proj")
+        )
+        return Products.of(gate, up, **how), Products.of(down)
+
+    def __call__(self, x, residual=None):
+        up, down = self.products
+        return down(up(x), residual)
 
 
 class Decoding:
     """Attention for one new token: projections, rotary, the write to the cache, and the output's projection."""
 
-    def __init__(self, module):
-        self.module = module
+    def __init__(self, module, norm=None):
+        self.module, self.norm = module, norm
         self.norms = [Norm(module.q_norm), Norm(module.k_norm)] if hasattr(module, "q_norm") else []
+
+    @cached_property
+    def parts(self):
+        module = self.module
+        (q_weight, eps, offset), (k_weight, _, _) = [each.parts() for each in self.norms] or [NO_NORM, NO_NORM]
+        into = Products.of(module.q_proj, module.k_proj, module.v_proj, norm=self.norm)
+        return into, (q_weight, k_weight, float(eps), offset, float(module.scaling)), Products.of(module.o_proj)
 
     def cache_layer(self, x, kwargs):
         """None for a call that this does not cover."""
@@ -88,17 +113,12 @@ class Decoding:
         )
         return layer if is_plain and (mask is None or (mask.dim() == 4 and mask.shape[1] == 1)) else None
 
-    def __call__(self, x, layer, kwargs, norm=NO_NORM, residual=None):
-        module, (cos, sin), mask = self.module, kwargs["position_embeddings"], kwargs.get("attention_mask")
-        linears = module._modules
-        qkv = through(x, [linears["q_proj"], linears["k_proj"], linears["v_proj"]], norm=norm)
+    def __call__(self, x, layer, kwargs, residual=None):
+        (into, held, out), (cos, sin), mask = self.parts, kwargs["position_embeddings"], kwargs.get("attention_mask")
         position = layer.cumulative_length if type(layer).__name__ == "StaticLayer" else None
-        (q_weight, eps, offset), (k_weight, _, _) = [each.parts() for each in self.norms] or [NO_NORM, NO_NORM]
         rotary, mask = (cos.contiguous(), sin.contiguous()), None if mask is None else mask.contiguous()
-        mixed, layer.keys, layer.values = attend(
-            qkv, *rotary, layer.keys, layer.values, position, mask, q_weight, k_weight, eps, offset, module.scaling
-        )
-        return through(mixed, [linears["o_proj"]], residual=residual, counter=position)
+        mixed, layer.keys, layer.values = attend(into(x), *rotary, layer.keys, layer.values, position, mask, *held)
+        return out(mixed, residual, position)
 
 
 class RmsNorm(Model):
@@ -113,8 +133,11 @@ class RmsNorm(Model):
 
 
 class Projection(Model):
+    products = None
+
     def forward(self, input):
-        return through(input, [self.module])
+        self.products = self.products or Products.of(self.module)
+        return self.products(input)
 
 
 class GatedMlp(Model):
@@ -142,16 +165,16 @@ class DecoderLayer(Model):
 
     def __init__(self, module):
         super().__init__(module)
-        self.decoding, self.mlp = Decoding(module.self_attn), Mlp(module.mlp)
-        self.norms = Norm(module.input_layernorm), Norm(module.post_attention_layernorm)
+        self.decoding = Decoding(module.self_attn, Norm(module.input_layernorm))
+        self.mlp = Mlp(module.mlp, Norm(module.post_attention_layernorm))
 
     def forward(self, hidden_states, *args, **kwargs):
         if args:
             return self.module(hidden_states, *args, **kwargs)
-        x, first, second = hidden_states, self.norms[0].parts(), self.norms[1].parts()
+        x = hidden_states
         if (layer := self.decoding.cache_layer(x, kwargs)) is not None:
-            x = self.decoding(x, layer, kwargs, first, x)
+            x = self.decoding(x, layer, kwargs, x)
         else:
-            normed = rms_norm(x.contiguous(), None, *first)[0]
+            normed = rms_norm(x.contiguous(), None, *self.decoding.norm.parts())[0]
             x = x + self.module.self_attn(hidden_states=normed, **{"attention_mask": None, **kwargs})[0]
-        return self.mlp(x, second, x)
+        return self.mlp(x, x)

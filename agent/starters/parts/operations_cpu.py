@@ -12,12 +12,16 @@ extension = load_inline(
     functions=["rms_norm", "project", "attend"],
     extra_cflags=["-O3", "-march=native", "-fopenmp", "-ffp-contract=fast"],
 )
-rms_norm, project, attend = extension.rms_norm, extension.project, extension.attend
+rms_norm, attend = extension.rms_norm, extension.attend
 NATIVE = {
     torch.float32: True,
     torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
     torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
 }
+
+
+def projector(*held):
+    return lambda x, residual, counter: extension.project(x, *held, residual, counter)
 
 
 def linear(x, weight, bias):

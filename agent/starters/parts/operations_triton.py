@@ -16,6 +16,20 @@ def overlaps(device):
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 
 
+compiled = {}
+
+
+def launch(kernel, grid, tensors, numbers, constants, **options):
+    """Triton's own lookup of a compiled kernel takes longer than these run. No number may be specialised on."""
+    addresses = [None if x is None else x.data_ptr() for x in tensors]
+    kinds = [x is None or (x.dtype, x.get_device(), at % 16) for x, at in zip(tensors, addresses, strict=True)]
+    if (found := compiled.get(key := (id(kernel), constants, *kinds))) is None:
+        compiled[key] = kernel[grid](*tensors, *numbers, *constants, **options)
+        return
+    stream = torch._C._cuda_getCurrentRawStream(kinds[0][1])
+    found.run(*grid, stream, found.function, found.packed_metadata, None, None, None, *addresses, *numbers, *constants)
+
+
 @triton.jit
 def prefetch(start, first, count, total):
     """Up to 16 KB into the L2 cache. That is safe even while the kernel before this one writes there."""
@@ -52,7 +66,7 @@ def rms_norm(x, residual, weight, eps, offset):
     """With a residual, the sum is normalised, and returned too."""
     out, totals, width = torch.empty_like(x), x if residual is None else torch.empty_like(x), x.shape[-1]
     block = 1 << (width - 1).bit_length()
-    norm_kernel[(x.numel() // width,)](x, residual, weight, out, totals, width, eps, offset, block)
+    launch(norm_kernel, (x.numel() // width, 1, 1), (x, residual, weight, out, totals), (), (width, eps, offset, block))
     return out, totals
 
 
@@ -130,20 +144,26 @@ def project_kernel(
             tl.store(counter, tl.load(counter) + 1)
 
 
-def project(x, weights, biases, norm, eps, offset, activation, residual, counter):
-    """A few rows times each weight."""
-    width, sizes, missing = x.shape[-1], [each.shape[0] for each in weights], 3 - len(weights)
+def projector(weights, biases, norm, eps, offset, activation):
+    """Returns a function for a few rows times each weight."""
+    width, sizes, missing = weights[0].shape[1], [each.shape[0] for each in weights], 3 - len(weights)
     columns = sizes[0] if activation else sum(sizes)
     # Enough blocks to fill the GPU, and no more than a grid can hold.
-    lines = 4 if columns <= 4096 else 16
+    lines, step = (4, 2048) if columns <= 4096 else (16, 256)
     blocks = sum(-(-size // lines) for size in (sizes[:1] if activation else sizes))
-    out, early = x.new_empty((*x.shape[:-1], columns)), overlaps(x.device)
-    project_kernel[(x.numel() // width, blocks)](
-        x, out, *weights, *weights[:1] * missing, *biases, *[None] * missing, norm, residual, counter, eps, offset,
-        *sizes, *[0] * missing, width, activation, lines, min(4096 // lines, 1 << (width - 1).bit_length()),
-        early, launch_pdl=early,
-    )  # fmt: skip
-    return out
+    held, early = (*weights, *weights[:1] * missing, *biases, *[None] * missing, norm), overlaps(weights[0].device)
+    step = min(step, 1 << (width - 1).bit_length())
+    constants = (eps, offset, *sizes, *[0] * missing, width, activation, lines, step, early)
+
+    def project(x, residual, counter):
+        *rows, found = x.shape
+        if found != width:
+            raise ValueError(f"The input has {found} columns, and the weights have {width}.")
+        out, grid = x.new_empty((*rows, columns)), (x.numel() // width, blocks, 1)
+        launch(project_kernel, grid, (x, out, *held, residual, counter), (), constants, launch_pdl=early)
+        return out
+
+    return project
 
 
 @triton.jit
@@ -220,13 +240,14 @@ def attend(qkv, cos, sin, keys, values, position, mask, q_norm, k_norm, eps, off
     heads, block = qkv.shape[-1] // size - 2 * groups, 1 << (size - 1).bit_length()
     new_keys, new_values = keys, values
     if position is None:
-        new_keys, new_values = (keys.new_empty((batch, groups, past + 1, size)) for _ in range(2))
+        new_keys, new_values = keys.new_empty(longer := (batch, groups, past + 1, size)), keys.new_empty(longer)
     out, early = qkv.new_empty((batch, 1, heads * size)), past > 0 and overlaps(qkv.device)
     mask_stride = mask.shape[-1] if mask is not None and mask.shape[0] > 1 else 0
-    attend_kernel[(batch, heads)](
-        qkv, cos, sin, keys, values, new_keys, new_values, out, position, mask, q_norm, k_norm,
-        eps, offset, scale, past, size if cos.shape[0] > 1 else 0, mask_stride,
-        heads, groups, size, block, 8192 // block, mask is not None and mask.dtype == torch.bool,
-        early, launch_pdl=early, num_warps=8,
+    launch(
+        attend_kernel, (batch, heads, 1),
+        (qkv, cos, sin, keys, values, new_keys, new_values, out, position, mask, q_norm, k_norm),
+        (eps, offset, scale, past, size if cos.shape[0] > 1 else 0, mask_stride),
+        (heads, groups, size, block, 16384 // block, mask is not None and mask.dtype == torch.bool, early),
+        launch_pdl=early, num_warps=8,
     )  # fmt: skip
     return out, new_keys, new_values

@@ -219,7 +219,7 @@ def _buffer_for(size: int, device: torch.device) -> torch.Tensor | None:
 def _write(copies: list[Any]) -> None:
     """Small blocks go in one launch, which large ones would make slow."""
     if small := [pair for pair in copies if pair[1].nbytes <= _SMALL_BLOCK]:
-        torch._foreach_copy_(*zip(*small, strict=True))
+        torch._foreach_copy_([pair[0] for pair in small], [pair[1] for pair in small])
     for destination, source in copies:
         if source.nbytes > _SMALL_BLOCK:
             destination.copy_(source)
