@@ -113,22 +113,36 @@ class SourceCompiler:
         return Compiled("lean", [step], reason)
 
     def _compile_split(self, split: Split) -> Compiled | Doubt:
+        is_guess = split.has_kernel_templates
         with ThreadPoolExecutor(1) as pool:
-            early = None if split.has_kernel_templates else pool.submit(self._device, split, [])
-            host = self._host(split, lambda: early is not None and early.done() and not _succeeded(early.result()))
+            unit = split.guessed_device() if is_guess else split.device()
+            early = pool.submit(self._device, split, unit) if unit else None
+            host = self._host(
+                split, lambda: bool(early and not is_guess and early.done() and not _succeeded(early.result()))
+            )
         device = early.result() if early else None
-        if isinstance(host, Compiled) and host.ok and not device:
-            device = self._device(split, _symbols(host.steps[0], "UW"))
+        if is_guess:
+            device = self._in_place_of_guess(split, host, device)
         parts = [part for part in (device, host) if part]
         if failed := [part for part in parts if isinstance(part, Compiled) and not part.ok]:
             return Compiled("split", [step for part in failed for step in part.steps])
         if doubts := [part for part in parts if isinstance(part, Doubt)]:
             return doubts[0]
         assert isinstance(host, Compiled) and isinstance(device, Compiled)
-        if missing := split.kernel_symbols(_symbols(host.steps[0], "UW")) - set(_symbols(device.steps[0], "TW")):
+        if missing := _not_emitted(split, host, device):
             return Doubt("split", f"nvcc did not emit {min(missing)[:120]}")
         # The device object goes first, so that its kernels replace the host object's placeholders.
         return replace(host, steps=[*device.steps, *host.steps])
+
+    def _in_place_of_guess(
+        self, split: Split, host: Compiled | Doubt, guess: Compiled | Doubt | None
+    ) -> Compiled | Doubt | None:
+        """Only compiled host code shows for certain which instances of kernel templates it needs."""
+        if not (isinstance(host, Compiled) and host.ok):
+            return None
+        if isinstance(guess, Compiled) and guess.ok and not _not_emitted(split, host, guess):
+            return guess
+        return self._device(split, split.device(_symbols(host.steps[0], "UW")))
 
     def _host(self, split: Split, device_failed: Callable[[], bool]) -> Compiled | Doubt:
         unit, flags = split.host, self._plan.flags.nvcc_host
@@ -146,8 +160,7 @@ class SourceCompiler:
         reason = f"the host code needs full headers: {doubt.reason}"
         return self._doubt(step, (split, unit)) or Compiled("full", [step], reason)
 
-    def _device(self, split: Split, host_symbols: list[str]) -> Compiled | Doubt:
-        unit = split.device(host_symbols)
+    def _device(self, split: Split, unit: Unit) -> Compiled | Doubt:
         start, end = self._lean.macro_checks(unit.words)
         prelude = headers.device_prelude(unit.words)
         flags = ["-DKERNELLOOP_DEVICE_UNIT", *self._job.toolchain.shared_stub_flags]
@@ -234,6 +247,10 @@ def _numbered(text: str) -> str:
 
 def _succeeded(result: Compiled | Doubt) -> bool:
     return isinstance(result, Compiled) and result.ok
+
+
+def _not_emitted(split: Split, host: Compiled, device: Compiled) -> set[str]:
+    return split.kernel_symbols(_symbols(host.steps[0], "UW")) - set(_symbols(device.steps[0], "TW"))
 
 
 def _symbols(step: BuildStep, kinds: str) -> list[str]:

@@ -50,6 +50,12 @@ class Declaration:
     def head(self) -> Sequence[Token]:
         return self.tokens[: self.body]
 
+    @property
+    def is_template(self) -> bool:
+        """Not a specialisation, nor an explicit instantiation."""
+        texts = [token.text for token in self.tokens[:3]]
+        return texts[:2] == ["template", "<"] and texts[2:] != [">"]
+
     def declares(self) -> set[str]:
         return {name.text for name in self.names}
 

@@ -20,7 +20,7 @@ def launch_edits(source: str, tokens: Sequence[Token], kernels: set[str], functi
     """g++ takes a kernel for an ordinary function, so this also refuses the two misuses that only nvcc would catch."""
     for index, token in enumerate(tokens):
         if token.text == "#define":
-            yield from launch_edits(source, _replacement(token), kernels, functions)
+            yield from launch_edits(source, replacement_of(token), kernels, functions)
         elif token.text in kernels and _is_called(tokens, index):
             raise Unsplittable(f"the kernel {token.text} is called without <<<...>>>")
         elif token.text == "<<<":
@@ -34,7 +34,7 @@ def launch_edits(source: str, tokens: Sequence[Token], kernels: set[str], functi
             yield Edit(start, end, f" ::kernelloop::configure<0, 0>({configuration}) ? (void)0 : {callee}")
 
 
-def _replacement(define: Token) -> Sequence[Token]:
+def replacement_of(define: Token) -> Sequence[Token]:
     parts = define.parts
     has_parameters = len(parts) > 1 and parts[1].text == "(" and parts[1].start == parts[0].end
     return parts[closing(parts, 1) + 1 :] if has_parameters else parts[1:]

@@ -4,6 +4,7 @@ import itertools
 import re
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,6 +12,7 @@ from . import headers
 from .declarations import UNNAMED, Declaration, DeclarationKind, Macros, check_conditionals, parse
 from .effort import Unsplittable, in_proportion_to, spend
 from .launches import Edit, launch_edits
+from .outline import Outline
 from .tokens import Token, closing, flatten, included_path, tokenize, words_of
 
 _NEVER_SPLIT = re.compile(r"__managed__|__CUDACC\w*|__NVCC\w*|__CUDA_ARCH_LIST__|__COUNTER__|__INCLUDE_LEVEL__")
@@ -63,16 +65,23 @@ class Split:
 
     @property
     def has_kernel_templates(self) -> bool:
-        return any(found.kind is DeclarationKind.KERNEL and _is_template(found) for found in self._all)
+        return any(found.kind is DeclarationKind.KERNEL and found.is_template for found in self._all)
 
     def device(self, host_symbols: Iterable[str] = ()) -> Unit:
         """`host_symbols` are the demangled names in the host unit's object file."""
         with in_proportion_to(self._source):
-            return self._device(host_symbols)
+            instances = sorted({instance for symbol in host_symbols if (instance := self._instance(symbol))})
+            return self._device(
+                "".join(f"\nvoid* kernelloop_instance_{n} = (void*){x};" for n, x in enumerate(instances))
+            )
 
-    def _device(self, host_symbols: Iterable[str]) -> Unit:
-        instances = sorted({instance for symbol in host_symbols if (instance := self._instance(symbol))})
-        tail = "".join(f"\nvoid* kernelloop_instance_{n} = (void*){text};" for n, text in enumerate(instances))
+    def guessed_device(self) -> Unit | None:
+        """With the instances that the host code seems to use. It may lack some, or fail to compile."""
+        with suppress(Unsplittable), in_proportion_to(self._source):
+            return self._device(Outline(self._source, self._all, self._macros).text())
+        return None
+
+    def _device(self, tail: str) -> Unit:
         for index in sorted(self._in_host):
             if self._all[index].kind is DeclarationKind.DEVICE_VARIABLE:
                 tail += "".join(self._address_function(self._all[index], name) for name in self._all[index].names)
@@ -214,7 +223,7 @@ class Split:
             yield from self._without(found, {"static", "inline", "__inline__", "__forceinline__"})
             if found.body is not None:
                 yield from self._erase(
-                    found.tokens[found.body :], "{ __builtin_trap(); }" if _is_template(found) else ";"
+                    found.tokens[found.body :], "{ __builtin_trap(); }" if found.is_template else ";"
                 )
         elif found.kind is DeclarationKind.DEVICE_VARIABLE:
             # The runtime knows a device variable by the address of its shadow, which is private to nvcc's object.
@@ -278,7 +287,7 @@ class Split:
         parameters = max(i for i, t in enumerate(tokens) if t.text == "(" and closing(tokens, i) == len(tokens) - 1)
         address = f"&::{symbol[found.start('name') : tokens[parameters].start]}"
         overloads = [other for other in self._all if found["last"] in other.declares() and other.body is not None]
-        if sum(map(_is_template, overloads)) == 1:
+        if sum(other.is_template for other in overloads) == 1:
             return address
         return f"static_cast<void (*){symbol[tokens[parameters].start :]}>({address})"
 
@@ -300,12 +309,6 @@ class Split:
                 run, text = [], ""
         if run:
             yield self._replace(run[0], run[-1], text)
-
-
-def _is_template(found: Declaration) -> bool:
-    """Not a specialisation, nor an explicit instantiation."""
-    texts = [token.text for token in found.tokens[:3]]
-    return texts[:2] == ["template", "<"] and texts[2:] != [">"]
 
 
 def _has_external_definition(found: Declaration, macros: Macros) -> bool:

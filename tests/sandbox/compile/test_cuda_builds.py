@@ -177,3 +177,32 @@ def test_the_assemblers_notes_on_speed_are_passed_on(build, source_request):
     flags = ["-gencode=arch=compute_90a,code=sm_90a"]
     report = build(source_request("serialised.cu", cuda_cflags=flags, is_python_module=False)).report
     assert report.ok and any("serialized" in note for note in report.notes), report
+
+
+TEMPLATE = "template <int N> __global__ void k(float* x) { *x = N + NEW; }\n"
+LAUNCHER = "template <int N> void go() { constexpr int M = N + 1; k<M><<<1, 1>>>(nullptr); }\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "body", "instances", "runs_of_nvcc"),
+    [
+        (f"namespace {{ {LAUNCHER} }}", "const int n = x.size(0), m = 2; if (n > m) go<1>(); else go<4>();", [2, 5], 1),
+        ("#define GO(N, n) k<N><<<n, 1>>>(nullptr)\n", "const int n = x.size(0); const int B = 3; GO(B, n);", [3], 1),
+        ("struct S { static void f() { k<6><<<1, 1>>>(nullptr); } };\n", "S::f(); k<7><<<1, 1>>>(nullptr);", [6, 7], 1),
+        ("", "enum { LOCAL = 8 }; k<LOCAL><<<1, 1>>>(nullptr);", [8], 2),
+        ("constexpr int B = 1;\n", "enum { B = 9 }; k<B><<<1, 1>>>(nullptr);", [9], 2),
+    ],
+    ids=["launcher", "macro", "no guess", "guess fails", "wrong guess"],
+)
+def test_kernel_templates_get_their_instances_guessed_or_not(
+    build, cuda_request, monkeypatch, before, body, instances, runs_of_nvcc
+):
+    scripts, run = [], job.BuildJob.run
+    monkeypatch.setattr(
+        job.BuildJob, "run", lambda self, script, *rest: scripts.append(script) or run(self, script, *rest)
+    )
+    source = f"{TEMPLATE.replace('NEW', str(uuid.uuid4().int % 10**9))}{before}void run(torch::Tensor x) {{ {body} }}"
+    report = build(cuda_request(source)).report
+    assert report.path == "split", report.reason
+    assert sorted(int(re.search(r"<(\d)>", kernel.name)[1]) for kernel in report.kernels) == instances
+    assert sum("-DKERNELLOOP_DEVICE_UNIT" in script for script in scripts) == runs_of_nvcc

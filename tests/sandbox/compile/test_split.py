@@ -105,4 +105,5 @@ def test_damaged_source_is_split_or_refused_and_never_crashes(damage):
     with contextlib.suppress(Unsplittable):
         split = Split(source)
         assert split.host.text.count("\n") == source.count("\n")
+        split.guessed_device()
         split.device(["void ops::combine_kernel<float, (Mode)0, 3>(float const*, float*, int)"])

@@ -15,6 +15,7 @@
   X(bool) X(short) X(int) X(unsigned) X(long) X(unsigned long) X(long long) X(unsigned long long)     \
   X(float) X(double) X(std::string) X(at::Scalar) X(at::ScalarType) X(at::Device) X(at::IntArrayRef)  \
   X(std::vector<int>) X(std::vector<long>) X(std::vector<float>) X(std::vector<double>)               \
+  X(std::vector<std::string>) X(std::optional<bool>) X(std::optional<std::string>)                    \
   X(std::optional<int>) X(std::optional<long>) X(std::optional<double>) X(std::optional<at::Generator>) \
   X(std::tuple<int, int>) X(std::tuple<int, int, int>) X(std::tuple<long, long>) X(std::tuple<long, long, long>)
 
