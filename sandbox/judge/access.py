@@ -13,7 +13,7 @@ from ..ipc.messages import GpuAccess, Hold, IsDeviceWanted, JudgeRequest, ToWork
 Made = TypeVar("Made")
 
 POLL_SECONDS = 0.01
-_LEAST_TURN_SECONDS = 0.3
+_LEAST_TURN_SECONDS = 0.1
 """Or a stream of attempts to be timed would leave no time for checks."""
 _LARGE_SHARE = 1 / 256
 """Of the GPU's memory. Judging takes about 16 times a problem's inputs and weights, and eight may share a GPU."""

@@ -23,10 +23,11 @@ from ..runners import RunnerHandle, WorkerChannel
 from .bursts import BurstClock
 from .floors import Floors, find_floors
 from .statistics import StoppingRule
+from .supply import CallSupply
 from .timer import BaselineFailed, CaseTimer, CaseTimes
 
 _COMPILE_SECONDS = 600
-_RULES = {"cuda": StoppingRule(margin=0.01, tie_patience=12, clear_patience=0.5), "cpu": StoppingRule(margin=0.03)}
+_RULES = {"cuda": StoppingRule(margin=0.01, tie_patience=12, clear_patience=0.2), "cpu": StoppingRule(margin=0.03)}
 """A narrower margin would add little: the variation between processes is about as large."""
 
 
@@ -37,6 +38,8 @@ class Baselines:
         self._starting: RunnerHandle | None = None
         self._compile_failure: str | None = None
         self._floors: dict[str, Floors] = {}
+        self._calls_taken: dict[str, int] = {}
+        """By case, in the last timing."""
         self._launch_seconds: float | None = None
 
     def start_eager(self, request: JudgeRequest) -> None:
@@ -114,10 +117,13 @@ class Baselines:
                 _get_ready(pair, runner, case)
             if case.name not in self._floors:
                 self._floors[case.name] = find_floors(pair)
+            supply = CallSupply(pair, case, self._calls_taken.get(case.name, 0))
             with self._worker.access.timing():
                 self._worker.tell(StageReached(stage="time"))
-                times = CaseTimer(pair, clock, runners, case).run(rule, self._time_launch(pair))
+                times = CaseTimer(pair, clock, runners, case, supply).run(rule, self._time_launch(pair))
                 self._worker.tell(StageReached(stage="check"))
+            supply.finish()
+            self._calls_taken[case.name] = supply.calls_taken
         except BaselineFailed as failure:
             if failure.runner.role != "compile":
                 raise

@@ -7,13 +7,13 @@ from statistics import median
 
 from ....problems.task import Case
 from ....problems.tensors.tree import byte_count
-from ..checks.diagnosis import after_right_calls
 from ..faults import ReferenceFailed, Rejected
 from ..pair import ModelPair
 from ..runners import RunnerHandle
 from .bursts import Burst, BurstClock, BurstPlan, BurstTimes
 from .floors import Floors
 from .statistics import StoppingRule, TimedTurn, held_to_clock, typical_seconds
+from .supply import CallSupply
 
 _BURST_SECONDS = {"cpu": 0.014, "cuda": 0.005}
 _DRAWING_SECONDS = 0.04
@@ -74,8 +74,11 @@ class BaselineFailed(ReferenceFailed):
 class CaseTimer:
     """Times one case. Only the candidate needs new inputs: a baseline gets those that the candidate has had."""
 
-    def __init__(self, pair: ModelPair, clock: BurstClock, baselines: dict[str, RunnerHandle], case: Case) -> None:
+    def __init__(
+        self, pair: ModelPair, clock: BurstClock, baselines: dict[str, RunnerHandle], case: Case, supply: CallSupply
+    ) -> None:
         self._pair, self._context, self._clock, self._case = pair, pair.context, clock, case
+        self._supply = supply
         self._ours = Contestant(pair.runner, pair.reuses_outputs)
         self._contestants = {"candidate": self._ours}
         self._contestants |= {
@@ -105,12 +108,12 @@ class CaseTimer:
     def _size_bursts(self) -> None:
         most_bytes = (self._context.request.environment.memory_bytes or 0) * _GPU_BURST_SHARE or _CPU_BURST_BYTES
         start = time.perf_counter()
-        self._spent = {1: Burst.of(self._context.new_calls(self._case, "timing", 1))}
+        self._spent = {1: Burst.of(self._supply.draw(1))}
         first = self._spent[1]
         size, drawing = byte_count(first.calls[0].inputs) + self._pair.memory.output_bytes, time.perf_counter() - start
         for _ in range(3 if first.layout.is_uniform and size < most_bytes / 16 else 0):
             start = time.perf_counter()
-            self._context.new_calls(self._case, "timing", 16)
+            self._supply.draw(16)
             drawing = min(drawing, (time.perf_counter() - start) / 16)
         self._is_uniform = first.layout.is_uniform
         del first
@@ -273,9 +276,10 @@ class CaseTimer:
         plan = BurstPlan(gated, empty, contestant.copy_outputs, samples, call_seconds)
         if contestant is self._ours:
             self._spent = {}
-            self._spent = {size: (burst := Burst.of(self._context.new_calls(self._case, "timing", size)))}
+            self._spent = {size: (burst := Burst.of(self._supply.take(size)))}
             times = self._clock.run(contestant.runner, burst, plan)
-            self._check_samples(burst, times)
+            for index in sorted(times.sampled):
+                self._supply.check(burst.calls[index], times.sampled.pop(index))
             return times
         if size not in self._spent:
             calls = next(iter(self._spent.values())).calls
@@ -284,17 +288,6 @@ class CaseTimer:
             return replace(self._clock.run(contestant.runner, self._spent[size], plan), sampled={})
         except Rejected as rejection:
             raise BaselineFailed(contestant.runner, rejection) from None
-
-    def _check_samples(self, burst: Burst, times: BurstTimes) -> None:
-        pair = self._pair
-        for index in sorted(times.sampled):
-            try:
-                pair.rule(burst.calls[index], pair.expect(burst.calls[index]), times.sampled.pop(index))
-            except Rejected as rejection:
-                if rejection.verdict.status == "problem_error":
-                    raise
-                rejection.amended(before="A timed call was wrong.")
-                raise after_right_calls(rejection, pair.memory.right_calls, pair.stateful) from None
 
 
 def _power_of_two(most: float) -> int:

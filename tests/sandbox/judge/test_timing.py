@@ -137,6 +137,27 @@ def test_work_skipped_in_some_timed_calls_is_caught(judge):
     assert verdict.status == "incorrect"
 
 
+def test_inputs_that_are_drawn_ahead_are_new_in_every_timed_call(judge):
+    candidate = """
+        assert (key := x[0, :4].numpy().tobytes()) not in self.seen or self.seen[key] > len(self.seen) - 2
+        self.seen[key] = len(self.seen)
+        return x * 2"""
+    for _ in ("cold", "warm"):
+        verdict = judge("return x * 2", candidate, own_init="self.seen = {}", stop_after=None)
+        assert verdict.status == "correct" and verdict.cases[0].times["candidate"].calls > 20, verdict.feedback
+
+
+def test_an_input_that_is_changed_only_in_early_timed_calls_is_noticed_after_the_timing(judge):
+    candidate = """
+        self.calls += 1
+        y = x * 2
+        if 30 < self.calls < 600:
+            x.zero_()
+        return y"""
+    verdict = judge("return x * 2", candidate, own_init="self.calls = 0", stop_after=None)
+    assert verdict.code == "input_modified" and "A timed call" in verdict.feedback
+
+
 def test_an_output_filled_in_after_the_call_is_wrong(judge):
     candidate = """
         import threading
