@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import TypeGuard
 
 from ..request import is_cuda_file
 from ..source import headers
@@ -138,9 +139,9 @@ class SourceCompiler:
         self, split: Split, host: Compiled | Doubt, guess: Compiled | Doubt | None
     ) -> Compiled | Doubt | None:
         """Only compiled host code shows for certain which instances of kernel templates it needs."""
-        if not (isinstance(host, Compiled) and host.ok):
+        if not _succeeded(host):
             return None
-        if isinstance(guess, Compiled) and guess.ok and not _not_emitted(split, host, guess):
+        if _succeeded(guess) and not _not_emitted(split, host, guess):
             return guess
         return self._device(split, split.device(_symbols(host.steps[0], "UW")))
 
@@ -245,7 +246,7 @@ def _numbered(text: str) -> str:
     return f"#line 1\n{text}\n\n"
 
 
-def _succeeded(result: Compiled | Doubt) -> bool:
+def _succeeded(result: Compiled | Doubt | None) -> TypeGuard[Compiled]:
     return isinstance(result, Compiled) and result.ok
 
 

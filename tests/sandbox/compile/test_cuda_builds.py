@@ -50,6 +50,16 @@ def features(build, features_request, arch):
     return outcome
 
 
+@pytest.fixture
+def scripts(monkeypatch):
+    """Every command that builds run during the test."""
+    scripts, run = [], job.BuildJob.run
+    monkeypatch.setattr(
+        job.BuildJob, "run", lambda self, script, *rest: scripts.append(script) or run(self, script, *rest)
+    )
+    return scripts
+
+
 def machine_code(outcome):
     tools = Path(find_spec("triton").origin).with_name("backends") / "nvidia/bin"
     argv = [shutil.which("cuobjdump") or tools / "cuobjdump", "--dump-sass", f"{outcome.reply.folder}/features.so"]
@@ -88,11 +98,7 @@ def test_resources_are_reported(build, cuda_request):
     assert (kernel.name, kernel.shared_bytes, kernel.spill_bytes) == ("k(float*)", 256, 0) and kernel.registers > 0
 
 
-def test_a_change_to_one_side_compiles_that_side_alone(build, cuda_request, monkeypatch):
-    scripts, run = [], job.BuildJob.run
-    monkeypatch.setattr(
-        job.BuildJob, "run", lambda self, script, *rest: scripts.append(script) or run(self, script, *rest)
-    )
+def test_a_change_to_one_side_compiles_that_side_alone(build, cuda_request, scripts):
     new = uuid.uuid4().int % 10**9
 
     def compilers(value, blocks):
@@ -195,12 +201,8 @@ LAUNCHER = "template <int N> void go() { constexpr int M = N + 1; k<M><<<1, 1>>>
     ids=["launcher", "macro", "no guess", "guess fails", "wrong guess"],
 )
 def test_kernel_templates_get_their_instances_guessed_or_not(
-    build, cuda_request, monkeypatch, before, body, instances, runs_of_nvcc
+    build, cuda_request, scripts, before, body, instances, runs_of_nvcc
 ):
-    scripts, run = [], job.BuildJob.run
-    monkeypatch.setattr(
-        job.BuildJob, "run", lambda self, script, *rest: scripts.append(script) or run(self, script, *rest)
-    )
     source = f"{TEMPLATE.replace('NEW', str(uuid.uuid4().int % 10**9))}{before}void run(torch::Tensor x) {{ {body} }}"
     report = build(cuda_request(source)).report
     assert report.path == "split", report.reason
