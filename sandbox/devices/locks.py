@@ -1,7 +1,7 @@
 """The locks of each device, shared by every kernelloop process on the machine. The kernel frees them if one dies.
 
-An attempt occupies a device from start to end: alone, or in one of a few seats. Those in seats also take its compute
-lock, together for checks and one at a time for timing.
+An attempt occupies a device from start to end: alone, or in as many of a few seats as its memory needs. Those in seats
+also take its compute lock, together for checks and one at a time for timing.
 
 Each lock is held twice. Its file reaches other containers that mount the same folder, but a cleaner may delete it.
 Its byte of `/dev/full` cannot be deleted, and confined code cannot open that device.
@@ -61,15 +61,15 @@ class DeviceLock:
         self._computing: list[_Lock] = []
         self._reservation: _Lock | None = None
         self.is_alone = False
+        self.seats = 1
         self.on_long_wait: Callable[[], None] = lambda: None
 
-    def acquire(self, *, alone: bool = True) -> Device:
+    def acquire(self, *, alone: bool = True, seats: int = 1) -> Device:
         """The first of the choices to come free, or with the fewest others. After a release, the same one again."""
         self._leave()
+        self.seats = seats
         if not alone:
-            seats = [(f"{_name(device)}.seat{seat}", device) for seat in range(SEATS) for device in self._choices]
-            index, seat = self._take([name for name, _ in seats], fcntl.LOCK_EX)
-            self._occupied, self._choices = [seat], [seats[index][1]]
+            self._sit_down()
         index, held = self._take([*map(_name, self._choices)], fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         self._occupied.append(held)
         self._choices, self.is_alone = [self._choices[index]], alone
@@ -115,11 +115,21 @@ class DeviceLock:
             cores.close()
             # Also after a build that hit its limit: the candidate may catch that error, and go on to be timed.
             if was_held and not self._cancel.is_set():
-                self.acquire(alone=self.is_alone)
+                self.acquire(alone=self.is_alone, seats=self.seats)
 
     @property
     def _compute_name(self) -> str:
         return f"{_name(self._choices[0])}.compute"
+
+    def _sit_down(self) -> None:
+        """Seats are gathered behind the gate, or two attempts could each wait for those of the other."""
+        free = [(f"{_name(device)}.seat{seat}", device) for seat in range(SEATS) for device in self._choices]
+        with self._next_for([name for name, _ in free]) as noticed_at:
+            for _ in range(self.seats):
+                index, seat = self._poll([name for name, _ in free], fcntl.LOCK_EX, noticed_at)
+                self._occupied.append(seat)
+                self._choices = [free.pop(index)[1]]
+                free = [each for each in free if each[1] in self._choices]
 
     def _leave(self) -> None:
         self.compute(None)
@@ -127,13 +137,15 @@ class DeviceLock:
             self._occupied.pop().close()
 
     def _take(self, names: Sequence[str], kind: int) -> tuple[int, _Lock]:
-        # Whoever holds the gate is next, so a stream of sharers or of quick attempts cannot starve it.
-        noticed_at = time.monotonic() + _NOTICEABLE_SECONDS
-        _, gate = self._poll([_gate_of(names)], fcntl.LOCK_EX, noticed_at)
-        try:
+        with self._next_for(names) as noticed_at:
             return self._poll(names, kind, noticed_at)
-        finally:
-            gate.close()
+
+    @contextmanager
+    def _next_for(self, names: Sequence[str]) -> Iterator[float]:
+        """Whoever holds the gate is next, so a stream of sharers or of quick attempts cannot starve it."""
+        noticed_at = time.monotonic() + _NOTICEABLE_SECONDS
+        with closing(self._poll([_gate_of(names)], fcntl.LOCK_EX, noticed_at)[1]):
+            yield noticed_at
 
     def _poll(self, names: Sequence[str], kind: int, noticed_at: float) -> tuple[int, _Lock]:
         locks = [_Lock(name) for name in names]

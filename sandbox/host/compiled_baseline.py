@@ -2,8 +2,6 @@
 
 import hashlib
 import importlib.metadata
-import json
-import os
 from contextlib import suppress
 from pathlib import Path
 from zipfile import ZipFile
@@ -11,11 +9,9 @@ from zipfile import ZipFile
 from ...problems.spec import Problem, ProblemSettings
 from ..compile.cache import Cache
 from ..devices.inventory import Device
+from .compiler_caches import INDUCTOR_FOLDER, LARGEST_BYTES, plain_files, point_groups_here
 
-INDUCTOR_FOLDER = "inductor"
-TRITON_FOLDER = f"{INDUCTOR_FOLDER}/triton"
 _ARCHIVE = "inductor.zip"
-_LARGEST_BYTES = 2**29
 
 
 class CompiledBaseline:
@@ -33,7 +29,7 @@ class CompiledBaseline:
             if self._cache.fetch(self._key, workspace):
                 with ZipFile(workspace / _ARCHIVE) as archive:
                     archive.extractall(scratch)
-                _point_groups_here(scratch / TRITON_FOLDER)
+                point_groups_here(scratch)
                 self._restored = True
 
     def save(self, scratch: Path) -> None:
@@ -42,24 +38,8 @@ class CompiledBaseline:
             return
         with suppress(OSError, ValueError), self._cache.workspace() as workspace:
             files = plain_files(scratch / INDUCTOR_FOLDER)
-            if 0 < sum(path.stat().st_size for path in files) <= _LARGEST_BYTES:
+            if 0 < sum(path.stat().st_size for path in files) <= LARGEST_BYTES:
                 with ZipFile(workspace / _ARCHIVE, "w", strict_timestamps=False) as archive:
                     for path in files:
                         archive.write(path, path.relative_to(scratch))
                 self._cache.publish(self._key, [workspace / _ARCHIVE])
-
-
-def _point_groups_here(folder: Path) -> None:
-    """Triton lists the files of a kernel by their full paths, and compiles it again if one is missing."""
-    for group in folder.glob("*/__grp__*"):
-        with suppress(ValueError, KeyError, TypeError):
-            paths = {name: str(group.parent / name) for name in json.loads(group.read_text())["child_paths"]}
-            group.write_text(json.dumps({"child_paths": paths}))
-
-
-def plain_files(folder: Path) -> list[Path]:
-    """A link could lead to files that the sandbox hides."""
-    if folder.is_symlink():
-        return []
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return [path for path in paths if not path.is_symlink() and path.is_file()]

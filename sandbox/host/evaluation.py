@@ -21,7 +21,7 @@ from ..devices.tools import is_installed
 from ..ipc.messages import Failure, GpuAccess, JudgeRequest
 from ..isolation.handle import Finished
 from ..isolation.layers import BASE_LAYERS, active_layers, missing_base_layers
-from ..languages import may_build
+from ..languages import LANGUAGES, may_build
 from ..machine_faults import DiskFull, has_room, tells_of_full_disk, tells_of_killed_tool
 from ..options import Options, Stage
 from ..verdict import Notice, ProblemReport, Verdict, VerdictError
@@ -32,6 +32,7 @@ from .fork_server import ForkServer
 from .judges import AttemptHooks, Judge, WarmJudges, write_problem
 
 _OUT_OF_MEMORY = re.compile(r"out.of.memory|ALLOC_FAILED|not fit in memory", re.IGNORECASE)
+_FIRST_PASS = "first-pass"
 
 
 @dataclass(frozen=True)
@@ -146,13 +147,14 @@ class Evaluation:
     def _build_ahead(self, source: str) -> Verdict | None:
         """A verdict, if the attempt ends here."""
         only_build = self._options.stop_after == "build"
-        if not only_build and not may_build(source):
+        has_triton = self._device.kind == "cuda" and LANGUAGES["triton"].appears_in(source)
+        if not (only_build or has_triton or may_build(source)):
             return None
         self._enter("build")
         staged = write_problem(
             self._problem, self._options.problem_settings(), self._device, self._subfolder("problem")
         )
-        scratch = self._subfolder("first-pass")
+        scratch = self._subfolder(_FIRST_PASS)
         failure = run_first_pass(
             self._resources.forks,
             staged,
@@ -186,7 +188,7 @@ class Evaluation:
                     raise
         return self._ask_judge(source, alone=True)
 
-    def _hold(self, access: GpuAccess) -> None:
+    def _hold(self, access: GpuAccess, seats: int) -> None:
         self._count_time_alone()
         with self._waiting():
             if access == "alone":
@@ -194,6 +196,8 @@ class Evaluation:
             else:
                 if access == "reserved":
                     self._lock.reserve()
+                elif seats > self._lock.seats:
+                    self._lock.acquire(alone=False, seats=seats)
                 self._lock.compute({"none": None, "timing": fcntl.LOCK_EX}.get(access, fcntl.LOCK_SH))
         self._alone_since = time.monotonic() if access in ("timing", "alone") else None
 
@@ -241,7 +245,13 @@ class Evaluation:
                 can_count="namespaces" in active_layers() and is_installed("counted"),
             )
             hooks = AttemptHooks(
-                self._builds, self._cancel, self._enter, self._note_end, self._hold, self._lock.is_wanted
+                self._builds,
+                self._folder / _FIRST_PASS,
+                self._cancel,
+                self._enter,
+                self._note_end,
+                self._hold,
+                self._lock.is_wanted,
             )
             try:
                 result = judge.run(request, hooks)

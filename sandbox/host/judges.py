@@ -43,7 +43,8 @@ from ..machine_faults import Killed
 from ..options import Baseline, Stage
 from ..verdict import Verdict, VerdictError
 from .builds import AttemptBuilds
-from .compiled_baseline import INDUCTOR_FOLDER, TRITON_FOLDER, CompiledBaseline
+from .compiled_baseline import CompiledBaseline
+from .compiler_caches import INDUCTOR_FOLDER, TRITON_FOLDER, carry_over
 from .fork_server import Child, ForkServer, device_kind_env
 
 _LONGEST_ATTEMPT_SECONDS = 4 * 3600
@@ -56,10 +57,12 @@ class AttemptHooks:
     """How a judge reaches the attempt that it is working on."""
 
     builds: AttemptBuilds
+    first_pass: Path
+    """Its scratch folder, if there was one."""
     cancel: threading.Event
     on_stage: Callable[[Stage], None]
     on_candidate_end: Callable[[Finished], None]
-    hold: Callable[[GpuAccess], None]
+    hold: Callable[[GpuAccess, int], None]
     is_device_wanted: Callable[[], bool]
 
 
@@ -165,8 +168,8 @@ class Judge:
         match message:
             case StageReached(stage=stage):
                 hooks.on_stage(stage)
-            case Hold(access=access):
-                hooks.hold(access)
+            case Hold(access=access, seats=seats):
+                hooks.hold(access, seats)
                 channel.send({})
             case IsDeviceWanted():
                 channel.send({"wanted": hooks.is_device_wanted()})
@@ -174,10 +177,14 @@ class Judge:
                 channel.send(hooks.builds.answer(request, self._libraries))
             case StartRunner(role=role) if role not in self._runners:
                 runner = self._start_runner(role)
+                if role == "candidate":
+                    carry_over(hooks.first_pass, self._runners[role][1])
                 channel.send({}, [runner.channel.fileno(), runner.turns.fileno()])
                 runner.hang_up()
             case PromoteSpare() if "spare" in self._runners and "candidate" not in self._runners:
                 self._runners["candidate"] = self._runners.pop("spare")
+                carry_over(hooks.first_pass, self._runners["candidate"][1])
+                channel.send({})
             case EndRunner(role=role, grace=grace) if role in self._runners:
                 runner, scratch = self._runners.pop(role)
                 finished = runner.process.stop(grace=grace)

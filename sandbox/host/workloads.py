@@ -28,7 +28,8 @@ from ..verdict import Speedup
 from ..workload import messages
 from ..workload.report import WorkloadProfile
 from .builds import AttemptBuilds
-from .compiled_baseline import CompiledBaseline, plain_files
+from .compiled_baseline import CompiledBaseline
+from .compiler_caches import plain_files
 from .environment import environment_of
 from .fork_server import ForkServer
 from .judges import device_policy

@@ -92,6 +92,8 @@ class Hold(ToWorker):
     """The reply comes once it is granted."""
 
     access: GpuAccess
+    seats: int = 1
+    """Each stands for a share of the GPU's memory."""
 
 
 class IsDeviceWanted(ToWorker):
@@ -110,7 +112,8 @@ class StartRunner(ToWorker):
     role: RunnerRole
 
 
-class PromoteSpare(ToWorker): ...
+class PromoteSpare(ToWorker):
+    """The reply comes once it has what the first pass compiled."""
 
 
 class EndRunner(ToWorker):

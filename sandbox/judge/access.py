@@ -1,5 +1,6 @@
 """A judge's share of a GPU. Checks of several attempts run side by side, and stop while any one is timed."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -8,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from ..devices.locks import SEATS
 from ..ipc.messages import GpuAccess, Hold, IsDeviceWanted, JudgeRequest, ToWorker
 
 Made = TypeVar("Made")
@@ -15,8 +17,8 @@ Made = TypeVar("Made")
 POLL_SECONDS = 0.01
 _LEAST_TURN_SECONDS = 0.1
 """Or a stream of attempts to be timed would leave no time for checks."""
-_LARGE_SHARE = 1 / 256
-"""Of the GPU's memory. Judging takes about 16 times a problem's inputs and weights, and eight may share a GPU."""
+_SEAT_SHARE = 1 / 10 / 16
+"""Of the GPU's memory, for inputs or weights. A seat has a tenth of it, and judging takes about 16 times their size."""
 _QUIET_SECONDS = 0.001
 """Half of the time slice that another process would be given."""
 _QUIET_PROBES, _MOST_PROBES = 3, 12
@@ -33,8 +35,9 @@ class DeviceAccess:
         self._ask, self._runners = ask, runners
         self._access: GpuAccess = "alone"
         self._polled = 0.0
-        self._most_bytes = 0.0
-        self._is_large = self._began_alone = False
+        self._seat_bytes = math.inf
+        self._seats = self._seats_needed = 1
+        self._began_alone = False
 
     @property
     def is_shared(self) -> bool:
@@ -42,24 +45,27 @@ class DeviceAccess:
 
     def begin(self, request: JudgeRequest) -> None:
         self._access, self._began_alone = "alone" if request.alone else "none", request.alone
-        self._most_bytes = (request.environment.memory_bytes or 0) * _LARGE_SHARE
+        self._seats, self._seat_bytes = 1, (request.environment.memory_bytes or 0) * _SEAT_SHARE or 1
 
     def hold(self, access: GpuAccess) -> None:
         if self._access not in ("alone", access):
             self._take(access)
 
     def make_room(self, size: Callable[[], int] = int) -> None:
-        """For inputs or weights of this many bytes, and for any of a problem that is known to be large."""
-        if self._access != "alone" and (self._is_large or size() > self._most_bytes):
-            self._is_large = True
-            self._take("alone")
+        """For inputs or weights of this many bytes, and for the largest that this problem has had."""
+        if self._access == "alone":
+            return
+        self._seats_needed = max(self._seats_needed, math.ceil(size() / self._seat_bytes))
+        if self._seats_needed > self._seats:
+            self._seats = self._seats_needed
+            self._take("alone" if self._seats >= SEATS else self._access)
 
     def stand_back(self) -> None:
         """Before weights are drawn. For a large problem that takes long, and others can use the GPU meanwhile."""
-        if self._is_large and not self._began_alone:
+        if self._seats_needed > SEATS // 2 and not self._began_alone:
             torch.cuda.empty_cache()
             self._take("reserved")
-            self._access = "shared"
+            self._access, self._seats = "shared", 1
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -105,7 +111,7 @@ class DeviceAccess:
             self._freeze()
             with suppress(torch.AcceleratorError):
                 torch.cuda.synchronize()
-        self._ask(Hold(access=access))
+        self._ask(Hold(access=access, seats=self._seats))
         self._access, self._polled = access, time.monotonic() + _LEAST_TURN_SECONDS
 
     def _freeze(self) -> None:

@@ -35,7 +35,7 @@ class Spare:
     def take(self) -> RunnerHandle | None:
         runner, self._runner = self._runner, None
         if runner:
-            self._worker.tell(PromoteSpare())
+            self._worker.ask(PromoteSpare())
             runner.role = "candidate"
         return runner
 

@@ -1,7 +1,6 @@
 """The stages of one attempt, in order. A stage rejects the candidate, warns of it, or adds to what is known."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -14,6 +13,7 @@ from ..verdict import KernelTime, Verdict
 from .audit import ProblemTraits
 from .checks.cases import check_cases, check_under_watch
 from .checks.domain import probe_domain
+from .checks.probing import warn_of_memory
 from .checks.random_shapes import check_random_shapes
 from .checks.streams import probe_stream
 from .checks.under_tools import sanitize, with_counters
@@ -126,11 +126,17 @@ def _conclude(trial: Trial) -> None:
 
 
 def _probe(trial: Trial) -> None:
-    # Out of its range the reference may trip an assertion on the GPU. The verdict stands, and this judge retires.
-    with suppress(Rejected, ProblemError, torch.OutOfMemoryError, torch.AcceleratorError):
+    try:
         for probe in (probe_stream, probe_weights, probe_domain):
             trial.pair.start(trial.cases[0])
             probe(trial.pair)
+    except torch.OutOfMemoryError:
+        warn_of_memory(trial.pair)
+    except Rejected as rejection:
+        if rejection.verdict.code == "out_of_memory":
+            warn_of_memory(trial.pair)
+    except (ProblemError, torch.AcceleratorError):
+        pass  # Out of its range the reference may trip an assertion on the GPU. The verdict stands; this judge retires.
 
 
 def _refuse_for_warnings(trial: Trial) -> None:

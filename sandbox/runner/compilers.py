@@ -29,7 +29,7 @@ def stop_compilers() -> None:
 
 
 def allow_autotuning() -> None:
-    """Triton's interpreter has no timer. Each configuration still runs, as on a GPU, and the first one wins."""
+    """Without a GPU, Triton has no timer. Each configuration still runs, as on a GPU, and the first one wins."""
 
     def run_once(kernel: Callable[[], Any], **_: Any) -> list[float]:
         kernel()

@@ -28,6 +28,11 @@ def can_probe(pair: ModelPair) -> bool:
     return pair.runner.alive and has_time_for(pair, calls=10)
 
 
+def warn_of_memory(pair: ModelPair) -> None:
+    """Beside other attempts, this has the worker judge it again alone."""
+    pair.context.warn("not_probed", "A probe of other streams, weights or values ran out of memory, and was left out.")
+
+
 def complaint(pair: ModelPair, call: Call, mode: CallMode = "plain") -> Rejected | None:
     try:
         native = pair.expect(call)
@@ -51,7 +56,9 @@ def complaint(pair: ModelPair, call: Call, mode: CallMode = "plain") -> Rejected
         near_miss = verdict.errors and all(
             _says_little(error, pair.reference.oracle.strayed) for error in verdict.errors
         )
-        if not near_miss and verdict.code not in ("out_of_memory", "ill_conditioned"):
+        if verdict.code == "out_of_memory":
+            warn_of_memory(pair)
+        elif not near_miss and verdict.code != "ill_conditioned":
             return rejection.without_frames()
     return None
 

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 from kernelloop.sandbox.devices.inventory import Device
-from kernelloop.sandbox.devices.locks import DeviceLock
+from kernelloop.sandbox.devices.locks import SEATS, DeviceLock
 from service_harness import eventually
 
 
@@ -50,3 +50,16 @@ def test_one_large_problem_at_a_time_has_a_seat_and_small_ones_sit_beside_it(tmp
     assert waiter.is_alive()
     first.release()
     waiter.join()
+
+
+def test_an_attempt_that_needs_more_memory_waits_for_that_many_seats_and_no_more(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELLOOP_LOCKS", str(tmp_path))
+    wide, *others = (DeviceLock([Device("cuda:0", "cuda", "Some GPU")], threading.Event()) for _ in range(SEATS))
+    for lock in (wide, *others):
+        lock.acquire(alone=False)
+    (waiter := threading.Thread(target=lambda: wide.acquire(alone=False, seats=3), daemon=True)).start()
+    for lock in others[:2]:
+        waiter.join(0.1)
+        assert waiter.is_alive()
+        lock.release()
+    eventually(lambda: not waiter.is_alive())

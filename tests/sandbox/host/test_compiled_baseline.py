@@ -6,7 +6,8 @@ from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.compile.cache import Cache
 from kernelloop.sandbox.devices.inventory import matching_devices
 from kernelloop.sandbox.evaluate import Evaluator
-from kernelloop.sandbox.host.compiled_baseline import INDUCTOR_FOLDER, TRITON_FOLDER, CompiledBaseline
+from kernelloop.sandbox.host.compiled_baseline import CompiledBaseline
+from kernelloop.sandbox.host.compiler_caches import INDUCTOR_FOLDER, TRITON_FOLDER
 from kernelloop.sandbox.options import Options
 
 PROBLEM = """import torch
