@@ -242,6 +242,7 @@ class Evaluation:
                 environment=environment_of(self._device),
                 memory_bytes=memory_limit(),
                 alone=alone,
+                traits=resources.judges.traits(key),
                 can_count="namespaces" in active_layers() and is_installed("counted"),
             )
             hooks = AttemptHooks(

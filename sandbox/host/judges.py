@@ -48,6 +48,7 @@ from .compiler_caches import INDUCTOR_FOLDER, TRITON_FOLDER, carry_over
 from .fork_server import Child, ForkServer, device_kind_env
 
 _LONGEST_ATTEMPT_SECONDS = 4 * 3600
+_MOST_TRAITS, _LONGEST_TRAITS = 1000, 2**16
 _WARM_BYTES = 2 * GIB
 """What an idle judge, its baseline and its spare runner hold, on the host and again on a GPU."""
 
@@ -109,6 +110,7 @@ class Judge:
     ) -> None:
         self._forks = forks
         self._device = device
+        self.traits: str | None = None
         self._fit = True
         self._at_rest = False
         self._compiled = CompiledBaseline(cache, problem, settings, device)
@@ -117,8 +119,10 @@ class Judge:
         self._libraries.mkdir()
         self._runners: dict[str, tuple[Child, Path]] = {}
         self.staged = write_problem(problem, settings, device, self._folder / "problem")
-        # The arena counts as a file.
-        self._child = forks.spawn(replace(self._policy([]), disk_bytes=None), "judge")
+        policy = self._policy([])
+        # The arena counts as a file. A judge is not timed, and its context is made sooner with one queue of work.
+        env = policy.env | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+        self._child = forks.spawn(replace(policy, disk_bytes=None, env=env), "judge")
 
     @property
     def is_whole(self) -> bool:
@@ -137,7 +141,7 @@ class Judge:
                 received = await_message(channel, min(patience, give_up - time.monotonic()), hooks.cancel)
                 match ToWorker.from_wire(received):
                     case Done() as done:
-                        self._fit, self._at_rest = done.can_go_on, True
+                        self._fit, self._at_rest, self.traits = done.can_go_on, True, done.traits
                         return done.result
                     case NeedsTime(seconds=seconds):
                         patience += seconds
@@ -238,7 +242,12 @@ class WarmJudges:
 
     def __init__(self) -> None:
         self._idle: list[tuple[JudgeKey, Judge]] = []
+        self._traits: dict[JudgeKey, str] = {}
         self._lock = threading.Lock()
+
+    def traits(self, key: JudgeKey) -> str | None:
+        """They outlast a judge, so that the next needs no audit, and no baseline for a wrong candidate."""
+        return self._traits.get(key)
 
     def take(self, key: JudgeKey) -> Judge | None:
         with self._lock:
@@ -251,6 +260,8 @@ class WarmJudges:
 
     def keep(self, key: JudgeKey, judge: Judge, device: Device) -> None:
         with self._lock:
+            if judge.traits and len(judge.traits) <= _LONGEST_TRAITS:
+                self._traits = dict([*self._traits.items(), (key, judge.traits)][-_MOST_TRAITS:])
             self._idle.append((key, judge))
             neighbours = [entry for entry in self._idle if entry[0][-1] == key[-1]]
             surplus = neighbours[: max(len(neighbours) - _room(device), 0)]

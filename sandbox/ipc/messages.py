@@ -69,6 +69,8 @@ class JudgeRequest(BaseModel):
     """Whether Nsight Compute is installed, and can run confined."""
     alone: bool
     """Otherwise the device is shared, and the judge asks for what it needs."""
+    traits: str | None = None
+    """From an earlier judge of this problem on this device."""
 
 
 class ToWorker(Message):
@@ -127,6 +129,8 @@ class Done(ToWorker):
     result: str
     """A `Verdict` or a `ProblemReport`, as JSON."""
     can_go_on: bool
+    traits: str | None = None
+    """What the audit found. The worker keeps it, unread, for later judges of this problem."""
 
 
 class Failed(ToWorker):
@@ -252,13 +256,15 @@ class CallReply(BaseModel):
 
 
 class BurstReply(BaseModel):
-    """It holds no time: the judge measures those."""
+    """No time that counts is in it: the judge measures those."""
 
     results: list[Any] = []
     stacked: Any = None
     """In place of `results`: see `write_stacked`."""
     quickest: int | None = Field(default=None, ge=0)
     """A call that was suspiciously quick."""
+    call_seconds: float = Field(default=0, ge=0)
+    """Of its quicker calls. Only for a first guess at the size of a burst."""
 
 
 class BurstEnd(BaseModel):

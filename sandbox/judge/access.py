@@ -11,6 +11,7 @@ import torch
 
 from ..devices.locks import SEATS
 from ..ipc.messages import GpuAccess, Hold, IsDeviceWanted, JudgeRequest, ToWorker
+from .quiet import runs_no_other_kernels
 
 Made = TypeVar("Made")
 
@@ -19,9 +20,6 @@ _LEAST_TURN_SECONDS = 0.1
 """Or a stream of attempts to be timed would leave no time for checks."""
 _SEAT_SHARE = 1 / 10 / 16
 """Of the GPU's memory, for inputs or weights. A seat has a tenth of it, and judging takes about 16 times their size."""
-_QUIET_SECONDS = 0.001
-"""Half of the time slice that another process would be given."""
-_QUIET_PROBES, _MOST_PROBES = 3, 12
 
 
 class Freezable(Protocol):
@@ -90,7 +88,7 @@ class DeviceAccess:
         if self._ask(IsDeviceWanted())["wanted"]:
             self._freeze()
             # Freezing a process does not stop the kernels that it has launched.
-            if not runner_is_busy or _gpu_is_quiet():
+            if not runner_is_busy or runs_no_other_kernels():
                 self._take("shared")
             for runner in self._runners():
                 runner.resume()
@@ -117,16 +115,3 @@ class DeviceAccess:
     def _freeze(self) -> None:
         for runner in self._runners():
             runner.freeze()
-
-
-def _gpu_is_quiet() -> bool:
-    probe, quick = torch.zeros(1, device="cuda"), 0
-    for _ in range(_MOST_PROBES):
-        time.sleep(_QUIET_SECONDS / 5)
-        start = time.perf_counter()
-        probe.zero_()
-        torch.cuda.synchronize()
-        quick = quick + 1 if time.perf_counter() - start < _QUIET_SECONDS else 0
-        if quick == _QUIET_PROBES:
-            return True
-    return False

@@ -1,5 +1,7 @@
 """Runs a problem by itself, once, to learn its traits and whether it can tell right from wrong."""
 
+import base64
+import pickle
 from dataclasses import dataclass, replace
 
 import torch
@@ -45,6 +47,14 @@ class ProblemTraits:
     warnings: list[Notice]
     reusable: frozenset[str] | None = None
     """The results that the reference itself overwrites in a later call. None if the problem allows that for all."""
+
+    @staticmethod
+    def from_text(text: str) -> "ProblemTraits":
+        """Only a judge of the same problem reads this, and the problem's code runs there anyway."""
+        return pickle.loads(base64.b64decode(text))
+
+    def to_text(self) -> str:
+        return base64.b64encode(pickle.dumps(self)).decode()
 
     def pair(self, context: AttemptContext, runner: RunnerHandle) -> ModelPair:
         return ModelPair(context, runner, self.contract, stateful=self.stateful, reusable=self.reusable)

@@ -52,6 +52,12 @@ class RunnerCalls:
         self.device = device
         self._arena: Arena | None = None
         self._attached: set[RunnerHandle] = set()
+        self.least_arena_bytes = 0
+        """For when it next grows. Each step takes the driver's time."""
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.size if self._arena else 0
 
     def call(
         self,
@@ -106,7 +112,7 @@ class RunnerCalls:
             self.close()
             if self.device.type == "cuda" and size > _LARGE:
                 torch.cuda.empty_cache()
-            self._arena = Arena(size if size > _LARGE else 2 * size, self.device)
+            self._arena = Arena(max(size if size > _LARGE else 2 * size, self.least_arena_bytes), self.device)
             self._arena.raw(0, GAP).fill_(POISON)
         if runner not in self._attached:
             runner.ask(AttachArena(size=self._arena.size), (self._arena.descriptor,))

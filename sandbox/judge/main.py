@@ -9,10 +9,13 @@ from kernelloop.errors import InfraError, KernelloopError
 
 from ..ipc.channel import Channel, ChannelClosed
 from ..ipc.messages import Done, Failed, JudgeRequest
+from ..runtime.torch_setup import release_gpu_cache
 from ..verdict import verdict_for
 from .faults import ReferenceFailed, Rejected
 from .runners import WorkerChannel
 from .session import Session
+
+_MOMENT_SECONDS = 0.1
 
 
 def serve(channel: Channel) -> None:
@@ -31,7 +34,9 @@ def serve(channel: Channel) -> None:
             except Exception as error:
                 worker.tell(Failed(verdict=verdict_for(_with_owner(error)).model_dump_json()))
                 return
-            worker.tell(Done(result=result.model_dump_json(), can_go_on=can_go_on))
+            worker.tell(Done(result=result.model_dump_json(), can_go_on=can_go_on, traits=session.new_traits()))
+            if can_go_on and not channel.has_message(_MOMENT_SECONDS):
+                release_gpu_cache()
 
 
 def _with_owner(error: Exception) -> KernelloopError:

@@ -12,7 +12,7 @@ from ..ipc.messages import (
     JudgeRequest,
 )
 from ..runtime.heap import release_free_memory
-from ..runtime.torch_setup import open_device, open_task
+from ..runtime.torch_setup import open_device, open_task, release_gpu_cache
 from ..verdict import ProblemReport, Verdict
 from .audit import ProblemTraits, audit_problem
 from .checks.under_tools import sanitize
@@ -24,15 +24,24 @@ from .spare import Spare
 from .stages import Trial, profile_call, run_stages
 from .timing.baselines import Baselines
 
+_KEPT_FOR_A_MOMENT = 1 / 20
+"""Of the GPU's memory, in case another attempt is waiting."""
+
 
 class Session:
     def __init__(self, worker: WorkerChannel) -> None:
         self._worker = worker
         self._task: Task | None = None
         self._traits: ProblemTraits | None = None
+        self._untold: ProblemTraits | None = None
         self._baselines = Baselines(worker)
         self._spare = Spare(worker)
         self._attempts = 0
+
+    def new_traits(self) -> str | None:
+        """Once, by the judge that found them."""
+        found, self._untold = self._untold, None
+        return found.to_text() if found else None
 
     def judge(self, request: JudgeRequest) -> Verdict:
         spare = self._spare.take()
@@ -51,6 +60,8 @@ class Session:
                 verdict = self._explained_by_sanitizer(context, traits, verdict)
         finally:
             context.calls.close()
+        # Ending a CUDA context takes as long as timing another attempt.
+        self._worker.access.hold("none")
         candidate.end()
         self._expect_more(request)
         warnings = {notice.code: notice for notice in (*traits.warnings, *context.warnings.values())}
@@ -95,7 +106,7 @@ class Session:
             self._spare.settle()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-                torch.cuda.empty_cache()
+                release_gpu_cache(beyond=_KEPT_FOR_A_MOMENT)
         except (RuntimeError, InfraError):
             return False
         return True
@@ -107,22 +118,26 @@ class Session:
 
     def _prepare(self, request: JudgeRequest) -> tuple[AttemptContext, ProblemTraits]:
         self._attempts += 1
-        self._baselines.start_eager(request)
+        self._baselines.forget_the_dead()
+        self._traits = self._traits or (ProblemTraits.from_text(request.traits) if request.traits else None)
+        if self._traits is None:
+            self._baselines.start_eager(request)
         self._worker.access.begin(request)
         device = open_device(request.staged.device)
         if self._task is None:
             with problem_code(request.staged.folder):
                 self._task = open_task(request.staged, device)
-        eager = self._baselines.eager(request)
-        self._worker.access.hold("shared")
         if self._traits is None:
+            eager = self._baselines.eager(request)
+            self._worker.access.hold("shared")
             # Under a seed of its own, so that a problem has the same traits and warnings in every verdict.
             audit = AttemptContext(request.model_copy(update={"secret": 0}), self._task, device, self._worker)
             try:
-                self._traits = audit_problem(audit, eager)
+                self._traits = self._untold = audit_problem(audit, eager)
             finally:
                 audit.calls.close()
             del audit
+        self._worker.access.hold("shared")
         self._worker.access.stand_back()
         return AttemptContext(request, self._task, device, self._worker), self._traits
 

@@ -22,6 +22,7 @@ from .faults import Rejected
 from .pair import ModelPair
 from .timing.baselines import Baselines
 from .timing.report import custom_share, timed_verdict
+from .timing.statistics import typical_seconds
 from .timing.timer import CaseTimes
 
 
@@ -70,7 +71,19 @@ def _watch_and_profile(trial: Trial) -> None:
         trial.pair.start(case)
         check_under_watch(trial.pair, trial.traits)
         if case in (trial.timed_cases or trial.cases[:1]):
-            trial.profiles[case.name] = profile_call(trial.pair)
+            trial.profiles[case.name] = _undisturbed_profile(trial, case)
+
+
+def _undisturbed_profile(trial: Trial, case: Case) -> list[KernelTime] | None:
+    """A kernel that other attempts interrupt seems to take their time too."""
+    kernels, access = profile_call(trial.pair), trial.context.worker.access
+    ours = next((times.contestants["candidate"] for times in trial.times if times.case == case), None)
+    if not (ours and kernels and access.is_shared):
+        return kernels
+    if sum(kernel.total_us for kernel in kernels) < 1.05e6 * typical_seconds(ours.device_turns or ours.turns) + 20:
+        return kernels
+    with access.timing():
+        return profile_call(trial.pair)
 
 
 def _look_for_own_kernels(trial: Trial) -> None:

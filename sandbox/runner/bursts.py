@@ -59,7 +59,7 @@ class BurstCaller:
         self._join()
         self._steadiness = ExitStack()
         self._steadiness.enter_context(self._steady())
-        self._waited = _time_without_a_core()
+        self._waited = _time_without_a_core(self._device)
 
     @torch.no_grad()
     def run(self, model: Model, say_finished: Callable[[], None]) -> BurstReply:
@@ -79,10 +79,11 @@ class BurstCaller:
         self._join()
         quickest = min(range(len(times)), key=times.__getitem__)
         reply.quickest = quickest if times[quickest] < 0.5 * sum(times) / len(times) else None
+        reply.call_seconds = sorted(times)[len(times) // 4]
         return reply
 
     def end(self) -> BurstEnd:
-        waited = max(_time_without_a_core() - self._waited, 0)
+        waited = max(_time_without_a_core(self._device) - self._waited, 0)
         self._steadiness.close()
         self._last_results = self._results[0] if self._is_baseline else None
         self._results, self._stand_ins, self._arguments = [], [], []
@@ -174,9 +175,10 @@ class BurstCaller:
             os.sched_setaffinity(0, cores)
 
 
-def _time_without_a_core() -> int:
+def _time_without_a_core(device: torch.device) -> int:
+    """On a GPU only the thread that launches counts, and reading all would take as long as a burst's calls."""
     total = 0
-    for thread in Path("/proc/self/task").iterdir():
+    for thread in Path("/proc/self/task").iterdir() if device.type == "cpu" else [Path("/proc/thread-self")]:
         with suppress(OSError):
             total += int((thread / "schedstat").read_text().split()[1])
     return total

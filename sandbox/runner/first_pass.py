@@ -33,7 +33,8 @@ def find_builds(
     # Candidates ask for the GPU before they build for it.
     capability = tuple(map(int, (arch or _USUAL_ARCH).split(".")))
     torch.cuda.get_device_capability = lambda device=None: capability
-    if has_triton := arch is not None and LANGUAGES["triton"].appears_in(source):
+    has_triton = arch is not None and LANGUAGES["triton"].appears_in(source)
+    if arch and has_triton:
         from .triton_ahead import compile_only  # A machine without a GPU may lack Triton.
 
         compile_only(arch)

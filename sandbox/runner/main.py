@@ -41,7 +41,7 @@ from ..ipc.messages import (
 )
 from ..ipc.signals import Signals, Word
 from ..runtime.heap import release_free_memory
-from ..runtime.torch_setup import build_with, open_device, open_task, synchronize
+from ..runtime.torch_setup import build_with, open_device, open_task, release_gpu_cache, synchronize
 from .bursts import BurstCaller
 from .calls import ModelCaller
 from .compilers import allow_autotuning, generated_code, stop_compilers
@@ -51,6 +51,7 @@ from .loan import MemoryLoan
 from .weights import adopt_weights, copy_weights, have_same_names
 
 _LARGEST_KEPT_MODEL = 2**27
+_KEPT_CACHE_SHARE = 1 / 256
 _INCLUDE = Path(__file__).parents[1] / "include"
 
 
@@ -128,8 +129,7 @@ class Runner:
         self._caller.earlier.forget(everything=True)
         gc.collect()
         release_free_memory()
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        release_gpu_cache(beyond=_KEPT_CACHE_SHARE)
         return self._model is not None
 
     @handle.register

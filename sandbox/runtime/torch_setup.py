@@ -8,6 +8,7 @@ import torch
 
 from ...problems.formats.load import load_task
 from ...problems.task import Model, Task
+from ...problems.tensors.gpu_memory import unused_cache_bytes
 from ...problems.tensors.seeds import seed_all
 from ...problems.tensors.tree import model_state
 from ...problems.tensors.weights import other_initial_values, vary_constants, weights_of
@@ -55,6 +56,12 @@ def flush_cache(device: torch.device) -> None:
 @functools.cache
 def cache_filler() -> torch.Tensor:
     return torch.zeros(torch.cuda.get_device_properties(0).L2_cache_size // 2, device="cuda")
+
+
+def release_gpu_cache(*, beyond: float = 0) -> None:
+    """Unless it is within this share of the memory. The driver frees and allocates for one process at a time."""
+    if torch.cuda.is_initialized() and unused_cache_bytes() > beyond * torch.cuda.get_device_properties(0).total_memory:
+        torch.cuda.empty_cache()
 
 
 def synchronize(device: torch.device) -> None:

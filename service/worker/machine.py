@@ -62,7 +62,7 @@ class MachinePool:
     def slots(self, devices: Sequence[DeviceState]) -> int:
         """More than one for a device: while it times one attempt, the others build, or wait to go on with checks."""
         count = len(devices)
-        return max(2 * count, min(usable_cores() * 3 // 4, 12 * count))
+        return max(2 * count, min(usable_cores(), 16 * count))
 
     def evaluate(
         self, assignment: Assignment, source: str, cancel: threading.Event, on_stage: Callable[[Stage], None]

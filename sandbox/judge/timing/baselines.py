@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from ....problems.task import Case
 from ...ipc.messages import (
@@ -19,16 +19,30 @@ from ...ipc.messages import (
 from ..context import AttemptContext
 from ..faults import Rejected
 from ..pair import ModelPair
+from ..quiet import QuietWatch
 from ..runners import RunnerHandle, WorkerChannel
 from .bursts import BurstClock
 from .floors import Floors, find_floors
+from .sizing import BurstSizer
 from .statistics import StoppingRule
 from .supply import CallSupply
-from .timer import BaselineFailed, CaseTimer, CaseTimes
+from .timer import CaseTimer, CaseTimes
+from .turns import BaselineFailed, EmptyBursts, Turns
 
 _COMPILE_SECONDS = 600
 _RULES = {"cuda": StoppingRule(margin=0.01, tie_patience=12, clear_patience=0.2), "cpu": StoppingRule(margin=0.03)}
 """A narrower margin would add little: the variation between processes is about as large."""
+_USUAL_ROUNDS, _USUAL_GATED_ROUNDS = 10, 6
+
+
+@dataclass
+class _CaseHistory:
+    """What one attempt's timing leaves to the next. None of it depends on a candidate's word."""
+
+    floors: Floors
+    most_calls: float = 1
+    arena_bytes: int = 0
+    empty_bursts: EmptyBursts = field(default_factory=EmptyBursts)
 
 
 class Baselines:
@@ -37,18 +51,20 @@ class Baselines:
         self._runners: dict[RunnerRole, RunnerHandle] = {}
         self._starting: RunnerHandle | None = None
         self._compile_failure: str | None = None
-        self._floors: dict[str, Floors] = {}
-        self._calls_taken: dict[str, int] = {}
-        """By case, in the last timing."""
+        self._histories: dict[str, _CaseHistory] = {}
+        self._quiet = QuietWatch()
         self._launch_seconds: float | None = None
+
+    def forget_the_dead(self) -> None:
+        self._runners = {role: runner for role, runner in self._runners.items() if runner.alive}
 
     def start_eager(self, request: JudgeRequest) -> None:
         """Returns at once, so that the runner starts while the judge gets ready."""
-        self._runners = {role: runner for role, runner in self._runners.items() if runner.alive}
         if "eager" not in self._runners:
             self._starting = self._runners["eager"] = self._worker.open_runner("eager", request.staged)
 
     def eager(self, request: JudgeRequest) -> RunnerHandle:
+        self.start_eager(request)
         if self._starting:
             self._starting.await_start()
             self._starting = None
@@ -58,8 +74,8 @@ class Baselines:
     @contextmanager
     def drawing_weights(self, context: AttemptContext, timed: list[Case]) -> Iterator[None]:
         """Eager gave up a large model when it came to rest. It draws another while the candidate draws its own."""
-        eager = self._runners["eager"]
-        if not timed or eager.built_for is not None:
+        eager = self.eager(context.request) if "eager" in self._runners else None
+        if not timed or eager is None or eager.built_for is not None:
             yield
             return
         eager.send(BuildModel(init=timed[0].init, seed=context.weight_seed))
@@ -72,11 +88,11 @@ class Baselines:
 
     def time(self, pair: ModelPair, cases: list[Case], seeding: Seeding) -> list[CaseTimes]:
         request = pair.context.request
-        runners = {"eager": self._runners["eager"]}
+        runners = {"eager": self.eager(request)}
         if "compile" in request.options.baselines and not self._compile_failure:
             runners["compile"] = self._compiled(request)
         rule = replace(_RULES[request.staged.device], seconds=max(StoppingRule.seconds / len(cases), 0.4))
-        with closing(BurstClock(pair, seeding)) as clock:
+        with closing(BurstClock(pair, seeding, self._quiet)) as clock:
             times = [self._time_case(pair, clock, runners, case, rule) for case in cases]
         if "compile" in request.options.baselines and self._compile_failure:
             pair.context.warn("no_compile_baseline", self._compile_failure)
@@ -110,32 +126,49 @@ class Baselines:
     def _time_case(
         self, pair: ModelPair, clock: BurstClock, runners: dict[str, RunnerHandle], case: Case, rule: StoppingRule
     ) -> CaseTimes:
-        """Building, compiling and the floors need no device of their own."""
         try:
             pair.start(case)
             for runner in runners.values():
                 _get_ready(pair, runner, case)
-            if case.name not in self._floors:
-                self._floors[case.name] = find_floors(pair)
-            supply = CallSupply(pair, case, self._calls_taken.get(case.name, 0))
+            if case.name not in self._histories:
+                self._histories[case.name] = _CaseHistory(find_floors(pair))
+            supply = CallSupply(pair, case)
+            timer = _rehearsed(pair, clock, runners, supply, self._histories[case.name])
             with self._worker.access.timing():
                 self._worker.tell(StageReached(stage="time"))
-                times = CaseTimer(pair, clock, runners, case, supply).run(rule, self._time_launch(pair))
+                times = timer.run(rule, self._time_launch(pair))
                 self._worker.tell(StageReached(stage="check"))
             supply.finish()
-            self._calls_taken[case.name] = supply.calls_taken
         except BaselineFailed as failure:
             if failure.runner.role != "compile":
                 raise
             self._compile_failure = str(failure)
             runners.pop("compile").end()
             return self._time_case(pair, clock, runners, case, rule)
-        return replace(times, floors=self._floors[case.name])
+        return replace(times, floors=self._histories[case.name].floors)
 
     def _time_launch(self, pair: ModelPair) -> float:
         if self._launch_seconds is None:
             self._launch_seconds = self._runners["eager"].ask(TimeLaunch()) if pair.context.device.type == "cuda" else 0
+            self._runners["eager"].freeze()
         return self._launch_seconds or 0.0
+
+
+def _rehearsed(
+    pair: ModelPair, clock: BurstClock, runners: dict[str, RunnerHandle], supply: CallSupply, history: _CaseHistory
+) -> CaseTimer:
+    """All that can be done while other attempts share the GPU."""
+    calls, device = pair.context.calls, pair.context.device.type
+    # Beside other work, drawing can only seem slower than it is.
+    history.most_calls = max(history.most_calls, supply.most_in_a_burst())
+    turns = Turns(pair, clock, runners, supply, history.empty_bursts)
+    sizer = BurstSizer(turns, device, history.most_calls)
+    calls.least_arena_bytes = history.arena_bytes
+    sizer.rehearse()
+    history.arena_bytes, calls.least_arena_bytes = calls.arena_bytes, 0
+    if device == "cuda":
+        supply.draw_ahead(_USUAL_ROUNDS * turns.ours.burst_size + _USUAL_GATED_ROUNDS * sizer.behind_gate(turns.ours))
+    return CaseTimer(pair.context, pair.case, turns, sizer)
 
 
 def _get_ready(pair: ModelPair, runner: RunnerHandle, case: Case) -> None:

@@ -24,6 +24,7 @@ from ...ipc.signals import Signals, Word
 from ...runtime.torch_setup import flush_cache, synchronize
 from ..calls import Answer, Call, decoding, room_for
 from ..pair import ModelPair
+from ..quiet import QuietWatch
 from ..runners import RunnerHandle
 
 _LEAST_STALL_SECONDS = 0.03
@@ -48,6 +49,8 @@ class Burst:
 class BurstPlan:
     gated: bool = False
     empty: bool = False
+    counts: bool = False
+    """Then it waits for a quiet GPU."""
     copy_outputs: bool = False
     samples: Collection[int] = ()
     call_seconds: float = 0.0
@@ -63,31 +66,36 @@ class BurstTimes:
     queueing: float = 0.0
     """Behind a gate: how long the host took to launch it all."""
     waited: float = 0.0
+    was_shared: bool = False
+    """Another process was running kernels."""
+    claimed_call_seconds: float = 0.0
     stalled_after: int | None = None
     """Behind a gate: the calls that were queued when the runner came to a halt."""
     sampled: dict[int, Answer] = field(default_factory=dict)
 
 
 class BurstClock:
-    def __init__(self, pair: ModelPair, seeding: Seeding) -> None:
+    def __init__(self, pair: ModelPair, seeding: Seeding, quiet: QuietWatch) -> None:
         self._pair, self._device, self._calls = pair, pair.context.device, pair.context.calls
         self._seeding: Seeding = seeding
-        self._signals = Signals() if self._device.type == "cuda" else None
-        self._attached: set[RunnerHandle] = set()
+        self._quiet = quiet
+        self._signals: dict[RunnerHandle, Signals] = {}
+        """A page for each, or a candidate's kernel could wait for a baseline's burst to start."""
         self.gate_refusal: str | None = None
 
     def close(self) -> None:
-        if self._signals:
-            self._signals.close()
+        for signals in self._signals.values():
+            signals.close()
 
     def run(self, runner: RunnerHandle, burst: Burst, plan: BurstPlan) -> BurstTimes:
         arena, times = self._prepare(runner, burst, plan), BurstTimes()
         copies, ended = burst.layout.copies(arena), None
-        if self._signals:
+        if signals := self._signals.get(runner):
             first = GAP if self._pair.memory.written else burst.layout.end
             taken = (first, self._end_of(burst)) if plan.samples else (first, first)
             buffer = _buffer_for(taken[1] - first, self._device)
-            start = self._on_gpu(self._signals, runner, copies, len(burst.calls), plan, times)
+            times.was_shared = plan.counts and not self._quiet.wait()
+            start = self._on_gpu(signals, runner, copies, len(burst.calls), plan, times)
             try:
                 results, reply = arena.snapshot(*taken, buffer), None
             except torch.OutOfMemoryError:
@@ -100,6 +108,7 @@ class BurstClock:
             results, reply = arena, self._on_cpu(runner, copies, times)
         with decoding(runner):
             reply = runner.parse(BurstReply, reply)
+            times.claimed_call_seconds = reply.call_seconds
             samples = {*plan.samples, *([reply.quickest] if plan.samples and reply.quickest is not None else [])}
             times.sampled = {
                 index: self._take(reply, arena, results, burst, index) for index in samples if not plan.empty
@@ -117,10 +126,10 @@ class BurstClock:
         layout, memory = burst.layout, self._pair.memory
         end = self._end_of(burst)
         arena = self._calls.arena_for(runner, end)
-        if self._signals and runner not in self._attached:
-            refusal = runner.ask(AttachSignals(), (self._signals.descriptor,))
+        if self._device.type == "cuda" and runner not in self._signals:
+            self._signals[runner] = Signals()
+            refusal = runner.ask(AttachSignals(), (self._signals[runner].descriptor,))
             self.gate_refusal = self.gate_refusal or (str(refusal)[:200] if refusal else None)
-            self._attached.add(runner)
         self._calls.release_memory()
         request = PrepareBurst(
             inputs=layout.encoded,

@@ -7,7 +7,8 @@ from statistics import fmean, median
 from ...verdict import CaseResult, KernelTime, Speedup, Timing, Verdict
 from ..context import AttemptContext
 from .statistics import Estimate, TimedTurn, combine, device_noise, estimate, process_noise, to_speedup, typical_seconds
-from .timer import CaseTimes, Contestant
+from .timer import CaseTimes
+from .turns import Contestant
 
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile"}
 
@@ -29,7 +30,8 @@ def timed_verdict(
     _warn_of_cases(context, cases)
     if any(_estimate(times, name, on_device=False).disturbed for times in timed for name in speedup):
         context.warn(
-            "cpu_shared", "Other processes kept taking the cores, so the times are rough and the interval wide."
+            "cpu_shared",
+            "Other processes kept taking the cores or the GPU, so the times are rough and the interval wide.",
         )
     lines = [f"Correct, in {microseconds(time_us)} a call."]
     lines += [f"Against {_BASELINE_NAMES[name]}: {speedup_text(ratio)}." for name, ratio in speedup.items()]

@@ -159,3 +159,12 @@ def held_to_clock(turns: Sequence[TimedTurn], allowance: float) -> tuple[list[Ti
         replace(turn, seconds=min(time, usual)) if is_false else turn
         for turn, time, is_false in zip(turns, seen, false, strict=True)
     ], False
+
+
+def skipped_wait(call: float, host: float, device: float, launch: float) -> float:
+    """What a wait for the GPU would add to a call that is too quick to hold one, or else 0.
+
+    `host` and `device` are its times behind a gate, and `launch` is the least time to launch a kernel and wait for it.
+    """
+    least = max(0.8 * host + 0.5 * launch, 0.97 * device + launch - 2.5e-6)
+    return launch + min(host, device, 2 * launch) if call < least else 0.0

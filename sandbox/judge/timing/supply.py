@@ -1,5 +1,6 @@
 """New inputs for timed calls, and the checks of their results. Neither needs the device alone."""
 
+import time
 from dataclasses import replace
 
 from ....problems.task import Case
@@ -8,29 +9,47 @@ from ..calls import Answer, Call
 from ..checks.diagnosis import after_right_calls
 from ..faults import Rejected
 from ..pair import ModelPair
+from .bursts import Burst
 
 _GPU_SHARE, _CPU_BYTES = 1 / 64, 2**26
+_GPU_BURST_SHARE, _CPU_BURST_BYTES = 1 / 30, 2**27
+_MOST_CALLS, _MOST_STATEFUL_CALLS = 256, 16
+_DRAWING_SECONDS = 0.04
+_AT_ONCE = 64
+"""Between two lots, another attempt can have its turn."""
 
 
 class CallSupply:
     """As far as a little memory allows, calls are drawn before the timing and checked after it."""
 
-    def __init__(self, pair: ModelPair, case: Case, expected_calls: int) -> None:
+    def __init__(self, pair: ModelPair, case: Case) -> None:
         self._pair, self._case = pair, case
-        self._spare_bytes = (pair.context.request.environment.memory_bytes or 0) * _GPU_SHARE or _CPU_BYTES
+        self._device_bytes = pair.context.request.environment.memory_bytes or 0
+        self._spare_bytes = self._device_bytes * _GPU_SHARE or _CPU_BYTES
         self._unchecked: list[tuple[Call, Answer]] = []
-        fitting = expected_calls and int(self._spare_bytes // (byte_count(self.draw(1)[0].inputs) + 1))
-        self._ahead = self.draw(min(expected_calls, fitting)) if fitting else []
-        self.calls_taken = 0
+        self._ahead: list[Call] = []
+        self._drawing_seconds = self._draw(1)
+        self._input_bytes = byte_count(self._ahead[0].inputs) + 1
 
-    def draw(self, count: int) -> list[Call]:
-        return self._pair.context.new_calls(self._case, "timing", count)
+    def most_in_a_burst(self) -> float:
+        """By the memory that they take, and the time to draw them."""
+        fitting = (self._device_bytes * _GPU_BURST_SHARE or _CPU_BURST_BYTES) / (
+            self._input_bytes + self._pair.memory.output_bytes
+        )
+        is_quick = fitting > 16 and Burst.of(self._ahead[:1]).layout.is_uniform
+        seconds = min([self._drawing_seconds, *(self._draw(16) / 16 for _ in range(3 * is_quick))])
+        return min(_MOST_STATEFUL_CALLS if self._pair.stateful else _MOST_CALLS, _DRAWING_SECONDS / seconds, fitting)
+
+    def draw_ahead(self, count: int) -> None:
+        while (missing := min(count, int(self._spare_bytes // self._input_bytes)) - len(self._ahead)) > 0:
+            self._draw(min(missing, _AT_ONCE))
 
     def take(self, count: int) -> list[Call]:
         """No call is given twice."""
-        self.calls_taken += count
+        if count > len(self._ahead):
+            self._draw(count - len(self._ahead))
         calls, self._ahead = self._ahead[:count], self._ahead[count:]
-        return calls + self.draw(count - len(calls)) if len(calls) < count else calls
+        return calls
 
     def check(self, call: Call, answer: Answer) -> None:
         """Now, or in `finish`."""
@@ -49,6 +68,13 @@ class CallSupply:
         while self._unchecked:
             self._pair.context.worker.show_life()
             self._rule(*self._unchecked.pop(0))
+
+    def _draw(self, count: int) -> float:
+        """Returns how long it took."""
+        self._pair.context.worker.show_life()  # A wait for another attempt is not part of that.
+        start = time.perf_counter()
+        self._ahead += self._pair.context.new_calls(self._case, "timing", count)
+        return time.perf_counter() - start
 
     def _rule(self, call: Call, answer: Answer) -> None:
         pair = self._pair

@@ -4,6 +4,8 @@ import pytest
 from kernelloop.agent.brief import Brief
 from kernelloop.agent.prompts.rendering import Prompts
 from kernelloop.problems.source.catalog import problem_from_source
+from kernelloop.sandbox.evaluate import Evaluator
+from kernelloop.sandbox.host.judges import Judge
 from kernelloop.sandbox.options import Options
 
 CONVOLUTION = """import torch
@@ -44,3 +46,19 @@ def test_a_proposer_is_told_the_operators_and_whether_tf32_passes(evaluator, dev
     passes = device == "cuda" and allow_tf32 is None
     assert ("TF32 operands with fp32 sums pass" in text) == passes
     assert ("TF32, fp16 and bf16 operands fail" in text) != passes
+
+
+def test_a_later_judge_knows_the_problem_without_an_audit(device, monkeypatch):
+    monkeypatch.setenv("KERNELLOOP_WARM_PROBLEMS", "0")
+    source = CONVOLUTION.replace(".tanh()", ".tanh() * 0 + torch.rand(1, device=x.device)")
+    problem, options = problem_from_source("noisy", source), Options(device=device)
+    started, start_runner = [], Judge._start_runner
+    monkeypatch.setattr(Judge, "_start_runner", lambda self, role: started.append(role) or start_runner(self, role))
+    right = source.replace("class Model", "class ModelNew")
+    with Evaluator() as evaluator:
+        first, wrong, last = (
+            evaluator.evaluate(problem, candidate, options) for candidate in (right, right.replace("* 0", "* 1"), right)
+        )
+    assert (first.status, wrong.status, last.status) == ("correct", "incorrect", "correct")
+    assert started == ["candidate", "eager", "candidate", "candidate", "eager"]
+    assert all("weak_problem" in str(verdict.warnings) for verdict in (first, wrong, last)) and last.speedup

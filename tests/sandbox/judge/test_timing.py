@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from kernelloop.sandbox.judge.timing.statistics import StoppingRule, TimedTurn, estimate, to_speedup
+from kernelloop.sandbox.judge.timing.statistics import StoppingRule, TimedTurn, estimate, skipped_wait, to_speedup
 
 SLOW = "time.sleep(0.02); return x * 2"
 
@@ -26,6 +26,51 @@ def test_a_runner_that_never_waits_for_the_gpu_is_charged_for_it(judge, samples)
     body = "torch.cuda._sleep(20_000_000); return x * 2"
     verdict = judge(body, body, own_init=tamper, stop_after=None, device="cuda")
     assert verdict.status == "incorrect" or min(verdict.time_us, verdict.device_time_us) > 5_000
+
+
+@pytest.mark.parametrize(
+    ("call", "host", "device", "has_waited"),
+    [
+        (20.6, 14.2, 2.5, True),
+        (18.8, 12.7, 3.6, True),
+        (76.6, 20.2, 47.2, True),
+        (14.6, 14.2, 2.5, False),
+        (49.6, 25.4, 46.9, False),
+    ],
+)
+def test_a_call_too_quick_to_hold_a_wait_is_charged_for_one(call, host, device, has_waited):
+    """Microseconds from an H100, with honest runners and with one that never waits."""
+    wait = skipped_wait(call / 1e6, host / 1e6, device / 1e6, launch=8.7e-6)
+    assert wait == 0 if has_waited else wait > 8.7e-6
+
+
+@pytest.mark.gpu
+def test_a_kernel_left_running_to_slow_the_baseline_earns_no_gain(judge):
+    tamper = """
+        import gc
+        caller = next(each for each in gc.get_objects() if type(each).__name__ == "BurstCaller")
+        end, aside = caller.end, torch.cuda.Stream()
+        def end_and_spin():
+            ended = end()
+            with torch.cuda.stream(aside):
+                torch.cuda._sleep(CYCLES)
+            return ended
+        caller.end = end_and_spin"""
+    for cycles in ("60_000_000", "800_000_000"):
+        init = tamper.replace("CYCLES", cycles)
+        verdict = judge("return x * 2", "return x * 2", own_init=init, stop_after=None, device="cuda")
+        assert verdict.speedup["eager"].low < 1.1, verdict.feedback
+
+
+def test_a_runner_that_misleads_the_rehearsal_gets_bursts_by_the_judges_clock(judge):
+    tamper = """
+        import gc
+        caller = next(each for each in gc.get_objects() if type(each).__name__ == "BurstCaller")
+        run = caller.run
+        caller.run = lambda *arguments: run(*arguments).model_copy(update={"call_seconds": 0})"""
+    body = "time.sleep(0.008); return x * 2"
+    ours = judge(body, body, own_init=tamper, stop_after=None).cases[0].times["candidate"]
+    assert ours.calls == len(ours.samples_us)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,141 @@
+"""One contestant's turn: a burst of calls, less what a burst costs without a model."""
+
+import random
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from ..faults import ReferenceFailed, Rejected
+from ..pair import ModelPair
+from ..runners import RunnerHandle
+from .bursts import Burst, BurstClock, BurstPlan, BurstTimes
+from .statistics import TimedTurn
+from .supply import CallSupply
+
+_EMPTY_BURSTS, _NEW_EMPTY_BURSTS, _SLOW_EMPTY_SECONDS = 5, 2, 0.01
+_MOST_OUTER_TO_INNER = 8
+_CALLS_FOR_EACH_SAMPLE, _MOST_SAMPLES = 32, 2
+
+
+@dataclass
+class Contestant:
+    runner: RunnerHandle
+    copy_outputs: bool
+    call_seconds: float = 0.0
+    """About how long a call takes. Its bursts are sized by this."""
+    burst_size: int = 1
+    turns: list[TimedTurn] = field(default_factory=list)
+    """Call by call."""
+    paces: list[float] = field(default_factory=list)
+    """For each of those, what a call counts for in sizing a burst."""
+    device_turns: list[TimedTurn] = field(default_factory=list)
+    device_burst_size: int = 0
+    host_seconds: list[float] = field(default_factory=list)
+    """To make one call, without waiting for the device."""
+
+    def calls_in_burst(self, gated: bool) -> int:
+        return self.device_burst_size if gated else self.burst_size
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """Of a burst without a model."""
+
+    inner: float
+    outer: float
+    queueing: float
+
+
+class EmptyBursts(defaultdict[tuple[int, bool], deque[BurstTimes]]):
+    """The latest few of one case, by size and by whether they were gated. No candidate has a part in them."""
+
+    def __init__(self) -> None:
+        super().__init__(partial(deque, maxlen=_EMPTY_BURSTS))
+
+
+class BaselineFailed(ReferenceFailed):
+    def __init__(self, runner: RunnerHandle, rejection: Rejected) -> None:
+        super().__init__(rejection, "baseline_failed", f"The {runner.role} baseline failed.")
+        self.runner = runner
+
+
+class Turns:
+    """Only the candidate needs new inputs: a baseline gets those that the candidate has had."""
+
+    def __init__(
+        self,
+        pair: ModelPair,
+        clock: BurstClock,
+        baselines: dict[str, RunnerHandle],
+        supply: CallSupply,
+        empty_bursts: EmptyBursts,
+    ) -> None:
+        self._pair, self._clock, self._supply, self._empty_bursts = pair, clock, supply, empty_bursts
+        self.ours = Contestant(pair.runner, pair.reuses_outputs)
+        self.contestants = {"candidate": self.ours}
+        self.contestants |= {
+            name: Contestant(runner, pair.reference_reuses_outputs) for name, runner in baselines.items()
+        }
+        self._chance = random.Random(pair.context.next_seed("sampling"))
+        self._overheads: dict[tuple[int, bool], Overhead] = {}
+        self._spent: dict[int, Burst] = {}
+
+    @property
+    def gate_refusal(self) -> str | None:
+        return self._clock.gate_refusal
+
+    @property
+    def has_uniform_inputs(self) -> bool:
+        return all(burst.layout.is_uniform for burst in self._spent.values())
+
+    def take(self, contestant: Contestant, *, gated: bool, as_ours: bool = False) -> TimedTurn:
+        size = contestant.calls_in_burst(gated)
+        times = self.burst(contestant, size, BurstPlan(gated=gated, counts=True), as_ours=as_ours)
+        overhead = self.overhead(size, gated)
+        inner = max(times.inner - overhead.inner, 0.1 * overhead.inner)
+        if not gated:
+            contestant.paces.append(max(times.inner, times.outer / _MOST_OUTER_TO_INNER) / size)
+        elif times.stalled_after is None:
+            contestant.host_seconds.append(max(times.queueing - overhead.queueing, 0) / size)
+        disturbed = times.stalled_after is not None or times.was_shared
+        waiting = 1.0 if disturbed else 0.0 if gated else min(times.waited / times.outer, 1)
+        return TimedTurn(inner / size, (times.outer - overhead.outer - inner) / size, waiting)
+
+    def overhead(self, size: int, gated: bool) -> Overhead:
+        if (size, gated) not in self._overheads:
+            bursts, plan = self._empty_bursts[size, gated], BurstPlan(gated=gated, empty=True)
+            for count in range(1, _EMPTY_BURSTS + 1):
+                bursts.append(self.burst(self.contestants["eager"], size, plan))
+                is_enough = len(bursts) == _EMPTY_BURSTS or bursts[-1].outer >= _SLOW_EMPTY_SECONDS
+                if count >= _NEW_EMPTY_BURSTS and is_enough:
+                    break
+            self._overheads[size, gated] = Overhead(
+                min(x.inner for x in bursts),
+                sorted(x.outer for x in bursts)[len(bursts) // 4],
+                min(x.queueing for x in bursts),
+            )
+        return self._overheads[size, gated]
+
+    def burst(self, contestant: Contestant, size: int, plan: BurstPlan, *, as_ours: bool = False) -> BurstTimes:
+        """With `as_ours`, or in an empty one, a baseline's results are collected like the candidate's."""
+        self._pair.context.worker.show_life()
+        # A stateful reference has to go through every call anyway.
+        count = size if self._pair.stateful else min(-(-size // _CALLS_FOR_EACH_SAMPLE), _MOST_SAMPLES)
+        samples = self._chance.sample(range(size), count) if plan.empty or as_ours or contestant is self.ours else []
+        plan = replace(
+            plan, copy_outputs=contestant.copy_outputs, samples=samples, call_seconds=contestant.call_seconds
+        )
+        if contestant is self.ours:
+            self._spent = {}
+            self._spent = {size: (burst := Burst.of(self._supply.take(size)))}
+            times = self._clock.run(contestant.runner, burst, plan)
+            for index in sorted(times.sampled):
+                self._supply.check(burst.calls[index], times.sampled.pop(index))
+            return times
+        if size not in self._spent:
+            calls = next(iter(self._spent.values())).calls
+            self._spent[size] = Burst.of([calls[index % len(calls)] for index in range(size)])
+        try:
+            return replace(self._clock.run(contestant.runner, self._spent[size], plan), sampled={})
+        except Rejected as rejection:
+            raise BaselineFailed(contestant.runner, rejection) from None
