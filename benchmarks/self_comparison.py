@@ -6,7 +6,7 @@ python benchmarks/self_comparison.py KernelBench/level2/1_*.py ... [--device cud
 import argparse
 import math
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -21,6 +21,7 @@ def main() -> int:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=["fp16", "bf16"])
     parser.add_argument("--check-only", action="store_true")
+    parser.add_argument("--jobs", type=int, default=1, help="how many share the device")
     parser.add_argument("--verdicts", type=Path, help="a file to which each verdict is added, as a line of JSON")
     arguments = parser.parse_args()
     stop_after = "check" if arguments.check_only else None
@@ -29,10 +30,11 @@ def main() -> int:
     )
 
     correct, speedups, held = 0, [], []
-    with Evaluator(warm=True) as evaluator:
-        for path in arguments.problems:
-            start = time.monotonic()
-            verdict = evaluator.evaluate(resolve_problem(str(path)), path.read_text(), options)
+    with Evaluator(warm=True) as evaluator, ThreadPoolExecutor(arguments.jobs) as pool:
+        verdicts = pool.map(
+            lambda path: evaluator.evaluate(resolve_problem(str(path)), path.read_text(), options), arguments.problems
+        )
+        for path, verdict in zip(arguments.problems, verdicts, strict=True):
             if arguments.verdicts:
                 with arguments.verdicts.open("a") as file:
                     print(verdict.model_dump_json(), file=file)
@@ -47,7 +49,7 @@ def main() -> int:
             notes = [w.message if w.code == "no_fp64" else w.code for w in verdict.warnings]
             notes = [note for note in notes if note != "no_custom_kernel"]
             share = max((error.error / error.bound for error in verdict.errors if error.bound), default=0)
-            seconds = time.monotonic() - start
+            seconds = sum(verdict.seconds.values())
             print(
                 f"{path.parent.name}/{path.stem[:28]} {result} error/bound {share:.2f} {seconds:.1f} s",
                 *notes,

@@ -31,6 +31,7 @@ from workloads import EXPECTED, Fault, Kind
 _MIX_PROBLEMS = 50
 _MIX_TIMEOUT = 10
 _NIGHT_HOURS = 10
+_LEAD_IN_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -96,24 +97,26 @@ class VerdictBench:
         return Row("Memory of server and warm workers", f"{100 * (sizes[1] / sizes[0] - 1):+.1f}%", "10%", detail)
 
     def _saturate(self, next_order: Callable[[], Order], seconds: float, device: str) -> tuple[float, str]:
-        """Submits for `seconds`, and waits for the rest. Only verdicts with the status that is deserved count."""
+        """Counts verdicts with the status that is deserved, from when the judges have started until submitting ends."""
         started = time.monotonic()
-        results: list[tuple[Order, Verdict]] = []
+        results: list[tuple[Order, Verdict, float]] = []
 
         def client(_: int) -> None:
             while time.monotonic() < started + seconds:
                 order = next_order()
-                results.append((order, self._judge(order, device)[1]))
+                results.append((order, self._judge(order, device)[1], time.monotonic() - started))
 
         with ThreadPoolExecutor(self._cores + 2) as pool:
             list(pool.map(client, range(self._cores + 2)))
-        elapsed = time.monotonic() - started
-        odd = Counter(f"{v.status} for {o.fault}" for o, v in results if v.status != EXPECTED[o.fault])
-        statuses = dict(Counter(verdict.status for _, verdict in results))
-        detail = f"{statuses} in {elapsed:.0f} s; means {_by_stage([verdict for _, verdict in results], fmean)}"
-        detail += f"; device held alone {fmean(verdict.seconds_alone or 0 for _, verdict in results):.2f} s"
+        elapsed, lead_in = time.monotonic() - started, min(_LEAD_IN_SECONDS, seconds / 3)
+        verdicts = [verdict for _, verdict, _ in results]
+        ends = [end for order, verdict, end in results if verdict.status == EXPECTED[order.fault]]
+        odd = Counter(f"{v.status} for {o.fault}" for o, v, _ in results if v.status != EXPECTED[o.fault])
+        detail = f"from a cold start to an empty queue, {len(ends) * 3600 / elapsed:,.0f}: "
+        detail += f"{dict(Counter(x.status for x in verdicts))} in {elapsed:.0f} s; means {_by_stage(verdicts, fmean)}"
+        detail += f"; device held alone {fmean(verdict.seconds_alone or 0 for verdict in verdicts):.2f} s"
         detail += f"; unexpected: {dict(odd)}" if odd else ""
-        return (len(results) - odd.total()) * 3600 / elapsed, detail
+        return sum(lead_in < end <= seconds for end in ends) * 3600 / (seconds - lead_in), detail
 
     def _judge(self, order: Order, device: str) -> tuple[float, Verdict]:
         problem = problem_from_source(f"silu{order.problem}", workloads.problem(order.problem))

@@ -200,6 +200,8 @@ class PrepareBurst(ToRunner):
     copy_inputs: bool
     copy_outputs: bool
     """The model reuses its buffers."""
+    rehearsal: bool = False
+    """The calls do not wait for the GPU, since on a shared one each wait is for a change of process."""
     gated: bool
     """The calls are queued behind a gate, and none is waited for."""
     empty: bool

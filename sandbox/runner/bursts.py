@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,11 @@ class BurstCaller:
         if gated:
             gated.hold_stream()
         self._mark(Word.STARTED)
-        outputs, times = self._call_all(model, gated)
+        events = [_recorded_event()] if request.rehearsal and signals else []
+        outputs, times = self._call_all(model, gated, events)
+        if events:
+            events[-1].synchronize()
+            self._join()
         self._mark(Word.FINISHED)
         if signals is None:
             say_finished()
@@ -79,7 +84,8 @@ class BurstCaller:
         self._join()
         quickest = min(range(len(times)), key=times.__getitem__)
         reply.quickest = quickest if times[quickest] < 0.5 * sum(times) / len(times) else None
-        reply.call_seconds = sorted(times)[len(times) // 4]
+        on_device = [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
+        reply.call_seconds = max(sorted(each)[len(each) // 4] for each in (times, on_device) if each)
         return reply
 
     def end(self) -> BurstEnd:
@@ -125,10 +131,10 @@ class BurstCaller:
             self._join()
         signals.words[word] = 1
 
-    def _call_all(self, model: Model, gated: Signals | None) -> tuple[list[Any], list[float]]:
+    def _call_all(self, model: Model, gated: Signals | None, events: list[Any]) -> tuple[list[Any], list[float]]:
         request, clock, join, device = self._request, time.perf_counter, self._join, self._device
         seed = {"none": None, "torch": seed_torch, "all": seed_all}[request.seeding]
-        waits, outputs, times = not (gated or request.empty), [], []
+        waits, outputs, times = not (gated or events or request.empty), [], []
         for index, arrived in enumerate(self._arrived):
             arrived.load()
             if seed:
@@ -142,6 +148,8 @@ class BurstCaller:
             elif gated:
                 gated.words[Word.QUEUED] = index + 1
             times.append(clock() - start)
+            if events:
+                events.append(_recorded_event())
         return outputs, times
 
     def _hand_over(self, outputs: list[Any]) -> BurstReply:
@@ -173,6 +181,11 @@ class BurstCaller:
         finally:
             gc.enable()
             os.sched_setaffinity(0, cores)
+
+
+def _recorded_event() -> Any:
+    (event := torch.cuda.Event(enable_timing=True)).record()
+    return event
 
 
 def _time_without_a_core(device: torch.device) -> int:

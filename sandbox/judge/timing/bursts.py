@@ -49,6 +49,7 @@ class Burst:
 class BurstPlan:
     gated: bool = False
     empty: bool = False
+    rehearsal: bool = False
     counts: bool = False
     """Then it waits for a quiet GPU."""
     copy_outputs: bool = False
@@ -140,6 +141,7 @@ class BurstClock:
             output_end=end,
             copy_inputs=self._pair.stateful,
             copy_outputs=plan.copy_outputs,
+            rehearsal=plan.rehearsal,
             gated=plan.gated,
             empty=plan.empty,
         )

@@ -6,6 +6,9 @@ from .turns import Contestant, Turns
 BURST_SECONDS = {"cpu": 0.014, "cuda": 0.005}
 LAUNCH_BOUND_SECONDS = 200e-6
 _SLOW_SECONDS, _LONG_REHEARSAL_SECONDS = 3, 0.25
+_REHEARSAL = BurstPlan(rehearsal=True)
+_WAIT_SECONDS = {"cpu": 0, "cuda": 5e-6}
+"""About what a timed call takes beyond a rehearsed one."""
 _MOST_GROWTH = 16
 _MOST_SHRINKINGS = 2
 
@@ -24,7 +27,7 @@ class BurstSizer:
         self._align()
         for contestant, rehearsed in zip(contestants, largest, strict=True):
             if self._device == "cuda" and (size := self.behind_gate(contestant)) > rehearsed:
-                self._turns.burst(contestant, size, BurstPlan())
+                self._turns.burst(contestant, size, _REHEARSAL)
 
     def correct(self, rounds: int) -> bool:
         """By the judge's clock, whatever the rehearsal said. Returns whether any size has changed."""
@@ -50,19 +53,19 @@ class BurstSizer:
 
     def _grow(self, contestant: Contestant) -> int:
         """Returns the size of its largest burst."""
-        size, times = 1, self._turns.burst(contestant, 1, BurstPlan())
+        size, times = 1, self._turns.burst(contestant, 1, _REHEARSAL)
         if contestant is not self._turns.ours and times.inner < _SLOW_SECONDS:  # Its first call loads its kernels.
-            times = self._turns.burst(contestant, 1, BurstPlan())
+            times = self._turns.burst(contestant, 1, _REHEARSAL)
         while True:
             # The judge's clock sees other attempts and the driver too. Most of the runner's calls see neither.
-            contestant.call_seconds = min(times.inner / size, times.claimed_call_seconds)
+            contestant.call_seconds = min(times.inner / size, times.claimed_call_seconds) + _WAIT_SECONDS[self._device]
             wanted = min(self._size_for(contestant.call_seconds), _MOST_GROWTH * size)
             if wanted <= size:
                 return size
             if times.inner > _LONG_REHEARSAL_SECONDS:
                 contestant.call_seconds = BURST_SECONDS[self._device] / size
                 return size
-            size, times = wanted, self._turns.burst(contestant, wanted, BurstPlan())
+            size, times = wanted, self._turns.burst(contestant, wanted, _REHEARSAL)
 
     def _align(self) -> None:
         """A longer burst spreads its cold start wider and walks more memory, which would tilt a near tie."""
