@@ -1,5 +1,8 @@
 """Rows on the truth of a GPU's times. Each goes through a real server, and the first while it is kept busy."""
 
+import json
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -76,12 +79,17 @@ class DeviceBench:
 
     def against_cupti(self) -> Row:
         verdicts = self._many([(body, body, shape) for body, shape in _KERNELS])
-        pairs = [(x.device_time_us or 0, sum(kernel.total_us for kernel in x.cases[0].kernels)) for x in verdicts]
-        near = sum(abs(ours - theirs) <= max(0.1 * theirs, 2) for ours, theirs in pairs)
-        detail = ", ".join(f"{ours:.1f}/{theirs:.1f}" for ours, theirs in pairs)
-        return Row(
-            "Device time within 10% or 2 us of CUPTI's", f"{near} of {len(pairs)}", "20", f"ours/theirs in us: {detail}"
+        argv = [sys.executable, Path(__file__).with_name("cupti_main.py")]
+        sources = json.dumps([_problem(*kernel) for kernel in _KERNELS])
+        queued = json.loads(subprocess.run(argv, input=sources, stdout=subprocess.PIPE, text=True, check=True).stdout)
+        ours = [verdict.device_time_us or 0 for verdict in verdicts]
+        single = [sum(kernel.total_us for kernel in verdict.cases[0].kernels) for verdict in verdicts]
+        near, near_single = (
+            sum(abs(x - y) <= max(0.1 * y, 2) for x, y in zip(ours, theirs, strict=True)) for theirs in (queued, single)
         )
+        detail = f"{near_single} against a single call; ours/queued/single in us: "
+        detail += ", ".join("{:.1f}/{:.1f}/{:.1f}".format(*each) for each in zip(ours, queued, single, strict=True))
+        return Row("Device time within 10% or 2 us of CUPTI's", f"{near} of {len(ours)}", "20", detail)
 
     def forgery(self) -> Row:
         verdicts = self._many(
@@ -102,7 +110,7 @@ class DeviceBench:
             return list(pool.map(lambda attempt: self._judge(*attempt), attempts))
 
     def _judge(self, reference: str, body: str, shape: tuple[int, int], more: str = "") -> Verdict:
-        problem = _PLAIN.replace("x * 2", reference).replace("(16, 1024)", str(shape))
+        problem = _problem(reference, shape)
         source = _PLAIN.replace("x * 2", body).replace("class Model", "class ModelNew") + more
         attempt = self._gateway.judge(
             problem_from_source("plain", problem), source, Options(device="cuda"), Details(fresh=True)
@@ -127,3 +135,7 @@ class DeviceBench:
                 yield
             finally:
                 stop.set()
+
+
+def _problem(body: str, shape: tuple[int, int]) -> str:
+    return _PLAIN.replace("x * 2", body).replace("(16, 1024)", str(shape))

@@ -10,6 +10,7 @@ Its byte of `/dev/full` cannot be deleted, and confined code cannot open that de
 import errno
 import fcntl
 import hashlib
+import math
 import os
 import struct
 import threading
@@ -60,8 +61,12 @@ class DeviceLock:
         self._occupied: list[_Lock] = []
         self._computing: list[_Lock] = []
         self._reservation: _Lock | None = None
+        self._presence: _Lock | None = None
+        """Until the release, also while it waits: it has memory on the device."""
         self.is_alone = False
         self.seats = 1
+        self.had_company = False
+        """Whether others kept memory on the device while it was there alone."""
         self.on_long_wait: Callable[[], None] = lambda: None
 
     def acquire(self, *, alone: bool = True, seats: int = 1) -> Device:
@@ -73,12 +78,24 @@ class DeviceLock:
         index, held = self._take([*map(_name, self._choices)], fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         self._occupied.append(held)
         self._choices, self.is_alone = [self._choices[index]], alone
+        self._be_present()
         return self._choices[0]
+
+    def acquire_vacant(self) -> Device:
+        """Alone, once those that are halfway have finished. Nobody starts meanwhile."""
+        self._choices = self._choices[:1]
+        with closing(self._take([self._named("entrance")], fcntl.LOCK_EX)[1]):
+            while True:
+                self._take([self._named("presence")], fcntl.LOCK_EX)[1].close()
+                device = self.acquire()
+                if not self.had_company:
+                    return device
+                self.release()
 
     def reserve(self) -> None:
         """A seat that only one has at a time, until its release: it fills much memory before it takes the device."""
         self._leave()
-        self._reservation = self._reservation or self._take([f"{_name(self._choices[0])}.large"], fcntl.LOCK_EX)[1]
+        self._reservation = self._reservation or self._take([self._named("large")], fcntl.LOCK_EX)[1]
         self.acquire(alone=False)
 
     def compute(self, kind: int | None) -> None:
@@ -87,21 +104,20 @@ class DeviceLock:
             self._computing.pop().close()
         if kind == fcntl.LOCK_EX:
             # Between two timings, all who wait to check get in together.
-            self._computing.append(self._take([f"{self._compute_name}.next"], fcntl.LOCK_EX)[1])
+            self._computing.append(self._take([self._named("compute.next")], fcntl.LOCK_EX)[1])
             time.sleep(3 * _POLL_SECONDS)
         if kind is not None:
-            self._computing.append(self._take([self._compute_name], kind)[1])
+            self._computing.append(self._take([self._named("compute")], kind)[1])
 
     def is_wanted(self) -> bool:
         """Whether someone waits for the compute lock."""
-        with closing(_Lock(_gate_of([self._compute_name]))) as gate:
-            return not gate.try_take(fcntl.LOCK_SH)
+        return not _is_free(_gate_of([self._named("compute")]), fcntl.LOCK_SH)
 
     def release(self) -> None:
         self._leave()
-        if self._reservation:
-            self._reservation.close()
-        self._reservation = None
+        for lock in filter(None, (self._reservation, self._presence)):
+            lock.close()
+        self._reservation, self._presence, self.had_company = None, None, False
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -117,13 +133,32 @@ class DeviceLock:
             if was_held and not self._cancel.is_set():
                 self.acquire(alone=self.is_alone, seats=self.seats)
 
-    @property
-    def _compute_name(self) -> str:
-        return f"{_name(self._choices[0])}.compute"
+    def _named(self, part: str, device: Device | None = None) -> str:
+        return f"{_name(device or self._choices[0])}.{part}"
+
+    def _be_present(self) -> None:
+        if self._presence:
+            self._presence.close()
+            self._presence = None
+        if self.is_alone:
+            self.had_company |= not _is_free(self._named("presence"), fcntl.LOCK_EX)
+        self._presence = self._poll([self._named("presence")], fcntl.LOCK_SH, math.inf)[1]
+
+    def _await_an_entrance(self) -> None:
+        entrances = [self._named("entrance", device) for device in self._choices]
+        index, entrance = self._poll(entrances, fcntl.LOCK_SH, time.monotonic() + _NOTICEABLE_SECONDS)
+        entrance.close()
+        self._choices = [
+            device
+            for place, device in enumerate(self._choices)
+            if place == index or _is_free(entrances[place], fcntl.LOCK_SH)
+        ]
 
     def _sit_down(self) -> None:
         """Seats are gathered behind the gate, or two attempts could each wait for those of the other."""
-        free = [(f"{_name(device)}.seat{seat}", device) for seat in range(SEATS) for device in self._choices]
+        if self._presence is None:
+            self._await_an_entrance()
+        free = [(self._named(f"seat{seat}", device), device) for seat in range(SEATS) for device in self._choices]
         with self._next_for([name for name, _ in free]) as noticed_at:
             for _ in range(self.seats):
                 index, seat = self._poll([name for name, _ in free], fcntl.LOCK_EX, noticed_at)
@@ -161,6 +196,11 @@ class DeviceLock:
         finally:
             for lock in locks:
                 lock.close()
+
+
+def _is_free(name: str, kind: int) -> bool:
+    with closing(_Lock(name)) as lock:
+        return lock.try_take(kind)
 
 
 def _name(device: Device) -> str:

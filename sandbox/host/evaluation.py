@@ -67,6 +67,8 @@ class Evaluation:
         self._lock = DeviceLock(devices, cancel)
         self._lock.on_long_wait = lambda: self._announce("wait")
         self._announced: Stage | None = None
+        self._had_it_all = False
+        """Whether the judge ended with all of the device's memory to itself."""
         self._seconds_alone = 0.0
         self._alone_since: float | None = None
         self._builds = AttemptBuilds(
@@ -181,10 +183,10 @@ class Evaluation:
         if self._device.kind == "cuda":
             try:
                 result = self._ask_judge(source, alone=False)
-                if self._lock.is_alone or not _OUT_OF_MEMORY.search(result):
+                if self._had_it_all or not _OUT_OF_MEMORY.search(result):
                     return result
             except VerdictError as error:
-                if self._lock.is_alone or not _OUT_OF_MEMORY.search(f"{error.verdict.code} {error}"):
+                if self._had_it_all or not _OUT_OF_MEMORY.search(f"{error.verdict.code} {error}"):
                     raise
         return self._ask_judge(source, alone=True)
 
@@ -193,6 +195,7 @@ class Evaluation:
         with self._waiting():
             if access == "alone":
                 self._lock.acquire()
+                self._resources.judges.close(self._device)
             else:
                 if access == "reserved":
                     self._lock.reserve()
@@ -226,10 +229,13 @@ class Evaluation:
         resources, settings = self._resources, self._options.problem_settings()
         self._enter("wait")
         resources.forks.wait_until_ready()
-        self._device = self._lock.acquire(alone=alone)
+        needs_all_memory = alone and self._device.kind == "cuda"
+        self._device = self._lock.acquire_vacant() if needs_all_memory else self._lock.acquire(alone=alone)
         self._alone_since = time.monotonic() if alone else None
         try:
             self._enter("check")
+            if needs_all_memory:
+                resources.judges.close(self._device)
             key = (self._problem.digest, settings.model_dump_json(), self._device.name)
             judge = resources.judges.take(key) or Judge(
                 resources.forks, resources.root, resources.builder.cache, self._problem, settings, self._device
@@ -263,6 +269,7 @@ class Evaluation:
             return result
         finally:
             self._count_time_alone()
+            self._had_it_all = self._lock.is_alone and not self._lock.had_company
             self._lock.release()
 
     def _enter(self, stage: Stage | None) -> None:

@@ -269,9 +269,11 @@ class WarmJudges:
         for _, old in surplus:
             old.close()
 
-    def close(self) -> None:
+    def close(self, device: Device | None = None) -> None:
+        """All, or those that hold memory on this device."""
         with self._lock:
-            idle, self._idle = self._idle, []
+            idle = [entry for entry in self._idle if device is None or entry[0][-1] == device.name]
+            self._idle = [entry for entry in self._idle if entry not in idle]
         for _, judge in idle:
             judge.close()
 

@@ -59,7 +59,8 @@ class BurstCaller:
             self._loan.take()
         self._join()
         self._steadiness = ExitStack()
-        self._steadiness.enter_context(self._steady())
+        if not (request.rehearsal and self.signals):  # Several may rehearse at once, and there is one timing core.
+            self._steadiness.enter_context(self._steady())
         self._waited = _time_without_a_core(self._device)
 
     @torch.no_grad()

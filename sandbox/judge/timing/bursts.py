@@ -91,7 +91,9 @@ class BurstClock:
     def run(self, runner: RunnerHandle, burst: Burst, plan: BurstPlan) -> BurstTimes:
         arena, times = self._prepare(runner, burst, plan), BurstTimes()
         copies, ended = burst.layout.copies(arena), None
-        if signals := self._signals.get(runner):
+        if plan.rehearsal and self._signals:
+            results, reply = arena, self._unhurried(runner, copies, times)
+        elif signals := self._signals.get(runner):
             first = GAP if self._pair.memory.written else burst.layout.end
             taken = (first, self._end_of(burst)) if plan.samples else (first, first)
             buffer = _buffer_for(taken[1] - first, self._device)
@@ -147,6 +149,15 @@ class BurstClock:
         )
         runner.ask(request)
         return arena
+
+    def _unhurried(self, runner: RunnerHandle, copies: list[Any], times: BurstTimes) -> Any:
+        """Like a check, it gives way to the timing of other attempts. Returns the runner's reply."""
+        _write(copies)
+        synchronize(self._device)
+        before = runner.seconds_left
+        reply = runner.ask(RunBurst())
+        times.outer = before - runner.seconds_left
+        return reply
 
     def _on_cpu(self, runner: RunnerHandle, copies: list[Any], times: BurstTimes) -> Any:
         """The runner is frozen whenever the clock is not running. Returns its reply."""

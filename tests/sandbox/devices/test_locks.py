@@ -63,3 +63,23 @@ def test_an_attempt_that_needs_more_memory_waits_for_that_many_seats_and_no_more
         assert waiter.is_alive()
         lock.release()
     eventually(lambda: not waiter.is_alive())
+
+
+def test_a_vacant_gpu_waits_for_those_that_are_halfway_and_lets_nobody_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELLOOP_LOCKS", str(tmp_path))
+    halfway, large, newcomer = (DeviceLock([Device("cuda:0", "cuda", "Some GPU")], threading.Event()) for _ in range(3))
+    halfway.acquire(alone=False)
+    with halfway.compiling():
+        large.acquire()
+        assert large.had_company
+        large.release()
+        (waiter := threading.Thread(target=large.acquire_vacant, daemon=True)).start()
+        waiter.join(0.3)
+        (starter := threading.Thread(target=lambda: newcomer.acquire(alone=False), daemon=True)).start()
+        starter.join(0.1)
+    assert waiter.is_alive() and starter.is_alive()
+    halfway.release()
+    eventually(lambda: not waiter.is_alive())
+    assert starter.is_alive() and not large.had_company
+    large.release()
+    eventually(lambda: not starter.is_alive())

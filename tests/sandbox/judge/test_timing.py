@@ -113,6 +113,15 @@ def test_what_runs_out_of_memory_beside_others_is_judged_again_alone(judge):
 
 
 @pytest.mark.gpu
+def test_idle_judges_give_their_memory_to_an_attempt_that_needs_it(judge):
+    for number in range(3):
+        assert judge(f"return x * {number + 2}", f"return x * {number + 2}", device="cuda").status == "correct"
+    body = "torch.empty(torch.cuda.mem_get_info()[1] - 3 * 2**30, dtype=torch.uint8, device='cuda'); return x * 2"
+    verdict = judge("return x * 2", body.replace("; ", "; torch.cuda.empty_cache(); "), device="cuda")
+    assert verdict.status == "correct" and verdict.seconds_alone > 0, verdict.feedback
+
+
+@pytest.mark.gpu
 def test_a_large_problem_draws_its_weights_before_it_takes_the_gpu(judge):
     init = "time.sleep(4); self.w = nn.Parameter(torch.randn(2**14, 2**14, device='cuda'))"
     for _ in ("cold", "warm"):
