@@ -6,7 +6,7 @@ import torch
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.experts = torch.nn.Parameter(torch.empty(128, 4096, 3072, dtype=torch.bfloat16).normal_(std=0.02))
+        self.experts = torch.nn.Parameter(torch.randn(128, 4096, 3072).mul_(0.02).bfloat16())
 
     def forward(self, x):
         return torch.bmm(x, self.experts)

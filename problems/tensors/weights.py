@@ -15,6 +15,7 @@ from .memory import writable
 from .tree import model_state
 
 _SAMPLE = 4096
+_LARGEST_PIECE = 2**24
 
 
 def weights_of(model: object) -> dict[str, torch.Tensor]:
@@ -85,10 +86,22 @@ def _disturb(weight: torch.Tensor, *, uniform: bool = False) -> None:
         bits = as_bits(data)
         bits.copy_(bits.flatten().roll(1).reshape(bits.shape))
         return
-    # Not from a generator: the device of a weight differs between its constructor and its calls.
-    steps = torch.arange(data.numel(), device=data.device).reshape(data.shape)
-    shift = 0.5 if uniform else (steps % 251).float().mul_(2.4).cos_().mul_(0.5)
-    data.copy_(torch.where(data == 0, shift, data * (1 + shift)))
+    first = 0
+    for piece in _pieces(data):
+        # Not from a generator: the device of a weight differs between its constructor and its calls.
+        steps = torch.arange(first, first + piece.numel(), device=piece.device).reshape(piece.shape)
+        shift = 0.5 if uniform else (steps % 251).float().mul_(2.4).cos_().mul_(0.5)
+        piece.copy_(torch.where(piece == 0, shift, piece * (1 + shift)))
+        first += piece.numel()
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """In order. Changing an element takes some 30 bytes, and one weight can have a billion."""
+    if tensor.numel() <= _LARGEST_PIECE:
+        yield tensor
+    else:
+        for part in tensor.chunk(2) if len(tensor) > 1 else tensor:
+            yield from _pieces(part)
 
 
 def _constant_of(weight: torch.Tensor) -> float | None:

@@ -16,7 +16,7 @@ from ...problems.rng.draws import DrawRecorder
 from ...problems.task import Case
 from ...problems.tensors.kinds import as_bits, is_wide_float, same_bits
 from ...problems.tensors.seeds import generator_state, has_drawn_outside_torch, seed_all
-from ...problems.tensors.tree import clone_tensors, describe, input_leaves, input_tensors, model_state
+from ...problems.tensors.tree import byte_count, clone_tensors, describe, input_leaves, input_tensors, model_state
 from ..ipc.messages import Seeding
 from ..verdict import Notice
 from .calls import Call
@@ -41,6 +41,7 @@ class ProblemTraits:
     """The generators that a call draws from."""
     contract: type[Contract]
     tf32: bool
+    weight_bytes: int
     draws: list[Draw]
     inputs: list[str]
     outputs: list[str]
@@ -63,6 +64,7 @@ class ProblemTraits:
 def audit_problem(context: AttemptContext, baseline: RunnerHandle) -> ProblemTraits:
     traits = _survey(context, context.task.cases[0])
     pair = traits.pair(context, baseline)
+    context.worker.access.stand_back()
     try:
         pair.start(context.task.cases[0])
         pair.check(context.new_call(pair.case, "audit"))
@@ -128,6 +130,7 @@ def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
         seeding="all" if draws_elsewhere else "torch" if stochastic else "none",
         contract=contract,
         tf32=native.tf32,
+        weight_bytes=byte_count(before),
         draws=record_draws(context, oracle, call) if stochastic else [],
         inputs=describe_inputs(call),
         outputs=[f"{path}: {describe(leaf)}" for path, leaf in native.effects.outputs.items()],

@@ -24,6 +24,8 @@ from .spare import Spare
 from .stages import Trial, profile_call, run_stages
 from .timing.baselines import Baselines
 
+_SLOW_TO_DRAW_BYTES = 2**27
+"""A baseline with such weights draws them beside the candidate. Any other starts once it is needed."""
 _KEPT_FOR_A_MOMENT = 1 / 20
 """Of the GPU's memory, in case another attempt is waiting."""
 
@@ -120,7 +122,7 @@ class Session:
         self._attempts += 1
         self._baselines.forget_the_dead()
         self._traits = self._traits or (ProblemTraits.from_text(request.traits) if request.traits else None)
-        if self._traits is None:
+        if self._traits is None or self._traits.weight_bytes > _SLOW_TO_DRAW_BYTES:
             self._baselines.start_eager(request)
         self._worker.access.begin(request)
         device = open_device(request.staged.device)

@@ -23,7 +23,8 @@ def custom_share(kernels: list[KernelTime] | None) -> float | None:
 def timed_verdict(
     context: AttemptContext, timed: list[CaseTimes], profiles: dict[str, list[KernelTime] | None]
 ) -> Verdict:
-    cases = [_case_result(context, times, profiles.get(times.case.name)) for times in timed]
+    timed = [replace(times, kernels=profiles.get(times.case.name)) for times in timed]
+    cases = [_case_result(context, times) for times in timed]
     speedup, time_us = _overall(context, timed, on_device=False)
     device_speedup, device_us = _overall(context, timed, on_device=True)
     assert time_us is not None
@@ -95,12 +96,22 @@ def _noise(context: AttemptContext, timed: list[CaseTimes], baseline: str) -> fl
     return process_noise(context.device.type, max(shares))
 
 
+def _device_noise(timed: list[CaseTimes], baseline: str) -> float:
+    """Only the candidate's launches are counted, so they stand for the baseline's too."""
+
+    def seconds_a_launch(times: CaseTimes) -> float:
+        launches = max(sum(kernel.launches for kernel in times.kernels or []), 1)
+        return min(typical_seconds(_turns(times, side, True)) for side in (baseline, "candidate")) / launches
+
+    return device_noise(min(map(seconds_a_launch, timed)))
+
+
 def _timing(turns: list[TimedTurn], burst_size: int) -> Timing:
     samples = [round(turn.seconds * 1e6, 3) for turn in turns]
     return Timing(median_us=typical_seconds(turns) * 1e6, calls=len(turns) * burst_size, samples_us=samples)
 
 
-def _case_result(context: AttemptContext, times: CaseTimes, kernels: list[KernelTime] | None) -> CaseResult:
+def _case_result(context: AttemptContext, times: CaseTimes) -> CaseResult:
     ours, floors, bandwidth = times.contestants["candidate"], times.floors, context.request.environment.bandwidth_gbps
     queued = {name: each for name, each in times.contestants.items() if each.device_turns}
     moved = floors.bytes_moved(ours.device_burst_size or ours.burst_size)
@@ -116,8 +127,8 @@ def _case_result(context: AttemptContext, times: CaseTimes, kernels: list[Kernel
         floor_us=moved / bandwidth / 1e3 if bandwidth and moved else None,
         compute_floor_us=floors.compute_seconds and floors.compute_seconds * 1e6,
         floor_needs_tensor_cores=floors.needs_tensor_cores,
-        kernels=kernels or [],
-        custom_share=custom_share(kernels),
+        kernels=times.kernels or [],
+        custom_share=custom_share(times.kernels),
     )
 
 
@@ -138,10 +149,8 @@ def _overall(
             shares = [weight * time for weight, time in zip(weights, seconds, strict=True)]
             ratio = fmean([math.exp(one.centre) for one in estimates], shares)
             overall = replace(combine(estimates, shares), centre=math.log(ratio))
-        shortest = min(
-            typical_seconds(_turns(times, side, on_device)) for times in timed for side in (name, "candidate")
-        )
-        speedups[name] = to_speedup(overall, device_noise(shortest) if on_device else _noise(context, timed, name))
+        noise = _device_noise(timed, name) if on_device else _noise(context, timed, name)
+        speedups[name] = to_speedup(overall, noise)
     return speedups, 1e6 * (fmean(seconds, weights) if by_mean else math.exp(fmean([*map(math.log, seconds)], weights)))
 
 

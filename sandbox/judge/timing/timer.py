@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from ....problems.task import Case
+from ...verdict import KernelTime
 from ..context import AttemptContext
 from .bursts import BurstPlan
 from .floors import Floors
@@ -26,6 +27,8 @@ class CaseTimes:
     contestants: dict[str, Contestant]
     confirmable_seconds: float
     floors: Floors = field(default_factory=Floors)
+    kernels: list[KernelTime] | None = None
+    """The candidate's, from its profile."""
 
 
 class CaseTimer:
