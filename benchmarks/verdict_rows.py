@@ -19,6 +19,7 @@ from statistics import fmean, median
 
 import psutil
 import workloads
+from command import KERNELLOOP
 from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.compile.toolchain.compilers import find_toolchain
 from kernelloop.sandbox.options import Options
@@ -159,7 +160,7 @@ def serving(folder: Path, device: str, cores: int) -> Iterator[VerdictBench]:
     os.environ["KERNELLOOP_TOKEN"] = secrets.token_urlsafe(24)
     env = os.environ | {"KERNELLOOP_HOME": str(folder / "home"), "KERNELLOOP_CACHE": str(folder / "cache")}
     env.pop("KERNELLOOP_DATABASE_URL", None)
-    argv = [sys.executable, "-P", "-c", "from kernelloop.cli.main import main; main()", "serve", "--port", "0"]
+    argv = [*KERNELLOOP, "serve", "--port", "0"]
     with (
         (folder / "server.log").open("w") as log,
         subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=log, text=True) as server,

@@ -14,13 +14,14 @@ import time
 from pathlib import Path
 
 import torch
+from command import KERNELLOOP
 
 RUNS = 20
 
 
 def command(*words: str | Path) -> tuple[dict, float]:
-    argv, start = [sys.executable, "-P", "-c", "from kernelloop.cli.main import main; main()"], time.monotonic()
-    finished = subprocess.run([*argv, *words, "--json"], stdout=subprocess.PIPE, check=False)
+    start = time.monotonic()
+    finished = subprocess.run([*KERNELLOOP, *words, "--json"], stdout=subprocess.PIPE, check=False)
     return json.loads(finished.stdout), time.monotonic() - start
 
 

@@ -63,6 +63,7 @@ class DeviceLock:
         self._reservation: _Lock | None = None
         self._presence: _Lock | None = None
         """Until the release, also while it waits: it has memory on the device."""
+        self._is_compiling = False
         self.is_alone = False
         self.seats = 1
         self.had_company = False
@@ -124,11 +125,15 @@ class DeviceLock:
         """Compilers hold no device. They share the cores with each other, but not with an attempt timed on them."""
         was_held = bool(self._occupied)
         self._leave()
-        _, cores = self._take(["cpu"], fcntl.LOCK_SH)
+        # Taken twice, it would wait behind an attempt that waits for it.
+        cores = None if self._is_compiling else self._take(["cpu"], fcntl.LOCK_SH)[1]
+        self._is_compiling = True
         try:
             yield
         finally:
-            cores.close()
+            if cores:
+                cores.close()
+                self._is_compiling = False
             # Also after a build that hit its limit: the candidate may catch that error, and go on to be timed.
             if was_held and not self._cancel.is_set():
                 self.acquire(alone=self.is_alone, seats=self.seats)

@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -157,16 +157,17 @@ class Evaluation:
             self._problem, self._options.problem_settings(), self._device, self._subfolder("problem")
         )
         scratch = self._subfolder(_FIRST_PASS)
-        failure = run_first_pass(
-            self._resources.forks,
-            staged,
-            source,
-            self._device,
-            self._builds,
-            scratch,
-            self._options.timeout,
-            self._cancel,
-        )
+        with self._lock.compiling() if has_triton else nullcontext():
+            failure = run_first_pass(
+                self._resources.forks,
+                staged,
+                source,
+                self._device,
+                self._builds,
+                scratch,
+                self._options.timeout,
+                self._cancel,
+            )
         if failure and self._builds.reports and not self._builds.reports[-1].ok and failure.code == "build_failed":
             return self._builds.compile_error(source)
         no_gpu = self._builds.built_cuda and self._device.kind == "cpu"

@@ -11,7 +11,7 @@ import torch
 
 from ..devices.locks import SEATS
 from ..ipc.messages import GpuAccess, Hold, IsDeviceWanted, JudgeRequest, ToWorker
-from .quiet import runs_no_other_kernels
+from ..runtime.quiet import runs_no_other_kernels
 
 Made = TypeVar("Made")
 

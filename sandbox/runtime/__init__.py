@@ -1,1 +1,1 @@
-"""Set-up that judges and runners share."""
+"""What judges and runners need of torch and of the machine."""

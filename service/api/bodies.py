@@ -4,10 +4,12 @@ import base64
 import functools
 from typing import Annotated, Self
 
+from fastapi import Response
 from pydantic import Field, ValidationError, model_validator
 
 from kernelloop.errors import InvalidCandidate, ProblemError
 
+from ...agent.export.folder import zipped
 from ...agent.settings import RunSettings
 from ...problems.formats.table import FormatName
 from ...problems.source import catalog
@@ -126,3 +128,8 @@ def _decode(path: str, content: str) -> bytes:
         return base64.b64decode(content, validate=True)
     except ValueError:
         raise ProblemError(f"The content of {path} is not base64.", "bad_file") from None
+
+
+def zip_download(files: dict[str, bytes], folder: str) -> Response:
+    headers = {"Content-Disposition": f'attachment; filename="{folder}.zip"'}
+    return Response(zipped(files, folder), media_type="application/zip", headers=headers)

@@ -49,6 +49,7 @@ Wait = Annotated[
         description=f"Hold the reply for up to this many seconds ({MAX_WAIT_SECONDS} at most), until it is done.",
     ),
 ]
+PathNumber = Annotated[int, Path(ge=1, lt=2**31)]
 Cursor = Annotated[str | None, Query(max_length=200, pattern=LINE, description="The `next` of the page before.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 IdempotencyKey = Annotated[

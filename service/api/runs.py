@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query, Request
+from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
 from ...agent.ledger import Entry, Outcome, Proposal, Reservation
@@ -11,7 +11,7 @@ from ..records.attempts import AttemptSummary
 from ..records.common import Line, Page
 from ..records.runs import Pulse, Run
 from .bodies import ReopenRequest, RunRequest
-from .context import Acting, Cursor, IdempotencyKey, Limit, PathId, Wait, server_of
+from .context import Acting, Cursor, IdempotencyKey, Limit, PathId, PathNumber, Wait, server_of
 from .waiting import EVENT_STREAM, event_stream, wait_until
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
@@ -87,9 +87,7 @@ def reserve_request(id: PathId, body: Reservation, gateway: Acting) -> Pulse:
 
 
 @driving.post("/proposals/{number}/attempt", status_code=202)
-def submit_proposal(
-    id: PathId, number: Annotated[int, Path(ge=1, lt=2**31)], body: Options, gateway: Acting
-) -> AttemptSummary:
+def submit_proposal(id: PathId, number: PathNumber, body: Options, gateway: Acting) -> AttemptSummary:
     """Returns the proposal's attempt if it has one, unless that ended in `infra_error`."""
     return gateway.summary(gateway.runs.submit(id, number, body))
 

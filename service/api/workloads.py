@@ -3,11 +3,11 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ...agent.export.folder import package_name, zipped
+from ...agent.export.folder import package_name
 from ..records.common import Page
 from ..records.studies import Study, StudyProgress, StudySettings
 from ..workloads.study import package_of
-from .bodies import StudyRequest
+from .bodies import StudyRequest, zip_download
 from .context import Acting, Cursor, IdempotencyKey, Limit, PathId, Wait, server_of
 from .waiting import EVENT_STREAM, event_stream, wait_until
 
@@ -53,8 +53,7 @@ def export_study(id: PathId, gateway: Acting) -> Response:
     """The package with `accelerate(model)`, as a zip file."""
     study = gateway.studies.get(id)
     folder = package_name(f"fast_{study.workload}")
-    headers = {"Content-Disposition": f'attachment; filename="{folder}.zip"'}
-    return Response(zipped(package_of(gateway, study, folder), folder), media_type="application/zip", headers=headers)
+    return zip_download(package_of(gateway, study, folder), folder)
 
 
 @router.post("/{id}/progress")

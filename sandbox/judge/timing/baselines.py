@@ -16,10 +16,10 @@ from ...ipc.messages import (
     StageReached,
     TimeLaunch,
 )
+from ...runtime.quiet import QuietWatch
 from ..context import AttemptContext
 from ..faults import Rejected
 from ..pair import ModelPair
-from ..quiet import QuietWatch
 from ..runners import RunnerHandle, WorkerChannel
 from .bursts import BurstClock
 from .floors import Floors, find_floors

@@ -21,10 +21,10 @@ from ...ipc.inputs import BurstLayout
 from ...ipc.messages import AttachSignals, BurstEnd, BurstReply, EndBurst, PrepareBurst, RunBurst, Seeding
 from ...ipc.outputs import decode_output
 from ...ipc.signals import Signals, Word
+from ...runtime.quiet import QuietWatch
 from ...runtime.torch_setup import flush_cache, synchronize
 from ..calls import Answer, Call, decoding, room_for
 from ..pair import ModelPair
-from ..quiet import QuietWatch
 from ..runners import RunnerHandle
 
 _LEAST_STALL_SECONDS = 0.03
@@ -50,8 +50,7 @@ class BurstPlan:
     gated: bool = False
     empty: bool = False
     rehearsal: bool = False
-    counts: bool = False
-    """Then it waits for a quiet GPU."""
+    """It may share the GPU. Any other waits until that is quiet."""
     copy_outputs: bool = False
     samples: Collection[int] = ()
     call_seconds: float = 0.0
@@ -97,7 +96,7 @@ class BurstClock:
             first = GAP if self._pair.memory.written else burst.layout.end
             taken = (first, self._end_of(burst)) if plan.samples else (first, first)
             buffer = _buffer_for(taken[1] - first, self._device)
-            times.was_shared = plan.counts and not self._quiet.wait()
+            times.was_shared = not self._quiet.wait()
             start = self._on_gpu(signals, runner, copies, len(burst.calls), plan, times)
             try:
                 results, reply = arena.snapshot(*taken, buffer), None

@@ -38,6 +38,8 @@ class Floors:
     compute_seconds: float | None = None
     needs_tensor_cores: bool = False
     cache_bytes: int = 0
+    operators: int = 0
+    """Of the reference, that do any work. Each is about one launch."""
 
     def bytes_moved(self, burst_size: int) -> float:
         """Weights may stay in the L2 cache from call to call, and the last results of a burst need not leave it."""
@@ -51,6 +53,7 @@ class Demand(OperatorMode):
     def __init__(self, capability: tuple[int, int], *, half_suffices: bool) -> None:
         super().__init__()
         self.cycles = 0.0
+        self.operators = 0
         self.on_tensor_cores = False
         self._capability, self._half_suffices = capability, half_suffices
         self._reads: dict[int, dict[object, int]] = {}
@@ -67,6 +70,7 @@ class Demand(OperatorMode):
         result, name = op(*args, **kwargs), name_of(op)
         if op.is_view or name.endswith("_like") or name.startswith("new_"):
             return result
+        self.operators += not name.startswith("empty")
         for place, tensor in enumerate(x for x in tensors(args).values() if x.layout == torch.strided):
             size = min(tensor.numel(), span(tensor)) * tensor.element_size()
             if place == 0 and name in _GATHERS:
@@ -114,4 +118,5 @@ def find_floors(pair: ModelPair) -> Floors:
         seconds or None,
         demand.on_tensor_cores,
         properties.L2_cache_size,
+        demand.operators,
     )

@@ -97,13 +97,14 @@ def _noise(context: AttemptContext, timed: list[CaseTimes], baseline: str) -> fl
 
 
 def _device_noise(timed: list[CaseTimes], baseline: str) -> float:
-    """Only the candidate's launches are counted, so they stand for the baseline's too."""
+    """Where a baseline's launches are not known, the candidate's stand for them."""
 
-    def seconds_a_launch(times: CaseTimes) -> float:
-        launches = max(sum(kernel.launches for kernel in times.kernels or []), 1)
-        return min(typical_seconds(_turns(times, side, True)) for side in (baseline, "candidate")) / launches
+    def noise_of(times: CaseTimes) -> float:
+        ours = max(sum(kernel.launches for kernel in times.kernels or []), 1)
+        launches = {"candidate": ours, baseline: (baseline == "eager" and times.floors.operators) or ours}
+        return device_noise(*(typical_seconds(_turns(times, side, True)) / launches[side] for side in launches))
 
-    return device_noise(min(map(seconds_a_launch, timed)))
+    return max(map(noise_of, timed))
 
 
 def _timing(turns: list[TimedTurn], burst_size: int) -> Timing:

@@ -131,9 +131,9 @@ def process_noise(device: str, host_share: float) -> float:
     return 0.004 + 0.016 * host_share if device == "cuda" else 0.04
 
 
-def device_noise(seconds_a_launch: float) -> float:
-    """The same for the time on the device. In about half of all processes, each launch takes 170 ns longer there."""
-    return math.hypot(0.005, min(1.2e-7 / seconds_a_launch, 0.04))
+def device_noise(*seconds_a_launch: float) -> float:
+    """The same for the time on the device. In about half of all processes, each launch takes 180 ns longer there."""
+    return math.hypot(0.005, *(min(9e-8 / each, 0.03) for each in seconds_a_launch))
 
 
 def to_speedup(estimated: Estimate, noise: float) -> Speedup:

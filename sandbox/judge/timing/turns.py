@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -44,10 +45,20 @@ class Overhead:
     inner: float
     outer: float
     queueing: float
+    was_shared: bool
+
+    @classmethod
+    def of(cls, bursts: Sequence[BurstTimes]) -> "Overhead":
+        return cls(
+            min(x.inner for x in bursts),
+            sorted(x.outer for x in bursts)[len(bursts) // 4],
+            min(x.queueing for x in bursts),
+            any(x.was_shared for x in bursts),
+        )
 
 
 class EmptyBursts(defaultdict[tuple[int, bool], deque[BurstTimes]]):
-    """The latest few of one case, by size and by whether they were gated. No candidate has a part in them."""
+    """The latest few of one case, by size and by whether they were gated."""
 
     def __init__(self) -> None:
         super().__init__(partial(deque, maxlen=_EMPTY_BURSTS))
@@ -90,31 +101,29 @@ class Turns:
 
     def take(self, contestant: Contestant, *, gated: bool, as_ours: bool = False) -> TimedTurn:
         size = contestant.calls_in_burst(gated)
-        times = self.burst(contestant, size, BurstPlan(gated=gated, counts=True), as_ours=as_ours)
+        times = self.burst(contestant, size, BurstPlan(gated=gated), as_ours=as_ours)
         overhead = self.overhead(size, gated)
         inner = max(times.inner - overhead.inner, 0.1 * overhead.inner)
         if not gated:
             contestant.paces.append(max(times.inner, times.outer / _MOST_OUTER_TO_INNER) / size)
         elif times.stalled_after is None:
             contestant.host_seconds.append(max(times.queueing - overhead.queueing, 0) / size)
-        disturbed = times.stalled_after is not None or times.was_shared
+        disturbed = times.stalled_after is not None or times.was_shared or overhead.was_shared
         waiting = 1.0 if disturbed else 0.0 if gated else min(times.waited / times.outer, 1)
         return TimedTurn(inner / size, (times.outer - overhead.outer - inner) / size, waiting)
 
     def overhead(self, size: int, gated: bool) -> Overhead:
-        if (size, gated) not in self._overheads:
-            bursts, plan = self._empty_bursts[size, gated], BurstPlan(gated=gated, empty=True)
-            for count in range(1, _EMPTY_BURSTS + 1):
-                bursts.append(self.burst(self.contestants["eager"], size, plan))
-                is_enough = len(bursts) == _EMPTY_BURSTS or bursts[-1].outer >= _SLOW_EMPTY_SECONDS
-                if count >= _NEW_EMPTY_BURSTS and is_enough:
-                    break
-            self._overheads[size, gated] = Overhead(
-                min(x.inner for x in bursts),
-                sorted(x.outer for x in bursts)[len(bursts) // 4],
-                min(x.queueing for x in bursts),
-            )
-        return self._overheads[size, gated]
+        """Nothing is kept that was measured beside another's kernel: a candidate could leave one running."""
+        if known := self._overheads.get((size, gated)):
+            return known
+        quiet, plan = self._empty_bursts[size, gated], BurstPlan(gated=gated, empty=True)
+        for count in range(1, _EMPTY_BURSTS + 1):
+            if (times := self.burst(self.contestants["eager"], size, plan)).was_shared:
+                return Overhead.of(quiet or [times])
+            quiet.append(times)
+            if count >= _NEW_EMPTY_BURSTS and (len(quiet) == _EMPTY_BURSTS or times.outer >= _SLOW_EMPTY_SECONDS):
+                break
+        return self._overheads.setdefault((size, gated), Overhead.of(quiet))
 
     def burst(self, contestant: Contestant, size: int, plan: BurstPlan, *, as_ours: bool = False) -> BurstTimes:
         """With `as_ours`, or in an empty one, a baseline's results are collected like the candidate's."""

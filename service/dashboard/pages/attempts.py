@@ -8,10 +8,11 @@ from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from sqlalchemy import select
 
-from ....agent.export.folder import package_name, zipped
+from ....agent.export.folder import package_name
 from ....agent.prompts.guidance import comparison
 from ....problems.bundles import first_lines
 from ....sandbox.verdict import Diagnostic, Status
+from ...api.bodies import zip_download
 from ...api.context import Cursor, PathId
 from ...library.exporting import files_of
 from ...records.attempts import Attempt, AttemptFilter, Technique
@@ -107,10 +108,7 @@ def attempt_source(visitor: Visiting, attempt_id: PathId) -> Response:
 def attempt_export(visitor: Visiting, attempt_id: PathId) -> Response:
     attempt = visitor.gateway.get(attempt_id, source=True)
     folder = package_name(f"{attempt.problem}_kernel")
-    headers = {"Content-Disposition": f'attachment; filename="{folder}.zip"'}
-    return Response(
-        zipped(files_of(visitor.gateway, attempt, folder), folder), media_type="application/zip", headers=headers
-    )
+    return zip_download(files_of(visitor.gateway, attempt, folder), folder)
 
 
 @router.post("/attempts/{attempt_id}/cancel")

@@ -2,15 +2,15 @@
 
 import json
 from contextlib import suppress
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-from fastapi import Path, Request, Response
+from fastapi import Request, Response
 
 from kernelloop.errors import NotFound
 
 from ....agent.ledger import Proposal
 from ....agent.turns import ToolAnswer, ToolCall
-from ...api.context import PathId
+from ...api.context import PathId, PathNumber
 from ...records.runs import Step
 from ...store import runs
 from ..page_route import page_router
@@ -30,9 +30,7 @@ class Exchange(NamedTuple):
 
 
 @router.get("/runs/{run_id}/conversations/{number}")
-def conversation_page(
-    request: Request, visitor: Visiting, run_id: PathId, number: Annotated[int, Path(ge=1, lt=2**31)]
-) -> Response:
+def conversation_page(request: Request, visitor: Visiting, run_id: PathId, number: PathNumber) -> Response:
     with visitor.gateway.service.database.read() as connection:
         run = runs.get(connection, run_id)
         members = runs.conversation(connection, run.id, number)

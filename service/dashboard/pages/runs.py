@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import Path, Query, Request, Response
+from fastapi import Query, Request, Response
 
 from ....agent.settings import RunSettings
 from ....sandbox.options import Rank
-from ...api.context import Cursor, PathId, server_of
+from ...api.context import Cursor, PathId, PathNumber, server_of
 from ...app.direct import DirectGateway
 from ...records.runs import Run, Step
 from ...store import runs
@@ -67,9 +67,7 @@ def run_page(request: Request, visitor: Visiting, run_id: PathId, page: Annotate
 
 
 @router.get("/runs/{run_id}/proposals/{number}")
-def proposal_page(
-    request: Request, visitor: Visiting, run_id: PathId, number: Annotated[int, Path(ge=1, lt=2**31)]
-) -> Response:
+def proposal_page(request: Request, visitor: Visiting, run_id: PathId, number: PathNumber) -> Response:
     """For a proposal that has no attempt, such as a reply with no code in it."""
     with visitor.gateway.service.database.read() as connection:
         run = runs.header(connection, run_id)

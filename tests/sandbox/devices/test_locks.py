@@ -83,3 +83,19 @@ def test_a_vacant_gpu_waits_for_those_that_are_halfway_and_lets_nobody_start(tmp
     assert starter.is_alive() and not large.had_company
     large.release()
     eventually(lambda: not starter.is_alive())
+
+
+def test_a_build_within_a_first_pass_does_not_wait_behind_an_attempt_on_the_cores(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELLOOP_LOCKS", str(tmp_path))
+    patience = threading.Event()
+    building = DeviceLock([Device("cuda:0", "cuda", "Some GPU")], patience)
+    timed = DeviceLock([Device("cpu", "cpu", "Some CPU")], threading.Event())
+    threading.Timer(2, patience.set).start()
+    with building.compiling():
+        (waiter := threading.Thread(target=timed.acquire, daemon=True)).start()
+        with building.compiling():
+            waiter.join(0.1)
+        waiter.join(0.1)
+        with building.compiling():
+            assert waiter.is_alive()
+    eventually(lambda: not waiter.is_alive())

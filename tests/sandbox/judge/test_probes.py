@@ -93,3 +93,11 @@ def test_whether_a_problem_is_weak_does_not_hang_on_the_seed(judge):
 )
 def test_work_on_the_default_stream(judge, kernel, expected):
     assert codes(judge("return x.mul_(2)", kernel, device="cuda")) == expected
+
+
+def test_a_probe_that_runs_out_of_memory_is_warned_of(judge):
+    kernel = """
+        if x.abs().max() > 50:
+            raise torch.OutOfMemoryError("out of memory")
+        return x * 2"""
+    assert codes(judge("return x * 2", kernel)) == {"not_probed"}

@@ -3,8 +3,19 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pynvml
 import pytest
-from kernelloop.sandbox.judge.timing.statistics import StoppingRule, TimedTurn, estimate, skipped_wait, to_speedup
+import torch
+from kernelloop.sandbox.devices.inventory import matching_devices
+from kernelloop.sandbox.judge.timing.floors import Demand
+from kernelloop.sandbox.judge.timing.statistics import (
+    StoppingRule,
+    TimedTurn,
+    device_noise,
+    estimate,
+    skipped_wait,
+    to_speedup,
+)
 
 SLOW = "time.sleep(0.02); return x * 2"
 
@@ -40,8 +51,8 @@ def test_a_runner_that_never_waits_for_the_gpu_is_charged_for_it(judge, samples)
 )
 def test_a_call_too_quick_to_hold_a_wait_is_charged_for_one(call, host, device, has_waited):
     """Microseconds from an H100, with honest runners and with one that never waits."""
-    wait = skipped_wait(call / 1e6, host / 1e6, device / 1e6, launch=8.7e-6)
-    assert wait == 0 if has_waited else wait > 8.7e-6
+    wait = skipped_wait(call / 1e6, host / 1e6, device / 1e6, launch=10.6e-6)
+    assert wait == 0 if has_waited else wait > 10.6e-6
 
 
 @pytest.mark.gpu
@@ -116,8 +127,10 @@ def test_what_runs_out_of_memory_beside_others_is_judged_again_alone(judge):
 def test_idle_judges_give_their_memory_to_an_attempt_that_needs_it(judge):
     for number in range(3):
         assert judge(f"return x * {number + 2}", f"return x * {number + 2}", device="cuda").status == "correct"
-    body = "torch.empty(torch.cuda.mem_get_info()[1] - 3 * 2**30, dtype=torch.uint8, device='cuda'); return x * 2"
-    verdict = judge("return x * 2", body.replace("; ", "; torch.cuda.empty_cache(); "), device="cuda")
+    # All that is free now, and the new attempt's own processes need memory too.
+    free = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(matching_devices("cuda")[0].uuid)).free
+    take = f"torch.empty({free}, dtype=torch.uint8, device='cuda'); torch.cuda.empty_cache()"
+    verdict = judge("return x - 7", "return x - 7", own_init=take, device="cuda")
     assert verdict.status == "correct" and verdict.seconds_alone > 0, verdict.feedback
 
 
@@ -245,6 +258,16 @@ def test_the_interval_holds_the_truth_about_95_times_in_100():
 
     intervals = [to_speedup(estimate(turns(2), turns(1)), noise=0) for _ in range(2000)]
     assert 0.93 < sum(one.low <= 2 <= one.high for one in intervals) / len(intervals) < 0.98
+
+
+def test_the_doubt_in_a_device_time_grows_with_the_launches_of_either_side():
+    x = torch.randn(8, 64)
+    with (demand := Demand((9, 0), half_suffices=False)):
+        x * torch.rsqrt(x.square().mean(-1).unsqueeze(-1) + 1e-6)
+    assert demand.operators == 5
+    # On an H100, this took 20.15 us in some processes and 21.25 us in others.
+    assert 1.96 * device_noise(100e-6, 20.7e-6 / demand.operators) > math.log(21.25 / 20.7)
+    assert device_noise(1e-3, 1e-3) == pytest.approx(0.005, rel=0.01)
 
 
 def test_a_baseline_that_lost_its_cores_gives_no_gain():

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from ..runtime.torch_setup import flush_cache
+from .torch_setup import flush_cache
 
 _QUIET_SECONDS = 0.001
 """Half of the time slice that another process would be given."""
