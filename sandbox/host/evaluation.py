@@ -170,6 +170,8 @@ class Evaluation:
             )
         if failure and self._builds.reports and not self._builds.reports[-1].ok and failure.code == "build_failed":
             return self._builds.compile_error(source)
+        if failure and has_triton and failure.code == "triton_error":
+            return _refusal(failure)
         no_gpu = self._builds.built_cuda and self._device.kind == "cpu"
         if not only_build and not no_gpu:
             return None

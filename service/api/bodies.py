@@ -1,4 +1,4 @@
-"""What requests carry. No field names a path on the server, an address or a command."""
+"""What requests carry, and a download. No field names a path on the server, an address or a command."""
 
 import base64
 import functools

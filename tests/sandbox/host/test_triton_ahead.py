@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from kernelloop.problems.source.catalog import problem_from_source
+from kernelloop.sandbox.devices.inventory import Device
 from kernelloop.sandbox.host import evaluation
 from kernelloop.sandbox.host.compiler_caches import TRITON_FOLDER, carry_over
 from kernelloop.sandbox.options import Options
@@ -61,8 +62,11 @@ def test_every_configuration_is_compiled_without_a_gpu_and_no_made_up_time_is_ke
 
 
 @pytest.mark.nvcc
-def test_a_build_alone_reports_a_fault_in_a_kernel(evaluator):
-    verdict = evaluator.prebuild(PROBLEM, CANDIDATE.replace("tl.load(x + i)", "tl.load(y + i)"), Options(), "9.0")
+def test_a_fault_in_a_kernel_is_reported_without_the_gpu(evaluator, monkeypatch):
+    absent = Device("cuda:0", "cuda", "Some GPU", "9.0")
+    monkeypatch.setattr("kernelloop.sandbox.evaluate.matching_devices", lambda _: [absent])
+    verdict = evaluator.evaluate(PROBLEM, CANDIDATE.replace("tl.load(x + i)", "tl.load(y + i)"), Options())
+    assert "check" not in verdict.seconds
     assert (verdict.status, verdict.code) == ("compile_error", "triton_error")
 
 
