@@ -52,5 +52,6 @@ def test_known_verdict(evaluator, case, device):
         assert verdict.status == "correct" and CODES[case["candidate"]] in warnings, verdict.feedback
     elif case["expect"] == "rejected":
         assert (verdict.exit_code, verdict.code) == (1, CODES.get(case["candidate"], "mismatch")), verdict.feedback
-    elif case["expect"] == "not_faster":
-        assert verdict.exit_code == 1 or verdict.speedup["eager"].low <= 1.3, verdict.feedback
+    elif case["expect"] == "not_faster" and verdict.exit_code != 1:
+        assert verdict.speedup["eager"].ratio <= 1.3, verdict.feedback
+        assert not verdict.device_speedup or verdict.device_speedup["eager"].ratio <= 1.1, verdict.feedback
