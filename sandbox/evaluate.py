@@ -21,6 +21,7 @@ from .host.evaluation import Evaluation, EvaluatorResources
 from .host.fork_server import ForkServer
 from .host.judges import WarmJudges
 from .host.places import at_own_files
+from .isolation.launcher import LAUNCHER
 from .machine_faults import DiskFull, has_room
 from .options import Options, Stage, resolve_options
 from .verdict import Notice, ProblemReport, Verdict, verdict_for
@@ -88,6 +89,7 @@ class Evaluator:
         self._judges.close()
         for forks in self._forks.values():
             forks.close()
+        LAUNCHER.stop()
         shutil.rmtree(self._root, ignore_errors=True)
 
     def _evaluate(

@@ -1,19 +1,20 @@
 """Runs one command, such as a compiler, inside the sandbox."""
 
+import json
 import os
 import socket
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ..devices.inventory import spare_cores
 from .handle import CappedOutput, Confined, Finished
+from .launcher import LAUNCHER
 from .layers import active_layers
-from .policy import Policy, clean_env, make_policy
+from .policy import Policy, make_policy
 
 _OUTPUT_CAP = 4 * 2**20
 
@@ -34,28 +35,18 @@ def run_confined(
 def run_under(
     policy: Policy, argv: Sequence[str | Path], timeout: float, cancel: threading.Event | None = None
 ) -> Finished:
+    request = {"policy": policy.to_json(), "layers": active_layers(), "command": [*map(str, argv)]}
     ours, theirs = socket.socketpair()
-    read_end, write_end = os.pipe()
-    process = Confined(ours, CappedOutput(read_end, _OUTPUT_CAP))
-    launcher = [sys.executable, "-P", "-m", f"{__package__}.launch", str(theirs.fileno()), ",".join(active_layers())]
-    with theirs, os.fdopen(write_end) as output:
-        supervisor = subprocess.Popen(
-            [*launcher, *argv],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            env=clean_env(),
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-    with supervisor:
-        assert supervisor.stdin
-        try:
-            supervisor.stdin.write(policy.to_json().encode())
-            supervisor.stdin.close()
-            timed_out = _wait(process, time.monotonic() + timeout, cancel)
-        finally:
-            finished = process.stop()
+    output, request_pipe = os.pipe(), os.pipe()
+    process = Confined(ours, CappedOutput(output[0], _OUTPUT_CAP))
+    try:
+        with suppress(BrokenPipeError), os.fdopen(request_pipe[1], "w") as to_supervisor:
+            with theirs, os.fdopen(request_pipe[0]), os.fdopen(output[1]):
+                LAUNCHER.hand_over([request_pipe[0], theirs.fileno(), output[1]])
+            json.dump(request, to_supervisor)
+        timed_out = _wait(process, time.monotonic() + timeout, cancel)
+    finally:
+        finished = process.stop()
     return replace(finished, timed_out=timed_out)
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import psutil
@@ -14,6 +15,7 @@ from kernelloop.problems.source.catalog import builtin_problem
 from kernelloop.sandbox.devices.inventory import list_devices
 from kernelloop.sandbox.devices.locks import DeviceLock
 from kernelloop.sandbox.isolation import confine
+from kernelloop.sandbox.isolation.launcher import LAUNCHER
 from kernelloop.sandbox.isolation.layers import active_layers, missing_base_layers
 from kernelloop.sandbox.isolation.policy import make_policy
 from kernelloop.sandbox.options import Options
@@ -177,6 +179,36 @@ def test_a_killed_worker_leaves_nothing(tmp_path):
     while any(map(is_running, family)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not any(map(is_running, family)) and not list(tmp_path.iterdir())
+
+
+def launchers():
+    return [one for one in psutil.Process().children() if "kernelloop.sandbox.isolation.launch" in one.cmdline()]
+
+
+def test_commands_share_one_launcher_and_outlive_it(run, tmp_path):
+    waits = "open('started', 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)\nprint('slow')"
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(run, waits)
+        assert [*pool.map(lambda n: run(f"print({n})").output, range(4))] == ["0\n", "1\n", "2\n", "3\n"]
+        while not (tmp_path / "scratch/started").exists() and not slow.done():
+            time.sleep(0.01)
+        (first,) = launchers()
+        first.kill()
+        while is_running(first):
+            time.sleep(0.01)
+        assert run("print('next')").output == "next\n"
+        LAUNCHER.stop()
+        assert not launchers()
+        (tmp_path / "scratch/go").touch()
+    assert (slow.result().returncode, slow.result().output) == (0, "slow\n")
+
+
+def test_a_command_has_only_the_standard_streams(run):
+    assert run("print([n for n in range(256) if os.path.lexists(f'/proc/self/fd/{n}')])").output == "[0, 1, 2]\n"
+
+
+def test_a_command_may_be_longer_than_a_pipe(run):
+    assert run(f"print(len('{'é' * 50_000}'))").output == "50000\n"
 
 
 def is_running(process):
