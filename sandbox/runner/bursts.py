@@ -21,6 +21,7 @@ from ..ipc.inputs import ArrivedInputs
 from ..ipc.messages import BurstEnd, BurstReply, PrepareBurst
 from ..ipc.outputs import write_stacked
 from ..ipc.signals import Signals, Word
+from ..runtime.heap import keeping_large_blocks
 from .calls import hand_over
 from .loan import MemoryLoan
 
@@ -61,6 +62,8 @@ class BurstCaller:
         self._steadiness = ExitStack()
         if not (request.rehearsal and self.signals):  # Several may rehearse at once, and there is one timing core.
             self._steadiness.enter_context(self._steady())
+        if self._device.type == "cpu":
+            self._steadiness.enter_context(keeping_large_blocks())
         self._waited = _time_without_a_core(self._device)
 
     @torch.no_grad()
@@ -91,9 +94,9 @@ class BurstCaller:
 
     def end(self) -> BurstEnd:
         waited = max(_time_without_a_core(self._device) - self._waited, 0)
-        self._steadiness.close()
         self._last_results = self._results[0] if self._is_baseline else None
         self._results, self._stand_ins, self._arguments = [], [], []
+        self._steadiness.close()
         self._loan.give_back()
         return BurstEnd(waited_nanoseconds=waited)
 

@@ -1,16 +1,19 @@
 """Makes glibc's allocator keep what is freed, as torch's own does on a GPU.
 
 By default it hands memory back to the system or not by the luck of the heap's layout. The page faults that follow can
-make one process three times as slow as another that runs the same code.
+make one process five times as slow as another that runs the same code.
 """
 
 import ctypes
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+_MOST_KEPT_BYTES = 2**30
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -4, 65536
 _TUNABLES = {
-    # glibc's limit. Larger blocks are mapped anew each time, in every process alike.
+    # glibc's limit.
     "mmap_threshold": 2**25,
-    "trim_threshold": 2**30,
+    "trim_threshold": _MOST_KEPT_BYTES,
     # These caches hold on to the scraps around an aligned block, which is then too small to serve its own size again.
     "tcache_count": 0,
     "mxfast": 0,
@@ -18,6 +21,36 @@ _TUNABLES = {
 KEEPING_ENV = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _TUNABLES.items())}
 
 
+class _HeapTotals(ctypes.Structure):
+    """`struct mallinfo2`."""
+
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free_bytes", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
+_LIBC = ctypes.CDLL(None)
+
+
+@contextmanager
+def keeping_large_blocks() -> Iterator[None]:
+    """For timed calls. Otherwise a block of 32 MiB is mapped anew each time, unless the heap happens to have room.
+
+    Runners take turns with the machine's memory too, so whoever is left with much gives it all back.
+    """
+    if not hasattr(_LIBC, "mallinfo2"):  # Before glibc 2.33.
+        yield
+        return
+    _LIBC.mallinfo2.restype = _HeapTotals
+    _LIBC.mallopt(_M_MMAP_MAX, 0)
+    _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        _LIBC.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
+        if _LIBC.mallinfo2().free_bytes > _MOST_KEPT_BYTES:
+            release_free_memory()
+
+
 def release_free_memory() -> None:
     with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+        _LIBC.malloc_trim(0)

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import singledispatchmethod
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from ..ipc.channel import Channel, ChannelClosed
 from ..ipc.tracebacks import own_traceback
 from ..isolation import libc
 from ..runner.compilers import allow_autotuning
+from ..runtime.heap import keeping_large_blocks
 from ..runtime.torch_setup import open_device, synchronize
 from .messages import (
     CompareOutputs,
@@ -90,7 +91,8 @@ class WorkloadRunner:
     @handle.register
     def _run_once(self, request: RunWorkload) -> None:
         self._seed, self._result, self._outputs = request.seed, None, None
-        self._result = self._run(request.seed)
+        with keeping_large_blocks() if self._device.type == "cpu" else nullcontext():
+            self._result = self._run(request.seed)
         synchronize(self._device)
 
     @handle.register

@@ -1,7 +1,12 @@
+import ctypes
 import math
 import random
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from textwrap import dedent
 
 import pynvml
 import pytest
@@ -317,6 +322,40 @@ def test_freed_memory_is_used_again_without_page_faults(judge):
     """
     verdict = judge("return x * 2", candidate)
     assert verdict.status == "correct", verdict.feedback
+
+
+needs_mallinfo2 = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+
+
+@needs_mallinfo2
+def test_timed_calls_find_their_large_temporaries_in_memory(judge):
+    candidate = """
+        import gc, resource
+        if not gc.isenabled():  # As in a burst.
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            torch.ones(2**26, dtype=torch.uint8)
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+        return x * 2
+    """
+    verdict = judge("return x * 2", candidate, stop_after=None)
+    faults = [int(line) for line in verdict.output.split()]
+    assert verdict.status == "correct" and len(faults) >= 3 and median(faults) < 16, faults
+
+
+@needs_mallinfo2
+@pytest.mark.parametrize(("mebibytes", "is_kept"), [(100, True), (1100, False)])
+def test_a_runner_keeps_only_so_much_between_turns(mebibytes, is_kept):
+    script = f"""
+        import psutil
+        from kernelloop.sandbox.runtime.heap import keeping_large_blocks
+        with keeping_large_blocks():
+            block, above_it = b"x" * ({mebibytes} * 2**20), b"x" * 2**20
+            del block
+            print(psutil.Process().memory_info().rss)
+        print(psutil.Process().memory_info().rss)
+    """
+    during, after = map(int, subprocess.check_output([sys.executable, "-P", "-c", dedent(script)]).split())
+    assert during > mebibytes * 2**20 and (after > mebibytes * 2**20) == is_kept
 
 
 @pytest.mark.gpu
