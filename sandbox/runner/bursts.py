@@ -21,7 +21,7 @@ from ..ipc.inputs import ArrivedInputs
 from ..ipc.messages import BurstEnd, BurstReply, PrepareBurst
 from ..ipc.outputs import write_stacked
 from ..ipc.signals import Signals, Word
-from ..runtime.heap import keeping_large_blocks
+from ..runtime.heap import LargeBlocks
 from .calls import hand_over
 from .loan import MemoryLoan
 
@@ -38,6 +38,7 @@ class BurstCaller:
 
     def rest(self) -> None:
         self._last_results: Any = None
+        self._large_blocks = LargeBlocks()
         self.leave_arena()
 
     def leave_arena(self) -> None:
@@ -63,7 +64,7 @@ class BurstCaller:
         if not (request.rehearsal and self.signals):  # Several may rehearse at once, and there is one timing core.
             self._steadiness.enter_context(self._steady())
         if self._device.type == "cpu":
-            self._steadiness.enter_context(keeping_large_blocks())
+            self._steadiness.enter_context(self._large_blocks.kept())
         self._waited = _time_without_a_core(self._device)
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_MOST_KEPT_BYTES = 2**30
+_MOST_KEPT_BYTES, _PIECE_BYTES = 2**30, 2**21
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -4, 65536
 _TUNABLES = {
     # glibc's limit.
@@ -30,25 +30,40 @@ class _HeapTotals(ctypes.Structure):
 _LIBC = ctypes.CDLL(None)
 
 
-@contextmanager
-def keeping_large_blocks() -> Iterator[None]:
-    """For timed calls. Otherwise a block of 32 MiB is mapped anew each time, unless the heap happens to have room.
+class LargeBlocks:
+    """Left alone, a block of 32 MiB or more is mapped anew each time, unless the heap happens to have room."""
 
-    Runners take turns with the machine's memory too, so whoever is left with much gives it all back.
-    """
-    if not hasattr(_LIBC, "mallinfo2"):  # Before glibc 2.33.
-        yield
-        return
-    _LIBC.mallinfo2.restype = _HeapTotals
-    _LIBC.mallopt(_M_MMAP_MAX, 0)
-    _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        _LIBC.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
-        _LIBC.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
-        if _LIBC.mallinfo2().free_bytes > _MOST_KEPT_BYTES:
+    def __init__(self) -> None:
+        self._lent_bytes = 0
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """For timed calls. Runners take turns with the machine's memory too, so one with much gives it back between."""
+        if not hasattr(_LIBC, "mallinfo2"):  # Before glibc 2.33.
+            yield
+            return
+        _LIBC.mallopt(_M_MMAP_MAX, 0)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+        try:
+            _touch(self._lent_bytes)
+            yield
+        finally:
+            _LIBC.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+            _LIBC.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
+            self._give_back()
+
+    def _give_back(self) -> None:
+        _LIBC.mallinfo2.restype = _HeapTotals
+        if (free := _LIBC.mallinfo2().free_bytes) > _MOST_KEPT_BYTES:
             release_free_memory()
+            # Touching spills a little past the heap's end, which must not add up from turn to turn.
+            self._lent_bytes = free if free > 1.1 * self._lent_bytes else self._lent_bytes
+
+
+def _touch(size: int) -> None:
+    """In pieces, which fill the heap's holes before its end."""
+    pieces = [b"x" * _PIECE_BYTES for _ in range(size // _PIECE_BYTES)]
+    pieces.clear()
 
 
 def release_free_memory() -> None:

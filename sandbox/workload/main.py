@@ -26,7 +26,7 @@ from ..ipc.channel import Channel, ChannelClosed
 from ..ipc.tracebacks import own_traceback
 from ..isolation import libc
 from ..runner.compilers import allow_autotuning
-from ..runtime.heap import keeping_large_blocks
+from ..runtime.heap import LargeBlocks
 from ..runtime.torch_setup import open_device, synchronize
 from .messages import (
     CompareOutputs,
@@ -51,6 +51,7 @@ class WorkloadRunner:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.folder = self._scratch = Path.cwd()
+        self._large_blocks = LargeBlocks()
         self.descriptors: list[int] = []
         """To go with the next reply."""
 
@@ -91,7 +92,7 @@ class WorkloadRunner:
     @handle.register
     def _run_once(self, request: RunWorkload) -> None:
         self._seed, self._result, self._outputs = request.seed, None, None
-        with keeping_large_blocks() if self._device.type == "cpu" else nullcontext():
+        with self._large_blocks.kept() if self._device.type == "cpu" else nullcontext():
             self._result = self._run(request.seed)
         synchronize(self._device)
 

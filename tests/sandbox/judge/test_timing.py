@@ -344,18 +344,21 @@ def test_timed_calls_find_their_large_temporaries_in_memory(judge):
 
 @needs_mallinfo2
 @pytest.mark.parametrize(("mebibytes", "is_kept"), [(100, True), (1100, False)])
-def test_a_runner_keeps_only_so_much_between_turns(mebibytes, is_kept):
+def test_a_runner_keeps_only_so_much_between_turns_and_has_it_back_for_the_next(mebibytes, is_kept):
     script = f"""
-        import psutil
-        from kernelloop.sandbox.runtime.heap import keeping_large_blocks
-        with keeping_large_blocks():
-            block, above_it = b"x" * ({mebibytes} * 2**20), b"x" * 2**20
-            del block
-            print(psutil.Process().memory_info().rss)
-        print(psutil.Process().memory_info().rss)
+        import psutil, resource
+        from kernelloop.sandbox.runtime.heap import LargeBlocks
+        blocks, size = LargeBlocks(), {mebibytes} * 2**20
+        for turn in range(2):
+            with blocks.kept():
+                before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+                block, above_it = b"x" * size, b"x" * 2**20
+                del block
+                faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        print(faults * resource.getpagesize(), psutil.Process().memory_info().rss)
     """
-    during, after = map(int, subprocess.check_output([sys.executable, "-P", "-c", dedent(script)]).split())
-    assert during > mebibytes * 2**20 and (after > mebibytes * 2**20) == is_kept
+    faulted, resident = map(int, subprocess.check_output([sys.executable, "-P", "-c", dedent(script)]).split())
+    assert faulted < 2**23 and (resident > mebibytes * 2**20) == is_kept
 
 
 @pytest.mark.gpu
