@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from .ipc.channel import Channel, ChannelClosed
 from .isolation import seccomp
 from .isolation.policy import Policy
-from .isolation.supervisor import supervise
+from .isolation.supervisor import leave_fork_parent, supervise
 from .judge.main import serve as serve_as_judge
 from .runner.main import serve as serve_as_runner
 
@@ -68,10 +68,7 @@ def _become(request: dict[str, Any], control: int, output: int, channel: int, tu
         (serve_as_judge if request["role"] == "judge" else serve_as_runner)(Channel.from_descriptor(channel))
 
     try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        os.close(output)
+        leave_fork_parent(output)
         policy = Policy.from_json(request["policy"])
         supervise(policy, request["layers"], socket.socket(fileno=control), socket.socket(fileno=turns), payload)
     finally:

@@ -37,12 +37,13 @@ def run_under(
 ) -> Finished:
     request = {"policy": policy.to_json(), "layers": active_layers(), "command": [*map(str, argv)]}
     ours, theirs = socket.socketpair()
-    output, request_pipe = os.pipe(), os.pipe()
-    process = Confined(ours, CappedOutput(output[0], _OUTPUT_CAP))
+    our_output, their_output = os.pipe()
+    their_request, our_request = os.pipe()
+    process = Confined(ours, CappedOutput(our_output, _OUTPUT_CAP))
     try:
-        with suppress(BrokenPipeError), os.fdopen(request_pipe[1], "w") as to_supervisor:
-            with theirs, os.fdopen(request_pipe[0]), os.fdopen(output[1]):
-                LAUNCHER.hand_over([request_pipe[0], theirs.fileno(), output[1]])
+        with suppress(BrokenPipeError), os.fdopen(our_request, "w") as to_supervisor:
+            with theirs, os.fdopen(their_request), os.fdopen(their_output):
+                LAUNCHER.hand_over([their_request, theirs.fileno(), their_output])
             json.dump(request, to_supervisor)
         timed_out = _wait(process, time.monotonic() + timeout, cancel)
     finally:

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from . import seccomp
 from .policy import Policy
-from .supervisor import supervise
+from .supervisor import leave_fork_parent, supervise
 
 
 def main() -> None:
@@ -30,10 +30,7 @@ def main() -> None:
 
 def _become_supervisor(request_pipe: int, control: int, output: int) -> NoReturn:
     try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        os.close(output)
+        leave_fork_parent(output)
         with os.fdopen(request_pipe, "rb") as pipe:
             request = json.load(pipe)
         policy = Policy.from_json(request["policy"])

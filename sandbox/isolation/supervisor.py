@@ -24,6 +24,14 @@ SETUP_FAILED = 125
 _POLL_SECONDS = 0.2
 
 
+def leave_fork_parent(output: int) -> None:
+    """A fork's first step. Its parent ignores its children's ends, which a supervisor must wait for."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+
+
 def supervise(
     policy: Policy, layers: list[str], control: socket.socket, turns: socket.socket | None, payload: Callable[[], None]
 ) -> NoReturn:
