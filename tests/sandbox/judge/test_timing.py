@@ -1,5 +1,6 @@
 import ctypes
 import math
+import os
 import random
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from kernelloop.sandbox.judge.timing.statistics import (
     skipped_wait,
     to_speedup,
 )
+from kernelloop.sandbox.runtime.heap import KEEPING_ENV
 
 SLOW = "time.sleep(0.02); return x * 2"
 
@@ -348,17 +350,21 @@ def test_a_runner_keeps_only_so_much_between_turns_and_has_it_back_for_the_next(
     script = f"""
         import psutil, resource
         from kernelloop.sandbox.runtime.heap import LargeBlocks
-        blocks, size = LargeBlocks(), {mebibytes} * 2**20
-        for turn in range(2):
+        blocks, size, survivors = LargeBlocks(), {mebibytes} * 2**20, []
+        for turn in range(5):
             with blocks.kept():
                 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
                 block, above_it = b"x" * size, b"x" * 2**20
                 del block
-                faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-        print(faults * resource.getpagesize(), psutil.Process().memory_info().rss)
+                print((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * resource.getpagesize())
+            survivors.append(b"x" * 2**19)
+        print(psutil.Process().memory_info().rss)
     """
-    faulted, resident = map(int, subprocess.check_output([sys.executable, "-P", "-c", dedent(script)]).split())
-    assert faulted < 2**23 and (resident > mebibytes * 2**20) == is_kept
+    printed = subprocess.check_output([sys.executable, "-P", "-c", dedent(script)], env=os.environ | KEEPING_ENV)
+    _, *faulted, resident = map(int, printed.split())
+    # A survivor takes a corner of the block's place, so the heap has to grow once more.
+    assert sum(size > 2**23 for size in faulted) <= 1, faulted
+    assert (resident > mebibytes * 2**20) == is_kept
 
 
 @pytest.mark.gpu
