@@ -110,7 +110,7 @@ class Builder:
             cuda=request.uses_cuda,
             cached=cached,
             seconds=time.monotonic() - started,
-            kernels=kernel_resources(result.log) if result.ok else [],
+            kernels=kernel_resources(result.log, arch or DEFAULT_ARCH) if result.ok else [],
             notes=assembler_notes(result.log) if result.ok else [],
         )
         return BuildOutcome(BuildReply(ok=result.ok, message=message, folder=delivered), report, log)

@@ -4,14 +4,17 @@ import re
 
 from ..verdict import KernelResources
 
-_ENTRY = re.compile(r"^ptxas info\s*: Compiling entry function '(.*)' for '\w+'$", re.MULTILINE)
+_ENTRY = re.compile(r"^ptxas info\s*: Compiling entry function '(.*)' for '[a-z]+_(\d+)\w*'$", re.MULTILINE)
 _NOTE = re.compile(r"^ptxas (?:warning|advisory|info(?=.*Potential Performance Loss))\s*: (.*)", re.MULTILINE | re.I)
 _REPORT_LINE = re.compile(r"^(ptxas info\s*:|\s+\d+ bytes stack frame).*\n?", re.MULTILINE)
 
 
-def kernel_resources(log: str) -> list[KernelResources]:
-    """A kernel built for several GPUs is listed once, for the last."""
-    parts = _ENTRY.split(log)
+def kernel_resources(log: str, arch: str) -> list[KernelResources]:
+    """A kernel built for several GPUs is listed once: for `arch`, or else the newest before it."""
+    parts, own = _ENTRY.split(log), int(re.sub(r"\D", "", arch))
+    entries = zip(parts[1::3], (int(number[:12]) for number in parts[2::3]), parts[3::3], strict=True)
+    # The reports come in the order in which nvcc's threads end.
+    best_last = sorted(entries, key=lambda entry: (entry[1] <= own, -abs(entry[1] - own)))
     kernels = {
         name: KernelResources(
             name=name[:500],
@@ -19,7 +22,7 @@ def kernel_resources(log: str) -> list[KernelResources]:
             spill_bytes=_number(r"(\d+) bytes spill stores", report),
             shared_bytes=_number(r"(\d+) bytes smem", report),
         )
-        for name, report in zip(parts[1::2], parts[2::2], strict=True)
+        for name, _, report in best_last
     }
     return list(kernels.values())[:200]
 

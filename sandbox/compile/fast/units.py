@@ -164,7 +164,7 @@ class SourceCompiler:
     def _device(self, split: Split, unit: Unit) -> Compiled | Doubt:
         start, end = self._lean.macro_checks(unit.words)
         prelude = headers.device_prelude(unit.words)
-        flags = ["-DKERNELLOOP_DEVICE_UNIT", *self._job.toolchain.shared_stub_flags]
+        flags = ["-DKERNELLOOP_DEVICE_UNIT", *self._job.toolchain.shared_stub_flags, *self._plan.flags.threads]
         step = self._nvcc(prelude + start + _numbered(unit.text) + end, flags)
         return self._doubt(step, (split, unit)) or Compiled("split", [step])
 

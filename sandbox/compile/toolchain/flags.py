@@ -63,6 +63,11 @@ class Flags:
     def machine(self) -> str:
         return processor_for(self.cxx + self.nvcc_host)
 
+    @property
+    def threads(self) -> list[str]:
+        """Lets nvcc preprocess for the host and the device at once. It would warn of a second such flag."""
+        return [] if any(re.fullmatch(r"--?(t|threads)(=.*)?", flag) for flag in self.nvcc) else ["--threads=2"]
+
 
 def processor_for(flags: list[str]) -> str:
     """What `-march=native` would mean here, for cache keys."""

@@ -98,6 +98,17 @@ def test_resources_are_reported(build, cuda_request):
     assert (kernel.name, kernel.shared_bytes, kernel.spill_bytes) == ("k(float*)", 256, 0) and kernel.registers > 0
 
 
+@pytest.mark.parametrize(("arch", "built_for"), [("8.0", 800), ("8.6", 800), ("9.0", 900)])
+def test_resources_are_those_for_the_judging_gpu(build, cuda_request, arch, built_for):
+    source = (
+        "#ifdef __CUDA_ARCH__\n#define SIZE __CUDA_ARCH__\n#else\n#define SIZE 1\n#endif\n"
+        "__global__ void k(float* x) { __shared__ float s[SIZE]; s[threadIdx.x] = *x; *x = s[int(*x)]; }\n" + RUN
+    )
+    flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in (90, 80, 89)]
+    (kernel,) = build(cuda_request(source, cuda_cflags=flags), arch=arch).report.kernels
+    assert kernel.shared_bytes == 4 * built_for
+
+
 def test_a_change_to_one_side_compiles_that_side_alone(build, cuda_request, scripts):
     new = uuid.uuid4().int % 10**9
 
@@ -124,6 +135,21 @@ def test_a_real_error_comes_from_the_first_try(build, cuda_request, source, advi
     feedback, diagnostics = explain(outcome.log, request, f'# A candidate\nsource = """\n{source}"""')
     assert (outcome.report.ok, outcome.report.reason, diagnostics[0].line) == (False, None, 3)
     assert advice in feedback
+
+
+@pytest.mark.parametrize("condition", ["1", "defined(__CUDA_ARCH__)"])
+def test_an_error_of_nvccs_preprocessors_is_told_once(build, cuda_request, condition):
+    request = cuda_request(KERNEL.replace("x[", f"\n#if {condition}\n#error too wide\n#endif\nx[") + RUN)
+    outcome = build(request)
+    assert explain(outcome.log, request, "")[0].count("#error too wide\n") == 1, outcome.log
+    assert outcome.report.path != "stock"
+
+
+@pytest.mark.parametrize(("own", "is_added"), [([], True), (["-t", "1"], False), (["--threads=4"], False)])
+def test_nvcc_gets_two_threads_unless_the_candidate_chose(build, cuda_request, scripts, own, is_added):
+    outcome = build(cuda_request(KERNEL.replace("= 1", f"= {uuid.uuid4().int % 10**9}") + RUN, cuda_cflags=own))
+    assert (outcome.report.ok, outcome.report.path) == (True, "split") and "redefinition" not in outcome.log
+    assert any("--threads=2" in script for script in scripts) == is_added
 
 
 @pytest.mark.parametrize("case", STOCK_REFUSES)
