@@ -92,7 +92,7 @@ class DeviceAccess:
                 self._take("shared")
             for runner in self._runners():
                 runner.resume()
-        self._polled = time.monotonic()
+        self._polled = max(self._polled, time.monotonic())
 
     def in_background(self, work: Callable[[], Made]) -> Made:
         """For long work on the CPU, which need not stop while another attempt is timed."""
