@@ -10,7 +10,7 @@ from kernelloop.errors import ProblemError
 
 from ...problems.captured.storage import pack, unpack
 from ...problems.task import Inputs
-from ...problems.tensors.kinds import as_bits, dense_parts, is_narrow_float
+from ...problems.tensors.kinds import as_bits, dense_parts
 from ...problems.tensors.memory import put_together, take_apart, writable
 from ...problems.tensors.tree import input_tensors
 from .arena import GAP, Arena, Region
@@ -62,64 +62,6 @@ class InputLayout:
                 part, wanted = (as_bits(x) if x.element_size() == 1 else x.detach() for x in (part, wanted))
                 writable(part).copy_(writable(wanted))
         return not all(map(torch.equal, after, self._blocks))
-
-
-class BurstLayout:
-    """The inputs of many calls. Plain tensors of one shape, as most are, are described once and written at once."""
-
-    def __init__(self, inputs: list[Inputs], start: int) -> None:
-        self._inputs, self._start = inputs, start
-        self._layouts = {0: InputLayout(inputs[0], start)}
-        self.pitch = self._layouts[0].end - start
-        form = _plain_form(inputs[0])
-        self.is_uniform = form is not None and all(_plain_form(other) == form for other in inputs[1:])
-        self._columns: list[torch.Tensor] = []
-        if self.is_uniform:
-            self.end = start + self.pitch * len(inputs)
-            rows = ([x for x in each.args if isinstance(x, torch.Tensor)] for each in inputs)
-            self._columns = [torch.stack(x) if len(x) > 1 else x[0][None] for x in map(list, zip(*rows, strict=True))]
-            return
-        for index, each in enumerate(inputs[1:], 1):
-            self._layouts[index] = InputLayout(each, self._layouts[index - 1].end)
-        self.end = self._layouts[len(inputs) - 1].end
-
-    def __len__(self) -> int:
-        return len(self._inputs)
-
-    @property
-    def encoded(self) -> list[Any]:
-        return [self._layouts[index].encoded for index in range(1 if self.is_uniform else len(self))]
-
-    def of_call(self, index: int) -> InputLayout:
-        if index not in self._layouts:
-            self._layouts[index] = InputLayout(self._inputs[index], self._start + index * self.pitch)
-        return self._layouts[index]
-
-    def copies(self, arena: Arena) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        if not self.is_uniform:
-            return [pair for layout in self._layouts.values() for pair in layout.copies(arena)]
-        columns = [column.reshape(len(self), -1) for column in self._columns]
-        return [
-            (arena.view(start, column.dtype, [*column.shape], [self.pitch // column.element_size(), 1]), column)
-            for (start, _, _), column in zip(self._layouts[0].encoded["blocks"], columns, strict=True)
-        ]
-
-
-def _plain_form(inputs: Inputs) -> list[Any] | None:
-    """None unless every argument is a number, a string, or a contiguous tensor that fills a storage of its own."""
-    form, storages = [], set()
-    for value in inputs.args:
-        if isinstance(value, int | float | str | None):
-            form.append(value)
-            continue
-        is_dense = type(value) is torch.Tensor and value.layout == torch.strided and value.is_contiguous()
-        if not is_dense or value.storage_offset() or value.is_conj() or value.data_ptr() in storages:
-            return None
-        if not value.numel() or is_narrow_float(value.dtype) or value.requires_grad:
-            return None
-        storages.add(value.data_ptr())
-        form.append((value.shape, value.dtype, value.device))
-    return None if inputs.kwargs else form
 
 
 class ArrivedInputs:

@@ -167,7 +167,8 @@ def _rehearsed(
     sizer.rehearse()
     history.arena_bytes, calls.least_arena_bytes = calls.arena_bytes, 0
     if device == "cuda":
-        supply.draw_ahead(_USUAL_ROUNDS * turns.ours.burst_size + _USUAL_GATED_ROUNDS * sizer.behind_gate(turns.ours))
+        gated_size = sizer.behind_gate(turns.ours)
+        supply.draw_ahead(_USUAL_ROUNDS * turns.ours.burst_size + _USUAL_GATED_ROUNDS * gated_size, gated_size)
     return CaseTimer(pair.context, pair.case, turns, sizer)
 
 

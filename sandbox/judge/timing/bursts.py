@@ -6,18 +6,20 @@ runner can see the inputs until it can no longer change the results, so no runne
 
 import ctypes
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from ....problems.compare.native import CallEffects
+from ....problems.task import Inputs
 from ....problems.tensors.effects import ArgumentWatch
 from ....problems.tensors.tree import clone_tensors, leaves, map_tensors
 from ...ipc.arena import GAP, Arena, Region
-from ...ipc.inputs import BurstLayout
+from ...ipc.many_inputs import BurstLayout, joined, stacked
 from ...ipc.messages import AttachSignals, BurstEnd, BurstReply, EndBurst, PrepareBurst, RunBurst, Seeding
 from ...ipc.outputs import decode_output
 from ...ipc.signals import Signals, Word
@@ -37,12 +39,29 @@ _SMALL_BLOCK = 2**20
 class Burst:
     """Calls that are ready to be written to the arena."""
 
-    calls: list[Call]
-    layout: BurstLayout
+    inputs: Sequence[Inputs]
+    seeds: list[int]
 
     @classmethod
     def of(cls, calls: list[Call]) -> "Burst":
-        return cls(calls, BurstLayout([call.inputs for call in calls], GAP))
+        return cls(stacked([call.inputs for call in calls]), [call.seed for call in calls])
+
+    @classmethod
+    def joining(cls, parts: list["Burst"]) -> "Burst":
+        return cls(joined([part.inputs for part in parts]), [seed for part in parts for seed in part.seeds])
+
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    def __getitem__(self, part: slice) -> "Burst":
+        return Burst(self.inputs[part], self.seeds[part])
+
+    def call(self, index: int) -> Call:
+        return Call(self.inputs[index], self.seeds[index])
+
+    @cached_property
+    def layout(self) -> BurstLayout:
+        return BurstLayout(self.inputs, GAP)
 
 
 @dataclass(frozen=True)
@@ -97,7 +116,7 @@ class BurstClock:
             taken = (first, self._end_of(burst)) if plan.samples else (first, first)
             buffer = _buffer_for(taken[1] - first, self._device)
             times.was_shared = not self._quiet.wait()
-            start = self._on_gpu(signals, runner, copies, len(burst.calls), plan, times)
+            start = self._on_gpu(signals, runner, copies, len(burst), plan, times)
             try:
                 results, reply = arena.snapshot(*taken, buffer), None
             except torch.OutOfMemoryError:
@@ -122,7 +141,7 @@ class BurstClock:
         return times
 
     def _end_of(self, burst: Burst) -> int:
-        return burst.layout.end + room_for(len(burst.calls) * self._pair.memory.output_bytes)
+        return burst.layout.end + room_for(len(burst) * self._pair.memory.output_bytes)
 
     def _prepare(self, runner: RunnerHandle, burst: Burst, plan: BurstPlan) -> Arena:
         layout, memory = burst.layout, self._pair.memory
@@ -136,7 +155,7 @@ class BurstClock:
         request = PrepareBurst(
             inputs=layout.encoded,
             pitch=layout.pitch if layout.is_uniform else None,
-            seeds=[call.seed for call in burst.calls],
+            seeds=burst.seeds,
             seeding="torch" if self._seeding == "none" and memory.draws else self._seeding,
             output_start=layout.end,
             output_end=end,
@@ -227,7 +246,7 @@ class BurstClock:
         given = layout.tensors_in(arena)
         if written:
             given |= clone_tensors({path: x for path, x in layout.tensors_in(results).items() if path in written})
-        held = ArgumentWatch(burst.calls[index].inputs).held() if held is None else dict(held)
+        held = ArgumentWatch(burst.inputs[index]).held() if held is None else dict(held)
         return Answer(output, CallEffects(dict(leaves(output, "output")), given, held))
 
 

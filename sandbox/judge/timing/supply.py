@@ -1,7 +1,10 @@
 """New inputs for timed calls, and the checks of their results. Neither needs the device alone."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
+
+import torch
 
 from ....problems.task import Case
 from ....problems.tensors.tree import byte_count, clone_tensors
@@ -27,29 +30,38 @@ class CallSupply:
         self._device_bytes = pair.context.request.environment.memory_bytes or 0
         self._spare_bytes = self._device_bytes * _GPU_SHARE or _CPU_BYTES
         self._unchecked: list[tuple[Call, Answer]] = []
-        self._ahead: list[Call] = []
+        self._ahead: list[Burst] = []
         self._drawing_seconds = self._draw(1)
-        self._input_bytes = byte_count(self._ahead[0].inputs) + 1
+        self._input_bytes = byte_count(self._ahead[0].inputs[0]) + 1
 
     def most_in_a_burst(self) -> float:
         """By the memory that they take, and the time to draw them."""
         fitting = (self._device_bytes * _GPU_BURST_SHARE or _CPU_BURST_BYTES) / (
             self._input_bytes + self._pair.memory.output_bytes
         )
-        is_quick = fitting > 16 and Burst.of(self._ahead[:1]).layout.is_uniform
+        is_quick = fitting > 16 and self._ahead[0].layout.is_uniform
         seconds = min([self._drawing_seconds, *(self._draw(16) / 16 for _ in range(3 * is_quick))])
         return min(_MOST_STATEFUL_CALLS if self._pair.stateful else _MOST_CALLS, _DRAWING_SECONDS / seconds, fitting)
 
-    def draw_ahead(self, count: int) -> None:
-        while (missing := min(count, int(self._spare_bytes // self._input_bytes)) - len(self._ahead)) > 0:
+    def draw_ahead(self, count: int, largest_burst: int) -> None:
+        while (missing := min(count, int(self._spare_bytes // self._input_bytes)) - sum(map(len, self._ahead))) > 0:
             self._draw(min(missing, _AT_ONCE))
+        # Those took what the rehearsal had left in torch's cache, and timing should need nothing from the driver.
+        if (needed := largest_burst * (2 * self._input_bytes + self._pair.memory.output_bytes)) <= self._spare_bytes:
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(needed, dtype=torch.uint8, device=self._pair.context.device)
 
-    def take(self, count: int) -> list[Call]:
+    def take(self, count: int) -> Burst:
         """No call is given twice."""
-        if count > len(self._ahead):
-            self._draw(count - len(self._ahead))
-        calls, self._ahead = self._ahead[:count], self._ahead[count:]
-        return calls
+        parts: list[Burst] = []
+        while missing := count - sum(map(len, parts)):
+            if not self._ahead:
+                self._draw(missing)
+            lot = self._ahead.pop(0)
+            parts.append(lot[:missing])
+            if len(lot) > missing:
+                self._ahead.insert(0, lot[missing:])
+        return Burst.joining(parts)
 
     def check(self, call: Call, answer: Answer) -> None:
         """Now, or in `finish`."""
@@ -73,8 +85,10 @@ class CallSupply:
         """Returns how long it took."""
         self._pair.context.worker.show_life()  # A wait for another attempt is not part of that.
         start = time.perf_counter()
-        self._ahead += self._pair.context.new_calls(self._case, "timing", count)
-        return time.perf_counter() - start
+        calls = self._pair.context.new_calls(self._case, "timing", count)
+        seconds = time.perf_counter() - start
+        self._ahead.append(Burst.of(calls))
+        return seconds
 
     def _rule(self, call: Call, answer: Answer) -> None:
         pair = self._pair

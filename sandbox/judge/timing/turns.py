@@ -136,14 +136,14 @@ class Turns:
         )
         if contestant is self.ours:
             self._spent = {}
-            self._spent = {size: (burst := Burst.of(self._supply.take(size)))}
+            self._spent = {size: (burst := self._supply.take(size))}
             times = self._clock.run(contestant.runner, burst, plan)
             for index in sorted(times.sampled):
-                self._supply.check(burst.calls[index], times.sampled.pop(index))
+                self._supply.check(burst.call(index), times.sampled.pop(index))
             return times
         if size not in self._spent:
-            calls = next(iter(self._spent.values())).calls
-            self._spent[size] = Burst.of([calls[index % len(calls)] for index in range(size)])
+            spent = next(iter(self._spent.values()))
+            self._spent[size] = Burst.joining([spent] * -(-size // len(spent)))[:size]
         try:
             return replace(self._clock.run(contestant.runner, self._spent[size], plan), sampled={})
         except Rejected as rejection:
