@@ -19,8 +19,8 @@ from .compile.builder import Builder
 from .devices.inventory import Device, matching_devices
 from .host.evaluation import Evaluation, EvaluatorResources
 from .host.fork_server import ForkServer
-from .host.judges import WarmJudges
 from .host.places import at_own_files
+from .host.warm_judges import WarmJudges
 from .isolation.launcher import LAUNCHER
 from .machine_faults import DiskFull, has_room
 from .options import Options, Stage, resolve_options

@@ -29,7 +29,8 @@ from .builds import AttemptBuilds
 from .environment import environment_of
 from .first_pass import run_first_pass
 from .fork_server import ForkServer
-from .judges import AttemptHooks, Judge, WarmJudges, write_problem
+from .judges import AttemptHooks, Judge, write_problem
+from .warm_judges import WarmJudges
 
 _OUT_OF_MEMORY = re.compile(r"out.of.memory|ALLOC_FAILED|not fit in memory", re.IGNORECASE)
 _FIRST_PASS = "first-pass"
@@ -78,6 +79,7 @@ class Evaluation:
         self._warnings: list[Notice] = []
         self._output = ""
         self._candidate_end: Finished | None = None
+        self._tidying: threading.Thread | None = None
         self._seconds: dict[str, float] = {}
         self._stage: tuple[Stage, float] | None = None
 
@@ -105,6 +107,7 @@ class Evaluation:
             raise
 
     def _raise_machine_fault(self) -> None:
+        self._await_tidying()
         if not self._folder.exists():
             raise InfraError("The attempt's folder under TMPDIR was deleted while it ran.", "folder_lost")
         if (self._candidate_end and self._candidate_end.met_full_disk) or not has_room(self._folder):
@@ -229,51 +232,68 @@ class Evaluation:
             self._on_stage(stage)
 
     def _ask_judge(self, source: str | None, *, alone: bool) -> str:
-        resources, settings = self._resources, self._options.problem_settings()
         self._enter("wait")
-        resources.forks.wait_until_ready()
+        self._await_tidying()
+        self._resources.forks.wait_until_ready()
         needs_all_memory = alone and self._device.kind == "cuda"
         self._device = self._lock.acquire_vacant() if needs_all_memory else self._lock.acquire(alone=alone)
         self._alone_since = time.monotonic() if alone else None
         try:
             self._enter("check")
             if needs_all_memory:
-                resources.judges.close(self._device)
-            key = (self._problem.digest, settings.model_dump_json(), self._device.name)
-            judge = resources.judges.take(key) or Judge(
-                resources.forks, resources.root, resources.builder.cache, self._problem, settings, self._device
-            )
-            request = JudgeRequest(
-                staged=judge.staged,
-                options=self._options,
-                source=source,
-                secret=self._secret,
-                environment=environment_of(self._device),
-                memory_bytes=memory_limit(),
-                alone=alone,
-                traits=resources.judges.traits(key),
-                can_count="namespaces" in active_layers() and is_installed("counted"),
-            )
-            hooks = AttemptHooks(
-                self._builds,
-                self._folder / _FIRST_PASS,
-                self._cancel,
-                self._enter,
-                self._note_end,
-                self._hold,
-                self._lock.is_wanted,
-            )
-            try:
-                result = judge.run(request, hooks)
-            except BaseException:
-                self._output = judge.close() or self._output
-                raise
-            resources.judges.keep(key, judge, self._device)
-            return result
-        finally:
-            self._count_time_alone()
-            self._had_it_all = self._lock.is_alone and not self._lock.had_company
-            self._lock.release()
+                self._resources.judges.close(self._device)
+            return self._run_judge(source, alone=alone)
+        except BaseException:
+            self._await_tidying()
+            self._leave_device()
+            raise
+
+    def _run_judge(self, source: str | None, *, alone: bool) -> str:
+        """In a seat, the result does not wait for the candidate's CUDA context to end. The seat does."""
+        resources, settings = self._resources, self._options.problem_settings()
+        key = (self._problem.digest, settings.model_dump_json(), self._device.name)
+        judge = resources.judges.take(key) or Judge(
+            resources.forks, resources.root, resources.builder.cache, self._problem, settings, self._device
+        )
+        request = JudgeRequest(
+            staged=judge.staged,
+            options=self._options,
+            source=source,
+            secret=self._secret,
+            environment=environment_of(self._device),
+            memory_bytes=memory_limit(),
+            alone=alone,
+            traits=resources.judges.traits(key),
+            can_count="namespaces" in active_layers() and is_installed("counted"),
+        )
+        hooks = AttemptHooks(
+            self._builds,
+            self._folder / _FIRST_PASS,
+            self._cancel,
+            self._enter,
+            self._note_end,
+            self._hold,
+            self._lock.is_wanted,
+        )
+        try:
+            result = judge.run(request, hooks)
+            self._output, is_alone = judge.candidate_output() or self._output, self._lock.is_alone
+            self._tidying = resources.judges.keep(key, judge, self._device, hooks, then=self._leave_device)
+        except BaseException:
+            self._output = judge.close() or self._output
+            raise
+        if is_alone:
+            self._await_tidying()
+        return result
+
+    def _leave_device(self) -> None:
+        self._count_time_alone()
+        self._had_it_all = self._lock.is_alone and not self._lock.had_company
+        self._lock.release()
+
+    def _await_tidying(self) -> None:
+        if self._tidying:
+            self._tidying.join()
 
     def _enter(self, stage: Stage | None) -> None:
         now = time.monotonic()

@@ -1,17 +1,16 @@
-"""The worker's side of judges: starts them, serves their requests, and keeps a few warm."""
+"""The worker's side of a judge: starts it, and serves its requests."""
 
 import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from kernelloop.capacity import usable_memory
-from kernelloop.errors import Cancelled, InfraError, ProblemError
-from kernelloop.settings import warm_problems
+from kernelloop.errors import Cancelled, InfraError, KernelloopError, ProblemError
 
 from ...problems.spec import Problem, ProblemSettings
 from ..compile.cache import Cache
@@ -30,6 +29,7 @@ from ..ipc.messages import (
     JudgeRequest,
     NeedsTime,
     PromoteSpare,
+    Rested,
     RunnerRole,
     StagedProblem,
     StageReached,
@@ -37,7 +37,7 @@ from ..ipc.messages import (
     ToWorker,
 )
 from ..isolation.handle import Finished
-from ..isolation.policy import GIB, Policy, make_policy
+from ..isolation.policy import Policy, make_policy
 from ..isolation.supervisor import SETUP_FAILED
 from ..machine_faults import Killed
 from ..options import Baseline, Stage
@@ -48,9 +48,7 @@ from .compiler_caches import INDUCTOR_FOLDER, TRITON_FOLDER, carry_over
 from .fork_server import Child, ForkServer, device_kind_env
 
 _LONGEST_ATTEMPT_SECONDS = 4 * 3600
-_MOST_TRAITS, _LONGEST_TRAITS = 1000, 2**16
-_WARM_BYTES = 2 * GIB
-"""What an idle judge, its baseline and its spare runner hold, on the host and again on a GPU."""
+_LONGEST_REST_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -111,8 +109,7 @@ class Judge:
         self._forks = forks
         self._device = device
         self.traits: str | None = None
-        self._fit = True
-        self._at_rest = False
+        self._fit = self._at_rest = False
         self._compiled = CompiledBaseline(cache, problem, settings, device)
         self._folder = Path(tempfile.mkdtemp(prefix="judge-", dir=root))
         self._libraries = self._folder / "libraries"
@@ -132,16 +129,16 @@ class Judge:
         return self._fit and has_files and not any(child.process.has_ended() for child in children)
 
     def run(self, request: JudgeRequest, hooks: AttemptHooks) -> str:
-        """Returns the judge's result as JSON. After an exception, the judge must be closed."""
+        """Returns the judge's result as JSON. It must then `rest`, or after an exception be closed."""
         patience, give_up = 2 * request.options.timeout + 30, time.monotonic() + _LONGEST_ATTEMPT_SECONDS
-        channel, self._at_rest = self._child.channel, False
+        channel, self._fit, self._at_rest = self._child.channel, False, False
         try:
             channel.send({"request": request.model_dump_json()})
             while True:
                 received = await_message(channel, min(patience, give_up - time.monotonic()), hooks.cancel)
                 match ToWorker.from_wire(received):
                     case Done() as done:
-                        self._fit, self._at_rest, self.traits = done.can_go_on, True, done.traits
+                        self.traits = done.traits
                         return done.result
                     case NeedsTime(seconds=seconds):
                         patience += seconds
@@ -156,6 +153,22 @@ class Judge:
             # The next candidate can read this folder.
             for delivered in self._libraries.iterdir():
                 shutil.rmtree(delivered)
+
+    def candidate_output(self) -> str:
+        """Of one that has not ended yet."""
+        return self._runners["candidate"][0].process.output_so_far() if "candidate" in self._runners else ""
+
+    def rest(self, hooks: AttemptHooks) -> None:
+        """Ends the candidate's runner. A fault here costs the judge, and not its result."""
+        with suppress(KernelloopError, ChannelClosed, TimeoutError, OSError):
+            while not self._at_rest:
+                match ToWorker.from_wire(await_message(self._child.channel, _LONGEST_REST_SECONDS, hooks.cancel)):
+                    case Rested(can_go_on=can_go_on):
+                        self._fit, self._at_rest = can_go_on, True
+                    case other:
+                        self._serve(other, hooks)
+        if not self._at_rest:
+            self.close()
 
     def close(self) -> str:
         """Returns what a candidate that was still running had printed."""
@@ -231,55 +244,3 @@ class Judge:
             return Killed(f"The judge was killed, or could not be confined.\n{said}".strip())
         message = f"The process that runs the reference ended with status {finished.returncode}.\n{said}"
         return ProblemError(message.strip(), "reference_failed")
-
-
-JudgeKey = tuple[str, str, str]
-"""A problem's digest, its settings and the device."""
-
-
-class WarmJudges:
-    """Idle judges. A problem may have several. The least recently used go when memory runs short."""
-
-    def __init__(self) -> None:
-        self._idle: list[tuple[JudgeKey, Judge]] = []
-        self._traits: dict[JudgeKey, str] = {}
-        self._lock = threading.Lock()
-
-    def traits(self, key: JudgeKey) -> str | None:
-        """They outlast a judge, so that the next needs no audit, and no baseline for a wrong candidate."""
-        return self._traits.get(key)
-
-    def take(self, key: JudgeKey) -> Judge | None:
-        with self._lock:
-            place = max((place for place, (other, _) in enumerate(self._idle) if other == key), default=None)
-            judge = None if place is None else self._idle.pop(place)[1]
-        if judge and not judge.is_whole:
-            judge.close()
-            return None
-        return judge
-
-    def keep(self, key: JudgeKey, judge: Judge, device: Device) -> None:
-        with self._lock:
-            if judge.traits and len(judge.traits) <= _LONGEST_TRAITS:
-                self._traits = dict([*self._traits.items(), (key, judge.traits)][-_MOST_TRAITS:])
-            self._idle.append((key, judge))
-            neighbours = [entry for entry in self._idle if entry[0][-1] == key[-1]]
-            surplus = neighbours[: max(len(neighbours) - _room(device), 0)]
-            self._idle = [entry for entry in self._idle if entry not in surplus]
-        for _, old in surplus:
-            old.close()
-
-    def close(self, device: Device | None = None) -> None:
-        """All, or those that hold memory on this device."""
-        with self._lock:
-            idle = [entry for entry in self._idle if device is None or entry[0][-1] == device.name]
-            self._idle = [entry for entry in self._idle if entry not in idle]
-        for _, judge in idle:
-            judge.close()
-
-
-def _room(device: Device) -> int:
-    """A fifth of the device's memory, and of the host's."""
-    if (chosen := warm_problems()) is not None:
-        return chosen
-    return max(min(usable_memory(), device.memory_bytes or usable_memory()) // 5 // _WARM_BYTES, 1)

@@ -126,11 +126,18 @@ class EndRunner(ToWorker):
 
 
 class Done(ToWorker):
+    """The candidate's runner may still be there. The judge ends it next."""
+
     result: str
     """A `Verdict` or a `ProblemReport`, as JSON."""
-    can_go_on: bool
     traits: str | None = None
     """What the audit found. The worker keeps it, unread, for later judges of this problem."""
+
+
+class Rested(ToWorker):
+    """An attempt's last message."""
+
+    can_go_on: bool
 
 
 class Failed(ToWorker):

@@ -11,6 +11,8 @@ from typing import Any
 
 from ..machine_faults import OUTSIDE_SIGNALS
 
+_LARGEST_PIPE = 2**20
+
 
 @dataclass(frozen=True)
 class Finished:
@@ -35,22 +37,38 @@ class CappedOutput:
         self._half = cap // 2
         self._head = self._tail = b""
         self._total = 0
-        self._reader = threading.Thread(target=self._drain, args=(pipe,), daemon=True)
+        self._pipe, self._is_open, self._reading = pipe, True, threading.Lock()
+        self._reader = threading.Thread(target=self._drain, daemon=True)
         self._reader.start()
 
-    def _drain(self, pipe: int) -> None:
-        while chunk := os.read(pipe, 1 << 16):
-            self._total += len(chunk)
-            room = self._half - len(self._head)
-            self._head += chunk[:room]
-            self._tail = (self._tail + chunk[room:])[-self._half :]
-        os.close(pipe)
-
     def text(self) -> str:
+        """Once the writers have ended."""
         self._reader.join(timeout=2)
-        dropped = self._total - len(self._head) - len(self._tail)
-        gap = f"\n[{dropped:,} bytes left out]\n".encode() if dropped else b""
-        return (self._head + gap + self._tail).decode(errors="replace").replace("\0", "\ufffd")
+        return self.so_far()
+
+    def so_far(self) -> str:
+        with self._reading:
+            self._read()
+            dropped = self._total - len(self._head) - len(self._tail)
+            gap = f"\n[{dropped:,} bytes left out]\n".encode() if dropped else b""
+            return (self._head + gap + self._tail).decode(errors="replace").replace("\0", "\ufffd")
+
+    def _drain(self) -> None:
+        while self._is_open:
+            _is_readable(self._pipe, None)
+            with self._reading:
+                self._read()
+        os.close(self._pipe)
+
+    def _read(self) -> None:
+        if not (self._is_open and _is_readable(self._pipe, 0)):
+            return
+        chunk = os.read(self._pipe, _LARGEST_PIPE)
+        self._is_open = bool(chunk)
+        self._total += len(chunk)
+        room = self._half - len(self._head)
+        self._head += chunk[:room]
+        self._tail = (self._tail + chunk[room:])[-self._half :]
 
 
 class Confined:
@@ -60,9 +78,10 @@ class Confined:
         self._finished: Finished | None = None
 
     def has_ended(self, within: float = 0) -> bool:
-        ended = select.poll()
-        ended.register(self._control, select.POLLIN)
-        return bool(ended.poll(within * 1000))
+        return _is_readable(self._control, within)
+
+    def output_so_far(self) -> str:
+        return self._output.so_far()
 
     def stop(self, grace: float = 0) -> Finished:
         """After `grace` seconds, kill whatever is left, and wait until all of it is gone."""
@@ -76,3 +95,9 @@ class Confined:
                 report = json.loads(self._control.recv(4096))
             self._finished = Finished(**report, output=self._output.text())
         return self._finished
+
+
+def _is_readable(source: int | socket.socket, within: float | None) -> bool:
+    watch = select.poll()
+    watch.register(source, select.POLLIN)
+    return bool(watch.poll(within and within * 1000))

@@ -8,7 +8,7 @@ import torch
 from kernelloop.errors import InfraError, KernelloopError
 
 from ..ipc.channel import Channel, ChannelClosed
-from ..ipc.messages import Done, Failed, JudgeRequest
+from ..ipc.messages import Done, Failed, JudgeRequest, Rested
 from ..runtime.torch_setup import release_gpu_cache
 from ..verdict import verdict_for
 from .faults import ReferenceFailed, Rejected
@@ -28,13 +28,15 @@ def serve(channel: Channel) -> None:
             request = JudgeRequest.model_validate_json(channel.receive()["request"])
             try:
                 result = session.describe(request) if request.source is None else session.judge(request)
-                can_go_on = session.rest()
+                worker.access.hold("none")
             except ChannelClosed:
                 raise
             except Exception as error:
                 worker.tell(Failed(verdict=verdict_for(_with_owner(error)).model_dump_json()))
                 return
-            worker.tell(Done(result=result.model_dump_json(), can_go_on=can_go_on, traits=session.new_traits()))
+            worker.tell(Done(result=result.model_dump_json(), traits=session.new_traits()))
+            can_go_on = session.rest(request)
+            worker.tell(Rested(can_go_on=can_go_on))
             if can_go_on and not channel.has_message(_MOMENT_SECONDS):
                 release_gpu_cache()
 

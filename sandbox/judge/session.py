@@ -8,9 +8,7 @@ from kernelloop.errors import InfraError
 
 from ...problems.called import called_source
 from ...problems.task import Task
-from ..ipc.messages import (
-    JudgeRequest,
-)
+from ..ipc.messages import JudgeRequest
 from ..runtime.heap import release_free_memory
 from ..runtime.torch_setup import open_device, open_task, release_gpu_cache
 from ..verdict import ProblemReport, Verdict
@@ -19,7 +17,7 @@ from .checks.under_tools import sanitize
 from .context import AttemptContext
 from .contracts.distribution import DistributionContract
 from .faults import Rejected, problem_code
-from .runners import WorkerChannel
+from .runners import RunnerHandle, WorkerChannel
 from .spare import Spare
 from .stages import Trial, profile_call, run_stages
 from .timing.baselines import Baselines
@@ -38,6 +36,7 @@ class Session:
         self._untold: ProblemTraits | None = None
         self._baselines = Baselines(worker)
         self._spare = Spare(worker)
+        self._candidate: RunnerHandle | None = None
         self._attempts = 0
 
     def new_traits(self) -> str | None:
@@ -48,7 +47,7 @@ class Session:
     def judge(self, request: JudgeRequest) -> Verdict:
         spare = self._spare.take()
         # Started first, so that its CUDA context is made while the judge gets ready.
-        candidate = spare or self._worker.open_runner("candidate", request.staged)
+        candidate = self._candidate = spare or self._worker.open_runner("candidate", request.staged)
         context, traits = self._prepare(request)
         try:
             if not spare:
@@ -62,10 +61,6 @@ class Session:
                 verdict = self._explained_by_sanitizer(context, traits, verdict)
         finally:
             context.calls.close()
-        # Ending a CUDA context takes as long as timing another attempt.
-        self._worker.access.hold("none")
-        candidate.end()
-        self._expect_more(request)
         warnings = {notice.code: notice for notice in (*traits.warnings, *context.warnings.values())}
         return verdict.model_copy(update={"warnings": [*warnings.values()]})
 
@@ -98,9 +93,12 @@ class Session:
             compiled=compiled,
         )
 
-    def rest(self) -> bool:
+    def rest(self, request: JudgeRequest) -> bool:
         """Between attempts, hold no more memory than is needed to stay warm. Returns whether it can judge again."""
-        self._worker.access.hold("none")
+        if candidate := self._candidate:
+            self._candidate = None
+            candidate.end()
+            self._expect_more(request)
         try:
             self._baselines.rest()
             gc.collect()

@@ -1,5 +1,7 @@
 """What a judge keeps between attempts, and what it tells of the problem."""
 
+import threading
+
 import pytest
 from kernelloop.agent.brief import Brief
 from kernelloop.agent.prompts.rendering import Prompts
@@ -62,3 +64,22 @@ def test_a_later_judge_knows_the_problem_without_an_audit(device, monkeypatch):
     assert (first.status, wrong.status, last.status) == ("correct", "incorrect", "correct")
     assert started == ["candidate", "eager", "candidate", "candidate", "eager"]
     assert all("weak_problem" in str(verdict.warnings) for verdict in (first, wrong, last)) and last.speedup
+
+
+@pytest.mark.gpu
+def test_a_verdict_does_not_wait_for_its_runner_to_end_and_the_next_gets_the_same_judge(judge, monkeypatch):
+    may_rest, rest, judges = threading.Event(), Judge.rest, []
+    monkeypatch.setattr(Judge, "rest", lambda self, hooks: (judges.append(self), may_rest.wait(60), rest(self, hooks)))
+    first = judge("return x + 19", "print('called'); return x + 19", device="cuda")
+    assert first.status == "correct" and first.output.endswith("called\n")
+    assert not any(each.is_whole for each in judges)
+    threading.Timer(1, may_rest.set).start()
+    assert judge("return x + 19", "os.abort()", device="cuda").code == "crash" and judges == [judges[0]] * 2
+
+
+def test_a_judge_that_dies_after_its_verdict_costs_no_verdict(judge, device, monkeypatch):
+    rest = Judge.rest
+    monkeypatch.setattr(Judge, "rest", lambda self, hooks: (self._child.process.stop(), rest(self, hooks)))
+    for _ in range(2):
+        verdict = judge("return x + 23", "print('called'); return x + 23", device=device)
+        assert verdict.status == "correct" and "called" in verdict.output, verdict.feedback
