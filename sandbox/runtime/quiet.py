@@ -13,6 +13,8 @@ _QUIET_PROBES, _MOST_PROBES = 3, 12
 _PATIENCE_SECONDS = 0.2
 _SLOWED = 1.05
 _READS = 3
+_HEAD_START_CYCLES = 200_000
+"""In which the host queues the reads. Otherwise a slow moment of its own would pass for slow memory."""
 
 
 def runs_no_other_kernels() -> bool:
@@ -52,6 +54,7 @@ def _time_reads() -> tuple[float, float]:
     """Seconds on the GPU, and how much longer the host waited for them."""
     device, start = torch.device("cuda", 0), time.perf_counter()
     first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START_CYCLES)
     flush_cache(device)
     first.record()
     for _ in range(_READS):
