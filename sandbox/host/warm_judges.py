@@ -22,7 +22,6 @@ _WARM_BYTES = 2 * GIB
 class _Idle:
     key: JudgeKey
     judge: Judge
-    device: Device
     rested: threading.Event = field(default_factory=threading.Event)
 
     def rest(self, hooks: AttemptHooks) -> None:
@@ -64,40 +63,39 @@ class WarmJudges:
         self, key: JudgeKey, judge: Judge, device: Device, hooks: AttemptHooks, then: Callable[[], None]
     ) -> threading.Thread:
         """Returns at once. The thread brings the judge to rest, ends those that are too many, and calls `then`."""
-        idle = _Idle(key, judge, device)
-        thread = threading.Thread(target=self._tidy, args=(idle, hooks, _room(device), then), name="rest", daemon=True)
+        idle, room = _Idle(key, judge), _room(device)
         with self._lock:
             if judge.traits and len(judge.traits) <= _LONGEST_TRAITS:
                 self._traits = dict([*self._traits.items(), (key, judge.traits)][-_MOST_TRAITS:])
+            neighbours = [*self._idle_on(device), idle]
+            surplus = neighbours[: max(len(neighbours) - room, 0)]
+            thread = threading.Thread(target=_tidy, args=(idle, hooks, surplus, then), name="rest", daemon=True)
             thread.start()
-            self._idle.append(idle)
+            self._idle = [each for each in (*self._idle, idle) if each not in surplus]
             self._tidying = [*filter(threading.Thread.is_alive, self._tidying), thread]
         return thread
 
     def close(self, device: Device | None = None) -> None:
         """All, or those that hold memory on this device."""
-        if device is None:
-            for thread in self._tidying:
-                thread.join()
-        self._close_those(lambda: [each for each in self._idle if device is None or each.device.name == device.name])
-
-    def _tidy(self, idle: _Idle, hooks: AttemptHooks, room: int, then: Callable[[], None]) -> None:
-        try:
-            idle.rest(hooks)
-            self._close_those(lambda: self._surplus(idle.device, room))
-        finally:
-            then()
-
-    def _surplus(self, device: Device, room: int) -> list[_Idle]:
-        neighbours = [each for each in self._idle if each.device.name == device.name]
-        return neighbours[: max(len(neighbours) - room, 0)]
-
-    def _close_those(self, choose: Callable[[], list[_Idle]]) -> None:
         with self._lock:
-            chosen = choose()
+            chosen, tidying = (self._idle_on(device), []) if device else (self._idle, self._tidying)
             self._idle = [each for each in self._idle if each not in chosen]
         for each in chosen:
             each.close()
+        for thread in tidying:
+            thread.join()
+
+    def _idle_on(self, device: Device) -> list[_Idle]:
+        return [each for each in self._idle if each.key[-1] == device.name]
+
+
+def _tidy(idle: _Idle, hooks: AttemptHooks, surplus: list[_Idle], then: Callable[[], None]) -> None:
+    try:
+        idle.rest(hooks)
+        for each in surplus:
+            each.close()
+    finally:
+        then()
 
 
 def _room(device: Device) -> int:
