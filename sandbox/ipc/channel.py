@@ -2,11 +2,12 @@
 
 import json
 import os
-import select
 import socket
 import time
 from collections.abc import Sequence
 from typing import Any
+
+from ..isolation.handle import is_readable
 
 _LARGEST_MESSAGE = 32 * 2**20
 _MOST_DESCRIPTORS = 8
@@ -56,9 +57,7 @@ class Channel:
         return message
 
     def has_message(self, timeout: float = 0) -> bool:
-        arrival = select.poll()
-        arrival.register(self._socket, select.POLLIN)
-        return bool(arrival.poll(timeout * 1000))
+        return is_readable(self._socket, timeout)
 
     def take_descriptors(self) -> list[int]:
         """Those that came with the last message. The caller closes them."""

@@ -55,13 +55,13 @@ class CappedOutput:
 
     def _drain(self) -> None:
         while self._is_open:
-            _is_readable(self._pipe, None)
+            is_readable(self._pipe, None)
             with self._reading:
                 self._read()
         os.close(self._pipe)
 
     def _read(self) -> None:
-        if not (self._is_open and _is_readable(self._pipe, 0)):
+        if not (self._is_open and is_readable(self._pipe, 0)):
             return
         chunk = os.read(self._pipe, _LARGEST_PIPE)
         self._is_open = bool(chunk)
@@ -78,7 +78,7 @@ class Confined:
         self._finished: Finished | None = None
 
     def has_ended(self, within: float = 0) -> bool:
-        return _is_readable(self._control, within)
+        return is_readable(self._control, within)
 
     def output_so_far(self) -> str:
         return self._output.so_far()
@@ -97,7 +97,8 @@ class Confined:
         return self._finished
 
 
-def _is_readable(source: int | socket.socket, within: float | None) -> bool:
+def is_readable(source: int | socket.socket, within: float | None) -> bool:
+    """Waits that many seconds for data or the end, or with None for as long as it takes."""
     watch = select.poll()
     watch.register(source, select.POLLIN)
     return bool(watch.poll(within and within * 1000))
