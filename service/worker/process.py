@@ -6,7 +6,6 @@ puts back what is running and exits. Out go lines: the id of each job that chang
 
 import argparse
 import contextlib
-import select
 import signal
 import socket
 import sys
@@ -15,6 +14,7 @@ from collections.abc import Callable
 
 from kernelloop.errors import ProblemError, Unavailable
 
+from ...sandbox.isolation.handle import is_readable
 from ..logs import start_logging
 from ..store.db.database import Database
 from .device_pool import DevicePool
@@ -63,13 +63,12 @@ def _device_pool(ray_address: str | None, *, warm_up: bool) -> DevicePool:
 
 
 def _serve_commands(link: socket.socket, worker: Worker, send: Callable[[str], None]) -> None:
-    draining, ticked_at, arrivals = False, None, select.poll()
-    arrivals.register(link, select.POLLIN)
+    draining, ticked_at = False, None
     while not (draining and worker.is_idle):
         if worker.ticked_at != ticked_at:
             ticked_at = worker.ticked_at
             send("")
-        if not arrivals.poll(100 if draining else 1000):
+        if not is_readable(link, 0.1 if draining else 1):
             continue
         try:
             orders = link.recv(65536)

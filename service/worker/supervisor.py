@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import time
 from kernelloop import settings
 from kernelloop.errors import Unavailable
 
+from ...sandbox.isolation.handle import is_readable
 from ..app.changes import Changes
 from ..records.common import DeviceState
 from ..store import queue, workers
@@ -119,10 +119,9 @@ class Supervisor:
 
     def _listen(self, link: socket.socket) -> None:
         """Until the worker exits or hangs."""
-        pending, arrivals = b"", select.poll()
-        arrivals.register(link, select.POLLIN)
+        pending = b""
         with contextlib.suppress(OSError):
-            while arrivals.poll(_HUNG_SECONDS * 1000) and (received := link.recv(65536)):
+            while is_readable(link, _HUNG_SECONDS) and (received := link.recv(65536)):
                 *lines, pending = (pending + received).split(b"\n")
                 for line in map(bytes.decode, lines):
                     if line.startswith("!"):
