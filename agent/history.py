@@ -13,7 +13,7 @@ LIKELY_GAIN = 1.2
 
 
 def speedup(entry: Entry) -> float:
-    """Over eager, by what the run ranks by. It is 0 for anything that was not correct."""
+    """Over eager, by what the run ranks by. It is 0 for anything that was not correct, or carries a risk."""
     return found.ratio if (found := _ranked(entry)) else 0.0
 
 
@@ -23,7 +23,7 @@ def least_speedup(entry: Entry) -> float:
 
 
 def _ranked(entry: Entry) -> Speedup | None:
-    return entry.verdict and entry.verdict.ranked_speedup
+    return entry.verdict.ranked_speedup if entry.verdict and not entry.verdict.risks else None
 
 
 def _by_call(entry: Entry) -> Speedup | None:
@@ -35,8 +35,9 @@ def _on_device(entry: Entry) -> Speedup | None:
 
 
 def has_failed(entry: Entry) -> bool:
-    """Through the candidate's own fault."""
-    return entry.verdict is not None and (entry.verdict.owner == "candidate" or _is_only_built(entry))
+    """Through the candidate's own fault. One that is right only as declared is sent back for repair too."""
+    verdict = entry.verdict
+    return verdict is not None and (verdict.owner == "candidate" or bool(verdict.risks) or _is_only_built(entry))
 
 
 def _is_only_built(entry: Entry) -> bool:

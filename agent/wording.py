@@ -16,11 +16,19 @@ def outcome_of(entry: Entry, width: int = 200) -> str:
         return "left notes" if turn.is_summary else f"called {', '.join(call.name[:40] for call in turn.calls[:8])}"
     if verdict is None:
         return entry.proposal.skipped or "not judged yet"
+    if verdict.risks:
+        return f"cannot win ({verdict.risks[0].code}): {textwrap.shorten(verdict.risks[0].message, width, placeholder='...')}"
     if verdict.speedup:
         on_device = f", on the device {ratio_text(verdict.device_speedup['eager'])}" if verdict.device_speedup else ""
         return f"correct, {ratio_text(verdict.speedup['eager'])}{on_device}"
     cause = verdict.diagnostics[0].message if verdict.diagnostics else verdict.feedback
     return f"{verdict.status}: {textwrap.shorten(cause[: 4 * width], width, placeholder='...')}"
+
+
+def feedback_of(verdict: Verdict) -> str:
+    """For whoever writes the next candidate."""
+    risks = [f"It cannot win until this is repaired. {risk.code}: {risk.message}" for risk in verdict.risks]
+    return "\n".join([*risks, verdict.feedback])
 
 
 def speedups_of(result: Entry | Verdict) -> str:

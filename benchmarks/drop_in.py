@@ -11,10 +11,13 @@ import timeit
 from pathlib import Path
 
 import torch
-from kernelloop.agent.export.folder import export_files, write_export
+from kernelloop.optimizer.packaging.kernel_export import JudgedKernel
+from kernelloop.optimizer.packaging.package import kernel_package
 from kernelloop.problems.source.catalog import resolve_problem
 from kernelloop.sandbox.evaluate import Evaluator
 from kernelloop.sandbox.options import Options
+
+from kernelloop.folders import write_folder
 
 SAMPLES = Path(__file__).parents[1] / "tests/samples"
 CALLS = 5000
@@ -26,7 +29,9 @@ def main():
     problem, source = resolve_problem(str(SAMPLES / "wasteful.py")), (SAMPLES / "direct.py").read_text()
     with Evaluator() as evaluator, tempfile.TemporaryDirectory() as folder, torch.no_grad():
         verdict = evaluator.evaluate(problem, source, Options(device=parser.parse_args().device))
-        write_export(export_files(problem, source, verdict, attempt="", confirmed=False), Path(folder, "fast"))
+        write_folder(
+            kernel_package(JudgedKernel(problem, source, verdict, "", confirmed=False), "fast"), Path(folder, "fast")
+        )
         sys.path.insert(0, folder)
         fast, loading = (importlib.import_module(name) for name in ("fast", "fast.loading"))
         device = loading.SETUP["device"]

@@ -19,6 +19,10 @@ ServerFlag = Annotated[
 AllowRead = Annotated[
     list[Path] | None, typer.Option(metavar="PATH", help="A further file or folder that a workload may read.")
 ]
+Accept = Annotated[
+    list[str] | None,
+    typer.Option(metavar="WARNING", help="Take a kernel in spite of this warning, such as narrow_domain."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 DeviceFlag = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Timeout = Annotated[
@@ -78,7 +82,8 @@ def make_options(*, sizes: list[str] | None = None, tolerances: list[str] | None
     except ValidationError as error:
         first = error.errors()[0]
         field = str(first["loc"][0])
-        flag = {"sizes": "size", "tolerances": "tolerance", "baselines": "baseline"}.get(field, field).replace("_", "-")
+        flags = {"sizes": "size", "tolerances": "tolerance", "baselines": "baseline", "accept_warnings": "accept"}
+        flag = flags.get(field, field).replace("_", "-")
         reason = "use auto, cpu, cuda or cuda:N" if field == "device" else first["msg"]
         raise ProblemError(f"--{flag} cannot be {first['input']!r}: {reason}.", "bad_option") from None
 

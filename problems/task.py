@@ -3,7 +3,7 @@
 import random
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -58,6 +58,10 @@ class Task(ABC):
     """Shape [1] may stand for a scalar, as the format's own checker allows."""
     checker: Callable[[Inputs, Any], str | None] | None = None
     """Decides in place of the comparison. It gets untouched inputs and the output, and returns what is wrong."""
+    has_gradients: bool = False
+    """Whether a call is a forward and a backward pass."""
+    index_names: Sequence[str] = ()
+    """The settings of its modules that only number them, such as `layer_idx`."""
 
     @abstractmethod
     def build_reference(self, case: Case, device: torch.device) -> Model:
@@ -90,6 +94,18 @@ class Task(ABC):
     def make_many_inputs(self, case: Case, device: torch.device, count: int) -> list[Inputs]:
         """Timing needs hundreds at once. A task may have a quicker way."""
         return [self.make_inputs(case, device) for _ in range(count)]
+
+    def users_module(self, reference: Model) -> Model:
+        """What a user would accelerate, where the reference wraps that."""
+        return reference
+
+    def users_arguments(self, inputs: Inputs) -> Inputs:
+        """What a user would call it with."""
+        return inputs
+
+    def without_gradients(self, inputs: Inputs) -> Inputs:
+        """The same call, as a forward pass under `no_grad`."""
+        return inputs
 
     def random_case(self, rng: random.Random) -> Case:
         """A random shape to check, for a task whose `random_rounds` is not 0."""

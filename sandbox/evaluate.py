@@ -22,6 +22,7 @@ from .host.fork_server import ForkServer
 from .host.places import at_own_files
 from .host.warm_judges import WarmJudges
 from .isolation.launcher import LAUNCHER
+from .isolation.layers import require_confined_files
 from .machine_faults import DiskFull, has_room
 from .options import Options, Stage, resolve_options
 from .verdict import Notice, ProblemReport, Verdict, verdict_for
@@ -125,6 +126,7 @@ class Evaluator:
         cancel: threading.Event | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Iterator[Evaluation]:
+        require_confined_files("a problem or a candidate")
         alike = [device for device in devices if device.arch == devices[0].arch]
         self.start(alike[0].kind)
         resources = EvaluatorResources(self._root, self._forks[alike[0].kind], self._builder, self._judges)

@@ -9,7 +9,9 @@ from ..problems.spec import Problem, ProblemSettings
 
 Baseline = Literal["eager", "compile"]
 Rank = Literal["call", "device"]
-Risk = Literal["default_stream", "folds_weights", "ignores_weights"]
+GuardedRisk = Literal["default_stream", "folds_weights", "fragile_backward", "not_probed"]
+"""An export keeps such a kernel from the calls that it could get wrong."""
+Risk = Literal[GuardedRisk, "ignores_weights", "narrow_domain", "loose_bound", "weak_problem"]
 """The warnings that limit where a correct kernel may be used."""
 Stage = Literal["build", "wait", "check", "time"]
 _LONGEST_TIMEOUT = 3600
@@ -45,6 +47,8 @@ class Options(ProblemSettings):
     """Also read them, where the machine allows, for kernels of its own whose speed-up is clearly above this."""
     refuse_warnings: tuple[Risk, ...] = ()
     """A candidate that earns one of these warnings is `incorrect`, with that code."""
+    accept_warnings: tuple[Risk, ...] = ()
+    """A candidate with only these of those warnings may still win a run, and be exported."""
     show_compiled: bool = False
     """For an audit: also give the kernels that `torch.compile` generates for the reference."""
 

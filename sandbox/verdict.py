@@ -1,7 +1,7 @@
 """The result of one attempt, and the report on a problem. Stored as JSON, so fields are added and never renamed."""
 
 import logging
-from typing import Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import model_validator
 
@@ -9,11 +9,12 @@ from kernelloop.errors import FaultOwner, KernelloopError
 from kernelloop.record import Record
 
 from ..problems.findings import Draw, DrawReport, OutputError
-from .options import Options
+from ..runtime.manifest import Property
+from .options import Options, Risk
 
 log = logging.getLogger(__name__)
 
-CHECKER_VERSION = 2
+CHECKER_VERSION = 3
 """Raised whenever the same candidate could get another verdict or time."""
 
 Status = Literal[
@@ -27,6 +28,7 @@ Status = Literal[
     "infra_error",
     "built",
 ]
+CoverageStatus = Literal["held", "failed", "untested"]
 CANDIDATE_FAILURES: tuple[Status, ...] = ("incorrect", "compile_error", "runtime_error", "timeout", "invalid")
 EXIT_CODES: dict[FaultOwner, int] = {"candidate": 1, "problem": 2, "infrastructure": 3}
 _ERROR_STATUS: dict[FaultOwner, Status] = {
@@ -167,6 +169,27 @@ class Environment(Record):
     isolation: list[str] = []
 
 
+class VerifiedCall(Record):
+    """One case, as a guard must recognise it."""
+
+    case: str
+    init: dict[str, Any]
+    modules: list[int]
+    """Places in `Verified.modules`."""
+    form: dict[str, str]
+    sizes: dict[str, int]
+    draws: bool
+
+
+class Verified(Record):
+    """What an export's guards are made from, together with the coverage."""
+
+    modules: list[dict[str, Any]]
+    """The classes, code, settings and shapes of weights of each reference that was built."""
+    calls: list[VerifiedCall]
+    stateful: bool
+
+
 class Verdict(Record):
     status: Status
     code: str | None = None
@@ -185,6 +208,9 @@ class Verdict(Record):
     """The share of time spent in the candidate's own kernels."""
     checked_inputs: list[list[str]] = []
     """The arguments of each case that was checked, such as `input[0]: float32[4096, 64]`."""
+    coverage: dict[str, dict[Property, CoverageStatus]] = {}
+    """For each case of a correct candidate, and each thing that a deployment can vary. Only what held is served."""
+    verified: Verified | None = None
     errors: list[OutputError] = []
     diagnostics: list[Diagnostic] = []
     draws: DrawReport | None = None
@@ -228,6 +254,12 @@ class Verdict(Record):
             return self.warnings
         message = "It was judged by an older checker, which missed some faults. Judge it again before you rely on it."
         return [*self.warnings, Notice(code="older_checker", message=message)]
+
+    @property
+    def risks(self) -> list[Notice]:
+        """The warnings that keep a correct candidate from winning a run, less those that its options accept."""
+        accepted = self.options.accept_warnings if self.options else ()
+        return [x for x in self.warnings if self.status == "correct" and x.code in {*get_args(Risk)} - {*accepted}]
 
     @property
     def exit_code(self) -> int:

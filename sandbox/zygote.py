@@ -63,9 +63,8 @@ def _become(request: dict[str, Any], control: int, output: int, channel: int, tu
         if command := request["wrapper"]:
             os.set_inheritable(channel, True)
             os.execvp(command[0], [*command, sys.executable, "-P", "-m", f"{__package__}.runner.main", str(channel)])
-        if request["role"] == "workload":  # Rare, so the others do not wait for its imports.
-            return importlib.import_module(".workload.main", __package__).serve(Channel.from_descriptor(channel))
-        (serve_as_judge if request["role"] == "judge" else serve_as_runner)(Channel.from_descriptor(channel))
+        serve = {"judge": serve_as_judge, "runner": serve_as_runner}.get(request["role"])
+        (serve or importlib.import_module(request["role"]).serve)(Channel.from_descriptor(channel))
 
     try:
         leave_fork_parent(output)

@@ -8,19 +8,20 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, Self
 
 from kernelloop.errors import NotFound
+from kernelloop.record import LINE
 
 from ..problems.spec import Problem
 from ..sandbox.options import Options, Rank, Stage
 from ..sandbox.verdict import ProblemReport
 from .records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Details, Submission
-from .records.common import LINE, DeviceState, Page
+from .records.common import DeviceState, Page
 from .records.problems import ProblemSummary
 
 if TYPE_CHECKING:
     from ..agent.ledger import Ledger, Memory
     from ..agent.settings import RunSettings
+    from ..optimizer.records import Study, StudyProgress, StudySettings
     from .ledger import RunBook
-    from .records.studies import Study, StudyProgress, StudySettings
 
 ProblemRef = Problem | str
 """A problem itself, or the id, name or `name@version` of a stored or built-in one."""

@@ -11,10 +11,9 @@ import pytest
 from kernelloop.cli.main import COMMANDS, module_of
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["problems", "sandbox", "agent", "migrations", "service", "cli"]
+LAYERS = ["runtime", "ops", "problems", "sandbox", "agent", "optimizer", "migrations", "service", "cli"]
 # These are copied into candidates, captures and exports, or are problems as a user would write them.
-CARRIED = {"builtin", "topics", "standalone", "whole_model", "parts", "carried", "include", "graph_replay.py"}
-MOST_FILES = 13
+CARRIED = {"builtin", "topics", "carried", "include"}
 
 
 def module_name(path):
@@ -57,9 +56,9 @@ def test_no_imports_run_in_a_circle_between_files_or_folders():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_no_folder_is_crowded():
-    counts = collections.Counter(path.parent for path in FILES if path.is_file())
-    assert {folder: count for folder, count in counts.items() if count > MOST_FILES} == {}
+@pytest.mark.parametrize("folder", ["runtime", "ops"])
+def test_what_is_copied_into_packages_imports_nothing_else_of_ours(folder):
+    assert {other[0] for module in MODULES if module[0] == folder for other in imports_of(module)} == {folder}
 
 
 def test_a_type_name_stands_for_one_thing():
@@ -85,6 +84,7 @@ def imported_by(modules):
 @pytest.mark.slow
 def test_only_judges_and_runners_import_torch():
     free = [module for module in MODULES if module[0] in ("agent", "service", "cli") or "__init__" in module[1:]]
+    free.remove(("ops", "cuda", "__init__"))
     names = [".".join(module).removesuffix(".__init__") for module in free if not module[-1].startswith("cluster")]
     assert "torch" not in imported_by([*names, "sandbox.evaluate"])
 

@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, TemplateError
 from kernelloop.errors import ProblemError
 from kernelloop.printing import visible
 
-from ..wording import draw_text, outcome_of, speedups_of, time_text
+from ..wording import draw_text, feedback_of, outcome_of, speedups_of, time_text
 from .guidance import comparison, kernel_lines, profile_lines
 
 PROMPTS = Path(__file__).parent
@@ -69,6 +69,6 @@ def _environment(folders: list[Path]) -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    helpers = (comparison, draw_text, kernel_lines, outcome_of, profile_lines, speedups_of, time_text)
+    helpers = (comparison, draw_text, feedback_of, kernel_lines, outcome_of, profile_lines, speedups_of, time_text)
     jinja.filters.update({helper.__name__: helper for helper in helpers})
     return jinja

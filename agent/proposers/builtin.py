@@ -9,8 +9,8 @@ from ...problems.source.catalog import starters
 from ...sandbox.languages import LanguageName, language_of
 from ..brief import Brief
 from ..history import History, needs_judging
-from ..starters.library import library_starters
 from .base import Draft, Plan
+from .library_starters import library_starters
 from .wrappers import wrappers
 
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ... import runtime
 from ...problems.formats.captured.format import recording_of
 from ...problems.formats.sizes import source_with_sizes
 from ..brief import Brief
 from ..prompts.rendering import render_file
-from ..starters.library import library_starters
+from .library_starters import library_starters
 
-_REPLAY = Path(__file__).with_name("graph_replay.py")
+_REPLAY = [Path(runtime.__file__).with_name(name) for name in ("turns.py", "replay.py")]
 _MODES: dict[str, dict[str, dict[str, Any]]] = {
     # torch.compile takes a mode or options and not both, so the modes are spelled out.
     "cpu": {
@@ -45,11 +46,13 @@ def wrappers(brief: Brief) -> list[Wrapper]:
     keep_stream = {"fallback_random": True} if brief.report.rng == "stream" else {}
     if recording := recording_of(brief.problem):
         # Graphs are tried on the whole model. Dynamo would compile again for each layer of a cache.
-        suits = not (recording["takes_objects"] or library_starters(brief.problem, brief.device_kind))
-        return [Wrapper("torch.compile default", source(replay=None, options=keep_stream), True)] * suits
+        if recording["takes_objects"] or library_starters(brief.problem, brief.device_kind):
+            return []
+        return [Wrapper("torch.compile default", source(replay=None, options=keep_stream), True)]
     found = []
     if brief.device_kind == "cuda" and not brief.options.backward:
-        found.append(Wrapper("CUDA graph", source(replay=_REPLAY.read_text(encoding="utf-8"), options=None), False))
+        replay = "\n\n".join(file.read_text(encoding="utf-8") for file in _REPLAY)
+        found.append(Wrapper("CUDA graph", source(replay=replay, options=None), False))
     for mode, options in _MODES[brief.device_kind].items():
         found.append(Wrapper(f"torch.compile {mode}", source(replay=None, options=options | keep_stream), True))
     return found

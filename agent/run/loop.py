@@ -7,8 +7,9 @@ from contextlib import closing
 
 from kernelloop.errors import ProblemError
 
+from ...sandbox.verdict import CHECKER_VERSION
 from ..brief import Brief, refuse_unusable_backend
-from ..history import least_speedup, needs_judging, speedup
+from ..history import History, least_speedup, needs_judging, speedup
 from ..ledger import Entry, Ledger, Outcome, ending_for
 from ..models.choose import choose_model
 from ..prompts.rendering import Prompts
@@ -75,6 +76,10 @@ def _prepare(ledger: Ledger, host: HostSettings, observer: Observer) -> tuple[li
     finally:
         observer.working(ledger, None)
     for warning in brief.report.warnings:
+        if warning.code == "weak_problem" and warning.code not in settings.options.accept_warnings:
+            raise ProblemError(
+                f"{warning.message} So no kernel could be trusted. --accept weak_problem searches anyway."
+            )
         observer.note(warning.message)
     limits = Limits.of(settings, brief.device_kind, asks_model=model is not None)
     return proposers_for(RunSetup(brief, settings, Prompts(host.prompts), model, ledger, observer.note)), limits
@@ -122,7 +127,7 @@ def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Ou
     if ending is STOPPED:
         return outcome(STOPPED)
     history = bench.history
-    result = "" if ending.ending in ("refused", "error") else _no_gain(history.ranking())
+    result = "" if ending.ending in ("refused", "error") else _no_gain(history)
     for contender in history.contenders(MOST_CONFIRMATIONS):
         confirmation = _confirm(bench, contender, stopped)
         if confirmation is None:
@@ -139,11 +144,11 @@ def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Ou
 
 
 def _confirm(bench: Workbench, contender: Entry, stopped: Callable[[], bool]) -> Entry | None:
-    """A candidate is confirmed once. Another try after each resume would let it pick its luckiest."""
+    """A candidate is confirmed once by each checker. Another try after each resume would let it pick its luckiest."""
 
     def confirmation() -> Entry | None:
-        children = bench.history.children_of(contender)
-        return next((child for child in children if child.proposal.origin == "confirmation"), None)
+        children = (x for x in bench.history.children_of(contender) if x.proposal.origin == "confirmation")
+        return next((x for x in children if not x.verdict or x.verdict.checker_version >= CHECKER_VERSION), None)
 
     if (earlier := confirmation()) is None:
         label = f"confirming {contender.proposal.number}"
@@ -158,7 +163,14 @@ def _confirm(bench: Workbench, contender: Entry, stopped: Callable[[], bool]) ->
     return confirmation()
 
 
-def _no_gain(ranking: list[Entry]) -> str:
+def _no_gain(history: History) -> str:
+    risks = [(entry, risk) for entry in history.tries if entry.verdict for risk in entry.verdict.risks]
+    if not (ranking := history.ranking()) and risks:
+        (entry, risk), *_ = risks
+        name = f"Attempt {entry.proposal.number}"
+        return (
+            f"No gain found. {name} is right only as declared, so it needs --accept {risk.code} to win: {risk.message}"
+        )
     if not ranking:
         return "No gain found: no candidate was correct."
     return f"No gain found: the fastest correct candidate, at {speedup(ranking[0]):.2f}x, does not clearly beat eager."

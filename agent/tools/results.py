@@ -4,6 +4,7 @@ from kernelloop.record import Record
 
 from ...sandbox.verdict import Notice, Speedup, Status, Verdict
 from ..prompts.guidance import comparison, profile_lines
+from ..wording import feedback_of
 
 MOST_OUTPUT = 6000
 
@@ -41,7 +42,7 @@ def result_of(attempt_id: str, verdict: Verdict, parent_id: str | None, parent: 
         state="done",
         status=verdict.status,
         code=verdict.code,
-        feedback="\n".join([verdict.feedback, *(f"Where it is wrong: {pattern}" for pattern in patterns[:3])]),
+        feedback="\n".join([feedback_of(verdict), *(f"Where it is wrong: {pattern}" for pattern in patterns[:3])]),
         speedup=verdict.speedup,
         time_us=verdict.time_us,
         device_speedup=verdict.device_speedup,

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ from pydantic import ValidationError
 
 from kernelloop.errors import InvalidCandidate, KernelloopError, ProblemError
 
-from ...agent.export.folder import kernel_file_name, package_name
 from ...agent.ledger import Entry, Ledger, Outcome, ending_for
 from ...agent.run.loop import check_can_run, run_loop
 from ...agent.settings import HostSettings, RunSettings
+from ...optimizer.packaging.kernel_export import kernel_file_name
+from ...optimizer.packaging.package import package_name
 from ...problems.source.catalog import read_candidate
 from ...problems.spec import Problem
-from ...sandbox.isolation.layers import require_confined_files
 from ...sandbox.options import Options
 from ...service.gateway import Gateway
 from ...service.library.connect import open_gateway
@@ -46,8 +47,6 @@ def search(
         if "start_from" in given:
             given = given | {"start_from": _read(given["start_from"])}
         with open_gateway(server, warm=True, device=options.device) as gateway:
-            if gateway.url is None and ("model" in given or host.command or resume or run):
-                require_confined_files("a model")
             found = gateway.find_problem(problem)
             folder = _usable(out or Path("kernelloop-out", package_name(found.name)))
             if found.format == "workload":
@@ -57,8 +56,8 @@ def search(
                 return optimize_workload(
                     gateway, problem, settings, host, whole, folder, resume=resume, server=server, as_json=as_json
                 )
-            if whole != WorkloadFlags():
-                raise ProblemError("--only, --frozen-weights and --allow-read are for a workload.", "bad_option")
+            if whole.only or whole.allow_read:
+                raise ProblemError("--only and --allow-read are for a workload.", "bad_option")
             run = run or (_latest_run(gateway, found) if resume else None)
             ledger = _resumed(gateway, run, found, given, options, host) if run else None
             outcome = _carry_out(
@@ -101,13 +100,16 @@ def _resumed(
     run = gateway.runs.get(run_id)
     if run.problem_id != gateway.problem_id(problem) and gateway.problem(run.problem_id).digest != problem.digest:
         raise ProblemError(f"Run {run.id} is about another problem: {run.problem}.")
-    asked = options.model_dump(exclude_defaults=True, exclude={"baselines", "timeout", "device", "counters"})
+    asked = options.model_dump(
+        exclude_defaults=True, exclude={"baselines", "timeout", "device", "counters", "accept_warnings"}
+    )
     if changed := [name for name in asked if getattr(options, name) != getattr(run.settings.options, name)]:
         raise ProblemError(f"Run {run.id} was judged with another {changed[0]}. Start a new run to change that.")
     kept = dict(run.settings) | ({"model": None} if host.command else {})
     free: dict[str, Any] = {"timeout": options.timeout} if "timeout" in options.model_fields_set else {}
     free |= {"baselines": options.baselines} if "compile" not in options.baselines else {}
     free |= {"counters": True} if options.counters else {}
+    free |= {"accept_warnings": options.accept_warnings} if options.accept_warnings else {}
     kept["options"] = run.settings.options.model_copy(update=free)
     settings = _settings(kept | given)
     if run.tokens and settings.model is None and host.command is None:
@@ -154,13 +156,27 @@ def _write_winner(gateway: Gateway, winner: Entry, folder: Path) -> tuple[Path, 
     assert winner.proposal.source is not None and winner.verdict is not None and winner.attempt is not None
     path = folder / kernel_file_name(winner.proposal.source, winner.verdict)
     try:
+        source = winner.proposal.source.encode()
+        places = (path, *(path.with_stem(f"{path.stem}_{number}") for number in range(2, 1000)))
+        path = next(x for x in places if not os.path.lexists(x) or _is_ours(gateway, x, source))
         if path.is_file() and (kept := _faster_than(gateway, winner.attempt, path.read_bytes())):
             return path, kept
         folder.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(winner.proposal.source.encode())
+        with tempfile.TemporaryDirectory(prefix=".kernelloop-", dir=folder) as scratch:
+            (draft := Path(scratch, path.name)).write_bytes(source)
+            draft.replace(path)
     except OSError as error:
         raise ProblemError(f"Cannot write {path}: {error.strerror}. Run: kernelloop export {winner.attempt}") from None
     return path, None
+
+
+def _is_ours(gateway: Gateway, path: Path, new: bytes) -> bool:
+    """Whether it holds a winner as a run wrote it. Anything else is the user's, and the winner goes beside it."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    same = gateway.attempts(AttemptFilter(digest=hashlib.sha256(content := path.read_bytes()).hexdigest())).items
+    runs = (gateway.runs.get(each.run) for each in same if each.run)
+    return content == new or any(run.outcome and run.outcome.best in [x.id for x in same] for run in runs)
 
 
 def _faster_than(gateway: Gateway, attempt_id: str, source: bytes) -> AttemptSummary | None:
@@ -168,6 +184,6 @@ def _faster_than(gateway: Gateway, attempt_id: str, source: bytes) -> AttemptSum
     new, same_source = gateway.get(attempt_id), AttemptFilter(digest=hashlib.sha256(source).hexdigest())
     judged = (old for old in gateway.attempts(same_source).items if old.status not in (None, "infra_error"))
     old = next((old for old in judged if old.ranking_key == new.ranking_key and (old.ratio or old.code)), None)
-    if old is None or old.digest == new.digest:
+    if old is None or old.digest == new.digest or ((verdict := gateway.get(old.id).verdict) and verdict.risks):
         return None
     return old if old.ranked_ratio(new.options.rank) > new.ranked_ratio(new.options.rank) else None

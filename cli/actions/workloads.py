@@ -5,15 +5,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelloop.errors import ProblemError
+from kernelloop.folders import check_replaceable, write_folder
 
-from ...agent.export.folder import write_export
 from ...agent.settings import HostSettings, RunSettings
+from ...optimizer.packaging.package import TOP_FILES
+from ...optimizer.records import Study, StudySettings
 from ...sandbox.options import Options
 from ...service.gateway import Gateway
 from ...service.library.connect import open_gateway
-from ...service.records.studies import Study, StudySettings
+from ...service.workloads.backend import package_of
 from ...service.workloads.calling import find_workload, run_study, targets_folder
-from ...service.workloads.study import package_of
 from ..views.run import RunView
 from ..views.study import StudyView, study_as_json
 from .signals import EXIT_CODES, stop_on_signal
@@ -60,6 +61,7 @@ def optimize_workload(
 ) -> int:
     if changed := search.options.problem_settings().model_dump(exclude_defaults=True, exclude=_FOR_TARGETS):
         raise ProblemError(f"A workload sets its own {next(iter(changed))}, in get_model() and run().", "bad_option")
+    check_replaceable(folder, TOP_FILES)
     settings = StudySettings(
         optimize=True, only=flags.only, frozen_weights=flags.frozen_weights, resume=resume, search=search
     )
@@ -69,7 +71,7 @@ def optimize_workload(
         study = run_study(gateway, found, settings, site, stop, server)
     if path := study.progress.end_to_end and folder:
         try:
-            write_export(package_of(gateway, study, folder.resolve().name), folder)
+            write_folder(package_of(gateway, study, folder.resolve().name), folder)
         except ProblemError as error:
             raise ProblemError(f"{error} Then run: kernelloop export {study.id} FOLDER") from None
     view.show(study, path)

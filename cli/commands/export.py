@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..flags import AsJson, RankFlag, ServerFlag, make_options
+from ..flags import Accept, AsJson, RankFlag, ServerFlag, make_options
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
@@ -19,28 +19,37 @@ def export(
     folder: Annotated[Path | None, typer.Argument(help="Where to write. Default: PROBLEM_kernel.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The same as FOLDER.")] = None,
     rank: RankFlag = "call",
+    accept: Accept = None,
+    test_data: Annotated[
+        bool, typer.Option("--test-data", help="Include recorded weights, inputs and source, for its test.")
+    ] = False,
     server: ServerFlag = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a kernel, a drop-in module, a test and the evidence to a folder that works without kernelloop."""
-    from ...agent.export.folder import package_name, write_export
+    from kernelloop.folders import write_folder
+
+    from ...optimizer.packaging.kernel_export import ExportOptions
+    from ...optimizer.packaging.package import package_name
     from ...service.library.connect import open_gateway
     from ...service.library.exporting import files_of, find_attempt
-    from ...service.workloads.study import find_study, package_of
+    from ...service.workloads.backend import find_study, package_of
 
+    asked = make_options(rank=rank, accept_warnings=accept)
+    options = ExportOptions(asked.accept_warnings, test_data)
     with open_gateway(server) as gateway:
         if study := find_study(gateway, target):
             folder = folder or out or Path(package_name(f"fast_{study.workload}"))
-            write_export(files := package_of(gateway, study, folder.resolve().name), folder)
+            write_folder(files := package_of(gateway, study, folder.resolve().name, options), folder)
             facts = {"study": study.id, "folder": str(folder.resolve()), "files": sorted(files)}
             print(json.dumps(facts) if as_json else f"Exported study {study.id} to {folder}. See its README.md.")
             return
-        attempt = find_attempt(gateway, target, make_options(rank=rank).rank)
+        attempt = find_attempt(gateway, target, asked.rank)
         folder = folder or out or Path(f"{package_name(attempt.problem)}_kernel")
-        files = files_of(gateway, attempt, folder.resolve().name)
-    write_export(files, folder)
+        files = files_of(gateway, attempt, folder.resolve().name, options)
+    write_folder(files, folder)
     if attempt.by_older_checker:
-        print("It was judged by an older checker, which missed some faults. Check it again.", file=sys.stderr)
+        print("It was judged by an older checker, so the export stands on a new verdict.", file=sys.stderr)
     if as_json:
         print(json.dumps({"attempt": attempt.id, "folder": str(folder.resolve()), "files": sorted(files)}))
     else:

@@ -12,11 +12,11 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.spinner import Spinner
 
-from ...agent.export.folder import uses_include
 from ...agent.history import History, least_speedup, speedup
 from ...agent.ledger import Entry, Ledger, Outcome
 from ...agent.run.observer import Observer
 from ...agent.wording import outcome_of, speedups_of, time_text
+from ...optimizer.packaging.kernel_export import uses_include
 from .verdict import plain
 
 

@@ -7,11 +7,11 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from ...agent.export.folder import package_name
 from ...agent.ledger import Outcome
+from ...optimizer.packaging.package import import_line
+from ...optimizer.records import Study
 from ...service.gateway import Gateway
 from ...service.ledger import all_entries
-from ...service.records.studies import Study
 from .run import run_as_json
 from .verdict import plain
 
@@ -45,9 +45,7 @@ class StudyView:
             console.print(plain(outcome.message, "bold red" if outcome.result == "failed" else "bold"), soft_wrap=True)
         if package:
             self._say(f"Wrote {package}. With {package.absolute().parent} on Python's path:", "bold green")
-            self._say(
-                f"    from {package_name(package.resolve().name)} import accelerate\n    model = accelerate(model)"
-            )
+            self._say(f"    {import_line(package.resolve().name)}\n    model = accelerate(model)")
         elif first := next((x for x in (profile.targets if profile else ()) if x.problem and not x.is_stack), None):
             self._say(f"Each target is a problem for `check` and `optimize`, such as {first.problem}")
 

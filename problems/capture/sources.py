@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import symtable
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from kernelloop.errors import ProblemError
 
 from ..captured.storage import SCRIPT_MODULE
-from ..formats.imports import global_names, needed_files
+from ..formats.imports import excerpt, global_names, needed_files
 from ..source.recognize import FolderFiles
 from ..text import decode_source, parse_python
 from .installed import is_installed
@@ -72,21 +71,9 @@ def _script_excerpt(names: set[str]) -> str:
     file = Path(getattr(main, "__file__", None) or "")
     cells = [decode_source(file.read_bytes())] if file.is_file() else getattr(main, "In", [])
     statements = [statement for cell in cells if (tree := parse_python(cell)) for statement in _unguarded(tree.body)]
-    binding = {name: each for each in statements for name in global_names(ast.Module([each], []))}
-    if missing := sorted(names - binding.keys()):
+    if missing := sorted(names - {*global_names(ast.Module(statements, []))}):
         raise ProblemError(f"The source of `{missing[0]}` cannot be found. Define it in a file.", "not_capturable")
-    needed = {each for each in statements if _is_always_needed(each)}
-    pending = list(names)
-    while pending:
-        name = pending.pop()
-        last = binding.get(name)
-        # A definition replaces earlier ones, but `size *= 2` and `import a.b` build on them.
-        earlier = [] if isinstance(last, ast.ClassDef | ast.FunctionDef) else statements
-        for each in [last, *(each for each in earlier if name in global_names(ast.Module([each], [])))]:
-            if each is not None and each not in needed:
-                needed.add(each)
-                pending += _free_names(each)
-    kept = [each for each in statements if each in needed]
+    kept = excerpt(statements, names)
     for each in kept:
         if isinstance(each, ast.ImportFrom) and each.level and main.__package__:  # Run by `python -m`.
             package = main.__package__.rsplit(".", each.level - 1)[0]
@@ -97,19 +84,3 @@ def _script_excerpt(names: set[str]) -> str:
 def _unguarded(body: list[ast.stmt]) -> list[ast.stmt]:
     guards = [each for each in body if isinstance(each, ast.If) and "__main__" in ast.unparse(each.test)]
     return [inner for each in body for inner in (each.body if isinstance(each, ast.If) and each in guards else [each])]
-
-
-def _is_always_needed(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.ImportFrom) and (
-        statement.module == "__future__" or statement.names[0].name == "*"
-    )
-
-
-def _free_names(statement: ast.stmt) -> set[str]:
-    """The globals that it reads. An argument called `model` is not the script's `model`."""
-    names, tables = set(), [symtable.symtable(ast.unparse(statement), "script", "exec")]
-    while tables:
-        table = tables.pop()
-        names |= {each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced()}
-        tables += table.get_children()
-    return names

@@ -17,12 +17,14 @@ import jinja2
 import torch
 
 from kernelloop.errors import ProblemError
+from kernelloop.folders import files_under, write_folder
 
+from ...runtime.tensors.kinds import as_bits
+from ...runtime.tensors.tree import describe
 from ..captured.storage import save
 from ..formats.captured.format import CAPTURE_MANIFEST
 from ..task import Inputs
-from ..tensors.kinds import as_bits
-from ..tensors.tree import describe, input_tensors
+from ..tensors.contents import input_tensors
 from .sources import listing, local_sources
 
 _SUPPORT = "capture_support"
@@ -38,14 +40,14 @@ def capture(module: Callable[..., Any], example_calls: Iterable[Any], folder: st
     target = Path(folder)
     module = getattr(module, "_orig_mod", module)  # From torch.compile.
     calls = _as_calls(module, example_calls)
-    earlier_files = _earlier_capture(target)
+    if target.exists() and not (target / CAPTURE_MANIFEST).is_file() and (not target.is_dir() or any(target.iterdir())):
+        message = f"{target} is neither empty nor an earlier capture. Choose another folder."
+        raise ProblemError(message, "not_capturable")
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
         device = _write_draft(module, calls, draft)
         _settle_manifest(draft, device)
-        for name in earlier_files:
-            (target / name).unlink(missing_ok=True)
-        shutil.copytree(draft, target, dirs_exist_ok=True)
+        write_folder(files_under(draft), target)
     _warn_of_constants(calls)
     return target
 
@@ -84,18 +86,6 @@ def _as_call(example: Any) -> Inputs:
             return Inputs((example,), {})
 
 
-def _earlier_capture(target: Path) -> list[str]:
-    """The files that may be replaced. No other file is ever overwritten."""
-    if (target / CAPTURE_MANIFEST).is_file():
-        listed = json.loads((target / CAPTURE_MANIFEST).read_bytes())["files"]
-        return [name for name in listed if (target / name).resolve().is_relative_to(target.resolve())]
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ProblemError(
-            f"{target} is neither empty nor an earlier capture. Choose another folder.", "not_capturable"
-        )
-    return []
-
-
 def _write_draft(module: Callable[..., Any], calls: list[Inputs], draft: Path) -> torch.device:
     definitions: list[Any] = []
     try:
@@ -112,7 +102,8 @@ def _write_draft(module: Callable[..., Any], calls: list[Inputs], draft: Path) -
     for name, content in local_sources(definitions).items():
         (draft / "source" / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / "source" / name).write_bytes(content)
-    shutil.copytree(Path(__file__).parents[1] / "captured", draft / _SUPPORT, ignore=shutil.ignore_patterns("*cache*"))
+    others = shutil.ignore_patterns("*cache*", "recording.py")
+    shutil.copytree(Path(__file__).parents[1] / "captured", draft / _SUPPORT, ignore=others)
     (draft / "problem.py").write_text(_problem_source(module, calls, definitions), encoding="utf-8")
     return next((tensor.device for tensor in saved if tensor.is_cuda), torch.device("cpu"))
 

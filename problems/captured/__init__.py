@@ -1,1 +1,1 @@
-"""Copied into every captured folder, so that it runs without kernelloop. It imports nothing else of ours."""
+"""Copied into every captured folder, so that it runs without kernelloop. Only `recording` imports more of ours."""

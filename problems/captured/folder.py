@@ -15,7 +15,7 @@ from .storage import load_tensors, unpack
 class Capture:
     def __init__(self, folder: Path) -> None:
         if not (folder / "capture.json").is_file():  # A candidate elsewhere that began as a copy of problem.py.
-            folder = Path(__file__).parents[1]
+            folder = next(each for each in Path(__file__).parents if (each / "capture.json").is_file())
         self._folder = folder
         self._redrawers: dict[tuple[str, torch.device], Callable[[], list[torch.Tensor]]] = {}
         manifest = json.loads((folder / "capture.json").read_bytes())

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 
+from ...runtime.tensors.memory import writable
+from ...runtime.tensors.tree import flatten, with_parts
 from .folder import Capture
-from .signatures import Size, parts_of, sizes_of, with_parts
 
 RECORDING = "recording.json"
+Size = dict[str, Any]
+"""One size of a kind of call: `low` and `high`, and in `sum_of` the places of the sizes that it always added up to."""
 
 
 class Recording(Capture):
@@ -52,14 +55,15 @@ def all_sizes(ranges: list[Size], free_sizes: dict[str, int]) -> list[int]:
 
 
 def resized(call: Any, index: int | None, sizes: list[int]) -> Any:
-    parts, remaining = parts_of(call, index, []), iter(sizes)
+    remaining = iter(sizes)
     made: dict[int, Any] = {}  # A tensor that is passed twice stays one.
-    new = []
-    for part in parts:
-        own = [next(remaining) for _ in sizes_of([part])]
-        is_tensor = isinstance(part, torch.Tensor)
-        new.append(made.setdefault(id(part), _at_shape(part, own)) if is_tensor else own[0] if own else part)
-    return with_parts(call, index, iter(new))
+
+    def at_sizes(part: Any) -> Any:
+        if isinstance(part, torch.Tensor):
+            return made.setdefault(id(part), _at_shape(part, [next(remaining) for _ in part.shape]))
+        return next(remaining) if type(part) is int else part
+
+    return with_parts(call, iter([*map(at_sizes, flatten(call, index))]), index)
 
 
 def _at_shape(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
@@ -67,6 +71,11 @@ def _at_shape(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
     if list(tensor.shape) == shape:
         return tensor
     order = list(range(tensor.dim())) if tensor.is_contiguous() else list(tensor.dim_order())
+    gaps = None if tensor.permute(order).is_contiguous() else tensor.stride()
     for dim, size in enumerate(shape):
         tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % max(tensor.size(dim), 1))
+    if gaps:
+        like = torch.empty_strided(shape, gaps, dtype=tensor.dtype, device=tensor.device)
+        writable(like).copy_(writable(tensor, like=like))
+        return like
     return tensor.permute(order).contiguous().movedim(tuple(range(len(order))), tuple(order))

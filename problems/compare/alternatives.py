@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from ..tensors.kinds import is_narrow_float
-from .bounds import Bound
+from ...runtime.tensors.compare import Bound
+from ...runtime.tensors.kinds import is_narrow_float
 from .elements import Target, count_true, wrong_elements
 from .nudges import Nudge
 

@@ -1,30 +1,16 @@
 """How far an output may be from the truth: `atol + rtol * abs(truth)`, calibrated for each output of each call."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
 
+from ...runtime.tensors.compare import FP32_MOST, Bound, relative_floor, sample, typical_size
+
 PRECISION_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_FP32_EPS = 2.0**-23
-_FP32_LEAST = 2e-5
-"""Room for fast-math intrinsics. Rounding once to fp16 errs 24 times more."""
-_FP32_MOST = 2e-4
-_TF32 = 1e-3
 _COARSEST_WORK = 0.03
-_SAMPLE = 2**20
 _FEW = 64
 _GROSS = 0.1
 """An element further off than this share of its size has flipped. It was not rounded."""
-
-
-@dataclass(frozen=True)
-class Bound:
-    atol: float
-    rtol: float
-
-    def halved(self) -> "Bound":
-        return Bound(self.atol / 2, self.rtol / 2)
 
 
 @dataclass(frozen=True)
@@ -57,28 +43,16 @@ def has_few_elements(tensor: torch.Tensor) -> bool:
     return 0 < tensor.numel() < _FEW
 
 
-def relative_floor(dtype: torch.dtype, longest_reduction: int, tf32: bool) -> float:
-    """What a right kernel may lose at this precision, however exact the reference is."""
-    eps = torch.finfo(dtype).eps
-    if eps > _FP32_EPS:
-        return 2 * eps
-    # A serial sum of n terms errs by about sqrt(n) roundings, far more than torch's tree does.
-    floor = min(max(2 * _FP32_EPS * math.sqrt(longest_reduction), _FP32_LEAST), _FP32_MOST)
-    if eps < _FP32_EPS:
-        return floor * 1e-6
-    return _TF32 if tf32 else floor
-
-
 def calibrate(native: torch.Tensor, truth: torch.Tensor) -> Calibration:
-    rough, exact = _sample(native), _sample(truth)
+    rough, exact = sample(native), sample(truth)
     finite = rough.isfinite() & exact.isfinite()
     rough, exact = rough[finite], exact[finite]
     size, error = exact.abs(), (rough - exact).abs()
     # Where terms cancel exactly, as in some gradients, the native run holds nothing but their rounding noise.
     cancelled = (size > 0) & (size < 1e-6 * rough.abs())
-    scale = _typical_size(size[~cancelled])
+    scale = typical_size(size[~cancelled])
     if cancelled.sum() > cancelled.numel() // 2:
-        scale = max(scale, _typical_size(rough[cancelled].abs()) / torch.finfo(native.dtype).eps)
+        scale = max(scale, typical_size(rough[cancelled].abs()) / torch.finfo(native.dtype).eps)
     gross = error > _GROSS * (size + scale)
     excess = (error - 4 * torch.finfo(native.dtype).eps * size)[~gross].clamp_min(0)
     worst = excess.max().item() if excess.numel() else 0.0
@@ -91,7 +65,7 @@ def calibrate(native: torch.Tensor, truth: torch.Tensor) -> Calibration:
 def make_bound(dtype: torch.dtype, calibration: Calibration, floor: float) -> Bound:
     scale, error = calibration.scale, calibration.error
     # An error that the problem amplifies gets 100 times the reference's, but never enough to let fp16 through.
-    amplified = min(100 * error, _FP32_MOST * scale)
+    amplified = min(100 * error, FP32_MOST * scale)
     comparable = (8 if calibration.elements < _FEW else 4) * error
     info = torch.finfo(dtype)
     underflow = info.tiny * (info.eps if dtype == torch.float16 else 1)
@@ -118,29 +92,4 @@ def operand_bound(exact: torch.Tensor, runs: list[torch.Tensor], fp32_floor: flo
     rtol = max(fp32_floor, relative_floor(runs[0].dtype, 1, tf32=False), min(8 * usual, _COARSEST_WORK))
     excess = (errors - rtol / 2 * size).clamp_min(0)
     worst = min(excess.max().item(), 16 * excess.quantile(0.999).item())
-    return Bound(max(4 * worst, fp32_floor * _typical_size(size)), rtol)
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.numel() <= _SAMPLE:
-        return tensor.reshape(-1).double()
-    # A stride could fall in step with a dimension, and see a single column.
-    generator = torch.Generator(tensor.device).manual_seed(0)
-    index = torch.randint(tensor.numel(), (_SAMPLE,), generator=generator, device=tensor.device)
-    return tensor.take(index).double()
-
-
-def _typical_size(size: torch.Tensor) -> float:
-    """The root mean square, less fill values such as -1e9 that stand a thousand times above all the rest."""
-    size = size[size > 0]
-    if not size.numel():
-        return 0.0
-    octaves, counts = (part.tolist() for part in size.log2().floor().unique(return_counts=True))
-    for place in range(len(octaves) - 1, 0, -1):
-        if octaves[place] - octaves[place - 1] > 10 and sum(counts[:place]) >= max(8, 0.01 * size.numel()):
-            size = size[size < 2.0 ** octaves[place]]
-            break
-    peak = size.max()
-    return ((size / peak).square().mean().sqrt() * peak).item()
+    return Bound(max(4 * worst, fp32_floor * typical_size(size)), rtol)

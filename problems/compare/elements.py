@@ -3,18 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 
+from ...runtime.tensors.compare import Bound, share_of_bound
+from ...runtime.tensors.kinds import dtype_name
 from ..findings import OutputError
-from ..tensors.kinds import dtype_name
-from ..tensors.tree import describe, text_of
-from .bounds import Bound
 
 _CHUNK = 2**25
-EXACT = Bound(0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -26,44 +22,6 @@ class Target:
     bound: Bound
     swamped: bool = False
     """The reference amplifies its own rounding so much that the bound says little."""
-
-
-@dataclass(frozen=True)
-class FormFault:
-    code: str
-    message: str
-
-
-def form_fault(got: dict[str, Any], expected: dict[str, Any], *, values: bool = True) -> FormFault | None:
-    """Both map paths to leaves. Checks everything but the values of tensors, and `values` of plain leaves."""
-    if got.keys() != expected.keys():
-        wanted, given = (
-            ", ".join(f"{path}: {describe(leaf)}" for path, leaf in list(side.items())[:8]) or "nothing"
-            for side in (expected, got)
-        )
-        return FormFault("wrong_structure", f"The reference returns {wanted}. The candidate returns {given}.")
-    for path, wanted in expected.items():
-        given = got[path]
-        message = f"{path} is {describe(given)}, and the reference's is {describe(wanted)}."
-        if isinstance(wanted, torch.Tensor) != isinstance(given, torch.Tensor):
-            return FormFault("wrong_structure", message)
-        if not isinstance(wanted, torch.Tensor):
-            if values and not _plain_values_agree(given, wanted):
-                return FormFault("mismatch", message)
-        elif given.shape != wanted.shape:
-            return FormFault("wrong_shape", f"Wrong shape: {message}")
-        elif (given.dtype, given.layout) != (wanted.dtype, wanted.layout):
-            return FormFault("wrong_dtype", f"Wrong dtype: {message}")
-        elif given.device != wanted.device:
-            return FormFault("wrong_device", f"{path} is on {given.device}, and the reference's on {wanted.device}.")
-    return None
-
-
-def _plain_values_agree(given: object, wanted: object) -> bool:
-    wanted = wanted.item() if isinstance(wanted, np.generic) else wanted
-    if isinstance(given, float) and isinstance(wanted, float):
-        return math.isclose(given, wanted, rel_tol=1e-4) or (math.isnan(given) and math.isnan(wanted))
-    return given == wanted if isinstance(wanted, int | float | str | None) else text_of(given) == text_of(wanted)
 
 
 def worst_error(name: str, got: torch.Tensor, target: Target) -> OutputError:
@@ -119,25 +77,12 @@ def _shares_of_bound(got: torch.Tensor, target: Target) -> Iterator[tuple[int, t
     flat.append(flat[1] if target.native is target.truth else target.native.reshape(-1))
     for start in range(0, got.numel(), _CHUNK):
         given, truth, native = (tensor[start : start + _CHUNK].to(got.device) for tensor in flat)
-        share = _share_of_bound(given, truth, target.bound)
+        share = share_of_bound(given, truth, target.bound)
         if target.native is not target.truth and bool((share > 1).any()):
             # Where rounding flipped or overflowed the reference itself, its answer is as good as the truth.
-            flipped = _share_of_bound(native, truth, target.bound) > 1
-            share = share.where(~flipped, share.minimum(_share_of_bound(given, native, target.bound)))
+            flipped = share_of_bound(native, truth, target.bound) > 1
+            share = share.where(~flipped, share.minimum(share_of_bound(given, native, target.bound)))
         yield start, share
-
-
-def _share_of_bound(given: torch.Tensor, wanted: torch.Tensor, bound: Bound) -> torch.Tensor:
-    """Above 1 where an element is wrong. inf and NaN match only themselves."""
-    if not (wanted.is_floating_point() or wanted.is_complex()):
-        return (given != wanted) * 2.0
-    wide = given.dtype if given.is_complex() or given.dtype == torch.float64 else torch.float32
-    given, wanted = given.to(wide), wanted.to(wide)
-    share = (given - wanted).abs() / wanted.abs().mul_(bound.rtol).add_(bound.atol)
-    if not bool(share.isnan().any()):
-        return share
-    equal = (given == wanted) | (given.isnan() & wanted.isnan())
-    return share.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(equal, 0)
 
 
 def _unravel(place: int, shape: torch.Size) -> Iterator[int]:

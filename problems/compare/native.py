@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
+from ...runtime.tensors.compare import EXACT, Bound, relative_floor
+from ...runtime.tensors.kinds import as_bits, comparable, is_narrow_float, is_wide_float, same_bits
+from ...runtime.tensors.memory import storages_of
+from ...runtime.tensors.tree import clone_tensors, leaves, tensors
 from ..rng.draws import is_random
 from ..task import Inputs, Model
+from ..tensors.contents import input_tensors, model_state
 from ..tensors.dispatch import OperatorMode, name_of
 from ..tensors.effects import ArgumentWatch, results_of
-from ..tensors.kinds import as_bits, comparable, is_narrow_float, is_wide_float, same_bits
-from ..tensors.memory import storages_of
 from ..tensors.seeds import GeneratorState, generator_state, seed_all
-from ..tensors.tree import clone_tensors, input_tensors, leaves, model_state, tensors
-from .bounds import Bound, calibrate, make_bound, neighbouring_codes, relative_floor
-from .elements import EXACT
+from .bounds import calibrate, make_bound, neighbouring_codes
 from .steps import Choices, step_of
 
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import torch
 
-from .bounds import Bound, operand_bound
-from .elements import EXACT
+from ...runtime.tensors.compare import EXACT, Bound
+from .bounds import operand_bound
 from .native import NativeResult
 from .precise import Operation, PreciseRun
 from .steps import Choice, StepCall, leaves_ties_open

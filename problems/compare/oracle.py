@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ...runtime.tensors.compare import EXACT, Bound
+from ...runtime.tensors.kinds import as_bits, is_narrow_float, is_wide_float
+from ...runtime.tensors.tree import clone_tensors
 from ..spec import Tolerance
 from ..task import Inputs, Model
+from ..tensors.contents import byte_count
 from ..tensors.gpu_memory import unused_cache_bytes
-from ..tensors.kinds import as_bits, is_narrow_float, is_wide_float
 from ..tensors.seeds import generator_state
-from ..tensors.tree import byte_count, clone_tensors
 from .alternatives import steps_explain
-from .bounds import PRECISION_NAMES, Bound, Calibration, calibrate, make_bound
-from .elements import EXACT, Target, count_true, wrong_elements
+from .bounds import PRECISION_NAMES, Calibration, calibrate, make_bound
+from .elements import Target, count_true, wrong_elements
 from .native import NativeResult, NativeRun, call_under, run_native
 from .nudges import Leeway, Nudge, NudgedRun
 from .precise import PreciseRun, widen, widened_copy

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ..task import Inputs, Model
-from ..tensors.tree import byte_count, model_state
+from ..tensors.contents import byte_count, model_state
 from .nudges import Leeway
 
 _MOST_BYTES = 2**30

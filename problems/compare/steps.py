@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ...runtime.tensors.kinds import is_wide_float
 from ..tensors.dispatch import name_of, named_arguments
-from ..tensors.kinds import is_wide_float
 
 _ON_FIRST = "round floor ceil trunc sign sgn signbit histc bucketize multinomial bernoulli"
 _ON_BOTH = "gt ge lt le floor_divide searchsorted heaviside"

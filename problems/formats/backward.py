@@ -10,8 +10,9 @@ import torch
 
 from kernelloop.errors import InvalidCandidate, ProblemError
 
+from ...runtime.tensors.tree import map_tensors, tensors
 from ..task import Case, Inputs, Model, Task
-from ..tensors.tree import input_tensors, map_tensors, tensors
+from ..tensors.contents import input_tensors
 
 UPSTREAM = "upstream_gradients"
 """The keyword argument that carries a gradient for each floating-point output."""
@@ -21,10 +22,13 @@ _REMEMBERED_CASES = 256
 class BackwardTask(Task):
     """Gradients are compared with autograd's, so a checker of the forward task has no say."""
 
+    has_gradients = True
+
     def __init__(self, forward: Task) -> None:
         self.vector_for_scalar = forward.vector_for_scalar
         self._forward = forward
         self.cases = forward.cases
+        self.index_names = forward.index_names
         self.rng = forward.rng
         self.tolerances = forward.tolerances
         self.allow_tf32 = forward.allow_tf32
@@ -39,6 +43,15 @@ class BackwardTask(Task):
     def build_reference(self, case: Case, device: torch.device) -> Model:
         reference = self._forward.build_reference(case, device)
         return _WithGradients(reference, {name: name for name in _trainable(reference)})
+
+    def users_module(self, reference: Any) -> Model:
+        return self._forward.users_module(reference.model)
+
+    def users_arguments(self, inputs: Inputs) -> Inputs:
+        return Inputs(inputs.args, {name: value for name, value in inputs.kwargs.items() if name != UPSTREAM})
+
+    def without_gradients(self, inputs: Inputs) -> Inputs:
+        return Inputs(inputs.args, inputs.kwargs | {UPSTREAM: None})
 
     def import_candidate(self, source: str, folder: Path) -> ModuleType:
         return self._forward.import_candidate(source, folder)
@@ -79,7 +92,8 @@ class _WithGradients(torch.nn.Module):
         self._writes_to_inputs = False
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        upstream = kwargs.pop(UPSTREAM)
+        if (upstream := kwargs.pop(UPSTREAM)) is None:
+            return {"forward": self.model(*args, **kwargs)}
         with torch.enable_grad():
             inputs = map_tensors(lambda x: x.detach().requires_grad_(_is_floating(x)), Inputs(args, kwargs))
             output = self._call(inputs)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import symtable
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
@@ -38,6 +39,23 @@ def needed_files(entry: str, source: str, files: Mapping[str, bytes]) -> dict[st
     return needed
 
 
+def excerpt(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
+    """Those of a module's statements that `names` depend on."""
+    binding = {name: each for each in statements for name in global_names(ast.Module([each], []))}
+    needed = {each for each in statements if _is_always_needed(each)}
+    pending = list(names)
+    while pending:
+        name = pending.pop()
+        last = binding.get(name)
+        # A definition replaces earlier ones, but `size *= 2` and `import a.b` build on them.
+        earlier = [] if isinstance(last, ast.ClassDef | ast.FunctionDef) else statements
+        for each in [last, *(each for each in earlier if name in global_names(ast.Module([each], [])))]:
+            if each is not None and each not in needed:
+                needed.add(each)
+                pending += _free_names(each)
+    return [each for each in statements if each in needed]
+
+
 def _mentioned_paths(importer: str, tree: ast.Module) -> Iterator[str]:
     package = PurePosixPath(importer).parent.parts
     for node in ast.walk(tree):
@@ -54,3 +72,19 @@ def _mentioned_paths(importer: str, tree: ast.Module) -> Iterator[str]:
                 for depth in range(1, len(parts) + 1):
                     yield "/".join(parts[:depth]) + ".py"
                     yield "/".join(parts[:depth]) + "/__init__.py"
+
+
+def _is_always_needed(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and (
+        statement.module == "__future__" or statement.names[0].name == "*"
+    )
+
+
+def _free_names(statement: ast.stmt) -> set[str]:
+    """The globals that it reads. An argument called `model` is not the script's `model`."""
+    names, tables = set(), [symtable.symtable(ast.unparse(statement), "script", "exec")]
+    while tables:
+        table = tables.pop()
+        names |= {each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced()}
+        tables += table.get_children()
+    return names

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from ...runtime.tensors.kinds import dtype_name
+from ...runtime.tensors.tree import tensors
 from ..findings import Draw
 from ..tensors.dispatch import OperatorMode, is_capturing, name_of, named_arguments
-from ..tensors.kinds import dtype_name
 from ..tensors.seeds import generator_state
-from ..tensors.tree import tensors
 
 _DISTRIBUTIONS = {
     operator: distribution

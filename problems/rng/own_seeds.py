@@ -9,9 +9,9 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from ...runtime.tensors.tree import tensors
 from ..tensors.dispatch import OperatorMode
 from ..tensors.seeds import derive_seed, generator_state, seed_all
-from ..tensors.tree import tensors
 from .draws import is_random
 
 

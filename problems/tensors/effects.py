@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from ...runtime.tensors.memory import same_view
 from ..task import Inputs
-from .memory import same_view
-from .tree import input_leaves, input_tensors
+from .contents import input_leaves, input_tensors
 
 KEPT = Ellipsis
 """Stands for the very tensor that was passed at that place."""

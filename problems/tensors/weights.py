@@ -9,21 +9,28 @@ from typing import Any
 import torch
 from torch.nn.modules import module as module_hooks
 
+from ...runtime.guards.hooks import hooks_of, is_reparametrization
+from ...runtime.tensors.kinds import as_bits, is_wide_float
+from ...runtime.tensors.memory import writable
 from ..findings import Weight
-from .kinds import as_bits, is_wide_float
-from .memory import writable
-from .tree import model_state
+from .contents import model_state
 
 _SAMPLE = 4096
 _LARGEST_PIECE = 2**24
 
 
 def weights_of(model: object) -> dict[str, torch.Tensor]:
-    """What training or a checkpoint would change: parameters, running statistics and quantised buffers."""
+    """What training or a checkpoint would change: parameters, and the other tensors that it holds but masks and indices."""
     if not isinstance(model, torch.nn.Module):
         return {}
-    buffers = {name: held for name, held in model.named_buffers() if _is_statistic(name) or _is_quantised(held)}
-    found = dict(model.named_parameters()) | buffers
+    plain = {
+        f"{path}.{name}".lstrip("."): held
+        for path, module in model.named_modules()
+        for name, held in vars(module).items()
+        if isinstance(held, torch.Tensor) and not any(map(is_reparametrization, hooks_of(module)))
+    }
+    others = {x: held for x, held in (dict(model.named_buffers()) | plain).items() if _could_be_learned(held)}
+    found = dict(model.named_parameters()) | others
     return {name: held for name, held in found.items() if held.numel() and held.layout == torch.strided}
 
 
@@ -119,10 +126,12 @@ def _digest(weight: torch.Tensor) -> str:
     return hashlib.sha256(f"{weight.dtype} {weight.numel()}".encode() + sample).hexdigest()[:16]
 
 
-def _is_statistic(name: str) -> bool:
-    return name.endswith(("running_mean", "running_var"))
-
-
-def _is_quantised(buffer: torch.Tensor) -> bool:
-    """A mask has two values."""
-    return buffer.element_size() == 1 and as_bits(buffer).reshape(-1)[:_SAMPLE].unique().numel() > 2
+def _could_be_learned(held: torch.Tensor) -> bool:
+    """A mask has two values, or infinite ones. Wide integers are indices and counts."""
+    if held.layout != torch.strided or held.is_meta or not (held.element_size() == 1 or is_wide_float(held.dtype)):
+        return False
+    step = max(held.numel() // _SAMPLE, 1) | 1
+    values = as_bits(held).reshape(-1)[::step].unique().numel()
+    return (
+        values > 2 if held.element_size() == 1 else (values != 2 or held.numel() == 2) and bool(held.isfinite().all())
+    )

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from kernelloop.capacity import usable_cores
 from kernelloop.errors import InfraError
@@ -20,7 +19,6 @@ from ..isolation.layers import active_layers
 from ..isolation.policy import GIB, Policy, clean_env
 from ..runtime.heap import KEEPING_ENV
 
-ProcessRole = Literal["judge", "runner", "workload"]
 _OUTPUT_CAP = 16_000
 _MOST_COMPILERS = 16
 _WARM_IMPORTS = ("torch._dynamo", "torch._inductor.config", "triton", "triton.language", "scipy.stats")
@@ -103,8 +101,11 @@ class ForkServer:
                 raise InfraError(f"torch could not be imported:\n{self._log.text()[-2000:]}", "no_torch") from None
             self._ready = True
 
-    def spawn(self, policy: Policy, role: ProcessRole = "runner", *, wrapper: Sequence[str] = ()) -> Child:
-        """With a `wrapper`, the runner is a new interpreter, started by that command."""
+    def spawn(self, policy: Policy, role: str = "runner", *, wrapper: Sequence[str] = ()) -> Child:
+        """`role` is `judge`, `runner`, or the name of another module with a `serve(channel)`.
+
+        With a `wrapper`, the runner is a new interpreter, started by that command.
+        """
         control, channel, turns = (socket.socketpair() for _ in range(3))
         read_end, write_end = os.pipe()
         child = Child(Confined(control[0], CappedOutput(read_end, _OUTPUT_CAP)), Channel(channel[0]), turns[0])

@@ -10,9 +10,9 @@ from kernelloop.errors import ProblemError
 
 from ...problems.captured.storage import pack, unpack
 from ...problems.task import Inputs
-from ...problems.tensors.kinds import as_bits, dense_parts
-from ...problems.tensors.memory import put_together, take_apart, writable
-from ...problems.tensors.tree import input_tensors
+from ...problems.tensors.contents import input_tensors
+from ...runtime.tensors.kinds import as_bits, dense_parts
+from ...runtime.tensors.memory import put_together, take_apart, writable
 from .arena import GAP, Arena, Region
 
 

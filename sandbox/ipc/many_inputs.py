@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...problems.task import Inputs
-from ...problems.tensors.kinds import is_narrow_float
+from ...runtime.tensors.kinds import is_narrow_float
 from .arena import Arena
 from .inputs import InputLayout
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ...problems.tensors.effects import KEPT
-from ...problems.tensors.kinds import DTYPES, as_bits, dense_parts, dtype_name, from_parts, is_narrow_float, sparse_form
-from ...problems.tensors.memory import span
-from ...problems.tensors.tree import attributes, text_of
+from ...runtime.tensors.kinds import DTYPES, as_bits, dense_parts, dtype_name, from_parts, is_narrow_float, sparse_form
+from ...runtime.tensors.memory import span
+from ...runtime.tensors.tree import attributes, text_of
 from .arena import GAP, Arena, Region
 
 

@@ -37,7 +37,8 @@ def restrict(policy: Policy) -> None:
         # The driver names its threads through /proc/self. The descriptor stays open, which pins that folder's inode.
         os.open("/proc/self", os.O_PATH)
         devices.append("/proc/self")
-    rules = dict.fromkeys(policy.readable, _READ) | dict.fromkeys(devices, _DEVICE)
+    rules = dict.fromkeys(policy.listable, _READ_DIR) | dict.fromkeys(policy.readable, _READ)
+    rules |= dict.fromkeys(devices, _DEVICE)
     rules |= dict.fromkeys([policy.scratch, *policy.writable], handled & ~(_MAKE_CHAR | _MAKE_BLOCK))
     for path, rights in rules.items():
         _allow(ruleset, path, rights & handled)

@@ -33,7 +33,7 @@ def missing_base_layers() -> list[str]:
 
 
 def require_confined_files(source: str) -> None:
-    """Before taking code that the user has not read. `source` says whose, such as `a model`."""
+    """Before running code that the user may not have read. `source` says whose, such as `a model`."""
     if sys.platform == "linux" and "landlock" in missing_base_layers() and not allows_unconfined():
         raise Refused(
             f"Code from {source} could read and write your files here: this machine has neither Landlock nor user "

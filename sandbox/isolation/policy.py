@@ -31,6 +31,8 @@ class Policy:
     env: dict[str, str]
     writable: list[str] = field(default_factory=list)
     """Private folders that namespaces have provided."""
+    listable: list[str] = field(default_factory=list)
+    """Folders whose names it may see, though not what is in them."""
     gpu: bool = False
     for_tool: bool = False
     """For a GPU tool, which talks to its child over sockets. Where namespaces can contain that, it is allowed."""
@@ -98,7 +100,10 @@ def _python_path() -> list[Path]:
 def _software_roots() -> list[Path]:
     """The system, the Python environment, our own code and the compilers."""
     sandbox = Path(__file__).resolve().parents[1]
-    ours = [sandbox, sandbox.with_name("problems"), Path(sys.modules["kernelloop"].__path__[0])]
+    ours = [
+        *map(sandbox.with_name, ("runtime", "problems", "sandbox", "optimizer")),
+        Path(sys.modules["kernelloop"].__path__[0]),
+    ]
     # The first entry is the script's folder or the working one: the user's files, not the environment.
     packages = [Path(entry) for entry in sys.path[0 if sys.flags.safe_path else 1 :] if entry]
     tools = [shutil.which(name) for name in ("nvcc", "c++", os.environ.get("CXX", "g++"))]

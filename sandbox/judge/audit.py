@@ -8,15 +8,17 @@ import torch
 
 from kernelloop.errors import ProblemError
 
-from ...problems.compare.elements import Target, form_fault, worst_error
+from ...problems.compare.elements import Target, worst_error
 from ...problems.compare.native import NativeResult
 from ...problems.compare.oracle import Oracle
 from ...problems.findings import Draw
 from ...problems.rng.draws import DrawRecorder
 from ...problems.task import Case
-from ...problems.tensors.kinds import as_bits, is_wide_float, same_bits
+from ...problems.tensors.contents import byte_count, input_leaves, input_tensors, model_state
 from ...problems.tensors.seeds import generator_state, has_drawn_outside_torch, seed_all
-from ...problems.tensors.tree import byte_count, clone_tensors, describe, input_leaves, input_tensors, model_state
+from ...runtime.tensors.compare import form_fault
+from ...runtime.tensors.kinds import as_bits, is_wide_float, same_bits
+from ...runtime.tensors.tree import clone_tensors, describe
 from ..ipc.messages import Seeding
 from ..verdict import Notice
 from .calls import Call

@@ -13,7 +13,7 @@ from ...problems.rng.noise_plans import NoisePlan
 from ...problems.task import Inputs
 from ...problems.tensors.gpu_memory import unused_cache_bytes
 from ...problems.tensors.seeds import GeneratorState
-from ...problems.tensors.tree import leaves
+from ...runtime.tensors.tree import leaves
 from ..ipc.arena import GAP, POISON, Arena
 from ..ipc.inputs import InputLayout
 from ..ipc.messages import AttachArena, CallMode, CallReply, JudgeRequest, RunCall

@@ -9,8 +9,8 @@ import torch
 
 from ...problems.compare.oracle import Oracle, Rules
 from ...problems.task import Case, Model, Task
+from ...problems.tensors.contents import byte_count, model_state
 from ...problems.tensors.seeds import derive_seed, seed_all
-from ...problems.tensors.tree import byte_count, model_state
 from ..ipc.messages import JudgeRequest, OtherConstants
 from ..runtime.torch_setup import build_with
 from ..verdict import Notice

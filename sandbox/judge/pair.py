@@ -1,12 +1,13 @@
 """A runner's model beside a reference in the same state: each call goes to both, and a contract compares them."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from ...problems.compare.native import CallEffects, NativeResult
 from ...problems.rng.noise_plans import NoisePlan
 from ...problems.task import Case
-from ...problems.tensors.tree import input_tensors
+from ...problems.tensors.contents import input_tensors
 from ..ipc.messages import BuildModel, CallMode, OtherConstants
 from ..ipc.outputs import OutputLayout
 from .calls import Answer, Call
@@ -37,9 +38,11 @@ class ModelPair:
         self.stateful = stateful
         self.reference = Reference(context, stateful=stateful)
         self.contract = contract(self.reference)
-        self._skips_reference = not (contract.needs_reference or stateful)
+        self.skips_reference = not (contract.needs_reference or stateful)
         self._built_for: dict[str, Any] | None = None
         self._has_oracle = False
+        self.called: set[str] = set()
+        """The cases that the runner's model has been called for since it was built."""
 
     @property
     def reference_reuses_outputs(self) -> bool:
@@ -64,9 +67,13 @@ class ModelPair:
                 self.reference.oracle.prepare_fp64()
             self._has_oracle = True
 
+    def start_variation(self, case: Case, how: str) -> None:
+        """For a probe. Under its own name, the scale of its outputs widens no bound of the declared ones."""
+        self.start(replace(case, name=f"{case.name}, {how}"))
+
     def draw_weights(self, case: Case, constants: OtherConstants | None = None) -> None:
         """In both processes at once. This is the part of `start` that needs no GPU to itself."""
-        self._built_for, self._has_oracle = None, False
+        self._built_for, self._has_oracle, self.called = None, False, set()
         self.runner.send(BuildModel(init=case.init, seed=self.context.weight_seed, constants=constants))
         self.context.pristine_reference(case, constants)
         self.runner.receive()
@@ -81,7 +88,7 @@ class ModelPair:
 
     def expect(self, call: Call) -> NativeResult | None:
         """None where the contract does without it: the reference may be slow."""
-        if self._skips_reference:
+        if self.skips_reference:
             self.memory.output_bytes = self.memory.output_bytes or OutputLayout(input_tensors(call.inputs), 0).end or 1
             return None
         native = self.reference.run(call)
@@ -101,7 +108,8 @@ class ModelPair:
             self.runner, call, self.memory.output_bytes, mode, copy_inputs=copy_inputs, plan=plan
         )
         self.memory.seconds = answer.seconds
-        if self._skips_reference:
+        self.called.add(self.case.name)
+        if self.skips_reference:
             # The output's size was a guess. If it did not fit, make room and call again.
             guessed, needed = self.memory.output_bytes, _bytes_of(answer.effects)
             if needed > _LARGEST_CHECKED_OUTPUT:

@@ -3,21 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
-
-from kernelloop.errors import ProblemError
-
 from ...problems.task import Case
 from ..ipc.messages import LoadCandidate
 from ..verdict import KernelTime, Verdict
 from .audit import ProblemTraits
 from .checks.cases import check_cases, check_under_watch
-from .checks.domain import probe_domain
-from .checks.probing import warn_of_memory
+from .checks.probes import probe_cases
 from .checks.random_shapes import check_random_shapes
-from .checks.streams import probe_stream
 from .checks.under_tools import sanitize, with_counters
-from .checks.weights import probe_weights
+from .coverage import CoverageLog
 from .faults import Rejected
 from .pair import ModelPair
 from .timing.baselines import Baselines
@@ -42,6 +36,7 @@ class Trial:
 
     def __post_init__(self) -> None:
         self.context = self.pair.context
+        self.coverage = CoverageLog(self.pair)
         self.options = self.context.request.options
         self.cases = self.context.task.cases
         self.timed_cases: list[Case] = [case for case in self.cases if case.weight > 0]
@@ -57,7 +52,8 @@ def _draw_weights(trial: Trial) -> None:
 
 
 def _check(trial: Trial) -> None:
-    trial.checked_inputs = check_cases(trial.pair, trial.traits) + check_random_shapes(trial.pair)
+    trial.checked_inputs = check_cases(trial.pair, trial.traits, trial.coverage)
+    trial.checked_inputs += check_random_shapes(trial.pair, trial.coverage)
 
 
 def _time(trial: Trial) -> None:
@@ -139,17 +135,10 @@ def _conclude(trial: Trial) -> None:
 
 
 def _probe(trial: Trial) -> None:
-    try:
-        for probe in (probe_stream, probe_weights, probe_domain):
-            trial.pair.start(trial.cases[0])
-            probe(trial.pair)
-    except torch.OutOfMemoryError:
-        warn_of_memory(trial.pair)
-    except Rejected as rejection:
-        if rejection.verdict.code == "out_of_memory":
-            warn_of_memory(trial.pair)
-    except (ProblemError, torch.AcceleratorError):
-        pass  # Out of its range the reference may trip an assertion on the GPU. The verdict stands; this judge retires.
+    assert trial.verdict
+    probe_cases(trial.pair, trial.coverage)
+    found = {"coverage": trial.coverage.findings, "verified": trial.coverage.verified}
+    trial.verdict = trial.verdict.model_copy(update=found)
 
 
 def _refuse_for_warnings(trial: Trial) -> None:

@@ -15,7 +15,7 @@ import torch
 from ...problems.task import Model
 from ...problems.tensors.effects import ArgumentWatch
 from ...problems.tensors.seeds import seed_all, seed_torch
-from ...problems.tensors.tree import map_tensors
+from ...runtime.tensors.tree import map_tensors
 from ..ipc.arena import Arena
 from ..ipc.inputs import ArrivedInputs
 from ..ipc.messages import BurstEnd, BurstReply, PrepareBurst

@@ -14,7 +14,7 @@ from ...problems.rng.noise_plans import NoisePlan
 from ...problems.task import Model
 from ...problems.tensors.effects import ArgumentWatch, results_of
 from ...problems.tensors.seeds import generator_state, seed_all
-from ...problems.tensors.tree import leaves, tensors
+from ...runtime.tensors.tree import leaves, tensors
 from ..ipc.arena import Arena
 from ..ipc.inputs import ArrivedInputs
 from ..ipc.messages import CallReply, RunCall

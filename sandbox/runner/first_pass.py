@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...problems.task import Task
-from ...problems.tensors.tree import map_tensors
+from ...runtime.tensors.tree import map_tensors
 from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest
 from ..languages import LANGUAGES, may_build

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from ...problems.task import Case, Model
+from ...problems.tensors.contents import byte_count, model_state
 from ...problems.tensors.seeds import seed_all
-from ...problems.tensors.tree import byte_count, model_state
 from ...problems.tensors.weights import change_weights
 from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest

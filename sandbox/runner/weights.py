@@ -4,8 +4,8 @@ import torch
 
 from kernelloop.errors import InvalidCandidate
 
-from ...problems.tensors.kinds import is_wide_float, same_bits
-from ...problems.tensors.tree import model_state
+from ...problems.tensors.contents import model_state
+from ...runtime.tensors.kinds import is_wide_float, same_bits
 
 
 def copy_weights(candidate: object, reference: object) -> None:

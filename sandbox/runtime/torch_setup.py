@@ -8,9 +8,9 @@ import torch
 
 from ...problems.formats.load import load_task
 from ...problems.task import Model, Task
+from ...problems.tensors.contents import model_state
 from ...problems.tensors.gpu_memory import unused_cache_bytes
 from ...problems.tensors.seeds import seed_all
-from ...problems.tensors.tree import model_state
 from ...problems.tensors.weights import other_initial_values, vary_constants, weights_of
 from ..ipc.messages import OtherConstants, StagedProblem
 

@@ -8,9 +8,11 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
+from kernelloop.record import Line
+
 from ...sandbox.options import Stage
 from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch
-from ..records.common import Line, Page
+from ..records.common import Page
 from .bodies import AttemptRequest, BatchRequest
 from .context import Acting, IdempotencyKey, PathId, Wait
 from .waiting import EVENT_STREAM, event_stream, wait_until

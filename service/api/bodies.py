@@ -8,9 +8,11 @@ from fastapi import Response
 from pydantic import Field, ValidationError, model_validator
 
 from kernelloop.errors import InvalidCandidate, ProblemError
+from kernelloop.record import Line, Request
 
-from ...agent.export.folder import zipped
 from ...agent.settings import RunSettings
+from ...optimizer.packaging.package import zipped
+from ...optimizer.records import StudySettings
 from ...problems.formats.table import FormatName
 from ...problems.source import catalog
 from ...problems.source.candidates import source_of_files
@@ -18,8 +20,6 @@ from ...problems.spec import Problem
 from ...sandbox.options import Options
 from ..app.direct import DirectGateway
 from ..records.attempts import MAX_BATCH, Details, Submission
-from ..records.common import Line, Request
-from ..records.studies import StudySettings
 
 DeviceName = Annotated[str, Options.model_fields["device"].metadata[0]]
 # A trainer sends the same few problems with every attempt.

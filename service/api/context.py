@@ -6,11 +6,13 @@ from typing import Annotated
 
 from fastapi import Depends, Header, Path, Query, Request
 
+from kernelloop.record import LINE
+
 from ..app.access import Access
 from ..app.core import Service
 from ..app.direct import DirectGateway
 from ..app.hosting import RunHost
-from ..records.common import LINE, Caller
+from ..records.common import Caller
 from ..workloads.hosting import StudyHost
 
 MAX_WAIT_SECONDS = 300

@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from kernelloop.errors import NotFound, ProblemError
+from kernelloop.record import LINE
 from kernelloop.settings import kernelgym_tolerance
 
 from ...problems.source import catalog
@@ -17,7 +18,6 @@ from ...sandbox.options import Options
 from ...sandbox.verdict import Status, Verdict
 from ..app.direct import DirectGateway
 from ..records.attempts import Attempt, Details
-from ..records.common import LINE
 from ..store import intake
 from .context import Acting, PathId
 from .waiting import wait_until

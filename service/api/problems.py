@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
 
+from kernelloop.record import Line
+
 from ...agent.ledger import Memory
 from ...sandbox.options import Rank
 from ..records.attempts import AttemptSummary
-from ..records.common import Line, Page
+from ..records.common import Page
 from ..records.problems import Audit, ProblemDetail, ProblemSummary
 from .bodies import AuditRequest, NamedProblem
 from .context import Acting, Cursor, Limit, PathId, Wait

@@ -5,10 +5,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
+from kernelloop.record import Line
+
 from ...agent.ledger import Entry, Outcome, Proposal, Reservation
 from ...sandbox.options import Options
 from ..records.attempts import AttemptSummary
-from ..records.common import Line, Page
+from ..records.common import Page
 from ..records.runs import Pulse, Run
 from .bodies import ReopenRequest, RunRequest
 from .context import Acting, Cursor, IdempotencyKey, Limit, PathId, PathNumber, Wait, server_of

@@ -3,10 +3,10 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ...agent.export.folder import package_name
+from ...optimizer.packaging.package import package_name
+from ...optimizer.records import Study, StudyProgress, StudySettings
 from ..records.common import Page
-from ..records.studies import Study, StudyProgress, StudySettings
-from ..workloads.study import package_of
+from ..workloads.backend import package_of
 from .bodies import StudyRequest, zip_download
 from .context import Acting, Cursor, IdempotencyKey, Limit, PathId, Wait, server_of
 from .waiting import EVENT_STREAM, event_stream, wait_until

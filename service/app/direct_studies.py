@@ -7,9 +7,9 @@ from sqlalchemy import Connection, Row, insert, select, update
 
 from kernelloop.errors import NotFound, Refused
 
+from ...optimizer.records import Study, StudyProgress, StudySettings
 from ..records.common import Caller, Page
 from ..records.ids import new_id
-from ..records.studies import Study, StudyProgress, StudySettings
 from ..store import problems, runs
 from ..store.db import schema
 from .core import Service, require

@@ -2,7 +2,7 @@
 
 import secrets
 
-from ..records.studies import Study, StudyProgress, StudySettings
+from ...optimizer.records import Study, StudyProgress, StudySettings
 from .transport import Transport, segment
 
 

@@ -12,13 +12,13 @@ from starlette.datastructures import FormData
 
 from kernelloop.errors import KernelloopError, Refused
 
+from ...optimizer.records import Study
 from ..api.context import server_of
 from ..api.gate import BODY_BYTES
 from ..app.direct import DirectGateway
 from ..records.attempts import AttemptSummary
 from ..records.common import Caller
 from ..records.runs import Run
-from ..records.studies import Study
 from ..store import tokens
 
 _COOKIE_SECONDS = 30 * 86_400

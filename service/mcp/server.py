@@ -15,8 +15,8 @@ from mcp.types import ToolAnnotations
 from pydantic import Field, ValidationError
 
 from kernelloop.errors import KernelloopError, ProblemError, Unavailable
+from kernelloop.folders import write_folder
 
-from ...agent.export.folder import write_export
 from ...agent.prompts.rendering import Prompts
 from ...agent.tools.kernel_tools import KernelTools, ProblemName
 from ...agent.tools.results import AttemptResult
@@ -76,7 +76,7 @@ class ClientTools:
         """Write a correct kernel, a drop-in module, a test and the evidence to a folder that needs no kernelloop."""
         attempt, target = self._desk.find_attempt(problem, id), Path(folder).expanduser().resolve()
         files = files_of(self._gateway, attempt, target.name)
-        write_export(files, target)
+        write_folder(files, target)
         return Exported(attempt=attempt.id, folder=str(target), files=sorted(files))
 
     def warm_up(self) -> None:

@@ -6,12 +6,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ...agent.export.folder import write_export
+from kernelloop.folders import write_folder
+
 from ...agent.settings import RunSettings
-from ..records.studies import Study, StudySettings
+from ...optimizer.records import Study, StudySettings
+from ..workloads.backend import package_of
 from ..workloads.calling import find_workload
 from ..workloads.hosting import StudyHost
-from ..workloads.study import package_of
 from .desk import GatewayDesk
 from .results import Exported
 
@@ -53,7 +54,7 @@ class WorkloadTools:
     def export_workload(self, id: StudyId, folder: Annotated[str, Field(description="A local folder.")]) -> Exported:
         """Write a package with accelerate(model), which needs no kernelloop."""
         target = Path(folder).expanduser().resolve()
-        write_export(files := package_of(self._gateway, self._gateway.studies.get(id), target.name), target)
+        write_folder(files := package_of(self._gateway, self._gateway.studies.get(id), target.name), target)
         return Exported(attempt=id, folder=str(target), files=sorted(name for name in files if "/" not in name))
 
     def _start(self, workload: str, settings: StudySettings) -> Study:

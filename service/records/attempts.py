@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from kernelloop.record import Record
+from kernelloop.record import Line, Record, Request
 
 from ...sandbox.options import Options, Rank, Stage
 from ...sandbox.ranking import best_first
 from ...sandbox.verdict import CHECKER_VERSION, Speedup, Status, Verdict
-from .common import Line, Request, State
+from .common import State
 
 MAX_BATCH = 1000
 

@@ -1,23 +1,12 @@
 """What requests and replies of every kind share."""
 
-from typing import Annotated, Generic, Literal, TypeVar
-
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from typing import Generic, Literal, TypeVar
 
 from kernelloop.record import Record
 
 T = TypeVar("T")
-LINE = r"^[^\x00-\x1f\x7f]+$"
-Line = Annotated[str, StringConstraints(max_length=200, pattern=LINE)]
-"""A name or an id: one short line."""
 State = Literal["queued", "running", "done"]
 Role = Literal["read", "submit", "admin"]
-
-
-class Request(BaseModel):
-    """Something that a user sends. A misspelt field is an error, and not a silent default."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
 class Page(Record, Generic[T]):

@@ -4,9 +4,10 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, delete, exists, func, select
 
+from ...optimizer.records import StudyProgress
 from .attempts import is_leader
 from .db.database import Database
-from .db.schema import attempts, idempotency_keys, runs, sources
+from .db.schema import attempts, idempotency_keys, runs, sources, studies
 
 _CHUNK = 500
 """Small transactions let a running server go on writing."""
@@ -21,7 +22,8 @@ def count_prunable(connection: Connection, before: float) -> int:
 def prune(database: Database, before: float) -> int:
     """Remove what ended before then, and return the number of attempts.
 
-    The leader of each leaderboard stays, with its verifications. A run goes whole or stays whole.
+    The leader of each leaderboard stays, with its verifications. A run goes whole or stays whole, and one
+    that a study needs for its export stays.
     """
     removed = 0
     while True:
@@ -50,7 +52,13 @@ def _old_runs(connection: Connection, before: float) -> Select[Any]:
     staying = select(attempts.c.run).where(
         attempts.c.run.is_not(None), _is_kept(connection) | attempts.c.status.is_(None)
     )
-    return select(runs.c.id).where(runs.c.finished_at < before, runs.c.id.not_in(staying.correlate(None)))
+    is_needed = runs.c.id.in_(staying.correlate(None)) | runs.c.id.in_(_runs_of_studies(connection))
+    return select(runs.c.id).where(runs.c.finished_at < before, ~is_needed)
+
+
+def _runs_of_studies(connection: Connection) -> list[str]:
+    progresses = map(StudyProgress.model_validate_json, connection.scalars(select(studies.c.progress)))
+    return [decision.run for progress in progresses for decision in progress.kept if decision.run]
 
 
 def _remove(connection: Connection, which: ColumnElement[bool]) -> int:

@@ -1,1 +1,1 @@
-"""From a whole model to a faster one: profile it, search for kernels where the time is, and keep those that pay."""
+"""Connects studies of whole models to the service: their backend, and where they run."""

@@ -10,17 +10,19 @@ from typing import Any
 
 from kernelloop import settings as variables
 from kernelloop.errors import InfraError, ProblemError
+from kernelloop.folders import check_replaceable, write_folder
 
-from ...agent.export.folder import package_name, write_export
 from ...agent.run.loop import check_can_run
 from ...agent.settings import HostSettings, RunSettings
+from ...optimizer.packaging.package import TOP_FILES, package_name
+from ...optimizer.records import Study, StudySettings
+from ...optimizer.study import StudySite, carry_out
+from ...optimizer.workload.report import WorkloadProfile
 from ...problems.spec import Problem
 from ...sandbox.options import Options
-from ...sandbox.workload.report import WorkloadProfile
 from ..gateway import Gateway
 from ..library.connect import open_gateway
-from ..records.studies import Study, StudySettings
-from .study import StudySite, carry_out, package_of
+from .backend import GatewayBackend, package_of
 
 PathLike = str | os.PathLike[str]
 
@@ -65,12 +67,13 @@ def optimize(
     host = HostSettings(search.pop("base_url", None), search.pop("command", None))
     asked = RunSettings(options=options, **search)
     settings = StudySettings(optimize=True, only=[*only], frozen_weights=frozen_weights, search=asked)
+    check_replaceable(Path(out), TOP_FILES)
     with open_gateway(server, warm=True) as gateway:
         found, site = find_workload(gateway, os.fspath(workload), [*map(Path, allow_read)])
         site = replace(site, on_step=on_step, host=host)
         study = raise_if_failed(run_study(gateway, found, settings, site, threading.Event(), server))
         if study.progress.end_to_end:
-            write_export(package_of(gateway, study, Path(out).resolve().name), Path(out))
+            write_folder(package_of(gateway, study, Path(out).resolve().name), Path(out))
     return study
 
 
@@ -106,7 +109,8 @@ def run_study(
 ) -> Study:
     if not is_elsewhere(server):
         check_can_run(settings.search, site.host)
-        return carry_out(gateway, gateway.studies.create(gateway.problem_id(workload), settings), workload, site, stop)
+        study = gateway.studies.create(gateway.problem_id(workload), settings)
+        return carry_out(GatewayBackend(gateway), study, workload, site, stop)
     if site.readable or site.host != HostSettings():
         raise ProblemError(
             "The server runs the workload, so it takes no --allow-read, --base-url, --command or --prompts."

@@ -5,11 +5,12 @@ import threading
 from kernelloop.errors import Refused
 
 from ...agent.run.loop import check_can_run
+from ...optimizer.records import Study, StudySettings
+from ...optimizer.study import StudySite, carry_out
 from ..app.core import require
 from ..app.direct import DirectGateway
 from ..gateway import Gateway
-from ..records.studies import Study, StudySettings
-from .study import StudySite, carry_out
+from .backend import GatewayBackend
 
 MOST_HOSTED = 4
 
@@ -34,9 +35,10 @@ class StudyHost:
 
     def launch(self, gateway: Gateway, study: Study, site: StudySite) -> None:
         workload, stop = gateway.problem(study.problem_id), threading.Event()
+        arguments = (GatewayBackend(gateway), study, workload, site, stop)
         with self._lock:
             if study.id not in self._live:
-                thread = threading.Thread(target=carry_out, args=(gateway, study, workload, site, stop), daemon=True)
+                thread = threading.Thread(target=carry_out, args=arguments, daemon=True)
                 self._live[study.id] = (thread, stop)
                 thread.start()
 

@@ -2,7 +2,8 @@
 
 import json
 
-from kernelloop.agent.export.folder import export_files
+from kernelloop.optimizer.packaging.kernel_export import JudgedKernel
+from kernelloop.optimizer.packaging.package import kernel_package
 from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import Notice
@@ -15,7 +16,9 @@ RAW = ("\x1b", "\x9b", "\u202e")
 
 def test_in_an_exports_readme():
     warned = correct(hardware=HOSTILE).model_copy(update={"warnings": [Notice(code="a", message=HOSTILE)]})
-    files = export_files(problem_from_source(HOSTILE, PROBLEM), "pass", warned, attempt="a", confirmed=False)
+    files = kernel_package(
+        JudgedKernel(problem_from_source(HOSTILE, PROBLEM), "pass", warned, "a", confirmed=False), "fast"
+    )
     readme = files["README.md"].decode()
     assert readme.count("&lt;img") == 3 and not any(each in readme for each in (*RAW, "<img", "[a](b)"))
 

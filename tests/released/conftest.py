@@ -11,15 +11,15 @@ HERE = Path(__file__).parent
 sys.path.append(str(HERE))
 
 
-@pytest.fixture(params=sorted(path.stem for path in HERE.glob("*.txt")))
+@pytest.fixture(params=sorted(path.stem for path in HERE.glob("*.zip")))
 def release(request):
     return request.param
 
 
 @pytest.fixture
-def promised(release):
-    """The lines of that release's surface that are about one of these kinds of thing."""
-    lines = (HERE / f"{release}.txt").read_text().splitlines()
+def promised():
+    """The lines of the released surface that are about one of these kinds of thing."""
+    lines = [line for path in HERE.glob("*.txt") for line in path.read_text().splitlines()]
     return lambda *kinds: [line for line in lines if line.removeprefix("needs ").split()[0] in kinds]
 
 

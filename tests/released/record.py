@@ -49,6 +49,11 @@ def store(folder, stored):
     run("optimize", PROBLEM, "--from", CANDIDATE, *short, *cpu)
     run("optimize", SAMPLES / "gpumode/set/scale_py", "--from", "scale.py", *short, *cpu)
     run("problems", "import", PROBLEM, "--name", "mine")
+    (stored / "mine.py").write_text((SAMPLES / "paced.py").read_text().replace("+ 0.05", "+ 0"))
+    (folder / "quick.py").write_text("class ModelNew(Model):\n    def forward(self, x):\n        return x + x\n")
+    run("profile", stored / "mine.py", "--out", stored / "targets", *cpu)
+    study = ["--only", "Slow", "--from", "quick.py", "--out", stored / "fast_paced", "--json"]
+    (stored / "study.json").write_text(run("optimize", stored / "mine.py", *study, *short, *cpu))
     (stored / "attempts.jsonl").write_text(run("attempts", "dump", "--source"))
     with contextlib.closing(sqlite3.connect(folder / "home/kernelloop.db")) as database:
         database.executescript("DELETE FROM workers")

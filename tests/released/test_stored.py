@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from kernelloop.sandbox.verdict import CHECKER_VERSION
 from surface import CANDIDATE, PROBLEM, TESTS, kernelloop_in
 
 pytestmark = pytest.mark.slow
@@ -54,8 +55,8 @@ def test_a_captured_folder_is_judged_and_its_export_still_works_and_is_replaced(
     (stored / "wrong.py").write_text(candidate.replace("self.gain * scale", "self.gain"))
     assert kernelloop_in(stored, "check", "mixer", "wrong.py", "--device", "cpu").returncode == 1
     succeeded(stored, "check", "mixer", SAMPLES / "mixer_candidate.py", "--device", "cpu")
-    succeeded(stored, "export", "mixer", "fast")
-    assert passes_its_own_test(stored / "fast")
+    succeeded(stored, "export", "mixer", "fast", "--test-data")
+    assert passes_its_own_test(stored / "fast") and passes_its_own_test(stored / "fast-previous")
 
 
 def test_a_users_copy_of_the_prompts_still_renders(stored):
@@ -76,6 +77,32 @@ def test_a_stored_backward_kernel_leaves_the_forward_leaderboard(stored):
     assert filed == {(False, ""), (True, '{"backward": true}')}
 
 
-def test_an_export_of_an_older_checkers_verdict_says_so(stored):
-    done = kernelloop_in(stored, "export", PROBLEM, "again")
-    assert "older checker" in done.stderr and "older checker" in (stored / "again/README.md").read_text()
+def test_an_older_checkers_verdict_is_made_again_for_an_export_and_only_once(stored):
+    assert "older checker" in kernelloop_in(stored, "export", PROBLEM, "again").stderr
+    evidence = json.loads((stored / "again/evidence.json").read_text())
+    assert evidence["verdict"]["checker_version"] == CHECKER_VERSION and evidence["verdict"]["coverage"]
+    old = json.loads(succeeded(stored, "attempts", "dump").splitlines()[-1])["parent"]
+    assert json.loads(succeeded(stored, "export", old, "again", "--json"))["attempt"] == old
+    assert json.loads((stored / "again/evidence.json").read_text())["attempt"] == evidence["attempt"]
+
+
+USE_PACED = """
+import sys, torch, mine
+sys.modules["kernelloop"] = None
+fast = __import__(sys.argv[1])
+model = fast.accelerate(mine.get_model())
+with torch.no_grad():
+    for rows in (3, 5, 9):
+        torch.testing.assert_close(model(x := torch.randn(rows, 8)), torch.tanh(2 * x))
+assert fast.usage(model).kernel_calls == 2, fast.usage(model)
+"""
+
+
+@pytest.mark.parametrize("release", ["6fd48d1"])
+def test_a_studys_package_still_works_and_the_study_is_exported_even_after_pruning(stored):
+    study = json.loads((stored / "study.json").read_text())["run"]
+    succeeded(stored, "check", "targets/Slow", stored / "fast_paced/kernels/Slow/kernel.py", "--device", "cpu")
+    succeeded(stored, "attempts", "prune", "--older-than", "0d", "--yes")
+    succeeded(stored, "export", study, "again")
+    for package in ("fast_paced", "again"):
+        subprocess.run([sys.executable, "-c", USE_PACED, package], cwd=stored, check=True)

@@ -1,21 +1,15 @@
-"""Runs one device's starters on transformers' own modules: `python check_starters.py STARTERS.py DEVICE`."""
+"""Runs one device's kernels on transformers' own modules: `python check_starters.py KERNELS DEVICE`."""
 
 import copy
+import importlib
 import itertools
-import runpy
 import sys
 
 import torch
 import transformers
+from kernelloop.ops import blocks
 
-
-class Model(torch.nn.Module):
-    def __init__(self, module):
-        super().__init__()
-        self.module = module
-
-
-blocks, device = runpy.run_path(sys.argv[1], {"Model": Model}), sys.argv[2]
+blocks.Block.kernels, device = importlib.import_module(f"kernelloop.ops.{sys.argv[1]}"), sys.argv[2]
 SIZES = {"vocab_size": 40, "hidden_size": 40, "intermediate_size": 22, "num_hidden_layers": 1, "head_dim": 12}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
 PLACES = {"RmsNorm": "input_layernorm", "Projection": "mlp.down_proj", "GatedMlp": "mlp", "Attention": "self_attn"}
@@ -27,7 +21,7 @@ CASES = [
     *(("Qwen3", block, torch.float32, {"hidden_act": "gelu"}) for block in PLACES),
 ]
 # Triton's interpreter rounds bf16 toward zero.
-CASES += [("Qwen3", "DecoderLayer", torch.bfloat16, {})] * (device == "cuda" or "extension" in blocks)
+CASES += [("Qwen3", "DecoderLayer", torch.bfloat16, {})] * (device == "cuda" or sys.argv[1] == "cpu")
 
 
 def chat(model, is_static):
@@ -49,7 +43,7 @@ for (family, block, dtype, settings), is_static in itertools.product(CASES, (Fal
         weight += 0.2 * torch.randn_like(weight) * (weight.dim() == 1)
     model = copy.deepcopy(reference)
     module = model.model.layers[0].get_submodule(PLACES.get(block, ""))
-    module.forward = blocks[block](copy.deepcopy(module)).forward
+    module.forward = getattr(blocks, block)(copy.deepcopy(module)).forward
     bound = {torch.float32: 2e-5, torch.float16: 2e-2, torch.bfloat16: 0.15}[dtype]
     label = f"{family} {block} {dtype} {is_static=}"
     torch.testing.assert_close(
@@ -62,4 +56,18 @@ for (family, block, dtype, settings), is_static in itertools.product(CASES, (Fal
 
 norm, (x, residual) = torch.nn.RMSNorm(40, device=device), torch.randn(2, 3, 40, device=device)
 with torch.no_grad():
-    torch.testing.assert_close(blocks["RmsNorm"](norm)(x, residual), (norm(x + residual), x + residual))
+    torch.testing.assert_close(blocks.RmsNorm(norm)(x, residual), (norm(x + residual), x + residual))
+
+# A token for which a static cache has no place gives no numbers.
+config = transformers.LlamaConfig(**SIZES)
+model = transformers.LlamaForCausalLM(config).to(device).eval().requires_grad_(False)
+layer, cache = model.model.layers[0], transformers.StaticCache(config, 6)
+layer.forward = blocks.DecoderLayer(copy.deepcopy(layer)).forward
+tokens = torch.arange(1, 8, device=device)[None]
+assert model(tokens[:, :6], past_key_values=cache).logits.isfinite().all()
+try:
+    logits = model(tokens[:, 6:], past_key_values=cache).logits
+except (IndexError, RuntimeError):
+    assert sys.argv[1] == "cpu"
+else:
+    assert logits.isnan().all(), logits

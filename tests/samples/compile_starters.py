@@ -1,10 +1,8 @@
 """Compiles the Triton starters for an H100, which this machine need not have."""
 
-import runpy
-import sys
-
 import torch
 import triton
+from kernelloop.ops import cuda
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
@@ -23,20 +21,17 @@ def compile_instead(kernel, *args, grid, warmup, num_warps=4, launch_pdl=False):
 
 
 triton.JITFunction.run = compile_instead
-parts = runpy.run_path(sys.argv[1], {"Model": torch.nn.Module})
-parts["launch"].__globals__["overlaps"] = lambda device: True
+cuda.gemv.overlaps = cuda.attention.overlaps = lambda device: True
 for dtype in (torch.bfloat16, torch.float32):
     x, weight, matrix, cache = (
         torch.empty(shape, dtype=dtype) for shape in [(1, 1, 576), 576, (576, 576), (1, 3, 256, 64)]
     )
     position, allowed = torch.tensor(3), torch.ones(1, 1, 1, 256, dtype=torch.bool)
-    parts["rms_norm"](x, x, weight, 1e-6, 0.0)
-    parts["projector"]([matrix, matrix[:192], matrix[:192]], [weight, None, None], weight, 1e-6, 0.0, 0)(x, None, None)
-    parts["projector"]([matrix], [None], None, 0.0, 0.0, 0)(x, x, position)
+    cuda.rms_norm(x, x, weight, 1e-6, 0.0)
+    cuda.projector([matrix, matrix[:192], matrix[:192]], [weight, None, None], weight, 1e-6, 0.0, 0)(x, None, None)
+    cuda.projector([matrix], [None], None, 0.0, 0.0, 0)(x, x, position)
     for activation in (1, 2, 3):
-        parts["projector"]([matrix, matrix], [None, None], weight, 1e-6, 0.0, activation)(x, None, None)
+        cuda.projector([matrix, matrix], [None, None], weight, 1e-6, 0.0, activation)(x, None, None)
     for how in [(position, allowed, None, None), (None, None, weight, weight), (None, allowed.to(dtype), None, None)]:
-        parts["attend"](
-            x.new_empty(1, 1, 960), weight[None, :64], weight[None, :64], cache, cache, *how, 1e-6, 0.0, 0.125
-        )
+        cuda.attend(x.new_empty(1, 1, 960), weight[None, :64], weight[None, :64], cache, cache, *how, 1e-6, 0.0, 0.125)
 assert len(compiled) == 18 and all(compiled)

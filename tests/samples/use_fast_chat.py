@@ -1,11 +1,13 @@
 """Uses the package that was made of tiny_chat.py, with other weights and at lengths that were never recorded."""
 
 import copy
+import functools
 import warnings
 
 import torch
 from fast import accelerate, build, restore, usage
 from tiny_chat import chat, get_model
+from transformers import StaticCache
 
 
 def agree(batch, length):
@@ -41,6 +43,26 @@ with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
         each.model.layers[2].input_layernorm.variance_epsilon = 0.5
     assert served_in(2, 17) == 3 * 7
 
+    # This installs hooks for good. They collect nothing from inside a layer, unless attentions are asked for.
+    tokens = torch.randint(128, (2, 17))
+    torch.testing.assert_close(*(each(tokens, output_hidden_states=True).hidden_states for each in (model, reference)))
+    agree(2, 11)
+    assert served_in(2, 17) == 3 * 7
+
+    caught.clear()
     assert served_in(2, 90) == served_in(2, 91) == 0
-    assert len(caught) == len(usage(model).reference_calls) - 1 == 2, usage(model)
+    assert [str(each.message).partition("ranges: ")[2] for each in caught] == [
+        "dimension 1 of hidden_states is 90, and it was verified for 5 to 30."
+    ]
     assert not any("forward" in vars(each) for each in restore(model).modules())
+
+    # As accelerate's `dispatch_model` leaves each layer.
+    for layer in model.model.layers:
+        layer.forward = functools.partial(type(layer).forward, layer)
+    accelerate(model)
+    assert served_in(2, 17) == 0 and "forward of LlamaDecoderLayer was replaced" in str(caught[-1].message)
+
+    # As `generate` does by itself for a static cache.
+    compiled = torch.compile(accelerate(other := get_model()), backend="eager")
+    compiled(tokens, past_key_values=StaticCache(other.config, 20))
+    assert "disable_compile=True" in str(caught[-1].message) and usage(other).reference_calls

@@ -1,8 +1,11 @@
 """Stand-ins for devices, so that tests of the queue can choose each verdict and its moment."""
 
+from typing import get_args
+
 from kernelloop.agent.ledger import Proposal
+from kernelloop.runtime.manifest import Property
 from kernelloop.sandbox.options import Options
-from kernelloop.sandbox.verdict import Environment, ProblemReport, Speedup, Verdict
+from kernelloop.sandbox.verdict import Environment, ProblemReport, Speedup, Verdict, Verified, VerifiedCall
 from kernelloop.service.records.common import DeviceState
 from kernelloop.service.records.techniques import find_techniques
 from kernelloop.service.store import queue, results
@@ -17,12 +20,15 @@ WRONG = Verdict(status="incorrect", code="mismatch", feedback="Wrong.")
 
 
 def correct(ratio=2.0, hardware=H100):
+    call = VerifiedCall(case="default", init={}, modules=[], form={}, sizes={}, draws=False)
     return Verdict(
         status="correct",
         feedback="Correct.",
         speedup={"eager": Speedup(ratio=ratio, low=ratio * 0.98, high=ratio * 1.02)},
         time_us=10.0,
         seed=1,
+        coverage={"default": dict.fromkeys(get_args(Property), "held")},
+        verified=Verified(modules=[], calls=[call], stateful=False),
         environment=Environment(device="cuda:0", hardware=hardware),
     )
 

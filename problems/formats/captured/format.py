@@ -23,7 +23,7 @@ def recording_of(problem: Problem) -> dict[str, Any] | None:
     """Its configurations and kinds of call, if it was recorded from a workload."""
     with suppress(KeyError, ValueError, TypeError, RecursionError):
         facts = json.loads(problem.files["recording.json"]) if problem.format == "captured" else {}
-        return {name: facts[name] for name in _RECORDED}
+        return {name: facts[name] for name in _RECORDED} | {name: facts.get(name) for name in ("indices", "calls")}
     return None
 
 
@@ -46,4 +46,6 @@ class CapturedFormat(ProblemFormat):
     def load_task(self, problem: Problem, folder: Path, settings: ProblemSettings) -> "Task":
         from .task import CapturedTask
 
-        return CapturedTask(folder / problem.entry, settings)
+        task = CapturedTask(folder / problem.entry, settings)
+        task.index_names = (recording_of(problem) or {}).get("index_names", ())
+        return task

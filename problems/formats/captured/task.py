@@ -9,12 +9,15 @@ import torch
 
 from kernelloop.errors import InvalidCandidate
 
-from ...task import Case, Inputs
+from ...task import Case, Inputs, Model
 from ..kernelbench.task import KernelBenchTask
 
 
 class CapturedTask(KernelBenchTask):
     """Reference and candidate are each handed their own copy of the user's module."""
+
+    def users_module(self, reference: Any) -> Model:
+        return getattr(reference, "module", reference)
 
     def _case(self, shape: dict[str, Any]) -> Case:
         """A recording names which of its instances takes the call."""

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 
 from kernelloop.errors import InvalidCandidate, ProblemError
 
+from ....runtime.tensors.tree import clone_tensors, leaves, map_tensors, tensors
 from ...rng.own_seeds import SecretSeeds
 from ...spec import ProblemSettings, Tolerance
 from ...task import Case, Inputs, Model, Task
-from ...tensors.tree import clone_tensors, leaves, map_tensors, tensors
 from ...text import is_native
 from ..modules import new_module, own_definitions, run_file
 from ..sizes import check_size_names

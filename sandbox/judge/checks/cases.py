@@ -4,8 +4,10 @@ from ....problems.rng.diagnosis import FUSING_HINT, both_patterns
 from ....problems.rng.patterns import first_difference
 from ....problems.task import Case
 from ..audit import ProblemTraits, describe_inputs
+from ..calls import Call
 from ..contracts.distribution import DistributionContract
 from ..contracts.values import ValuesContract
+from ..coverage import CoverageLog
 from ..faults import Rejected
 from ..pair import ModelPair
 from .diagnosis import diagnose
@@ -15,34 +17,38 @@ _CALLS_FOR_FIRST_CASE = 5
 _MANY_CASES = 8
 
 
-def check_cases(pair: ModelPair, traits: ProblemTraits) -> list[list[str]]:
+def check_cases(pair: ModelPair, traits: ProblemTraits, coverage: CoverageLog) -> list[list[str]]:
     """Returns the inputs of each case, in words."""
     cases = pair.context.task.cases
     later_calls = 1 if len(cases) > _MANY_CASES else 2
     checked = []
     for number, case in enumerate(cases):
         try:
-            checked.append(_check_case(pair, traits, case, later_calls if number else _CALLS_FOR_FIRST_CASE))
+            call = _check_case(pair, traits, case, later_calls if number else _CALLS_FOR_FIRST_CASE)
         except Rejected as rejection:
             raise rejection.amended(before=f"For {case.name}:" if len(cases) > 1 else "") from None
+        checked.append(describe_inputs(call))
+        coverage.note_checked(call)
+        del call
     return checked
 
 
-def _check_case(pair: ModelPair, traits: ProblemTraits, case: Case, calls: int) -> list[str]:
+def _check_case(pair: ModelPair, traits: ProblemTraits, case: Case, calls: int) -> Call:
+    """Returns the last call."""
     pair.start(case)
-    described = []
+    call = None
     for number in range(calls):
         if number >= 2 and not has_time_for(pair, calls=20):
             break
         call = pair.context.new_call(case, "check")
-        described = describe_inputs(call)
         try:
             pair.check(call)
         except Rejected as rejection:
             raise diagnose(pair, traits, call, rejection.without_frames()) from None
     if traits.contract is DistributionContract:
         check_distribution(pair)
-    return described
+    assert call
+    return call
 
 
 def check_under_watch(pair: ModelPair, traits: ProblemTraits) -> None:

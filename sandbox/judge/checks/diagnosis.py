@@ -11,7 +11,7 @@ from ....problems.findings import DrawReport
 from ....problems.rng.diagnosis import Stream, diagnose_draws
 from ....problems.rng.noise_plans import NoisePlan
 from ....problems.tensors.seeds import generator_state
-from ....problems.tensors.tree import clone_tensors, tensors
+from ....runtime.tensors.tree import clone_tensors, tensors
 from ...ipc.arena import POISON
 from ...ipc.messages import AdoptWeights, CallMode, WeightsReply
 from ..audit import ProblemTraits, record_draws

@@ -2,10 +2,11 @@
 
 import torch
 
-from ....problems.compare.elements import Target, form_fault, worst_error
+from ....problems.compare.elements import Target, worst_error
 from ....problems.compare.error_patterns import error_text
 from ....problems.compare.native import NativeResult
 from ....problems.rng import distribution
+from ....runtime.tensors.compare import form_fault
 from ..calls import Call
 from ..faults import Rejected
 from ..pair import ModelPair

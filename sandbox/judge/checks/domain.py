@@ -6,14 +6,16 @@ from functools import partial
 
 import torch
 
-from ....problems.task import Inputs
-from ....problems.tensors.kinds import is_wide_float, same_bits
-from ....problems.tensors.memory import writable
-from ....problems.tensors.tree import clone_tensors, input_tensors
+from ....problems.task import Case, Inputs
+from ....problems.tensors.contents import input_tensors
+from ....runtime.tensors.kinds import is_wide_float, same_bits
+from ....runtime.tensors.memory import writable
+from ....runtime.tensors.tree import clone_tensors
+from ...verdict import CoverageStatus
 from ..calls import Call
-from ..contracts.values import ValuesContract
 from ..pair import ModelPair
-from .probing import can_probe, complaint
+from .own_checker import overlooked_errors
+from .probing import complaint
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 Domain = tuple[str, Change, list[str]]
@@ -22,25 +24,45 @@ Domain = tuple[str, Change, list[str]]
 _FEWEST_INDICES = 256
 
 
-def probe_domain(pair: ModelPair) -> None:
-    context, case = pair.context, pair.case
-    if not isinstance(pair.contract, ValuesContract) or not can_probe(pair):
-        return
+def probe_domain(pair: ModelPair, case: Case) -> CoverageStatus:
+    context = pair.context
+    pair.start(case)
     call = context.new_call(case, "domain")
-    given = {path: x for path, x in input_tensors(call.inputs).items() if x.layout == torch.strided and x.numel() > 1}
+    if pair.skips_reference and (overlooked := overlooked_errors(pair, call)):
+        context.warn("loose_bound", f"The problem's checker passes it, but {overlooked}.")
+        return "failed"
+    given = {path: x for path, x in input_tensors(call.inputs).items() if x.layout == torch.strided and x.numel()}
     # A table or mask that is the same in every call has an order that a kernel may rely on.
     others = input_tensors(context.new_call(case, "domain").inputs)
     drawn = {path: x for path, x in given.items() if path not in others or not same_bits(x, others[path])}
     del others
+    many = {path: x for path, x in given.items() if x.numel() > 1}
+    domains = [
+        *_other_orders({path: x for path, x in drawn.items() if path in many}, pair.memory.ranked_dims),
+        *_other_scales(many),
+        *_other_numbers({path: x for path, x in given.items() if path not in many}),
+    ]
     # Fixed bounds are meant for the declared scale.
     pair.reference.oracle.rules = replace(pair.reference.oracle.rules, tolerances={})
-    for name, change, paths in [*_other_orders(drawn, pair.memory.ranked_dims), *_other_scales(given)]:
+    for name, change, paths in domains:
         if paths:
-            # Under its own name, so that the scale of these outputs widens no bound of the declared ones.
-            pair.start(replace(case, name=f"{case.name}, {name}"))
+            pair.start_variation(case, name)
             if fault := complaint(pair, Call(_changed(call.inputs, change, paths), call.seed)):
-                message = f"It is right on the declared inputs, but not {name}. {fault.verdict.feedback}"
-                return context.warn("narrow_domain", message)
+                which = f" of {case.name}" if len(context.task.cases) > 1 else ""
+                message = f"It is right on the declared inputs{which}, but not {name}. {fault.verdict.feedback}"
+                context.warn("narrow_domain", message)
+                return "failed"
+    return "held"
+
+
+def _other_numbers(single: dict[str, torch.Tensor]) -> Iterator[Domain]:
+    """A timestep, a position or a scale. An integer goes down, so that it stays a valid index."""
+    for path, tensor in single.items():
+        name = f"with another value of {path}"
+        if _is_real(tensor):
+            yield name, lambda x: torch.where(x == 0, 0.25, x * 0.6), [path]
+        elif tensor.dtype in (torch.int32, torch.int64, torch.bool):
+            yield name, lambda x: torch.where(x == 0, 1, x.long() // 2).to(x.dtype), [path]
 
 
 def _other_scales(given: dict[str, torch.Tensor]) -> Iterator[Domain]:

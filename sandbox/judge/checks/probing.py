@@ -6,16 +6,17 @@ import torch
 
 from kernelloop.errors import ProblemError
 
-from ....problems.compare.elements import Target, form_fault, worst_error
+from ....problems.compare.elements import Target, worst_error
 from ....problems.compare.native import NativeResult
 from ....problems.findings import OutputError
-from ....problems.tensors.kinds import is_wide_float
+from ....runtime.tensors.compare import form_fault
+from ....runtime.tensors.kinds import is_wide_float
 from ...ipc.messages import CallMode
 from ..calls import Answer, Call
 from ..contracts.values import ValuesContract
 from ..faults import Rejected
 from ..pair import ModelPair
-from .cases import has_time_for
+from .own_checker import checkers_complaint
 
 _CLEARLY_WRONG = 30
 """Times the bound. Out of its range a problem may be ill-conditioned, so a near miss there says little."""
@@ -24,16 +25,10 @@ _CLEARLY_WRONG_IN_HALF = 4
 _RARE = 0.02
 
 
-def can_probe(pair: ModelPair) -> bool:
-    return pair.runner.alive and has_time_for(pair, calls=10)
-
-
-def warn_of_memory(pair: ModelPair) -> None:
-    """Beside other attempts, this has the worker judge it again alone."""
-    pair.context.warn("not_probed", "A probe of other streams, weights or values ran out of memory, and was left out.")
-
-
 def complaint(pair: ModelPair, call: Call, mode: CallMode = "plain") -> Rejected | None:
+    """Raises `Rejected` only if the runner is out of memory, which says nothing of the candidate."""
+    if pair.skips_reference:
+        return checkers_complaint(pair, call, mode)
     try:
         native = pair.expect(call)
     except ProblemError:
@@ -57,8 +52,8 @@ def complaint(pair: ModelPair, call: Call, mode: CallMode = "plain") -> Rejected
             _says_little(error, pair.reference.oracle.strayed) for error in verdict.errors
         )
         if verdict.code == "out_of_memory":
-            warn_of_memory(pair)
-        elif not near_miss and verdict.code != "ill_conditioned":
+            raise
+        if not near_miss and verdict.code != "ill_conditioned":
             return rejection.without_frames()
     return None
 

@@ -10,6 +10,8 @@ from kernelloop.errors import ProblemError
 
 from ....problems.task import Case
 from ..audit import describe_inputs
+from ..calls import Call
+from ..coverage import CoverageLog
 from ..faults import Rejected
 from ..pair import ModelPair
 
@@ -18,7 +20,7 @@ _SHRINKING_SECONDS = 10
 _SHRINKING_CALLS = 150
 
 
-def check_random_shapes(pair: ModelPair) -> list[list[str]]:
+def check_random_shapes(pair: ModelPair, coverage: CoverageLog) -> list[list[str]]:
     """Returns the inputs of each round, in words."""
     context, rounds = pair.context, pair.context.task.random_rounds
     if not rounds:
@@ -29,21 +31,30 @@ def check_random_shapes(pair: ModelPair) -> list[list[str]]:
     pool = sorted(drawn, key=lambda case: _size(case.inputs))
     checked = []
     # Evenly through the sizes, the smallest and largest included, so that the rounds span every bucket.
-    for number in range(rounds):
-        case = pool[round(number * (len(pool) - 1) / max(rounds - 1, 1))]
+    chosen = [pool[round(number * (len(pool) - 1) / max(rounds - 1, 1))] for number in range(rounds)]
+    # And one of each variety that those miss, such as a dtype or a recorded call.
+    missed = {_variety(case): case for case in drawn if _variety(case) not in map(_variety, chosen)}
+    for case in [*chosen, *list(missed.values())[: 4 * rounds]]:
         try:
-            checked.append(_check(pair, case))
+            call = _check(pair, case)
         except Rejected as rejection:
             case, smallest = _shrink(pair, case, rejection, pool)
             raise smallest.amended(before=f"It fails on a random shape. The smallest found is {case.name}.") from None
+        checked.append(describe_inputs(call))
+        coverage.note_random_shape(call)
+        del call
     return checked
 
 
-def _check(pair: ModelPair, case: Case) -> list[str]:
+def _variety(case: Case) -> str:
+    return repr([value for value in case.inputs.values() if not isinstance(value, int | float | list | tuple)])
+
+
+def _check(pair: ModelPair, case: Case) -> Call:
     pair.start(case)
     call = pair.context.new_call(case, "shapes")
     pair.check(call, "observed")
-    return describe_inputs(call)
+    return call
 
 
 def _shrink(pair: ModelPair, case: Case, rejection: Rejected, pool: list[Case]) -> tuple[Case, Rejected]:

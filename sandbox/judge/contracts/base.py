@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
-from ....problems.compare.elements import EXACT, Target, form_fault, worst_error
+from ....problems.compare.elements import Target, worst_error
 from ....problems.compare.native import CallEffects, NativeResult
 from ....problems.findings import OutputError
+from ....problems.tensors.contents import input_tensors
 from ....problems.tensors.effects import KEPT
-from ....problems.tensors.kinds import comparable, same_bits
-from ....problems.tensors.tree import input_tensors, tensors
+from ....runtime.tensors.compare import EXACT, form_fault
+from ....runtime.tensors.kinds import comparable, same_bits
+from ....runtime.tensors.tree import tensors
 from ..calls import Answer, Call
 from ..faults import Rejected
 from ..reference import Reference

@@ -3,7 +3,7 @@
 import torch
 
 from ....problems.compare.native import NativeResult
-from ....problems.tensors.tree import clone_tensors, tensors
+from ....runtime.tensors.tree import clone_tensors, tensors
 from ..calls import Answer, Call
 from ..faults import Rejected
 from .base import Contract

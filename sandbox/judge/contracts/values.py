@@ -6,9 +6,9 @@ from ....problems.compare.bounds import has_few_elements
 from ....problems.compare.elements import Target, count_true, reference_errs_as_much, worst_error
 from ....problems.compare.error_patterns import error_text, with_pattern
 from ....problems.compare.native import NativeResult
+from ....problems.tensors.contents import input_tensors
 from ....problems.tensors.effects import replacement_of
-from ....problems.tensors.kinds import as_bits, comparable, same_bits
-from ....problems.tensors.tree import input_tensors
+from ....runtime.tensors.kinds import as_bits, comparable, same_bits
 from ..calls import Answer, Call
 from ..faults import Rejected
 from .base import Contract

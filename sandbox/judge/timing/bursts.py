@@ -17,7 +17,7 @@ import torch
 from ....problems.compare.native import CallEffects
 from ....problems.task import Inputs
 from ....problems.tensors.effects import ArgumentWatch
-from ....problems.tensors.tree import clone_tensors, leaves, map_tensors
+from ....runtime.tensors.tree import clone_tensors, leaves, map_tensors
 from ...ipc.arena import GAP, Arena, Region
 from ...ipc.many_inputs import BurstLayout, joined, stacked
 from ...ipc.messages import AttachSignals, BurstEnd, BurstReply, EndBurst, PrepareBurst, RunBurst, Seeding

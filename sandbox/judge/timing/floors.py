@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from ....problems.tensors.contents import byte_count, input_tensors, model_state
 from ....problems.tensors.dispatch import OperatorMode, name_of, named_arguments
 from ....problems.tensors.flops import flops_of
-from ....problems.tensors.kinds import dense_parts
-from ....problems.tensors.memory import span, storages_of
-from ....problems.tensors.tree import byte_count, input_tensors, model_state, tensors
+from ....runtime.tensors.kinds import dense_parts
+from ....runtime.tensors.memory import span, storages_of
+from ....runtime.tensors.tree import tensors
 from ..pair import ModelPair
 
 _FP32_PER_CYCLE = {(7, 0): 128, (7, 5): 128, (8, 0): 128}

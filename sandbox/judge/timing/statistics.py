@@ -1,7 +1,8 @@
 """From the times of paired batches to a speed-up with its 95% interval."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median, stdev
 
@@ -72,6 +73,22 @@ class StoppingRule:
         if found.margin > max(2 * self.margin, difference / 4):
             return 3
         return self.clear_patience if difference > _CLEAR else 1
+
+
+def race(
+    turns: Mapping[str, list[TimedTurn]], ours: str, take_turn: Callable[[str], TimedTurn], rule: StoppingRule
+) -> Iterator[bool]:
+    """Has each contestant take a turn, round after round, and appends it. The caller ends it.
+
+    Yields after each round whether the rule is met. To empty the lists starts the race again.
+    """
+    elapsed, others = 0.0, [each for name, each in turns.items() if name != ours] or [turns[ours]]
+    while True:
+        start = time.monotonic() - (elapsed if turns[ours] else 0)
+        for name in list(turns)[:: -1 if len(turns[ours]) % 2 else 1]:
+            turns[name].append(take_turn(name))
+        elapsed = time.monotonic() - start
+        yield len(turns[ours]) >= 3 and all(rule.is_met(each, turns[ours], elapsed) for each in others)
 
 
 def _quiet(turns: Sequence[TimedTurn]) -> list[float]:
@@ -151,13 +168,13 @@ def held_to_clock(turns: Sequence[TimedTurn], allowance: float) -> tuple[list[Ti
     """
     seen = [turn.seconds + max(turn.unclaimed, 0) for turn in turns]
     usual = sorted(seen)[len(seen) // 4]
-    false = [min(time, usual) > 1.05 * turn.seconds + allowance for turn, time in zip(turns, seen, strict=True)]
+    false = [min(outer, usual) > 1.05 * turn.seconds + allowance for turn, outer in zip(turns, seen, strict=True)]
     if sum(false) > _TRIMMED * len(turns):
         # The outer time is the rougher one, and its doubt must not turn into a gain.
-        return [replace(turn, seconds=time + allowance) for turn, time in zip(turns, seen, strict=True)], True
+        return [replace(turn, seconds=outer + allowance) for turn, outer in zip(turns, seen, strict=True)], True
     return [
-        replace(turn, seconds=min(time, usual)) if is_false else turn
-        for turn, time, is_false in zip(turns, seen, false, strict=True)
+        replace(turn, seconds=min(outer, usual)) if is_false else turn
+        for turn, outer, is_false in zip(turns, seen, false, strict=True)
     ], False
 
 

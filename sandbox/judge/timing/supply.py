@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 
 from ....problems.task import Case
-from ....problems.tensors.tree import byte_count, clone_tensors
+from ....problems.tensors.contents import byte_count
+from ....runtime.tensors.tree import clone_tensors
 from ..calls import Answer, Call
 from ..checks.diagnosis import after_right_calls
 from ..faults import Rejected

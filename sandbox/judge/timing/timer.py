@@ -1,6 +1,5 @@
 """Times the candidate and its baselines in turns: first call by call, and then on the device alone."""
 
-import time
 from dataclasses import dataclass, field, replace
 from statistics import median
 
@@ -10,7 +9,7 @@ from ..context import AttemptContext
 from .bursts import BurstPlan
 from .floors import Floors
 from .sizing import BURST_SECONDS, LAUNCH_BOUND_SECONDS, BurstSizer, power_of_two
-from .statistics import StoppingRule, TimedTurn, held_to_clock, skipped_wait, typical_seconds
+from .statistics import StoppingRule, TimedTurn, held_to_clock, race, skipped_wait, typical_seconds
 from .turns import Contestant, Turns
 
 _CONTROL_BURSTS = 3
@@ -92,24 +91,16 @@ class CaseTimer:
 
     def _race(self, contestants: dict[str, Contestant], rule: StoppingRule, *, gated: bool) -> list[list[TimedTurn]]:
         """Returns the baselines' turns, or the candidate's if it ran by itself."""
-
-        def turns_of(contestant: Contestant) -> list[TimedTurn]:
-            return contestant.device_turns if gated else contestant.turns
-
-        ours, start, rounds = turns_of(self._ours), time.monotonic(), 0
-        others = [turns_of(each) for each in contestants.values() if each is not self._ours] or [ours]
-        while rounds < 3 or not (
-            self._is_short_of_time() or all(rule.is_met(x, ours, time.monotonic() - start) for x in others)
-        ):
-            for contestant in list(contestants.values())[:: -1 if rounds % 2 else 1]:
-                turns_of(contestant).append(self._turns.take(contestant, gated=gated))
-            rounds += 1
-            if not gated and rounds >= 2 and self._sizer.correct(rounds):
-                rounds, start = 0, time.monotonic()
+        turns = {name: each.device_turns if gated else each.turns for name, each in contestants.items()}
+        ours = turns["candidate"]
+        for is_settled in race(turns, "candidate", lambda x: self._turns.take(contestants[x], gated=gated), rule):
+            if not gated and len(ours) >= 2 and self._sizer.correct(len(ours)):
                 for each in contestants.values():
                     each.turns.clear()
                     each.paces.clear()
-        return others
+            elif is_settled or (len(ours) >= 3 and self._is_short_of_time()):
+                break
+        return [each for each in turns.values() if each is not ours] or [ours]
 
     def _confirm(self, ours: list[TimedTurn], others: list[list[TimedTurn]], *, gated: bool) -> float:
         """Lengthens those of our turns that the outer time does not bear out, and returns its doubt for one call."""

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from ....problems.tensors.kinds import as_bits
-from ....problems.tensors.memory import storages_of
+from ....runtime.tensors.kinds import as_bits
+from ....runtime.tensors.memory import storages_of
 
 _SAMPLE = 2**16
 _FIRST_CALLS = 4

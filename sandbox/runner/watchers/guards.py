@@ -7,8 +7,8 @@ import torch
 
 from ....problems.compare.native import UNINITIALISED
 from ....problems.tensors.dispatch import OperatorMode, is_capturing, name_of
-from ....problems.tensors.memory import span
-from ....problems.tensors.tree import describe
+from ....runtime.tensors.memory import span
+from ....runtime.tensors.tree import describe
 from ...ipc.arena import POISON
 
 _INITIALISED = {"clone"} | {

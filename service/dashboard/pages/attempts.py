@@ -8,15 +8,17 @@ from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from sqlalchemy import select
 
-from ....agent.export.folder import package_name
+from kernelloop.record import Line
+
 from ....agent.prompts.guidance import comparison
+from ....optimizer.packaging.package import package_name
 from ....problems.bundles import first_lines
 from ....sandbox.verdict import Diagnostic, Status
 from ...api.bodies import zip_download
 from ...api.context import Cursor, PathId
 from ...library.exporting import files_of
 from ...records.attempts import Attempt, AttemptFilter, Technique
-from ...records.common import Line, State
+from ...records.common import State
 from ...records.techniques import TAGS
 from ...store import filters, runs
 from ...store.db.schema import boards

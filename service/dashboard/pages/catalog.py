@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 from fastapi import Request, Response
 
 from kernelloop.errors import NotFound, Refused
+from kernelloop.record import Line
 
 from ....problems.source import catalog
 from ....problems.spec import Problem
 from ....sandbox.options import Options
 from ...records.attempts import AttemptSummary, Tally
-from ...records.common import Line
 from ...records.problems import ProblemSummary
 from ...store import attempts, filters, problems
 from ..faults import FAULTS, explain

@@ -8,6 +8,7 @@ from fastapi import Request, Response
 from starlette.datastructures import FormData
 
 from kernelloop.errors import Refused
+from kernelloop.record import Line
 
 from ....agent.settings import RunSettings
 from ....problems.rng.patterns import pattern_text
@@ -17,7 +18,6 @@ from ....problems.text import decode_source
 from ....sandbox.options import Options, Rank
 from ...api.context import PathId, server_of
 from ...records.attempts import Attempt, AttemptFilter, Submission
-from ...records.common import Line
 from ...store import attempts, audits, filters
 from ..faults import FAULTS, explain
 from ..forms import Fields, labels_in, once_key, picked, typed_in, uploads

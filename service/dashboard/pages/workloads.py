@@ -3,9 +3,9 @@
 from fastapi import Request, Response
 
 from ....agent.settings import RunSettings
+from ....optimizer.records import StudySettings
 from ...api.context import Cursor, PathId, server_of
 from ...api.workloads import export_study
-from ...records.studies import StudySettings
 from ..forms import once_key, picked, typed_in
 from ..page_route import page_router, see
 from ..rendering import render

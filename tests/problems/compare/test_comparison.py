@@ -5,12 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from kernelloop.problems.compare import elements as compare
-from kernelloop.problems.compare.bounds import Bound, calibrate, make_bound, relative_floor
+from kernelloop.problems.compare.bounds import calibrate, make_bound
 from kernelloop.problems.compare.elements import Target, worst_error, wrong_elements
 from kernelloop.problems.compare.error_patterns import with_pattern
 from kernelloop.problems.findings import Draw
 from kernelloop.problems.rng import distribution
 from kernelloop.problems.rng.patterns import fold, identity, unrolled
+from kernelloop.runtime.tensors.compare import Bound, relative_floor
 
 scales = st.integers(-25, 25).map(lambda power: 10.0**power)
 seeds = st.integers(0, 2**31)

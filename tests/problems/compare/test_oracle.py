@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from kernelloop.problems.compare.elements import worst_error
 from kernelloop.problems.compare.oracle import Oracle, Rules
 from kernelloop.problems.task import Inputs
-from kernelloop.problems.tensors.kinds import comparable
+from kernelloop.runtime.tensors.kinds import comparable
 
 FP4_EDGES = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
 FAULTS = {

@@ -62,11 +62,22 @@ def test_without_landlock_mounts_confine_files_and_builds_still_work(run, write)
 
 
 @pytest.mark.parametrize(
-    "arguments", [("serve", "--port", "0"), ("mcp",), ("optimize", "problem.py", "--command", "true")]
+    "arguments",
+    [
+        ("serve", "--port", "0"),
+        ("mcp",),
+        ("optimize", "problem.py", "--command", "true"),
+        ("check", "problem.py", "kernel.py"),
+        ("optimize", "workload.py"),
+    ],
 )
-def test_with_no_way_to_confine_files_code_from_others_is_refused(run, arguments):
+def test_with_no_way_to_confine_files_no_code_is_run(run, write, tmp_path, arguments):
+    leaves_a_mark = f"open({str(tmp_path / 'mark')!r}, 'w')\n"
+    write("kernel.py", leaves_a_mark + candidate())
+    write("workload.py", f"{leaves_a_mark}get_model = run = print\n")
     finished = run(["no-landlock", "no-namespaces"], *arguments)
-    assert finished.returncode == 2 and "KERNELLOOP_ALLOW_UNCONFINED=1" in finished.stderr
+    assert finished.returncode == 2 and "KERNELLOOP_ALLOW_UNCONFINED=1" in finished.stdout + finished.stderr
+    assert not (tmp_path / "mark").exists()
 
 
 def test_the_owner_can_opt_in_and_doctor_says_how(run):

@@ -6,7 +6,8 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kernelloop.agent.export.folder import export_files, write_export
+from kernelloop.optimizer.packaging.kernel_export import JudgedKernel
+from kernelloop.optimizer.packaging.package import kernel_package
 from kernelloop.problems.bundles import bundle, files_in, place_of
 from kernelloop.problems.source.catalog import problem_from_source, read_candidate
 from kernelloop.problems.text import clean_candidate
@@ -14,6 +15,7 @@ from kernelloop.sandbox.options import Options
 from kernelloop.service.library.exporting import files_of
 
 from kernelloop.errors import InvalidCandidate
+from kernelloop.folders import write_folder
 
 FUNCTION = problem_from_source(
     "twice", "import torch\n\ndef twice(x):\n    return x * 2\n\ndef get_inputs():\n    return [torch.randn(64)]\n"
@@ -39,7 +41,7 @@ def folder(write, tmp_path):
 
 
 def passes_its_own_test(problem, source, verdict, folder):
-    write_export(export_files(problem, source, verdict, attempt="a", confirmed=False), folder)
+    write_folder(kernel_package(JudgedKernel(problem, source, verdict, "a", confirmed=False), "fast"), folder)
     done = subprocess.run([sys.executable, folder / "test_kernel.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
@@ -124,7 +126,7 @@ def test_an_export_carries_what_it_includes_of_the_owners_headers(evaluator, wri
         write(f"headers/kit/{name}", text)
     write("secret.h", "")
     monkeypatch.setenv("KERNELLOOP_INCLUDE_PATH", str(tmp_path / "headers"))
-    files = export_files(FUNCTION, source, verdict, attempt="a", confirmed=False)
+    files = kernel_package(JudgedKernel(FUNCTION, source, verdict, "a", confirmed=False), "fast")
     assert [name for name in files if name.startswith("include/")] == ["include/kit/all.h", "include/kit/part.h"]
 
 

@@ -31,6 +31,7 @@ def without_kernelloop(folder, script):
     code = f"import sys; sys.modules['kernelloop'] = None\n{script}"
     done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return done.stderr
 
 
 def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp_path):
@@ -49,9 +50,15 @@ def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp
     assert result["kept"] == ["LlamaDecoderLayer"] and result["best"]["label"] == "decoder layer", result["decisions"]
     assert result["end_to_end"]["compile"] is None and result["error"] < result["error_bound"] < 1e-3
     without_kernelloop(tmp_path, (samples / "use_fast_chat.py").read_text())
-    without_kernelloop(
-        tmp_path, "import runpy; runpy.run_path('fast/kernels/LlamaDecoderLayer/test_kernel.py', run_name='__main__')"
-    )
+
+    # The package holds code and its description, and the runtime once.
+    files = [path for path in (tmp_path / "fast").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    assert {path.suffix for path in files} == {".py", ".cpp", ".json", ".md"}
+    assert [path.name for path in files].count("drop_in.py") == 1 and sum(x.stat().st_size for x in files) < 400_000
+    assert not any(b"vocab_size=128" in path.read_bytes() for path in files)
+    printed_by(command("export", result["run"], "fast", "--test-data", "--json"))
+    script = "import runpy; runpy.run_path('fast/kernels/LlamaDecoderLayer/test_kernel.py', run_name='__main__')"
+    assert without_kernelloop(tmp_path, script).endswith("OK\n")
 
 
 @pytest.mark.slow

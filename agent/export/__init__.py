@@ -1,1 +1,0 @@
-"""Writes a kernel to a folder that works without kernelloop."""

@@ -1,0 +1,53 @@
+"""What the Triton kernels share: a quick launch, dependent launch on Hopper, and loads."""
+
+# Triton compiles the kernels, and their types are not Python's.
+# pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportOperatorIssue=false
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@functools.cache
+def overlaps(device: torch.device) -> bool:
+    """From Hopper on, a kernel can start while the one before it runs. These take less time to run than to start."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+
+
+compiled: dict[Any, Any] = {}
+
+
+def launch(kernel: Any, grid: Any, tensors: Any, numbers: Any, constants: Any, **options: Any) -> None:
+    """Triton's own lookup of a compiled kernel takes longer than these run. No number may be specialised on."""
+    addresses: list[Any] = [None if x is None else x.data_ptr() for x in tensors]
+    kinds: list[Any] = [
+        x is None or (x.dtype, x.get_device(), at % 16) for x, at in zip(tensors, addresses, strict=True)
+    ]
+    if (found := compiled.get(key := (id(kernel), constants, *kinds))) is None:
+        compiled[key] = kernel[grid](*tensors, *numbers, *constants, **options)
+        return
+    stream = torch._C._cuda_getCurrentRawStream(kinds[0][1])
+    found.run(*grid, stream, found.function, found.packed_metadata, None, None, None, *addresses, *numbers, *constants)
+
+
+@triton.jit
+def prefetch(start, first, count, total):
+    """Up to 16 KB into the L2 cache. That is safe even while the kernel before this one writes there."""
+    steps = tl.arange(0, 128) * (1024 // start.dtype.element_ty.primitive_bitwidth)
+    at = tl.minimum(first + tl.minimum(steps, count - 1), total - 1)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [(start + at).to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
+def take_turn():
+    """Nothing may be loaded or stored before this."""
+    gdc_wait()
+    gdc_launch_dependents()
+
+
+@triton.jit
+def load_fp32(pointers, mask):
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)

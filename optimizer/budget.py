@@ -1,0 +1,62 @@
+"""Which targets are searched, and with how much of the limits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelloop.errors import ProblemError
+
+from ..agent.history import History
+from ..agent.run.limits import DEFAULT_MODEL_ATTEMPTS
+from ..agent.settings import RunSettings
+from .records import Decision
+from .workload.report import WorkloadProfile, WorkloadTarget
+
+LEAST_WORTH = 1.03
+"""A gain end to end that is smaller than this cannot be told from noise."""
+_LIMITS = ("attempts", "seconds", "tokens", "dollars")
+
+
+def targets_to_search(profile: WorkloadProfile, only: Sequence[str]) -> list[WorkloadTarget]:
+    """By falling share, so that a layer comes before its parts."""
+    known = {name for target in profile.targets if target.problem for name in (target.name, target.class_name)}
+    if unknown := [name for name in only if name not in known]:
+        listed = ", ".join(dict.fromkeys(target.class_name for target in profile.targets))
+        raise ProblemError(" ".join([f"The workload has no target {unknown[0]}. It has {listed}.", *profile.notes]))
+    if only:
+        return [target for target in profile.targets if target.problem]
+    worthwhile = [target for target in profile.targets if target.most_gain >= LEAST_WORTH]
+    return [target for target in worthwhile if not target.is_stack] or worthwhile
+
+
+def is_left_to_gain(target: WorkloadTarget, kept: Sequence[Decision], *, is_asked_for: bool) -> bool:
+    """Kept kernels take over the calls inside them, and make all other calls count for more."""
+    if any(each.target in target.inside for each in kept):
+        return False
+    uncovered = target.share - max((target.share_inside.get(each.target, 0) for each in kept), default=0)
+    return is_asked_for or uncovered * math.prod(each.gain.ratio for each in kept if each.gain) >= 1 - 1 / LEAST_WORTH
+
+
+@dataclass
+class StudyBudget:
+    settings: RunSettings
+    left: dict[str, float]
+
+    @classmethod
+    def of(cls, settings: RunSettings, *, asks_model: bool) -> "StudyBudget":
+        left = {name: value for name in _LIMITS if (value := getattr(settings, name))}
+        return cls(settings, left or ({"attempts": DEFAULT_MODEL_ATTEMPTS} if asks_model else {}))
+
+    def portion(self, waiting: Sequence[WorkloadTarget]) -> RunSettings | None:
+        """For the first of those that wait, by its share of their time. None once a limit is used up."""
+        if any(value <= 0 for value in self.left.values()):
+            return None
+        part = waiting[0].share / sum(target.share for target in waiting) if waiting[0].share else 1
+        limits = {name: value * part for name, value in self.left.items()}
+        counts = {name: max(round(limits[name]), 1) for name in ("attempts", "tokens") if name in limits}
+        return self.settings.model_copy(update=limits | counts)
+
+    def charge(self, run: History, seconds: float) -> None:
+        """What a target did not use goes to the next."""
+        spent = {"attempts": len(run.tries), "seconds": seconds, "tokens": run.tokens, "dollars": run.dollars}
+        self.left = {name: value - spent[name] for name, value in self.left.items()}

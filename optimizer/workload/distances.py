@@ -1,0 +1,145 @@
+"""Holds one transcript against the truth, by a small multiple of eager's own distance from it."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ...runtime.tensors.compare import form_fault, relative_floor, sample, typical_size
+from ...runtime.tensors.kinds import is_wide_float
+from .messages import Agreement
+from .transcript import RESULT, Outputs, Returned, Transcript
+
+Key = tuple[str, str]
+"""A caller and a path. Its outputs of all calls are judged together."""
+
+_MARGIN = 2.0
+"""For the root mean square over all calls. Right kernels and Inductor come to 1.2 times eager's at most."""
+_MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT = 3.0, 4.0
+"""Over eager's worst call, and its worst element."""
+_FEW_ELEMENTS, _MARGIN_FOR_FEW = 256, 3.0
+"""A few numbers can be right by luck, so they get this many times the margins."""
+
+
+class Distance(NamedTuple):
+    """Both over the typical size of the truth. For integers, both are the share that differs."""
+
+    typical: float
+    worst: float
+
+    @classmethod
+    def of(cls, got: torch.Tensor, truth: torch.Tensor) -> "Distance":
+        if not truth.numel():
+            return cls(0.0, 0.0)
+        got = got.to(truth.device)
+        if not truth.is_floating_point():
+            return cls(*[(got != truth).double().mean().item()] * 2)
+        narrow = truth.to(got.dtype).double()
+        got, truth = got.double(), truth.double()
+        # A mask's fill value, or an overflow, is as near as the narrow type can come.
+        is_same = (got == truth) | (got.isnan() & truth.isnan()) | ((got == narrow) & (narrow.abs() > 1e4))
+        error = (got - truth).abs().nan_to_num(math.inf, math.inf).masked_fill(is_same, 0)
+        sizes = sample(truth).abs()
+        scale = typical_size(sizes[sizes.isfinite()]) or 1.0
+        counted = max(int((truth != 0).sum()), 1)  # As the typical size, which leaves zeros out.
+        return cls(math.sqrt(error.square().sum().item() / counted) / scale, error.max().item() / scale)
+
+
+class Spread(NamedTuple):
+    """The distances of one output, in all calls."""
+
+    overall: float
+    call: float
+    element: float
+
+    @classmethod
+    def of(cls, distances: list[Distance]) -> "Spread":
+        overall = math.sqrt(sum(min(each.typical, 1e100) ** 2 for each in distances) / len(distances))
+        return cls(overall, max(each.typical for each in distances), max(each.worst for each in distances))
+
+
+def form_difference(got: Returned, own: Returned, number: int) -> str | None:
+    """In all but the values of tensors."""
+    if got.caller != own.caller:
+        return f"step {number + 1} is {_name(got.caller)}, and was {_name(own.caller)}"
+    on_meta = ({x: y.to("meta") if torch.is_tensor(y) else y for x, y in z.outputs.items()} for z in (got, own))
+    if not (fault := form_fault(*on_meta)):
+        return None
+    return f"in {_place(own.caller, number)}: {'a plain value differs' if fault.code == 'mismatch' else fault.message}"
+
+
+def distances_between(got: Transcript, truth: Transcript) -> dict[Key, list[Distance]]:
+    found: dict[Key, list[Distance]] = {}
+    for step, true in zip(got, truth, strict=True):
+        for path, tensor in _tensors(step.outputs):
+            found.setdefault((step.caller, path), []).append(Distance.of(tensor, true.outputs[path]))
+    return found
+
+
+def floors_of(eager: Transcript) -> dict[Key, Spread]:
+    """What a right kernel may lose in an output's type, however exact eager happens to be."""
+    floors = {}
+    for step in eager:
+        for path, tensor in _tensors(step.outputs):
+            is_float = tensor.is_floating_point() and is_wide_float(tensor.dtype)
+            # That is the bound of an element in a verdict, and a root mean square is several times smaller.
+            floor = relative_floor(tensor.dtype, 1, tf32=False) if is_float else 0.0
+            floors[step.caller, path] = Spread(floor / (4 if tensor.element_size() < 4 else 1), floor, 8 * floor)
+    return floors
+
+
+def bounds_of(eager: Transcript, truth: Transcript) -> dict[Key, Spread]:
+    own, floors, counts = distances_between(eager, truth), floors_of(eager), dict[Key, int]()
+    for step in eager:
+        for path, tensor in _tensors(step.outputs):
+            counts[step.caller, path] = counts.get((step.caller, path), 0) + tensor.numel()
+    bounds = {}
+    for key, distances in own.items():
+        more = _MARGIN_FOR_FEW if counts[key] < _FEW_ELEMENTS else 1
+        margins = (_MARGIN, _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT)
+        parts = zip(margins, Spread.of(distances), floors[key], strict=True)
+        bounds[key] = Spread(*(more * max(margin * usual, floor) for margin, usual, floor in parts))
+    return bounds
+
+
+def agreement(got: Transcript, truth: Transcript, bounds: dict[Key, Spread]) -> Agreement:
+    found = {key: (Spread.of(each), each) for key, each in distances_between(got, truth).items()}
+    error = max((min(spread.overall, 1e30) for spread, _ in found.values()), default=0.0)
+    result = Agreement(error=error, bound=max((min(bounds[key].overall, 1e30) for key in found), default=0.0))
+    for (caller, path), (spread, distances) in found.items():
+        bound = bounds[caller, path]
+        beyond = [at for at, x in enumerate(distances) if x.typical > bound.call or x.worst > bound.element]
+        if beyond or spread.overall > bound.overall:
+            first = f", from its call {beyond[0] + 1} on" if beyond and len(distances) > 1 else ""
+            figures = f"by {spread.overall:.3g} of its size, and at worst {spread.element:.3g}{first}"
+            allowed = f"Rounding explains {bound.overall:.3g} and {bound.element:.3g}"
+            return result.model_copy(update={"fault": f"{path} of {_name(caller)} is off {figures}. {allowed}"})
+    return result
+
+
+def why_it_cannot_tell(truth: Transcript, bounds: dict[Key, Spread]) -> str | None:
+    """Set if some call could return zeros for some output, and pass."""
+    for step in truth:
+        for path, tensor in _tensors(step.outputs):
+            if (bound := bounds.get((step.caller, path))) is None or not bound.call:
+                continue
+            zeros = Distance.of(torch.zeros_like(tensor), tensor).typical
+            if 0 < zeros <= bound.call or not math.isfinite(bound.call):
+                return (
+                    f"rounding alone moves {path} of {_name(step.caller)} so far that its bound is {bound.call:.0%} "
+                    "of its size, which zeros would meet"
+                )
+    return None
+
+
+def _tensors(outputs: Outputs) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((path, leaf) for path, leaf in outputs.items() if isinstance(leaf, torch.Tensor))
+
+
+def _name(caller: str) -> str:
+    return "run(model)" if caller == RESULT else f"{caller[:200]}()"
+
+
+def _place(caller: str, number: int) -> str:
+    return _name(caller) if caller == RESULT else f"call {number + 1}, of {_name(caller)}"

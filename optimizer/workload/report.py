@@ -1,0 +1,47 @@
+"""Where a workload's time goes. Stored as JSON, so fields are added and never renamed."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from kernelloop.record import Record
+
+from ...sandbox.verdict import Environment
+
+Limiter = Literal["launching", "memory", "arithmetic"]
+
+
+class WorkloadTarget(Record):
+    """The instances of one class of module."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    name: Annotated[str, Field(pattern=r"^\w{1,200}$")]
+    class_name: str = Field(validation_alias="class", serialization_alias="class")
+    instances: int
+    calls: int
+    """In one run."""
+    share: float
+    """Of a run's time, from 0 to 1, with the modules inside it."""
+    most_gain: float
+    """For the whole run, if these calls took only the time to move their bytes or do their arithmetic."""
+    inside: list[str] = []
+    """The targets that hold all its instances."""
+    share_inside: dict[str, float] = {}
+    """By other target: the part of `share` that lies in its calls."""
+    is_stack: bool = False
+    """It is the whole model, or a row of like layers. `optimize` works on what is inside instead."""
+    problem: str = ""
+    """A folder or an id, for `check` and `optimize`."""
+
+
+class WorkloadProfile(Record):
+    seconds: float
+    """Of one run."""
+    operators: int
+    """How many of torch's one run calls."""
+    bound_by: Limiter
+    targets: list[WorkloadTarget]
+    """By falling share. Those under 1% are left out."""
+    notes: list[str] = []
+    environment: Environment | None = None

@@ -1,0 +1,165 @@
+"""How much of a run each target takes, and the least that it could."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ...problems.tensors.flops import flops_of
+from ...sandbox.runtime.torch_setup import synchronize
+from .report import Limiter
+from .targets import ModuleGroup, intercepted
+
+Exercise = Callable[[], object]
+_LOOKUPS = ("embedding", "index", "index_select", "gather", "index_copy_", "index_put_")
+"""These touch only as much of their first argument as they move."""
+
+
+def seconds_of(run: Exercise, device: torch.device, repeats: int = 3) -> float:
+    times = []
+    while len(times) < repeats and sum(times) < 5:
+        synchronize(device)
+        start = time.perf_counter()
+        run()
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+@dataclass
+class Shares:
+    of: dict[str, float]
+    calls: Counter[str]
+    inside: dict[str, dict[str, float]]
+    """For each target, the part of its share that lies in the calls of each other."""
+
+
+def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.device, plain_seconds: float) -> Shares:
+    """The marks cost time themselves, which is taken off each span by the number of calls inside it."""
+    spans: list[tuple[str, Any, Any, int, list[str]]] = []
+    calls, open_calls = Counter[str](), Counter[str]()
+    on_gpu = device.type == "cuda"
+
+    def mark() -> Any:
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if on_gpu else time.perf_counter()
+
+    def between(start: Any, end: Any) -> float:
+        return start.elapsed_time(end) / 1e3 if on_gpu else end - start
+
+    def timed(group: ModuleGroup, _: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        open_calls[group.name] += 1
+        before, start = calls.total(), mark()
+        output = forward(*args, **kwargs)
+        end = mark()
+        open_calls[group.name] -= 1
+        if not open_calls[group.name]:  # One instance may hold another.
+            spans.append(
+                (group.name, start, end, calls.total() - before, [x for x, count in open_calls.items() if count])
+            )
+        calls[group.name] += 1
+        return output
+
+    with intercepted(groups, timed):
+        run()  # A drop-in that finds itself wrapped checks its kernel again.
+        spans.clear()
+        calls.clear()
+        first = mark()
+        run()
+        last = mark()
+        synchronize(device)
+    whole = between(first, last)
+    each = min(max(whole - plain_seconds, 0) / max(calls.total(), 1), 30e-6 if on_gpu else 4e-6)
+    shares, plain = Shares(dict.fromkeys(calls, 0.0), calls, {name: {} for name in calls}), whole - calls.total() * each
+    for name, start, end, marks, around in spans:
+        share = max(between(start, end) - marks * each, 0) / plain
+        shares.of[name] = min(shares.of[name] + share, 1.0)
+        shares.inside[name] |= {outer: shares.inside[name].get(outer, 0) + share for outer in around}
+    return shares
+
+
+@dataclass
+class Work:
+    """What a run asks of the device. The whole run has the key ''."""
+
+    operators: int = 0
+    moved_bytes: int = 0
+    """By all operators, intermediates included."""
+    least_bytes: Counter[str] = field(default_factory=Counter)
+    """What each call of a target reads from outside itself, and returns."""
+    flops: Counter[str] = field(default_factory=Counter)
+    dtypes: Counter[torch.dtype] = field(default_factory=Counter)
+
+
+class _WorkCounter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.work = Work()
+        self._open: list[tuple[str, set[int]]] = []
+        """Each call that is underway, with the memory that it has already read or made."""
+
+    def call(self, group: ModuleGroup, _: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._open.append((group.name, set()))
+        output = forward(*args, **kwargs)
+        self._open.pop()
+        self.work.least_bytes[group.name] += sum(x.nbytes for x in _dense(output))
+        return output
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func.is_view:
+            return output
+        read, made, work = _dense([args, kwargs]), _dense(output), self.work
+        sizes = {x.data_ptr(): x.nbytes for x in read[func.overloadpacket.__name__ in _LOOKUPS :]}
+        flops = flops_of(func, args, kwargs or {}, output)
+        work.operators += 1
+        work.moved_bytes += sum(sizes.values()) + sum(x.nbytes for x in made if x.data_ptr() not in sizes)
+        work.flops.update(dict.fromkeys({"", *(name for name, _ in self._open)}, flops))
+        work.dtypes.update({x.dtype: flops for x in read[:1]})
+        for name, known in self._open:
+            work.least_bytes[name] += sum(size for place, size in sizes.items() if place not in known)
+            known.update(sizes, (x.data_ptr() for x in made))
+        return output
+
+
+def _dense(value: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+
+
+def count_work(groups: Sequence[ModuleGroup], run: Exercise) -> Work:
+    with _WorkCounter() as counter, intercepted(groups, counter.call):
+        run()
+    return counter.work
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What this device reaches on a plain sum and on a large matrix product."""
+
+    bytes_a_second: float
+    flops_a_second: float
+
+    @classmethod
+    def of(cls, device: torch.device, work: Work) -> "Rates":
+        dtype = next((x for x, flops in work.dtypes.most_common(1) if flops and x.is_floating_point), torch.float32)
+        on_gpu = device.type == "cuda"
+        long, side = torch.ones(2**28 if on_gpu else 2**24, device=device), 4096 if on_gpu else 512
+        # On a CPU, a kernel can widen narrow types and work at the rate of fp32.
+        square = torch.ones(side, side, device=device, dtype=dtype if on_gpu and dtype.itemsize > 1 else torch.float32)
+        summing, product = (seconds_of(each, device, 5) for each in (long.sum, lambda: square @ square))
+        return cls(long.nbytes / summing, 2 * side**3 / product)
+
+    def floor(self, byte_count: int, flops: int) -> float:
+        return max(byte_count / self.bytes_a_second, flops / self.flops_a_second)
+
+    def limiter(self, work: Work, seconds: float) -> Limiter:
+        memory, arithmetic = self.floor(work.moved_bytes, 0), self.floor(0, work.flops[""])
+        # An operator costs the host some microseconds, so few of them cannot explain a long run.
+        if memory + arithmetic < seconds / 2 and work.operators * 50e-6 > seconds:
+            return "launching"
+        return "memory" if memory > arithmetic else "arithmetic"

@@ -1,0 +1,83 @@
+"""Makes a run depend on its seed alone: seeds the workload's own generators, and puts back what earlier runs changed."""
+
+import random
+import sys
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...problems.tensors.seeds import derive_seed
+from ...runtime.guards.code import reachable_code
+from ...runtime.guards.modules import NOT_SETTINGS
+from ...runtime.guards.snapshot import holders_in, items_in, tensors_in
+from ...runtime.tensors.kinds import same_bits
+from ...runtime.tensors.memory import writable
+from ...runtime.tensors.tree import flatten
+
+_DEEPEST = 3
+_NOT_STATE = NOT_SETTINGS - {"training"}
+"""Hooks and stand-ins come and go between runs, and stay as they are."""
+
+
+def own_holders(model: torch.nn.Module, workload: ModuleType, folders: Iterable[Path]) -> list[Any]:
+    """The dicts and lists that the model keeps its state in, and those of the user's own modules under `folders`."""
+    starts = tuple(f"{folder}/" for folder in folders)
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sorted(sys.modules.items())}
+    own = [x for x, file in files.items() if str(file).startswith(starts) and "-packages/" not in str(file)]
+    found, outside = holders_in(model), tuple(map(id, model.modules()))
+    found += [vars(sys.modules[name]) for name in own]
+    named = [x for name in own for key, x in vars(sys.modules[name]).items() if not key.startswith("__")]
+    flatten(named + reachable_code(workload.run).objects, holders=found, depth=_DEEPEST + 1, outside=outside)
+    return list({id(each): each for each in found}.values())
+
+
+def generators_in(holders: list[Any]) -> list[Any]:
+    kinds = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
+    return list({id(each): each for each in items_in(holders) if isinstance(each, kinds)}.values())
+
+
+def seed_generators(generators: list[Any], seed: int) -> None:
+    """Such as a module-level `default_rng(0)`. Processes that have made other numbers of runs then still agree."""
+    for number, generator in enumerate(generators):
+        own = derive_seed(seed, "own generator", number)
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        else:
+            generator.seed(own % 2**32)
+
+
+class SavedState:
+    """What some holders hold now. With `values`, also what is in their tensors and arrays."""
+
+    def __init__(self, holders: list[Any], *, values: bool) -> None:
+        self._saved: list[tuple[Any, Any]] = [
+            (each, dict(each) if isinstance(each, dict) else list(each)) for each in holders
+        ]
+        self._tensors = [(each, each.detach().clone()) for each in tensors_in(holders) if values]
+        arrays = (each for each in items_in(holders) if values and isinstance(each, np.ndarray))
+        self._arrays = [(each, each.copy()) for each in arrays if each.flags.writeable]
+
+    def restore(self) -> None:
+        """It touches only what has changed, and tensors without a trace, so that guards and graphs stay valid."""
+        for holder, saved in self._saved:
+            if isinstance(holder, dict):
+                for key in holder.keys() - saved.keys() - _NOT_STATE:
+                    del holder[key]
+                for key in saved.keys() - _NOT_STATE:
+                    if key not in holder or holder[key] is not saved[key]:
+                        holder[key] = saved[key]
+            elif isinstance(holder, list | deque) and [*map(id, holder)] != [*map(id, saved)]:
+                holder.clear()
+                holder.extend(saved)
+        for tensor, before in self._tensors:
+            if tensor.shape == before.shape and not same_bits(tensor, before):
+                writable(tensor.data).copy_(writable(before, like=tensor))
+        for array, before in self._arrays:
+            array[...] = before

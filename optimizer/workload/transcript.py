@@ -1,0 +1,170 @@
+"""What a run's calls of the model returned, and what the run itself did.
+
+One process can follow another's transcript: each call then hands `run` the other's outputs in place of its own. So every
+later call gets the same inputs on both sides, and one flipped token does not change all that comes after it.
+"""
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from kernelloop.errors import ProblemError
+
+from ...runtime.stand_in import StandIn
+from ...runtime.tensors.kinds import comparable
+from ...runtime.tensors.tree import attributes, flatten, text_of, with_parts, with_paths
+
+Outputs = dict[str, Any]
+"""By path: tensors, and a digest of the text of every other leaf."""
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Gets a `forward` and its arguments, and makes the call."""
+
+RESULT = "run"
+_MOST_BYTES = 2**34
+_SEPARATOR = "\n"
+
+
+class Returned(NamedTuple):
+    caller: str
+    """Such as `model` or `model.encoder`, or `RESULT` for what the run returned."""
+    outputs: Outputs
+
+
+Transcript = list[Returned]
+
+
+class Diverged(BaseException):
+    """A transcript cannot be followed any further. No `except Exception` in a workload catches this."""
+
+
+@dataclass
+class _Recording:
+    around: Around | None
+    replace: Callable[[int, Returned], Outputs] | None
+    calls: list[tuple[str, list[Any]]] = field(default_factory=list)
+    byte_count: int = 0
+
+
+class Transcriber:
+    """Stands at the `forward` of the modules that a workload calls."""
+
+    def __init__(self, model: torch.nn.Module, entries: Iterable[str]) -> None:
+        self._recording: _Recording | None = None
+        self._inside = threading.local()
+        self._taps = [_Tap(model.get_submodule(path), self, f"model.{path}".rstrip(".")).install() for path in entries]
+
+    def remove(self) -> None:
+        for tap in self._taps:
+            tap.remove()
+
+    @contextmanager
+    def recording(
+        self, around: Around | None = None, replace: Callable[[int, Returned], Outputs] | None = None
+    ) -> Iterator[list[tuple[str, list[Any]]]]:
+        """Gives the calls so far, for `transcript_of`. `replace` gives the outputs to go on with."""
+        self._recording = recording = _Recording(around, replace)
+        try:
+            yield recording.calls
+        finally:
+            self._recording = None
+
+    def call(self, tap: "_Tap", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (recording := self._recording) is None or getattr(self._inside, "is_set", False):
+            return tap.reference(*args, **kwargs)
+        self._inside.is_set = True
+        try:
+            output = (
+                recording.around(tap.reference, args, kwargs) if recording.around else tap.reference(*args, **kwargs)
+            )
+        finally:
+            self._inside.is_set = False
+        # A cache that was passed in is each side's own. A fault in it shows in the later calls.
+        given = tuple(id(each) for each in (*args, *kwargs.values()) if _is_object(each))
+        parts = flatten(output, outside=given)
+        kept = [part.detach().clone() if isinstance(part, torch.Tensor) else part for part in parts]
+        recording.calls.append((tap.name, kept))
+        recording.byte_count += sum(x.numel() * x.element_size() for x in kept if isinstance(x, torch.Tensor))
+        if recording.byte_count > _MOST_BYTES:
+            raise ProblemError("The model returns over 16 GiB in one run, and all of it is checked. Make run shorter.")
+        if recording.replace is None:
+            return output
+        others = recording.replace(len(recording.calls) - 1, Returned(tap.name, outputs_of(kept)))
+        new = (_like(x, others[path]) if torch.is_tensor(x) else x for path, x in with_paths(parts, "output"))
+        return with_parts(output, new)
+
+
+class _Tap(StandIn):
+    def __init__(self, module: torch.nn.Module, transcriber: Transcriber, name: str) -> None:
+        super().__init__(module, None)
+        self._transcriber, self.name = transcriber, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.reference(*args, **kwargs)
+        return self._transcriber.call(self, args, kwargs)
+
+
+def transcript_of(calls: list[tuple[str, list[Any]]], result: Any) -> Transcript:
+    returned = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in flatten(result)]
+    return [Returned(caller, outputs_of(parts)) for caller, parts in (*calls, (RESULT, returned))]
+
+
+def outputs_of(parts: list[Any]) -> Outputs:
+    """Numbers and arrays count as tensors."""
+    found = {}
+    for path, leaf in with_paths(parts, "output"):
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
+            leaf = torch.from_numpy(np.array(leaf, dtype=np.int64 if leaf.dtype.kind == "u" else None))
+        elif isinstance(leaf, int | float) and abs(leaf) < 2**63:
+            leaf = torch.tensor(leaf, device="cpu")
+        if isinstance(leaf, torch.Tensor):
+            found[path] = torch.view_as_real(dense) if (dense := comparable(leaf)).is_complex() else dense
+        elif type(leaf) is not tuple:
+            found[path] = hashlib.sha256(text_of(leaf).encode(errors="replace")).hexdigest()
+    return found
+
+
+def to_bytes(transcript: Transcript) -> bytes:
+    tensors = {
+        f"{number}{_SEPARATOR}{path}": leaf.to("cpu", copy=True).contiguous()
+        for number, step in enumerate(transcript)
+        for path, leaf in step.outputs.items()
+        if isinstance(leaf, torch.Tensor)
+    }
+    outline = [
+        [x.caller, {path: y if isinstance(y, str) else None for path, y in x.outputs.items()}] for x in transcript
+    ]
+    text = torch.frombuffer(bytearray(json.dumps(outline).encode()), dtype=torch.uint8)
+    return safetensors.torch.save(tensors | {"outline": text})
+
+
+def from_bytes(data: bytes) -> Transcript:
+    """Nothing is unpickled: the bytes come from a process that ran a kernel."""
+    tensors = safetensors.torch.load(data)
+    outline = json.loads(tensors["outline"].numpy().tobytes())
+    return [
+        Returned(
+            str(caller), {x: tensors[f"{number}{_SEPARATOR}{x}"] if y is None else str(y) for x, y in held.items()}
+        )
+        for number, (caller, held) in enumerate(outline)
+    ]
+
+
+def _is_object(value: Any) -> bool:
+    return not isinstance(value, tuple | list | dict) and bool(attributes(value))
+
+
+def _like(own: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """The other's values in its own layout. The truth's outputs are wider than those that `run` must get."""
+    if own.layout != torch.strided or own.dtype == torch.float4_e2m1fn_x2:
+        return own
+    other = torch.view_as_complex(other) if own.is_complex() else other
+    return torch.empty_like(own, dtype=other.dtype).copy_(other)

@@ -1,0 +1,94 @@
+"""Makes a model's calls in a higher precision: fp32 for a model in half precision, and fp64 for any other."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ...problems.compare.native import RandomCall
+from ...problems.compare.precise import WIDER, WidenedRun
+from ...runtime.guards.snapshot import holders_in, tensors_in
+from ...runtime.tensors.kinds import same_bits
+from ...runtime.tensors.memory import writable
+from ...runtime.tensors.tree import flatten, map_tensors
+from .state import SavedState
+
+_HALF = (torch.bfloat16, torch.float16)
+
+
+class _Truth(WidenedRun):
+    """An operator that has no wider form runs in the model's own type."""
+
+    def __init__(self, random_calls: list[RandomCall], model: torch.nn.Module) -> None:
+        half = next((each.dtype for each in model.parameters() if each.dtype in _HALF), None)
+        super().__init__(random_calls, dict.fromkeys(_HALF, torch.float32) if half else WIDER)
+        self._narrow = half or torch.float32
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return super().run(op, args, kwargs)
+        except (RuntimeError, NotImplementedError) as error:
+            if op._schema.is_mutable or isinstance(error, torch.OutOfMemoryError):
+                raise
+        args = map_tensors(lambda x: x.to(self._narrow) if x.dtype == self._wide else x, args)
+        return map_tensors(self.widen, op(*args, **kwargs))
+
+
+class WideCalls:
+    """Weights are widened one operator at a time, so the truth needs no second copy of the model.
+
+    With `all_weights` they are widened where they lie, for code that looks at their type.
+    """
+
+    def __init__(self, model: torch.nn.Module, random_calls: list[RandomCall], *, all_weights: bool) -> None:
+        self._model, self._mode, self._all_weights = model, _Truth(random_calls, model), all_weights
+        self._narrow: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Afterwards the model is as it was."""
+        saved = SavedState(holders_in(self._model), values=False)
+        try:
+            with _without_tf32():
+                yield
+        finally:
+            for tensor, narrow in self._narrow.values():
+                tensor.data = narrow
+            saved.restore()
+
+    def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A cache stays wide until the run ends. The caller gets its own tensors back in their own type."""
+        held = [x for x in tensors_in(holders_in(self._model)) if self._all_weights or type(x) is torch.Tensor]
+        own = [
+            x for x in flatten([*args, *kwargs.values()], depth=1) if torch.is_tensor(x) and id(x) not in self._narrow
+        ]
+        self._widen_in_place([*held, *(x for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor))])
+        with self._mode:
+            output = forward(*args, **kwargs)
+        kept = map_tensors(torch.clone, output) if any(x is y for x in flatten(output) for y in own) else output
+        for tensor, narrow in (
+            self._narrow.pop(id(x)) for x in {id(x): x for x in own}.values() if id(x) in self._narrow
+        ):
+            if not same_bits(written := tensor.data.to(narrow.dtype), narrow):
+                writable(narrow).copy_(writable(written, like=narrow))
+            tensor.data = narrow
+        return kept
+
+    def _widen_in_place(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.layout == torch.strided and (wide := self._mode.widen(data := tensor.data)) is not data:
+                self._narrow[id(tensor)], tensor.data = (tensor, data), wide
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # pyright: ignore
+    before = [each.fp32_precision for each in backends]
+    for each in backends:
+        each.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for each, precision in zip(backends, before, strict=True):
+            each.fp32_precision = precision

@@ -1,0 +1,73 @@
+"""Gives a second derivative to the reference. A kernel's backward was verified for the first one only."""
+
+from typing import Any
+
+import torch
+
+from .binding import tensors_of
+from .generators import at_states, states_of
+from .stand_in import bare_copy
+from .tensors.tree import flatten, map_tensors
+from .turns import LOCK
+
+
+def differentiable(value: Any) -> list[torch.Tensor]:
+    return list({id(x): x for x in flatten(value) if isinstance(x, torch.Tensor) and x.requires_grad}.values())
+
+
+def gradients_of(output: Any, sources: list[torch.Tensor]) -> tuple[Any, ...]:
+    """For an upstream gradient that is the same in every call, and that takes nothing from torch's generators."""
+    if not (outputs := differentiable(output)):
+        return (None,) * len(sources)
+    generator = torch.Generator().manual_seed(0)
+    upstream = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in outputs]
+    return torch.autograd.grad(outputs, sources, upstream, allow_unused=True)
+
+
+class Recomputation:
+    """Made before a kernel's call. It can repeat that call through the reference, as it would have gone."""
+
+    def __init__(self, model: Any, call: Any, generators: list[torch.Generator], *, stateful: bool) -> None:
+        given, held = [x for x in flatten(call) if isinstance(x, torch.Tensor)], tensors_of(model)
+        self._tensors = given + [x.clone() if stateful and not x.requires_grad else x for x in held]
+        # It keeps no tensor itself, so that checkpointing and offloading can free them.
+        places = {id(tensor): torch.tensor(place, device="cpu") for place, tensor in enumerate(given)}
+        self._call = map_tensors(lambda x: places[id(x)], call)
+        self._model, self._held = model, [*map(id, held)]
+        self._generators, self._states = generators, states_of(generators)
+
+    def attached_to(self, output: Any) -> Any:
+        found = {at: x for at, x in enumerate(flatten(output)) if isinstance(x, torch.Tensor) and x.requires_grad}
+        self._places, outputs, tensors, self._tensors = [*found], [*found.values()], self._tensors, []
+        switched = dict(zip(map(id, outputs), _Switch.apply(self, len(outputs), *outputs, *tensors), strict=True))  # pyright: ignore
+        return map_tensors(lambda x: switched.get(id(x), x), output)
+
+    def gradients(self, tensors: tuple[torch.Tensor, ...], upstream: tuple[Any, ...]) -> list[Any]:
+        # On aliases, or the gradient of a weight would include its path through an earlier call.
+        aliases = [x.view_as(x) if x.requires_grad else x.clone() for x in tensors]
+        args, kwargs = map_tensors(lambda place: aliases[int(place)], self._call)
+        model = bare_copy(self._model, dict(zip(self._held, aliases[len(aliases) - len(self._held) :], strict=True)))
+        with LOCK, at_states(self._generators, self._states):
+            parts = flatten(model(*args, **kwargs))
+        used = [(parts[at], x) for at, x in zip(self._places, upstream, strict=True) if x is not None]
+        outputs, upstreams = [x for x, _ in used], [x for _, x in used]
+        sources = [x for x in aliases if x.requires_grad]
+        found = iter(torch.autograd.grad(outputs, sources, upstreams, create_graph=True, allow_unused=True))
+        return [next(found) if x.requires_grad else None for x in aliases]
+
+
+class _Switch(torch.autograd.Function):
+    """Passes the kernel's outputs on. A backward pass goes to the kernel, unless it is itself being recorded."""
+
+    @staticmethod
+    def forward(ctx: Any, recomputation: Recomputation, count: int, *tensors: torch.Tensor) -> Any:
+        ctx.recomputation, ctx.others = recomputation, len(tensors) - count
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors[count:])
+        return tuple(each.detach() for each in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        if not torch.is_grad_enabled() or all(each is None for each in upstream):
+            return None, None, *upstream, *[None] * ctx.others
+        return None, None, *[None] * len(upstream), *ctx.recomputation.gradients(ctx.saved_tensors, upstream)

@@ -1,0 +1,227 @@
+"""Replays a model's `forward` from CUDA graphs, for calls that change nothing but the contents of tensors."""
+
+import enum
+import threading
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from .agreement import difference
+from .binding import tensors_of
+from .generators import at_states, host_state, is_host_generator, torch_generators
+from .guards.hooks import foreign_code_in, outputs_collected_in
+from .guards.matching import is_traced
+from .guards.modules import codes_of
+from .guards.snapshot import Snapshot, holders_in, items_in
+from .replay import Replay, graph_key, is_plain
+from .stand_in import StandIn
+from .tensors.memory import storages_of, writable
+from .tensors.tree import flatten, leaves
+from .transformers_adapter import is_collecting
+from .turns import LOCK, in_turn
+
+_KEYS = {tuple, bool, int, float, str, type(None), torch.dtype, torch.device}
+MOST_GRAPHS = 16
+_MOST_WATCHED = 64
+_QUIET_CALLS = 2
+"""So many calls in a row must have left everything as it was. They are also the warm-up."""
+_ALONE_SECONDS = 1.0
+"""During a capture, other threads can neither draw on the GPU nor wait for it. So they must be out of the model."""
+
+
+@dataclass
+class _Graph:
+    quiet_calls: int = 0
+    replay: Replay | None = None
+    is_checked: bool = False
+    is_refused: bool = False
+    draws: bool = False
+
+
+class _Known(NamedTuple):
+    """About the model. It is thrown away, with the graphs, when the model changes."""
+
+    snapshot: Snapshot
+    device: int | None
+    """None if the model cannot be replayed at all."""
+    collected: set[str | None]
+    generators: list[Any]
+    """Those on the host that it holds, or that its code names."""
+
+
+class GraphedForward(StandIn):
+    """A graph works on the tensors inside an object, such as a static cache, where they lie.
+
+    So it is keyed by their addresses, and holds neither them nor the object.
+    """
+
+    def __init__(self, model: torch.nn.Module, package: Path) -> None:
+        super().__init__(model, package)
+        self._start()
+
+    def _start(self) -> None:
+        self.replays = 0
+        self._known: _Known | None = None
+        self._graphs: OrderedDict[Any, _Graph] = OrderedDict()
+        self._left_at: dict[threading.Thread, float] = {}
+        self._changes_in_a_row = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("model", "package", "previous", "is_removed")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_removed or torch.compiler.is_compiling() or not _can_replay():
+            return self.reference(*args, **kwargs)
+        thread = threading.current_thread()
+        try:
+            with LOCK:
+                self._left_at[thread] = float("inf")
+                known = self._knowledge()
+                key, graph = self._graph_for(known, args, kwargs)
+                if graph and graph.replay and graph.is_checked:
+                    self.replays += 1
+                    return in_turn(known.device, graph.replay, args, kwargs)
+                if graph and graph.replay:
+                    return in_turn(known.device, self._compare, known, graph, args, kwargs)
+                if graph and self._is_alone(thread):
+                    if graph.quiet_calls < _QUIET_CALLS:
+                        return self._watch(known, key, graph, args, kwargs)
+                    in_turn(known.device, self._capture, known, graph, args, kwargs)
+            return self.reference(*args, **kwargs)
+        finally:
+            self._left_at[thread] = time.monotonic()
+
+    def _knowledge(self) -> _Known:
+        if self._known and self._known.snapshot.holds():
+            self._changes_in_a_row = 0
+            return self._known
+        self._graphs.clear()
+        self._changes_in_a_row += 1
+        # A model that changes in every call is looked at again less and less often.
+        if self._known and self._changes_in_a_row > 4 and self._changes_in_a_row.bit_count() > 1:
+            self._known = self._known._replace(device=None)
+            return self._known
+        snapshot, modules = Snapshot(self.model, self.model.parameters()), [*self.model.modules()]
+        devices = {x.device for x in snapshot.tensors if x.numel()} or {
+            torch.device("cuda", torch.cuda.current_device())
+        }
+        is_plain_model = len(devices) == 1 and not foreign_code_in(self.model, self.previous)
+        codes = [code for module in modules for code in codes_of(module)]
+        named = [*items_in(holders_in(self.model)), *(each for code in codes for each in code.objects)]
+        generators = list({id(x): x for x in named if is_host_generator(x)}.values())
+        device = devices.pop().index if is_plain_model else None
+        self._known = _Known(snapshot, device, outputs_collected_in(self.model), generators)
+        return self._known
+
+    def _graph_for(self, known: _Known, args: Any, kwargs: Any) -> tuple[Any, _Graph | None]:
+        """None for a call that is not to be replayed."""
+        if known.device is None or is_collecting(known.collected):
+            return None, None
+        key = _key_of(args, kwargs)
+        if (graph := self._graphs.get(key)) is None:
+            graph = self._graphs[key] = _Graph(is_refused=not _can_capture(known.device, args, kwargs))
+            for old in [other for other, each in self._graphs.items() if not each.replay][:-_MOST_WATCHED]:
+                del self._graphs[old]
+        self._graphs.move_to_end(key)
+        return key, None if graph.is_refused else graph
+
+    def _is_alone(self, thread: threading.Thread) -> bool:
+        since = time.monotonic() - _ALONE_SECONDS
+        for other in [x for x, left_at in [*self._left_at.items()] if left_at < since or not x.is_alive()]:
+            del self._left_at[other]
+        return [*self._left_at] == [thread]
+
+    def _watch(self, known: _Known, key: Any, graph: _Graph, args: Any, kwargs: Any) -> Any:
+        """A replay runs no Python, so a call that draws on the host or changes an object is never captured."""
+        on_device = torch.cuda.default_generators[known.device or 0]
+        before, offset = host_state(known.generators), on_device.get_offset()
+        output = self.reference(*args, **kwargs)
+        graph.draws |= on_device.get_offset() != offset
+        graph.is_refused = host_state(known.generators) != before
+        graph.quiet_calls = (graph.quiet_calls + 1) * (_key_of(args, kwargs) == key)
+        return output
+
+    def _capture(self, known: _Known, graph: _Graph, args: Any, kwargs: Any) -> None:
+        graph.is_refused = True
+        for old in [key for key, each in self._graphs.items() if each.replay][: 1 - MOST_GRAPHS]:
+            del self._graphs[old]
+        try:
+            replay = Replay(self.reference, args, kwargs)
+        except RuntimeError:
+            return
+        # A copy of an output would not be the view that the caller expects of an input, a cache or a weight.
+        others = [*replay.inputs.values(), *_tensors_in_objects(args, kwargs), *known.snapshot.tensors]
+        taken = {place for each in others for place in storages_of(each)} - {0}
+        is_whole = all(
+            x.is_cuda and taken.isdisjoint(storages_of(x)) if torch.is_tensor(x) else is_plain(x)
+            for x in replay.outputs
+        )
+        if is_whole and not replay.written and known.snapshot.holds():
+            graph.replay, graph.is_refused = replay, False
+
+    def _compare(self, known: _Known, graph: _Graph, args: Any, kwargs: Any) -> Any:
+        """One replay beside eager, which answers. It is a later call than the captured one, so it has other inputs."""
+        replay, graph.replay, graph.is_refused = graph.replay, None, True
+        assert replay
+        state = [*_tensors_in_objects(args, kwargs), *(x for x in tensors_of(self.model) if type(x) is torch.Tensor)]
+        try:
+            before = [each.clone() for each in state]
+        except torch.OutOfMemoryError:
+            return self.reference(*args, **kwargs)
+        with at_states(torch_generators(known.device)[1:] * graph.draws):
+            got = replay(args, kwargs)
+        after = [_exchange(tensor, old) for tensor, old in zip(state, before, strict=True)]
+        output = self.reference(*args, **kwargs)
+        if not difference(dict(leaves([got, after], "")), dict(leaves([output, state], "")), {}):
+            graph.replay, graph.is_refused, graph.is_checked = replay, False, True
+        return output
+
+
+def _exchange(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Puts the values into the tensor without a trace, and its own into `values`."""
+    own = tensor.clone()
+    writable(tensor.data).copy_(writable(values, like=tensor))
+    return values.copy_(own)
+
+
+def _can_replay() -> bool:
+    is_plain_call = not (torch.is_grad_enabled() or is_traced() or torch.is_autocast_enabled("cuda"))
+    return is_plain_call and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+
+
+def _key_of(args: Any, kwargs: Any) -> Any:
+    key, objects = graph_key(args, kwargs)
+    parts = flatten(objects)
+    # With their types, since 1 equals 1.0 and True. Any other type's name is enough to refuse the call.
+    types = (*map(type, parts),)
+    inside = (
+        x if kind in _KEYS else (x.data_ptr(), x.shape, x.stride(), x.dtype) if _is_dense(x) else _is_type(x) and x
+        for x, kind in zip(parts, types, strict=True)
+    )
+    return key, types, *inside
+
+
+def _is_dense(part: Any) -> bool:
+    return type(part) in (torch.Tensor, torch.nn.Parameter) and part.layout is torch.strided
+
+
+def _is_type(part: Any) -> bool:
+    return isinstance(part, type | enum.Enum)
+
+
+def _tensors_in_objects(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return [part for part in flatten(graph_key(args, kwargs)[1]) if isinstance(part, torch.Tensor)]
+
+
+def _can_capture(device: int, args: Any, kwargs: Any) -> bool:
+    """A graph would freeze a tensor on the host, an array, a callback or a generator."""
+    parts = flatten((args, kwargs))
+    return all(type(x) in _KEYS or _is_type(x) or (_is_dense(x) and x.device.index == device) for x in parts)

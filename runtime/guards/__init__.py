@@ -1,0 +1,1 @@
+"""Decides whether a module and a call are the ones that were verified."""

@@ -1,0 +1,158 @@
+"""Finds the Python code that a `forward` can reach, by the names in it, without running it."""
+
+import ast
+import dis
+import functools
+import hashlib
+import inspect
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+Binding = tuple[Any, Any, str, Any]
+"""A lookup function, where it looks, the name, and what it found."""
+
+_LIBRARIES = {"torch", "numpy", "triton", *sys.stdlib_module_names} - {"__main__"}
+"""Their functions do the same in every version, so only their names count."""
+
+
+@dataclass
+class ReachableCode:
+    texts: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)
+    """The attributes that it may read."""
+    bindings: list[Binding] = field(default_factory=list)
+    """The methods and globals that were followed. To replace one changes the code."""
+    objects: list[Any] = field(default_factory=list)
+    """The other things that it names, such as generators of random numbers."""
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256("\n".join(sorted(self.texts)).encode(errors="replace")).hexdigest()[:12]
+
+
+_found: dict[tuple[Any, ...], ReachableCode] = {}
+
+
+def reachable_code(start: Any, helpers: tuple[type, ...] = ()) -> ReachableCode:
+    """From a function, or from a class's `forward`. Methods are looked up in that class and in the `helpers`."""
+    known = _found.get((start, helpers))
+    if known is None or not bindings_hold(known.bindings):
+        search = _Search((start, *helpers) if isinstance(start, type) else helpers)
+        if isinstance(start, type):
+            search.follow_method(start, "forward")
+        else:
+            search.follow(start)
+        known = _found[start, helpers] = search.code
+    return known
+
+
+def bindings_hold(bindings: list[Binding]) -> bool:
+    for look_up, place, name, value in bindings:  # noqa: SIM110 (a generator would double the time)
+        if look_up(place, name, None) is not value:
+            return False
+    return True
+
+
+def is_constant(value: Any) -> bool:
+    return isinstance(value, int | float | str | None) or (type(value) is tuple and all(map(is_constant, value)))
+
+
+class _Search:
+    def __init__(self, owners: tuple[type, ...]) -> None:
+        self.code, self._owners = ReachableCode(), owners
+        self._seen: set[Any] = set()
+
+    def follow_method(self, owner: type, name: str) -> None:
+        """In every base class too, since `super()` may reach them."""
+        for method in [vars(base)[name] for base in owner.__mro__ if name in vars(base)]:
+            if (owner, name) not in self._seen and (found := getattr(owner, name, None)) is method:
+                self.code.bindings.append((getattr, owner, name, found))
+                self._seen.add((owner, name))
+            self.follow(method, name)
+
+    def follow(self, value: Any, name: str = "") -> None:
+        if is_constant(value):
+            self.code.texts.add(f"{name} = {value!r}")
+        elif id(value) in self._seen:
+            return
+        elif isinstance(value, FunctionType):
+            self._seen.add(id(value))
+            self._follow_function(value)
+        else:
+            self._seen.add(id(value))
+            self.code.objects.append(value)
+            if isinstance(value, property | functools.partial | staticmethod | classmethod):
+                self.follow(getattr(value, "fget", None) or getattr(value, "func", None) or value.__func__)  # pyright: ignore
+            elif isinstance(value, type) and not _is_library(value.__module__):  # Such as an autograd.Function.
+                self.follow_method(value, "forward")
+                self.follow_method(value, "backward")
+
+    def _follow_function(self, function: FunctionType) -> None:
+        if _is_library(function.__globals__.get("__name__")):
+            if wrapped := getattr(function, "__wrapped__", None):
+                self.follow(wrapped)
+            return
+        self.code.texts.add(_source_of(function.__code__))
+        names, read = _names_in(function.__code__)
+        self.code.names |= names
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The cell is empty.
+                self.follow(cell.cell_contents, name)
+        for name in read & function.__globals__.keys():
+            value = self._follow_global(function.__globals__, name)
+            if isinstance(value, ModuleType) and not _is_library(value.__name__):
+                for inner in names & vars(value).keys():
+                    self._follow_global(vars(value), inner)
+        for owner in self._owners:
+            for name in names:
+                if not name.startswith("__") and not hasattr(sys.modules["torch"].nn.Module, name):
+                    self.follow_method(owner, name)
+
+    def _follow_global(self, namespace: dict[str, Any], name: str) -> Any:
+        value = namespace[name]
+        if not (isinstance(value, ModuleType) or name.startswith("__")):
+            self.code.bindings.append((dict.get, namespace, name, value))
+            self.follow(value, name)
+        return value
+
+
+def _is_library(module: Any) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _nested(inner)
+
+
+@functools.cache
+def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """Every name that it uses, as `getattr` may take a string too, and the globals that it reads."""
+    names = {x for each in _nested(code) for x in (*each.co_names, *each.co_consts) if isinstance(x, str)}
+    steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
+    read, written = ({x.argval for x in steps if x.opname == kind} for kind in ("LOAD_GLOBAL", "STORE_GLOBAL"))
+    return frozenset(filter(str.isidentifier, names)), frozenset(read - written)
+
+
+def _source_of(code: CodeType) -> str:
+    """Without comments and layout. Bytecode would differ between versions of Python."""
+    try:
+        return _normalized(inspect.getsource(code))
+    except (OSError, SyntaxError):
+        return f"{code.co_name} without source {code.co_names} {[x for x in code.co_consts if is_constant(x)]}"
+
+
+@functools.cache
+def _normalized(source: str) -> str:
+    tree = ast.parse(f"if 1:\n{textwrap.indent(source, ' ')}")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None:
+            node.body[0] = ast.Pass()
+    return ast.unparse(tree)

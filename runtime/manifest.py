@@ -1,0 +1,83 @@
+"""The contents of a package's `manifest.json`."""
+
+from typing import Any, Literal, TypedDict
+
+MANIFEST = "manifest.json"
+
+Property = Literal["values", "sizes", "live_weights", "streams", "mode", "gradients", "inference"]
+"""What a deployment can vary. docs/verdicts.md says how each is tested."""
+
+
+class SizeRange(TypedDict):
+    low: int
+    high: int
+    sum_of: list[str]
+    """The other sizes that it always added up to. If there are any, they decide in place of the range."""
+
+
+class ModuleDescription(TypedDict):
+    """All that must be equal for one verdict to cover two modules."""
+
+    code: str
+    """A digest of its classes and their code alone."""
+    facts: dict[str, str]
+    """Classes, code, settings and the types and shapes of weights, by name."""
+    training: str
+    """A 0 or 1 for each module inside it."""
+    trainable: str
+    """A 0 or 1 for each parameter."""
+
+
+class CallGuard(TypedDict):
+    """One kind of call that a kernel serves."""
+
+    modules: list[int]
+    """Places in the kernel's `modules`."""
+    init: dict[str, Any]
+    """What the reference's constructor got."""
+    precision: str | None
+    form: dict[str, str]
+    """Each argument by its path, without its sizes."""
+    sizes: dict[str, SizeRange]
+    held: list[Property]
+    draws: bool
+    """Whether the call moves torch's generators."""
+
+
+class KernelManifest(TypedDict):
+    name: str
+    folder: str
+    """Relative to the package."""
+    target_class: str | None
+    """For a target of a workload: the name of the class whose instances it serves."""
+    format: str
+    reference: str
+    """The file in `problem/` that holds it."""
+    entry: str
+    """The kernel's file that is run."""
+    entry_class: str
+    files: dict[str, str]
+    """The SHA-256 of each of the kernel's files, as they were timed."""
+    device: str
+    copies_weights: bool
+    allow_tf32: bool | None
+    rng: str | None
+    stateful: bool
+    has_test_data: bool
+    """Whether `problem/` can make a reference and its inputs."""
+    cases: list[list[dict[str, Any]]]
+    bounds: dict[str, float]
+    """By dtype, the widest absolute bound of the verdict."""
+    index_names: list[str]
+    """The settings that only number the instances, such as `layer_idx`."""
+    indices: list[int] | None
+    """The values for which that was shown. None if the recording does not list them."""
+    modules: list[ModuleDescription]
+    guards: list[CallGuard]
+
+
+class PackageManifest(TypedDict):
+    whole_model: bool
+    """Its kernels serve modules inside the model, and not the model itself."""
+    cuda_graphs: bool
+    kernels: list[KernelManifest]

@@ -1,0 +1,78 @@
+"""Captures one call as a CUDA graph, and replays it on new tensors.
+
+The "CUDA graph" candidate holds a copy of this file, so it imports nothing but torch.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+
+class Replay:
+    """Tensors are copied in and out. It has one set of buffers, so its calls must take turns."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Captures on the current device, which runs nothing. Raises `RuntimeError` if the call waits for the GPU."""
+        leaves, layout = tree_flatten((args, kwargs))
+        with torch.inference_mode(False):  # Only ordinary tensors count the writes to them.
+            leaves = [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        self.inputs = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+        versions = {place: tensor._version for place, tensor in self.inputs.items()}
+        args, kwargs = tree_unflatten(leaves, layout)
+        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream().cuda_stream
+        with _capturing(self._graph):
+            outputs, self._layout = tree_flatten(function(*args, **kwargs))
+        self.written = [place for place, tensor in self.inputs.items() if tensor._version != versions[place]]
+        # An argument that is returned, such as a cache, is the caller's own each time, and must not be kept alive.
+        places = {id(leaf): place for place, leaf in enumerate(leaves) if not is_plain(leaf)}
+        self._returned = {at: places[id(leaf)] for at, leaf in enumerate(outputs) if id(leaf) in places}
+        self.outputs = [None if at in self._returned else leaf for at, leaf in enumerate(outputs)]
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        is_elsewhere = (stream := torch.cuda.current_stream()).cuda_stream != self._stream
+        for place, held in self.inputs.items():
+            held.copy_(leaves[place])
+            if is_elsewhere:
+                held.record_stream(stream)
+        self._graph.replay()
+        for place in self.written:
+            leaves[place].copy_(self.inputs[place])
+        outputs = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in self.outputs]
+        for at, place in self._returned.items():
+            outputs[at] = leaves[place]
+        return tree_unflatten(outputs, self._layout)
+
+
+def is_plain(leaf: Any) -> bool:
+    return isinstance(leaf, int | float | str | torch.dtype | torch.device | None)
+
+
+def graph_key(args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    """What two calls must share to use one graph, and the objects among the arguments, which it leaves out."""
+    leaves, layout = tree_flatten((args, kwargs))
+    objects = [leaf for leaf in leaves if not (isinstance(leaf, torch.Tensor) or is_plain(leaf))]
+    keys = (
+        (type(x), x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else is_plain(x) and repr(x)
+        for x in leaves
+    )
+    return (layout, *keys), objects
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """After a capture that CUDA broke off, torch puts back neither the stream, its allocator nor its generator."""
+    # torch's own stream for captures belongs to the device that first asked for one.
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    try:
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool, stream, "thread_local"):
+            yield
+    except RuntimeError:
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), None, stream, "thread_local"):  # Any end frees the generator.
+            torch.zeros(1, device="cuda")
+        raise

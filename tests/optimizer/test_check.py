@@ -1,0 +1,149 @@
+"""The whole-model check, from both sides."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from kernelloop.optimizer.workload.check import WholeModelCheck
+from kernelloop.optimizer.workload.distances import Distance
+from kernelloop.optimizer.workload.transcript import Transcriber, from_bytes, to_bytes, transcript_of
+from torch import nn
+
+
+class Checked:
+    def __init__(self, model, run):
+        self.model, self._run = model, run
+        self._transcriber = Transcriber(model, [""])
+        self.check = WholeModelCheck(model, torch.device("cpu"), self.transcribe)
+
+    @torch.no_grad()
+    def transcribe(self, seed, around=None, replace=None):
+        torch.manual_seed(seed)
+        with self._transcriber.recording(around, replace) as calls:
+            return transcript_of(calls, self._run(self.model))
+
+    def agreement(self, other, seed, run=None):
+        got = from_bytes(to_bytes(Checked(other, run or self._run).transcribe(seed)))
+        return self.check.compare(got, self.transcribe(seed), seed)
+
+
+class Widened(nn.Module):
+    """The same model, with no rounding inside."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.dtype, self.inner = next(model.parameters()).dtype, copy.deepcopy(model).double()
+
+    def forward(self, x):
+        return self.inner(x.double() if x.is_floating_point() else x).to(self.dtype)
+
+
+def layers(dtype):
+    parts = [layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU())]
+    return nn.Sequential(*parts).to(dtype)
+
+
+@pytest.mark.parametrize(("dtype", "fault"), [(torch.float32, 3e-3), (torch.float16, 0.03), (torch.bfloat16, 0.2)])
+@pytest.mark.parametrize("seed", range(3))
+def test_other_rounding_passes_and_a_fault_in_one_layer_does_not(dtype, fault, seed):
+    def run(model):
+        logits = model(torch.randn(24, 64).to(dtype)) + torch.randn(24, 64).to(dtype) / 8
+        return {"logits": logits, "count": 24, "array": logits.float().numpy(), "name": "a"}
+
+    torch.manual_seed(seed)
+    plain = layers(dtype)
+    precise, faulty, same = Widened(plain), copy.deepcopy(plain), copy.deepcopy(plain)
+    faulty[4].weight.data[:8] *= 1 + fault
+    checked = Checked(plain, run)
+    for number in range(4):  # The later ones may do without the truth.
+        assert checked.agreement(copy.deepcopy(precise), number).passes
+        assert "of model() is off" in checked.agreement(copy.deepcopy(faulty), number).fault
+    changes = [
+        (lambda found: {"count": 25}, "is off"),
+        (lambda found: {"more": 1}, "The candidate returns"),
+        (lambda found: {"name": "b"}, "a plain value differs"),
+        (lambda found: {"logits": found["logits"][:1]}, "Wrong shape"),
+        (lambda found: {"array": found["array"] * 1.01}, "['array'] of run(model) is off"),
+        (lambda found: {"logits": found["logits"].index_fill(0, torch.tensor(3), torch.nan)}, "is off"),
+    ]
+    for change, words in changes:
+        changed = checked.agreement(copy.deepcopy(same), seed, lambda x, change=change: (y := run(x)) | change(y))
+        assert words in changed.fault
+
+
+def greedy(model):
+    tokens, logits = torch.randint(64, (4,)), []
+    for _ in range(60):
+        logits.append(model(tokens))
+        tokens = (logits[-1].argmax(-1) + torch.randint(64, (4,))) % 64
+    return tokens, logits
+
+
+def test_a_flipped_token_neither_fails_a_right_model_nor_widens_the_bound():
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Embedding(64, 64), layers(torch.float32), nn.Linear(64, 4096)).bfloat16()
+    precise, small = Widened(plain), copy.deepcopy(plain)
+    small[2].weight.data *= 0.9
+    checked, flips = Checked(plain, greedy), 0
+    for seed in range(4):
+        ours, own = Checked(copy.deepcopy(precise), greedy).transcribe(seed), checked.transcribe(seed)
+        flips += not ours[-1].outputs["output[0]"].equal(own[-1].outputs["output[0]"])
+        found = checked.check.compare(ours, own, seed, thorough=True)
+        assert found.passes and found.error < found.bound < 0.05
+        assert checked.agreement(copy.deepcopy(small), seed).fault
+    assert flips
+
+
+class Cancelling(nn.Module):
+    """With a large `offset`, rounding is all that is left of its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(64, dtype=torch.bfloat16))
+
+    def forward(self, x, offset):
+        return ((x + offset) - offset) * self.gain
+
+
+def test_a_bound_that_zeros_would_meet_cannot_tell_and_no_later_seed_inherits_a_wide_one():
+    offsets = {0: 400, 1: 16, 2: 0, 3: 0}
+
+    def run(model):
+        return model(torch.randn(24, 64).bfloat16(), offsets[torch.initial_seed()])
+
+    checked, small = Checked(Cancelling(), run), Cancelling()
+    small.gain.data *= 0.95
+    hopeless, wide = (checked.agreement(Cancelling(), seed) for seed in (0, 1))
+    assert "zeros would meet" in hopeless.cannot_tell and not hopeless.passes
+    assert wide.passes and wide.bound > 0.05
+    assert all(checked.agreement(copy.deepcopy(small), seed).fault for seed in (2, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_truth_keeps_the_models_draws_and_leaves_it_as_it_was(dtype):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.lstm = nn.BatchNorm1d(24).eval(), nn.LSTM(64, 64)
+
+        def forward(self, x):
+            return nn.functional.dropout(self.lstm(self.norm(x.mul_(2)) + torch.randn_like(x))[0], 0.3)
+
+    def run(model):
+        return model(x := torch.randn(8, 24, 64).to(dtype)), x
+
+    plain = Recurrent().to(dtype)
+    other, before = copy.deepcopy(plain), copy.deepcopy(plain.state_dict())
+    found = Checked(plain, run).agreement(other, 0)
+    assert found.passes and 0 < found.error < found.bound < 0.05
+    torch.testing.assert_close(plain.state_dict(), before, rtol=0, atol=0)
+
+
+@given(st.integers(0, 2**31), st.floats(1e-3, 1e3), st.floats(0, 2))
+def test_a_distance_is_relative_and_fill_values_do_not_hide_it(seed, scale, factor):
+    truth = torch.randn(512, generator=torch.Generator().manual_seed(seed), dtype=torch.float64) * scale
+    masked = [torch.cat([each, torch.full((4,), fill)]) for each in (truth * factor, truth) for fill in (-1e9 * scale,)]
+    for pair in ((truth * factor, truth), masked):
+        assert Distance.of(*pair).typical == pytest.approx(abs(1 - factor), rel=0.02, abs=1e-9)

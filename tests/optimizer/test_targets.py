@@ -1,0 +1,109 @@
+"""Kinds of call and their ranges, by which a verdict on a few calls covers many."""
+
+import copy
+import random
+from types import SimpleNamespace
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from kernelloop.optimizer.workload.recorder import sample_calls
+from kernelloop.optimizer.workload.targets import CallKind, SeenCall, groups_of
+from kernelloop.problems.captured.recording import all_sizes, draw_sizes, resized
+from kernelloop.runtime.guards.calls import parts_of, signature_of, size_out_of_range
+from kernelloop.runtime.guards.modules import facts_of
+
+
+def attention_call(batch, new, past, index=1):
+    layers = [SimpleNamespace(keys=torch.randn(batch, past + at, 4), used=past + at) for at in (-index, 0, 1)]
+    hidden = torch.randn(batch, 8, new).transpose(1, 2)
+    return [(hidden,), {"mask": torch.ones(new, past + new, dtype=torch.bool), "cache": SimpleNamespace(layers=layers)}]
+
+
+def parts(call):
+    return parts_of(*call, 1)
+
+
+def form_of(parts):
+    return signature_of(parts).form
+
+
+def sizes_of(parts):
+    return [*signature_of(parts).sizes.values()]
+
+
+def are_in_range(sizes, ranges):
+    return size_out_of_range(dict(enumerate(sizes)), dict(enumerate(ranges))) is None
+
+
+def kind_of(shapes):
+    calls = [SeenCall("", at, sizes_of(parts(attention_call(*shape)))) for at, shape in enumerate(shapes)]
+    return CallKind(0, form_of(parts(attention_call(*shapes[0]))), calls)
+
+
+sizes = st.tuples(st.integers(2, 4), st.integers(2, 9), st.integers(10, 40))
+
+
+@given(st.lists(sizes, min_size=1, max_size=6), st.integers())
+def test_recorded_and_drawn_calls_are_in_range_and_a_longer_one_is_not(shapes, seed):
+    kind = kind_of(shapes)
+    assert all(are_in_range(call.sizes, kind.ranges) for call in kind.calls)
+    facts = {"sizes": kind.ranges, "largest": max(map(kind.volume, kind.calls))}
+    wanted = all_sizes(kind.ranges, draw_sizes(facts, random.Random(seed)))
+    drawn = parts(resized(attention_call(*shapes[0]), 1, wanted))
+    assert (form_of(drawn), sizes_of(drawn)) == (kind.form, wanted) and are_in_range(wanted, kind.ranges)
+    assert not are_in_range(sizes_of(parts(attention_call(*shapes[0][:2], 41))), kind.ranges)
+
+
+def test_sizes_that_went_together_stay_together():
+    ranges = kind_of([(2, 3, 10), (4, 9, 17), (3, 2, 40)]).ranges
+    unseen = attention_call(4, 5, 23)
+    assert are_in_range(sizes_of(parts(unseen)), ranges)
+    unseen[1]["mask"] = torch.ones(5, 27, dtype=torch.bool)
+    assert not are_in_range(sizes_of(parts(unseen)), ranges)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, number, width=4):
+        super().__init__()
+        self.number, self.width, self.config = number, width, SimpleNamespace(read=1, unread=number)
+        self.inner = torch.nn.Linear(width, width)
+
+    def forward(self, x):
+        return self.inner(x) * self.config.read
+
+
+def test_instances_are_alike_but_for_their_number_and_never_by_name_alone():
+    model = torch.nn.Sequential(Layer(0), Layer(1), Layer(2, width=64))
+    _, layers, linears = groups_of(model)
+    assert (layers.index_names, list(layers.configuration_of.values())) == (["number"], [0, 0, 1])
+    assert linears.is_inside(layers) and not layers.is_inside(linears) and linears.index_names == []
+
+    changed = copy.deepcopy(model[0])
+    changed.config.read = 2
+    namesake = type("Layer", (Layer,), {"forward": lambda self, x: x})(0)
+    assert facts_of(model[0], ["number"]) == facts_of(model[1], ["number"])
+    assert all(facts_of(each, ["number"]) != facts_of(model[0], ["number"]) for each in (changed, namesake))
+
+
+class Shifting(torch.nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+
+    def forward(self, x):
+        return x.roll(self.shift, 1)
+
+
+def test_a_setting_that_looks_like_an_index_is_one_only_if_the_result_does_not_depend_on_it():
+    model = torch.nn.Sequential(Shifting(0), Shifting(3), Layer(0), Layer(1))
+    _, shifting, layers, _ = groups = groups_of(model)
+    with torch.no_grad():
+        sample_calls(groups, lambda: model(torch.arange(8.0).view(2, 4)))
+    assert (shifting.index_names, len(shifting.configurations), layers.index_names) == ([], 2, ["number"])
+
+
+def test_a_view_with_gaps_keeps_them_at_other_sizes():
+    call = [(torch.randn(4, 9, 8)[:, -1],), {}]
+    smaller = resized(copy.deepcopy(call), None, [3, 8])
+    assert form_of(parts(smaller)) == form_of(parts(call)) and smaller[0][0].equal(call[0][0][:3])
