@@ -33,10 +33,11 @@ def main():
             kernel_package(JudgedKernel(problem, source, verdict, "", confirmed=False), "fast"), Path(folder, "fast")
         )
         sys.path.insert(0, folder)
-        fast, loading = (importlib.import_module(name) for name in ("fast", "fast.loading"))
-        device = loading.SETUP["device"]
-        models = {"alone": loading.new_kernel({}).to(device), "drop-in": fast.accelerate()}
-        x, best = loading.new_inputs({})[0][0].to(device), dict.fromkeys(models, 1.0)
+        fast = importlib.import_module("fast")
+        kernel = fast.package.kernels["kernel"]
+        device = kernel.manifest["device"]
+        models = {"alone": kernel.new_candidate({}).to(device), "drop-in": fast.accelerate()}
+        x, best = kernel.new_inputs({})[0][0].to(device), dict.fromkeys(models, 1.0)
         for _ in range(15):
             for name, model in models.items():
                 best[name] = min(best[name], timeit.timeit(lambda model=model: model(x), number=CALLS) / CALLS)

@@ -29,7 +29,7 @@ def served_calls(workload: Path, package: Path) -> str:
     """Without graphs, whose replays are not counted."""
     sys.path += [str(workload.parent), str(package.parent)]
     names, fast = runpy.run_path(str(workload)), importlib.import_module(package.name)
-    device = json.loads(next(package.glob("kernels/*/evidence.json")).read_text())["setup"]["device"]
+    device = json.loads((package / "manifest.json").read_text())["kernels"][0]["device"]
     torch.manual_seed(0)
     model = fast.accelerate(names["get_model"]().to(device), cuda_graphs=False)
     with torch.no_grad():

@@ -34,6 +34,8 @@ _FIRST_CALL = "a first call is checked against the reference"
 _TRACED = Refusal("the call is being traced or transformed")
 _COLLECTING = Refusal(matching.FOREIGN_CODE, "transformers collects outputs inside it in this call")
 _UNCHECKED_IN_GRAPH = Refusal("a first call cannot be checked inside a CUDA graph", "call it once before the capture")
+_ANY_GPU = -1
+"""For a call with no tensor among its arguments."""
 _numbers = itertools.count()
 
 
@@ -43,6 +45,7 @@ class _Kind(NamedTuple):
     guard: int
     device: int | None
     with_gradients: bool
+    suits_any_stream: bool
     unverified_sizes: Any
 
 
@@ -138,25 +141,40 @@ class DropIn(StandIn):
             return _COLLECTING
         parts = parts_of(args, kwargs, match.layer)
         gradients = self._gradients_wanted(known, parts) if torch.is_grad_enabled() else None
-        key = (match.guards, self._any_shape, *map(key_of, parts))
-        if (found := self.kernel.matches.get(key)) is None:
+        autocasts = torch.is_autocast_enabled(self.kernel.manifest["device"])
+        key = (
+            match.guards,
+            match.number,
+            self._any_shape,
+            self._frozen_weights,
+            gradients,
+            autocasts,
+            *map(key_of, parts),
+        )
+        if (kind := self.kernel.matches.get(key)) is None:
             if len(self.kernel.matches) >= _MOST_REMEMBERED:
                 self.kernel.matches.clear()
-            names = [*self.__signature__.parameters] if self.__signature__ else []
-            found = self.kernel.matches[key] = matching.match_call(
-                self.kernel.manifest, match.guards, parts, names, any_shape=self._any_shape
-            )
+            kind = self.kernel.matches[key] = self._match(match, parts, Circumstances(gradients, autocasts), key)
+        if type(kind) is Refusal or (kind.suits_any_stream and kind.device != _ANY_GPU):
+            return kind
+        if kind.device == _ANY_GPU:
+            device = next((x.device.index for x in known.snapshot.tensors if x.is_cuda), torch.cuda.current_device())
+            kind = kind._replace(device=device)
+        return matching.SIDE_STREAM if not kind.suits_any_stream and is_on_side_stream(kind.device) else kind
+
+    def _match(self, match: ModuleMatch, parts: list[Any], now: Circumstances, key: Any) -> _Kind | Refusal:
+        manifest, names = self.kernel.manifest, [*self.__signature__.parameters] if self.__signature__ else []
+        found = matching.match_call(manifest, match.guards, parts, names, any_shape=self._any_shape)
         if isinstance(found, Refusal):
             return found
-        manifest, device = self.kernel.manifest, found.device
-        if device is None and manifest["device"] == "cuda":  # No argument is a tensor.
-            device = next((x.device.index for x in known.snapshot.tensors if x.is_cuda), torch.cuda.current_device())
-        now = Circumstances(gradients, torch.is_autocast_enabled(manifest["device"]), is_on_side_stream(device))
-        trainable = manifest["modules"][match.number]["trainable"]
-        refusal = matching.refusal_of_circumstances(
-            manifest["guards"][found.guard], trainable, now, frozen_weights=self._frozen_weights
+        guard, trainable = manifest["guards"][found.guard], manifest["modules"][match.number]["trainable"]
+        if refusal := matching.refusal_of_circumstances(guard, trainable, now, frozen_weights=self._frozen_weights):
+            return refusal
+        device = _ANY_GPU if found.device is None and manifest["device"] == "cuda" else found.device
+        suits_any_stream = device is None or "streams" in guard["held"]
+        return _Kind(
+            found.guard, device, now.gradients is not None, suits_any_stream, None if found.is_in_range else key
         )
-        return refusal or _Kind(found.guard, device, gradients is not None, None if found.is_in_range else key)
 
     def _gradients_wanted(self, known: _Known, parts: list[Any]) -> tuple[bool, str] | None:
         given = [x for x in parts if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())]
@@ -176,7 +194,7 @@ class DropIn(StandIn):
         if bound.state_ties:
             follow(bound.state_ties)
             self._note_own_changes(known)
-        elif not (orders or kwargs or recomputation or known.collected) and self._suits_any_stream(kind):
+        elif not (orders or kwargs or recomputation or known.collected) and kind.suits_any_stream:
             known.is_like_last = likeness_to(args)
             known.call_like_last = functools.partial(in_turn, kind.device, bound.forward)
         output = in_orders(output, orders) if orders else output
@@ -253,6 +271,3 @@ class DropIn(StandIn):
 
     def _generators(self, kind: _Kind) -> list[torch.Generator]:
         return torch_generators(kind.device) if self._guard(kind)["draws"] else []
-
-    def _suits_any_stream(self, kind: _Kind) -> bool:
-        return kind.device is None or "streams" in self._guard(kind)["held"]

@@ -1,6 +1,5 @@
 """Replays a model's `forward` from CUDA graphs, for calls that change nothing but the contents of tensors."""
 
-import enum
 import threading
 import time
 from collections import OrderedDict
@@ -13,18 +12,18 @@ import torch
 from .agreement import difference
 from .binding import tensors_of
 from .generators import at_states, host_state, is_host_generator, torch_generators
+from .graph_keys import GraphKeys, can_capture, tensors_in_objects
 from .guards.hooks import foreign_code_in, outputs_collected_in
 from .guards.matching import is_traced
 from .guards.modules import codes_of
 from .guards.snapshot import Snapshot, holders_in, items_in
-from .replay import Replay, graph_key, is_plain
+from .replay import Replay, is_plain
 from .stand_in import StandIn
 from .tensors.memory import storages_of, writable
-from .tensors.tree import flatten, leaves
+from .tensors.tree import leaves
 from .transformers_adapter import is_collecting
 from .turns import LOCK, in_turn
 
-_KEYS = {tuple, bool, int, float, str, type(None), torch.dtype, torch.device}
 MOST_GRAPHS = 16
 _MOST_WATCHED = 64
 _QUIET_CALLS = 2
@@ -54,10 +53,7 @@ class _Known(NamedTuple):
 
 
 class GraphedForward(StandIn):
-    """A graph works on the tensors inside an object, such as a static cache, where they lie.
-
-    So it is keyed by their addresses, and holds neither them nor the object.
-    """
+    """Each kind of call is watched, captured, and compared with eager once, before a replay answers it."""
 
     def __init__(self, model: torch.nn.Module, package: Path) -> None:
         super().__init__(model, package)
@@ -67,6 +63,7 @@ class GraphedForward(StandIn):
         self.replays = 0
         self._known: _Known | None = None
         self._graphs: OrderedDict[Any, _Graph] = OrderedDict()
+        self._keys = GraphKeys()
         self._left_at: dict[threading.Thread, float] = {}
         self._changes_in_a_row = 0
 
@@ -125,13 +122,16 @@ class GraphedForward(StandIn):
         """None for a call that is not to be replayed."""
         if known.device is None or is_collecting(known.collected):
             return None, None
-        key = _key_of(args, kwargs)
+        key = self._keys.of(args, kwargs, self._is_replayed)
         if (graph := self._graphs.get(key)) is None:
-            graph = self._graphs[key] = _Graph(is_refused=not _can_capture(known.device, args, kwargs))
+            graph = self._graphs[key] = _Graph(is_refused=not can_capture(known.device, args, kwargs))
             for old in [other for other, each in self._graphs.items() if not each.replay][:-_MOST_WATCHED]:
                 del self._graphs[old]
         self._graphs.move_to_end(key)
         return key, None if graph.is_refused else graph
+
+    def _is_replayed(self, key: Any) -> bool:
+        return key in self._graphs and self._graphs[key].is_checked
 
     def _is_alone(self, thread: threading.Thread) -> bool:
         since = time.monotonic() - _ALONE_SECONDS
@@ -146,7 +146,7 @@ class GraphedForward(StandIn):
         output = self.reference(*args, **kwargs)
         graph.draws |= on_device.get_offset() != offset
         graph.is_refused = host_state(known.generators) != before
-        graph.quiet_calls = (graph.quiet_calls + 1) * (_key_of(args, kwargs) == key)
+        graph.quiet_calls = (graph.quiet_calls + 1) * (self._keys.of(args, kwargs) == key)
         return output
 
     def _capture(self, known: _Known, graph: _Graph, args: Any, kwargs: Any) -> None:
@@ -158,7 +158,7 @@ class GraphedForward(StandIn):
         except RuntimeError:
             return
         # A copy of an output would not be the view that the caller expects of an input, a cache or a weight.
-        others = [*replay.inputs.values(), *_tensors_in_objects(args, kwargs), *known.snapshot.tensors]
+        others = [*replay.inputs.values(), *tensors_in_objects(args, kwargs), *known.snapshot.tensors]
         taken = {place for each in others for place in storages_of(each)} - {0}
         is_whole = all(
             x.is_cuda and taken.isdisjoint(storages_of(x)) if torch.is_tensor(x) else is_plain(x)
@@ -171,7 +171,7 @@ class GraphedForward(StandIn):
         """One replay beside eager, which answers. It is a later call than the captured one, so it has other inputs."""
         replay, graph.replay, graph.is_refused = graph.replay, None, True
         assert replay
-        state = [*_tensors_in_objects(args, kwargs), *(x for x in tensors_of(self.model) if type(x) is torch.Tensor)]
+        state = [*tensors_in_objects(args, kwargs), *(x for x in tensors_of(self.model) if type(x) is torch.Tensor)]
         try:
             before = [each.clone() for each in state]
         except torch.OutOfMemoryError:
@@ -195,33 +195,3 @@ def _exchange(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 def _can_replay() -> bool:
     is_plain_call = not (torch.is_grad_enabled() or is_traced() or torch.is_autocast_enabled("cuda"))
     return is_plain_call and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
-
-
-def _key_of(args: Any, kwargs: Any) -> Any:
-    key, objects = graph_key(args, kwargs)
-    parts = flatten(objects)
-    # With their types, since 1 equals 1.0 and True. Any other type's name is enough to refuse the call.
-    types = (*map(type, parts),)
-    inside = (
-        x if kind in _KEYS else (x.data_ptr(), x.shape, x.stride(), x.dtype) if _is_dense(x) else _is_type(x) and x
-        for x, kind in zip(parts, types, strict=True)
-    )
-    return key, types, *inside
-
-
-def _is_dense(part: Any) -> bool:
-    return type(part) in (torch.Tensor, torch.nn.Parameter) and part.layout is torch.strided
-
-
-def _is_type(part: Any) -> bool:
-    return isinstance(part, type | enum.Enum)
-
-
-def _tensors_in_objects(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    return [part for part in flatten(graph_key(args, kwargs)[1]) if isinstance(part, torch.Tensor)]
-
-
-def _can_capture(device: int, args: Any, kwargs: Any) -> bool:
-    """A graph would freeze a tensor on the host, an array, a callback or a generator."""
-    parts = flatten((args, kwargs))
-    return all(type(x) in _KEYS or _is_type(x) or (_is_dense(x) and x.device.index == device) for x in parts)

@@ -59,7 +59,7 @@ def _fingerprint_triton() -> None:
 
 def _become(request: dict[str, Any], control: int, output: int, channel: int, turns: int) -> NoReturn:
     def payload() -> None:
-        tempfile.tempdir = None
+        tempfile.tempdir, sys.argv[1:] = None, []  # A problem may parse its arguments on import.
         if command := request["wrapper"]:
             os.set_inheritable(channel, True)
             os.execvp(command[0], [*command, sys.executable, "-P", "-m", f"{__package__}.runner.main", str(channel)])

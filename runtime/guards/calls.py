@@ -13,6 +13,7 @@ from ..tensors.tree import flatten, text_of, with_paths
 
 _OWN_KEYS = {type(None), tuple, bool, torch.dtype, torch.device}
 """No value of another type is equal to one of these, once numbers are written out."""
+_WRITTEN_OUT = {int, float, str}
 
 
 class Signature(NamedTuple):
@@ -23,7 +24,7 @@ class Signature(NamedTuple):
 
 
 def parts_of(args: Any, kwargs: dict[str, Any], index: int | None) -> list[Any]:
-    return flatten(tuple(args), index) + flatten(kwargs, index)
+    return flatten((tuple(args), kwargs), index)[1:]
 
 
 def signature_of(parts: list[Any]) -> Signature:
@@ -71,13 +72,13 @@ def leaf_form(leaf: Any) -> str:
 
 def key_of(part: Any) -> Any:
     """A quick, hashable stand-in for a part. Parts with equal keys have equal signatures."""
-    if type(part) in _OWN_KEYS:
+    if (kind := type(part)) in _OWN_KEYS:
         return part
-    if not isinstance(part, torch.Tensor):
-        return repr(part) if isinstance(part, int | float | str) else leaf_form(part)
-    if part.layout is not torch.strided or type(part) is not torch.Tensor:
+    if kind is torch.Tensor and part.layout is torch.strided:
+        return part.shape, part.dtype, part.device, part.stride(), part.data_ptr() % 16, part.is_conj(), part.is_neg()
+    if isinstance(part, torch.Tensor):
         return part.shape, part.device, tensor_form(part), layout_of(part)
-    return part.shape, part.dtype, part.device, part.stride(), part.data_ptr() % 16, part.is_conj(), part.is_neg()
+    return repr(part) if kind in _WRITTEN_OUT else leaf_form(part)
 
 
 def likeness_to(args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool] | None:

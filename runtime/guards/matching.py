@@ -26,6 +26,7 @@ class Refusal(NamedTuple):
 
 
 STALE_WEIGHTS = Refusal("the kernel would miss a change of weights", "if they never change, pass frozen_weights=True")
+SIDE_STREAM = Refusal("the kernel launches on the default stream", "it would be wrong on another, or in a CUDA graph")
 SEVERAL_DEVICES = Refusal("the call uses several GPUs")
 
 
@@ -46,12 +47,11 @@ class ModuleMatch(NamedTuple):
 
 
 class Circumstances(NamedTuple):
-    """All but the module and the arguments that decides whether a call may use the kernel."""
+    """Beside the module, the arguments and the stream, all that decides whether a call may use the kernel."""
 
     gradients: tuple[bool, str] | None
     """Whether every floating-point argument requires one, and which parameters do. None if the call records none."""
     autocasts: bool
-    on_side_stream: bool
 
 
 def warn_once(refusal: Refusal) -> None:
@@ -129,8 +129,6 @@ def refusal_of_circumstances(
         return Refusal("other tensors require gradients than in the verified call", detail)
     if now.autocasts:
         return Refusal("autocast was not verified")
-    if now.on_side_stream and "streams" not in held:
-        return Refusal("the kernel launches on the default stream", "it would be wrong on another, or in a CUDA graph")
     return None
 
 

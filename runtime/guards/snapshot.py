@@ -1,6 +1,7 @@
-"""Notices that a model has changed, in well under a microsecond for each part of it."""
+"""Notices that a model or an object has changed, in a few nanoseconds for each thing that it holds."""
 
-from collections import deque
+import gc
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,61 +14,72 @@ from .modules import NOT_SETTINGS, codes_of, modules_of
 
 _DEEPEST = 3
 """Reaches the layers of a cache that the model holds, and not all that a reference to a trainer leads to."""
+_address_of, _version_of = torch.Tensor.data_ptr, operator.attrgetter("_version")
 
 
 class _Same:
-    """Comparing two tensors fails, and so shows a change, unless they have just one element."""
+    """Stands for a tensor of one element, whose `==` would compare values."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, item: Any) -> None:
+        self.item = item
 
     def __eq__(self, other: object) -> bool:
-        return other is self.tensor
+        return other is self.item
 
 
-class Snapshot:
-    """Of a model's settings, weights' places, children, classes, code and hooks."""
+class Contents:
+    """What some dicts and lists hold, and where the tensors among that lie."""
 
-    def __init__(self, model: Any, counted: Iterable[torch.Tensor] = ()) -> None:
+    def __init__(self, holders: Iterable[Any], counted: Iterable[torch.Tensor] = ()) -> None:
         """A write to one of the `counted` tensors is a change too."""
-        holders, self._modules = holders_in(model), [*modules_of(model).values()]
-        if self._modules:
-            holders += global_hook_tables() + [vars(x)[name] for x in self._modules[1:] for name in HOOK_TABLES]
-        self._empty, self._live = [x for x in holders if not x], [x for x in holders if x]
-        self._copies = [_copy_of(each) for each in self._live]
-        self._classes = [*map(type, self._modules)]
-        codes = [code for x in self._modules for code in codes_of(x)] or [
-            reachable_code(getattr(model, "__func__", model))
-        ]
-        self._bindings = [binding for code in {id(x): x for x in codes}.values() for binding in code.bindings]
-        self.tensors = tensors_in(self._live)
-        self._addresses = [(x, x.data_ptr()) for x in self.tensors]
-        self._writes = [(x, x._version) for x in counted if not x.is_inference()]
+        self.holders = list(holders)
+        self._empty = [each for each in self.holders if not each]
+        self._full = [each for each in self.holders if each]
+        # The collector lists them twice as fast as a loop, in the versions of Python where it sees them all.
+        self._read = gc.get_referents if all(map(_collector_sees, self._full)) else _items_of
+        # Comparing two larger tensors raises, and so shows a change.
+        self._items = [_Same(x) if torch.is_tensor(x) and x.numel() <= 1 else x for x in self._read(*self._full)]
+        self.tensors = tensors_in(self.holders)
+        self._addresses = [*map(_address_of, self.tensors)]
+        self._counted = [each for each in counted if not each.is_inference()]
+        self._versions = [*map(_version_of, self._counted)]
 
     def holds(self) -> bool:
-        """In plain loops, which for a few tensors are the quickest way."""
+        """Each call of a model pays for this, so all its loops run in C."""
         try:
-            for tensor, address in self._addresses:
-                if tensor.data_ptr() != address:
-                    return False
-            for tensor, writes in self._writes:
-                if tensor._version != writes:
-                    return False
-            if any(self._empty) or self._copies != self._live:
-                return False
+            return (
+                not any(self._empty)
+                and self._items == self._read(*self._full)
+                and self._addresses == [*map(_address_of, self.tensors)]
+                and self._versions == [*map(_version_of, self._counted)]
+            )
         except (RuntimeError, ValueError):
             return False
-        return [*map(type, self._modules)] == self._classes and bindings_hold(self._bindings)
 
     def holds_but_for_tensors(self) -> bool:
         """Whether nothing has changed, but that tensors were written to, or replaced by others of their kind."""
 
         def kind(item: Any) -> Any:
-            item = item.tensor if isinstance(item, _Same) else item
+            item = item.item if isinstance(item, _Same) else item
             return (item.shape, item.dtype, item.device) if isinstance(item, torch.Tensor) else id(item)
 
-        before, now = ([*map(kind, items_in(each))] for each in (self._copies, self._live))
-        return not any(self._empty) and before == now
+        return not any(self._empty) and [*map(kind, self._items)] == [*map(kind, self._read(*self._full))]
+
+
+class Snapshot(Contents):
+    """Of a model's settings, weights' places, children, classes, code and hooks."""
+
+    def __init__(self, model: Any, counted: Iterable[torch.Tensor] = ()) -> None:
+        self._modules = [*modules_of(model).values()]
+        hooks = [vars(module)[name] for module in self._modules[1:] for name in HOOK_TABLES]
+        super().__init__([*holders_in(model), *hooks, *(global_hook_tables() if self._modules else ())], counted)
+        self._classes = [*map(type, self._modules)]
+        codes = [x for each in self._modules for x in codes_of(each)]
+        codes = codes or [reachable_code(getattr(model, "__func__", model))]
+        self._bindings = [*{(id(x[1]), x[2]): x for code in codes for x in code.bindings}.values()]
+
+    def holds(self) -> bool:
+        return super().holds() and [*map(type, self._modules)] == self._classes and bindings_hold(self._bindings)
 
 
 def holders_in(model: Any) -> list[Any]:
@@ -75,12 +87,12 @@ def holders_in(model: Any) -> list[Any]:
     found: list[Any] = []
     modules = [*modules_of(model).values()]
     outside = tuple(map(id, modules))
+    held: dict[int, Any] = {}
     for module in modules:
         found += [vars(module), module._parameters, module._buffers, module._modules]
-        for name, value in vars(module).items():
-            if name not in NOT_SETTINGS and not isinstance(value, int | float | str | torch.Tensor | None):
-                flatten(value, holders=found, depth=_DEEPEST, outside=outside)
-    return list({id(each): each for each in found}.values())
+        held |= {id(value): value for name, value in vars(module).items() if name not in NOT_SETTINGS}
+    flatten([*held.values()], holders=(inner := []), depth=_DEEPEST + 1, outside=outside)
+    return list({id(each): each for each in found + inner[1:]}.values())
 
 
 def items_in(holders: Iterable[Any]) -> list[Any]:
@@ -92,10 +104,9 @@ def tensors_in(holders: Iterable[Any]) -> list[torch.Tensor]:
     return list({id(x): x for x in plain if x.layout == torch.strided}.values())
 
 
-def _copy_of(holder: Any) -> Any:
-    def kept(item: Any) -> Any:
-        return _Same(item) if isinstance(item, torch.Tensor) and item.numel() <= 1 else item
+def _items_of(*holders: Any) -> list[Any]:
+    return items_in(holders)
 
-    if isinstance(holder, dict):
-        return {key: kept(item) for key, item in holder.items()}
-    return (deque if isinstance(holder, deque) else list)(map(kept, holder))
+
+def _collector_sees(holder: Any) -> bool:
+    return len(gc.get_referents(holder)) >= len(holder)

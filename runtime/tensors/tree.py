@@ -4,6 +4,7 @@ import copy
 import copyreg
 import dataclasses
 import enum
+import functools
 import hashlib
 import logging
 import random
@@ -24,17 +25,23 @@ Node = tuple[str, Any, bool]
 _NOT_DATA = (torch.Tensor, int, float, str, type, ModuleType, enum.Enum, logging.Logger, random.Random)
 _COMMON_LEAVES = {bool, int, float, str, type(None), torch.dtype, torch.device, torch.Tensor}
 _OWN_ENTRY = (Ellipsis,)
+_SEQUENCES, _MAPPINGS, _HOLDERS = (tuple, list, deque), (dict, Mapping), (dict, list, deque)
 
 
 def attributes(value: Any) -> dict[str, Any]:
     """What an object holds. Empty for code, and for anything else that is not looked into."""
-    is_code = callable(value) and not (isinstance(value, torch.nn.Module) or dataclasses.is_dataclass(value))
-    if is_code or isinstance(value, _NOT_DATA):
+    if (slots := _slots_of(type(value))) is None:
         return {}
     own = getattr(value, "__dict__", {})
-    if slots := copyreg._slotnames(type(value)):  # pyright: ignore
-        return {name: getattr(value, name) for name in slots if hasattr(value, name)} | own
-    return own
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | own if slots else own
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[str] | None:
+    """None for a type whose instances are not looked into."""
+    is_callable = any("__call__" in vars(base) for base in kind.__mro__)
+    is_code = is_callable and not (issubclass(kind, torch.nn.Module) or dataclasses.is_dataclass(kind))
+    return None if is_code or issubclass(kind, _NOT_DATA) else copyreg._slotnames(kind)  # pyright: ignore
 
 
 def flatten(
@@ -54,12 +61,12 @@ def _visit(
     value: Any, parts: list[Any], index: Any, in_object: bool, within: tuple[int, ...], holders: Any, depth: int
 ) -> None:
     holder, is_object = value, False
-    if isinstance(value, tuple | list | deque):
+    if isinstance(value, _SEQUENCES):
         keys, items = range(len(value)), value
         if in_object and index is not None and isinstance(value, list):
             items = value[index : index + 1]
             keys = _OWN_ENTRY * len(items)
-    elif isinstance(value, dict | Mapping):
+    elif isinstance(value, _MAPPINGS):
         keys, items = tuple(value), value.values()
     elif holder := attributes(value):
         keys, items, is_object = tuple(holder), holder.values(), True
@@ -70,7 +77,7 @@ def _visit(
         parts.append((type(value).__name__, (), is_object))
         return
     parts.append((type(value).__name__, keys, is_object))
-    if holders is not None and isinstance(holder, dict | list | deque):
+    if holders is not None and isinstance(holder, _HOLDERS):
         holders.append(holder)
     within, in_object = (*within, id(value)), in_object or is_object
     for item in items:
