@@ -17,7 +17,8 @@ def outcome_of(entry: Entry, width: int = 200) -> str:
     if verdict is None:
         return entry.proposal.skipped or "not judged yet"
     if verdict.risks:
-        return f"cannot win ({verdict.risks[0].code}): {textwrap.shorten(verdict.risks[0].message, width, placeholder='...')}"
+        risk = verdict.risks[0]
+        return f"cannot win ({risk.code}): {textwrap.shorten(risk.message, width, placeholder='...')}"
     if verdict.speedup:
         on_device = f", on the device {ratio_text(verdict.device_speedup['eager'])}" if verdict.device_speedup else ""
         return f"correct, {ratio_text(verdict.speedup['eager'])}{on_device}"

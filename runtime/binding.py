@@ -1,4 +1,4 @@
-"""Makes an instance of a kernel that uses the very tensors of the caller's module, so that the two cannot drift apart."""
+"""Makes an instance of a kernel that uses the very tensors of the caller's module, so that they cannot drift apart."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

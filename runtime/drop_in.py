@@ -202,7 +202,7 @@ class DropIn(StandIn):
 
     def _by_reference(self, known: _Known, args: Any, kwargs: Any) -> Any:
         output = self.reference(*args, **kwargs)
-        if self.kernel.manifest["stateful"]:
+        if isinstance(known.match, Refusal) or any(bound.state_ties for bound in [*known.bound.values()]):
             with LOCK:
                 follow((theirs, ours) for bound in known.bound.values() for ours, theirs in bound.state_ties)
                 self._note_own_changes(known)

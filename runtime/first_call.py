@@ -29,7 +29,7 @@ class Effects(NamedTuple):
     generators: list[torch.Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass
 class FirstCall:
     kernel: Kernel
     model: Any
@@ -40,10 +40,15 @@ class FirstCall:
     generators: list[torch.Generator]
     """Empty unless the call draws: other threads may be using them."""
 
+    def __post_init__(self) -> None:
+        self._state = [(x := tensor_in(theirs), x.detach().clone()) for _, theirs in self.bound.state_ties]
+
     def effects_of(self, output: Any, args: Any, kwargs: Any, *, by_kernel: bool) -> Effects:
         others = dict([*leaves(tuple(args), "input", self.index), *leaves(kwargs, "input", self.index)])
-        others |= {f"the module's {theirs[1]} ({at})": tensor_in(ours if by_kernel else theirs)
-                   for at, (ours, theirs) in enumerate(self.bound.state_ties)}  # fmt: skip
+        for at, ((ours, theirs), (held, before)) in enumerate(zip(self.bound.state_ties, self._state, strict=True)):
+            others[name := f"the module's {theirs[1]} ({at})"] = now = tensor_in(ours if by_kernel else theirs)
+            # A module may keep its last result, which is the same again if the inputs are.
+            others[f"whether it renews {name}"] = now is not held or not same_bits(now, before)
         if self.kernel.manifest["stateful"]:
             others |= {f"the module's {name}": weight for name, weight in self.model.named_parameters()}
         return Effects(output, others, states_of(self.generators))
@@ -51,7 +56,7 @@ class FirstCall:
     def rehearse(self, function: Callable[..., Any], *, by_kernel: bool, with_gradients: bool) -> Effects:
         """A call on copies that leaves the module, the random stream and any checkpoint around it as they were."""
         args, kwargs = clone_tensors((self.args, self.kwargs), index=self.index)
-        with self._state_kept(), at_states(self.generators), _private_autograd():
+        with self._state_kept(), at_states(self.generators), _private_autograd(self.model):
             if not with_gradients:
                 return _copied(self.effects_of(function(*args, **kwargs), args, kwargs, by_kernel=by_kernel))
             sources = {path: x for path, x in leaves((args, kwargs), "input") if torch.is_tensor(x) and x.requires_grad}
@@ -95,13 +100,23 @@ class FirstCall:
 
 
 @contextmanager
-def _private_autograd() -> Iterator[None]:
-    """Activation checkpointing counts what is saved. And autograd's own thread may be waiting for our lock."""
-    with (
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),
-        torch.autograd.set_multithreading_enabled(False),
-    ):
-        yield
+def _private_autograd(model: Any) -> Iterator[None]:
+    """Checkpointing counts what is saved, and a weight's hooks would see our gradients.
+
+    Autograd's own thread is left out too, since it may be waiting for our lock.
+    """
+    hooks = [(table, dict(table)) for each in tensors_of(model) if (table := each._backward_hooks)]
+    for table, _ in hooks:
+        table.clear()
+    try:
+        with (
+            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield
+    finally:
+        for table, saved in hooks:
+            table.update(saved)
 
 
 def _copied(effects: Effects) -> Effects:

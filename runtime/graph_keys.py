@@ -1,7 +1,7 @@
 """Tells which calls one CUDA graph can serve.
 
-A graph works on the tensors inside an object, such as a static cache, where they lie. So its key has their addresses, and it
-holds neither them nor the object.
+A graph works on the tensors inside an object, such as a static cache, where they lie. So its key has their
+addresses, and it holds neither them nor the object.
 """
 
 import enum

@@ -15,7 +15,7 @@ _MOST_ENTRIES = 20_000
 
 
 def files_for_kernels(folder: Path, needed: Iterable[Path], allowed: Iterable[Path]) -> list[Path]:
-    """What the plain workload `needed`, and tensors and media, as far as they are `allowed`. Never a `.env` or `.git`."""
+    """What the plain workload `needed`, and tensors and media outside hidden folders, as far as they are `allowed`."""
     roots = set(allowed)
     data = (x for x in itertools.islice(_visible_files(folder), _MOST_ENTRIES) if {x.suffix.lower(), x.name} & _DATA)
     found = {each.resolve() for each in (*needed, *data)}

@@ -1,7 +1,7 @@
 """The whole-model check. It runs in a process that holds the plain model, and never a kernel.
 
-The plain model follows the transcript that is to be checked, once as it is and once in a higher precision. The second run is
-the truth, and the first shows how far from it rounding leads.
+The plain model follows the transcript that is to be checked, once as it is and once in a higher precision. The second
+run is the truth, and the first shows how far from it rounding leads.
 """
 
 from collections.abc import Callable
@@ -62,7 +62,7 @@ class WholeModelCheck:
         return found
 
     def unrepeatable(self, first: Transcript, seed: int, *, exactly: bool) -> str | None:
-        """What differs when the plain model runs again with that seed. Unless `exactly`, sums may change their order."""
+        """What differs when the plain model runs again with that seed. Unless `exactly`, rounding may differ."""
         try:
             again, _ = self._eager_following(first, seed)
         except Diverged as divergence:

@@ -15,7 +15,7 @@ Key = tuple[str, str]
 """A caller and a path. Its outputs of all calls are judged together."""
 
 _MARGIN = 2.0
-"""For the root mean square over all calls. Right kernels and Inductor come to 1.2 times eager's at most."""
+"""For the root mean square over all calls. docs/figures.md has what right kernels and Inductor reach."""
 _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT = 3.0, 4.0
 """Over eager's worst call, and its worst element."""
 _FEW_ELEMENTS, _MARGIN_FOR_FEW = 256, 3.0

@@ -21,7 +21,8 @@ def _advice(error: BaseException | None) -> str | None:
         return None
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SystemExit):
-        return f"{_SANDBOX}, is imported, and gets no arguments. Put parse_args() and sys.exit() under `if __name__ == '__main__':`."
+        advice = "Put parse_args() and sys.exit() under `if __name__ == '__main__':`."
+        return f"{_SANDBOX}, is imported, and gets no arguments. {advice}"
     if any("/multiprocessing/" in file or file.endswith("/dataloader.py") for file in files) and (
         isinstance(error, OSError) or "worker" in str(error)
     ):

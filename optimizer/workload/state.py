@@ -1,4 +1,4 @@
-"""Makes a run depend on its seed alone: seeds the workload's own generators, and puts back what earlier runs changed."""
+"""Makes a run depend on its seed alone: seeds the workload's own generators, and undoes what earlier runs changed."""
 
 import random
 import sys

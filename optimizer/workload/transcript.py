@@ -1,7 +1,7 @@
 """What a run's calls of the model returned, and what the run itself did.
 
-One process can follow another's transcript: each call then hands `run` the other's outputs in place of its own. So every
-later call gets the same inputs on both sides, and one flipped token does not change all that comes after it.
+One process can follow another's transcript: each call then hands `run` the other's outputs in place of its own. So
+every later call gets the same inputs on both sides, and one flipped token does not change all that comes after it.
 """
 
 import hashlib

@@ -42,7 +42,7 @@ def widened_copy(model: Model) -> Model:
 
 
 class WidenedRun(OperatorMode):
-    """Widens every tensor that a model uses, makes or casts. A wider type would draw other numbers, so draws stay native."""
+    """Widens every tensor that a model uses or makes. A wider type would draw other numbers, so draws stay native."""
 
     def __init__(self, random_calls: list[RandomCall], wider: Mapping[torch.dtype, torch.dtype] = WIDER) -> None:
         super().__init__()

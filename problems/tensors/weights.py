@@ -20,7 +20,7 @@ _LARGEST_PIECE = 2**24
 
 
 def weights_of(model: object) -> dict[str, torch.Tensor]:
-    """What training or a checkpoint would change: parameters, and the other tensors that it holds but masks and indices."""
+    """What training or a checkpoint would change: parameters, and its other tensors but masks and indices."""
     if not isinstance(model, torch.nn.Module):
         return {}
     plain = {

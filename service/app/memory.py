@@ -51,7 +51,7 @@ def _words(connection: Connection, problem: ProblemSummary) -> set[str]:
 def _winner(connection: Connection, leader: AttemptSummary, device_kind: str) -> Winner | None:
     found = attempts.get(connection, leader.id, source=True)
     environment = found.verdict and found.verdict.environment
-    if not environment or not environment.device.startswith(device_kind):
+    if not environment or not environment.device.startswith(device_kind) or (found.verdict and found.verdict.risks):
         return None
     facts = {"problem": found.problem, "attempt": found.id, "hardware": environment.hardware}
     return Winner(ratio=found.ratio or 1, source=found.source or "", **facts)

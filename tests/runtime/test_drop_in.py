@@ -223,6 +223,24 @@ def test_another_pattern_of_gradients_goes_to_the_reference(fast, twins):
     assert fast.usage(twins[1]).kernel_calls == before
 
 
+def test_a_hook_on_a_weight_sees_only_the_callers_gradients(fast, modules):
+    seen = [[], []]
+    for model, gradients in zip((plain := modules.Mlp(), fast.accelerate(copy.deepcopy(plain))), seen, strict=True):
+        model.up.weight.register_hook(gradients.append)
+        gradients_of(model, USES["plain"])
+    torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
+    assert fast.usage(model).kernel_calls == 3
+
+
+def test_what_the_reference_leaves_on_its_module_is_never_stale(exported, modules):
+    kernel = "class ModelNew(Model):\n    def forward(self, x):\n        return x + x\n"
+    model = exported(modules.Remembering(), kernel, torch.randn(24, 16)).accelerate(modules.Remembering())
+    with torch.no_grad():
+        for x in [torch.randn(24, 16)] * 4 + [*torch.randn(3, 24, 16)]:
+            model(x)
+            torch.testing.assert_close(model.last, x.relu())
+
+
 def test_forward_mode_derivatives_go_to_the_reference(twins):
     x, tangent = torch.randn(2, 24, 16)
     with torch.no_grad(), torch.autograd.forward_ad.dual_level():

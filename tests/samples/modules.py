@@ -50,3 +50,9 @@ class Summing(nn.Module):
 class Timed(nn.Module):
     def forward(self, x, step):
         return x * (step + 1)
+
+
+class Remembering(nn.Module):
+    def forward(self, x):
+        self.last = x.relu()
+        return x * 2

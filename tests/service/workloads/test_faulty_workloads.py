@@ -246,3 +246,23 @@ def test_the_process_of_a_kernel_that_fails_in_a_race_is_ended_at_once(write, tm
     how = {"device": "cpu", "only": ["Slow"], "eager_only": True, "attempts": 1, "on_step": count}
     kernelloop.optimize(path, tmp_path / "fast", start_from=failing, **how)
     assert alive["The model fails with it"] == 1, "Only the plain model is left."
+
+
+def test_sizes_that_could_not_be_checked_are_not_served(optimize, tmp_path):
+    source = workload(run="return [model(torch.randn(rows, 8)) for rows in (50, 100)]")
+    optimize(source.replace("x * 2", "(x.view(-1, 400) * 2).view_as(x)"), "--out", "fast")
+    script = """
+import fast, torch, workload
+model = fast.accelerate(workload.get_model())
+with torch.no_grad():
+    for rows in (50, 50, 100, 100):
+        model(torch.randn(rows, 8))
+    assert fast.usage(model).kernel_calls == 2
+    try:
+        model(torch.randn(70, 8))
+    except RuntimeError:
+        assert fast.usage(model).kernel_calls == 2
+    else:
+        raise AssertionError("The kernel answered a call that the reference refuses.")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
