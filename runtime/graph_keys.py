@@ -6,7 +6,7 @@ addresses, and it holds neither them nor the object.
 
 import enum
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -28,7 +28,9 @@ class _Remembered(NamedTuple):
 class GraphKeys:
     """A cache has hundreds of parts. While it is replayed, it is quicker to see that none has changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, watched: Iterable[Any] = ()) -> None:
+        """The caller starts again whenever one of the `watched` holders changes, so they are not looked at twice."""
+        self._watched = {*map(id, watched)}
         self._remembered: dict[tuple[int, ...], _Remembered] = {}
 
     def of(self, args: Any, kwargs: Any, is_replayed: Callable[[Any], bool] = lambda _: False) -> Any:
@@ -46,7 +48,8 @@ class GraphKeys:
         if is_replayed((key, inside)) and all(hasattr(each, "__dict__") for each in objects):
             with suppress(TypeError):  # Without a weak reference, nothing would tell when to let its tensors go.
                 watchers = [weakref.ref(each, lambda _: self._remembered.pop(ids, None)) for each in objects]
-                self._remembered[ids] = _Remembered(Contents(holders[1:]), inside, watchers)
+                contents = Contents(each for each in holders[1:] if id(each) not in self._watched)
+                self._remembered[ids] = _Remembered(contents, inside, watchers)
         return key, inside
 
 

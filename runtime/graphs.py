@@ -1,8 +1,8 @@
 """Replays a model's `forward` from CUDA graphs, for calls that change nothing but the contents of tensors."""
 
+import itertools
 import threading
 import time
-from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ class _Graph:
     is_checked: bool = False
     is_refused: bool = False
     draws: bool = False
+    used_at: int = 0
 
 
 class _Known(NamedTuple):
@@ -62,7 +63,8 @@ class GraphedForward(StandIn):
     def _start(self) -> None:
         self.replays = 0
         self._known: _Known | None = None
-        self._graphs: OrderedDict[Any, _Graph] = OrderedDict()
+        self._graphs: dict[Any, _Graph] = {}
+        self._clock = itertools.count(1)
         self._keys = GraphKeys()
         self._left_at: dict[threading.Thread, float] = {}
         self._changes_in_a_row = 0
@@ -115,6 +117,7 @@ class GraphedForward(StandIn):
         named = [*items_in(holders_in(self.model)), *(each for code in codes for each in code.objects)]
         generators = list({id(x): x for x in named if is_host_generator(x)}.values())
         device = devices.pop().index if is_plain_model else None
+        self._keys = GraphKeys(snapshot.holders)
         self._known = _Known(snapshot, device, outputs_collected_in(self.model), generators)
         return self._known
 
@@ -124,11 +127,16 @@ class GraphedForward(StandIn):
             return None, None
         key = self._keys.of(args, kwargs, self._is_replayed)
         if (graph := self._graphs.get(key)) is None:
+            self._make_room(_MOST_WATCHED, captured=False)
             graph = self._graphs[key] = _Graph(is_refused=not can_capture(known.device, args, kwargs))
-            for old in [other for other, each in self._graphs.items() if not each.replay][:-_MOST_WATCHED]:
-                del self._graphs[old]
-        self._graphs.move_to_end(key)
+        graph.used_at = next(self._clock)
         return key, None if graph.is_refused else graph
+
+    def _make_room(self, most: int, *, captured: bool) -> None:
+        """For one more of that sort. The least recently used go."""
+        alike = [(key, each) for key, each in self._graphs.items() if bool(each.replay) == captured]
+        for key, _ in sorted(alike, key=lambda pair: pair[1].used_at)[: 1 - most]:
+            del self._graphs[key]
 
     def _is_replayed(self, key: Any) -> bool:
         return key in self._graphs and self._graphs[key].is_checked
@@ -146,13 +154,12 @@ class GraphedForward(StandIn):
         output = self.reference(*args, **kwargs)
         graph.draws |= on_device.get_offset() != offset
         graph.is_refused = host_state(known.generators) != before
-        graph.quiet_calls = (graph.quiet_calls + 1) * (self._keys.of(args, kwargs) == key)
+        graph.quiet_calls = (graph.quiet_calls + 1) * (self._keys.of(args, kwargs) == key and known.snapshot.holds())
         return output
 
     def _capture(self, known: _Known, graph: _Graph, args: Any, kwargs: Any) -> None:
         graph.is_refused = True
-        for old in [key for key, each in self._graphs.items() if each.replay][: 1 - MOST_GRAPHS]:
-            del self._graphs[old]
+        self._make_room(MOST_GRAPHS, captured=True)
         try:
             replay = Replay(self.reference, args, kwargs)
         except RuntimeError:

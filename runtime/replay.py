@@ -8,7 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import SUPPORTED_NODES, tree_flatten, tree_unflatten
+
+_PLAIN = (int, float, str, torch.dtype, torch.device, type(None))
 
 
 class Replay:
@@ -22,7 +24,8 @@ class Replay:
         self.inputs = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
         versions = {place: tensor._version for place, tensor in self.inputs.items()}
         args, kwargs = tree_unflatten(leaves, layout)
-        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream().cuda_stream
+        self._graph, self._device = torch.cuda.CUDAGraph(), torch.cuda.current_device()
+        self._stream = torch._C._cuda_getCurrentRawStream(self._device)
         with _capturing(self._graph):
             outputs, self._layout = tree_flatten(function(*args, **kwargs))
         self.written = [place for place, tensor in self.inputs.items() if tensor._version != versions[place]]
@@ -32,12 +35,12 @@ class Replay:
         self.outputs = [None if at in self._returned else leaf for at, leaf in enumerate(outputs)]
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        leaves = tree_leaves((args, kwargs))
-        is_elsewhere = (stream := torch.cuda.current_stream()).cuda_stream != self._stream
+        leaves, _ = leaves_of(args, kwargs)
+        is_elsewhere = torch._C._cuda_getCurrentRawStream(self._device) != self._stream
         for place, held in self.inputs.items():
             held.copy_(leaves[place])
             if is_elsewhere:
-                held.record_stream(stream)
+                held.record_stream(torch.cuda.current_stream())
         self._graph.replay()
         for place in self.written:
             leaves[place].copy_(self.inputs[place])
@@ -47,13 +50,21 @@ class Replay:
         return tree_unflatten(outputs, self._layout)
 
 
+def leaves_of(args: Any, kwargs: Any) -> tuple[list[Any], Any]:
+    """Also their structure. torch's own takes 30 us to make and compare, so it is left to nested arguments."""
+    given = [*args, *kwargs.values()]
+    if any(type(each) in SUPPORTED_NODES or isinstance(each, tuple) for each in given):
+        return tree_flatten((args, kwargs))
+    return given, (len(args), *kwargs)
+
+
 def is_plain(leaf: Any) -> bool:
-    return isinstance(leaf, int | float | str | torch.dtype | torch.device | None)
+    return isinstance(leaf, _PLAIN)
 
 
 def graph_key(args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
     """What two calls must share to use one graph, and the objects among the arguments, which it leaves out."""
-    leaves, layout = tree_flatten((args, kwargs))
+    leaves, layout = leaves_of(args, kwargs)
     objects = [leaf for leaf in leaves if not (isinstance(leaf, torch.Tensor) or is_plain(leaf))]
     keys = (
         (type(x), x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else is_plain(x) and repr(x)

@@ -48,6 +48,21 @@ def guards_of(
     return modules, guards
 
 
+def call_text(guard: CallGuard) -> str:
+    """Such as `input[0]: float32[1 to 8, 64]; input[1]: 3`."""
+
+    def size_text(rule: SizeRange) -> str:
+        return str(rule["low"]) if rule["low"] == rule["high"] else f"{rule['low']} to {rule['high']}"
+
+    def argument_text(path: str, form: str) -> str:
+        if path in guard["sizes"]:
+            return size_text(guard["sizes"][path])
+        shape = ", ".join(size_text(rule) for name, rule in guard["sizes"].items() if name.rpartition("#")[0] == path)
+        return re.sub(r" on \w+ with \d+ dimensions", f"[{shape}]", form)
+
+    return "; ".join(f"{path}: {argument_text(path, form)}" for path, form in guard["form"].items()) or "no arguments"
+
+
 def _kinds(verdict: Verdict, recording: dict[str, Any] | None) -> list[tuple[list[VerifiedCall], dict[str, SizeRange]]]:
     """Recorded calls of one kind share its ranges, if sizes between theirs held. Any other case stands alone."""
     assert verdict.verified

@@ -16,6 +16,7 @@ from ... import runtime
 from ...agent.prompts.rendering import render_file, render_markdown
 from ...runtime.manifest import MANIFEST, PackageManifest
 from ..records import Study
+from .guards import call_text
 from .hub_layout import hub_files
 from .kernel_export import ExportOptions, JudgedKernel, KernelExport, export_kernel
 
@@ -27,7 +28,9 @@ _TEMPLATES = Path(__file__).with_name("templates")
 def kernel_package(judged: JudgedKernel, folder_name: str, options: ExportOptions | None = None) -> dict[str, bytes]:
     """Contents by relative path."""
     export = export_kernel(judged, options or ExportOptions())
-    readme = _readme("kernel.md.j2", folder_name, judged=judged, verdict=judged.verdict, kernel=export.manifest)
+    calls = [(call_text(guard), ", ".join(guard["held"])) for guard in export.manifest["guards"]]
+    facts = {"judged": judged, "verdict": judged.verdict, "kernel": export.manifest, "calls": calls}
+    readme = _readme("kernel.md.j2", folder_name, **facts)
     return package_files([export], whole_model=False, cuda_graphs=False) | readme
 
 

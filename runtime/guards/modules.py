@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -97,7 +97,7 @@ def _own_settings(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _is_object(value: Any) -> bool:
-    return not isinstance(value, Mapping | tuple | list) and bool(attributes(value))
+    return not isinstance(value, dict | tuple | list) and bool(attributes(value))
 
 
 def _setting_text(value: Any) -> str:

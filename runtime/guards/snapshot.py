@@ -3,6 +3,7 @@
 import gc
 import operator
 from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from .modules import NOT_SETTINGS, codes_of, modules_of
 
 _DEEPEST = 3
 """Reaches the layers of a cache that the model holds, and not all that a reference to a trainer leads to."""
+_BATCH = 32
+"""So many holders are read at once. One list of all would grow and shrink the heap in every call."""
 _address_of, _version_of = torch.Tensor.data_ptr, operator.attrgetter("_version")
 
 
@@ -34,11 +37,15 @@ class Contents:
         """A write to one of the `counted` tensors is a change too."""
         self.holders = list(holders)
         self._empty = [each for each in self.holders if not each]
-        self._full = [each for each in self.holders if each]
+        full = [each for each in self.holders if each]
         # The collector lists them twice as fast as a loop, in the versions of Python where it sees them all.
-        self._read = gc.get_referents if all(map(_collector_sees, self._full)) else _items_of
+        self._read = gc.get_referents if all(map(_collector_sees, full)) else _items_of
+        self._batches = [tuple(full[at : at + _BATCH]) for at in range(0, len(full), _BATCH)]
         # Comparing two larger tensors raises, and so shows a change.
-        self._items = [_Same(x) if torch.is_tensor(x) and x.numel() <= 1 else x for x in self._read(*self._full)]
+        self._items = [
+            [_Same(x) if torch.is_tensor(x) and x.numel() <= 1 else x for x in self._read(*batch)]
+            for batch in self._batches
+        ]
         self.tensors = tensors_in(self.holders)
         self._addresses = [*map(_address_of, self.tensors)]
         self._counted = [each for each in counted if not each.is_inference()]
@@ -49,7 +56,7 @@ class Contents:
         try:
             return (
                 not any(self._empty)
-                and self._items == self._read(*self._full)
+                and all(map(operator.eq, self._items, starmap(self._read, self._batches)))
                 and self._addresses == [*map(_address_of, self.tensors)]
                 and self._versions == [*map(_version_of, self._counted)]
             )
@@ -63,7 +70,8 @@ class Contents:
             item = item.item if isinstance(item, _Same) else item
             return (item.shape, item.dtype, item.device) if isinstance(item, torch.Tensor) else id(item)
 
-        return not any(self._empty) and [*map(kind, self._items)] == [*map(kind, self._read(*self._full))]
+        before, now = items_in(self._items), items_in(starmap(self._read, self._batches))
+        return not any(self._empty) and [*map(kind, before)] == [*map(kind, now)]
 
 
 class Snapshot(Contents):

@@ -25,7 +25,7 @@ Node = tuple[str, Any, bool]
 _NOT_DATA = (torch.Tensor, int, float, str, type, ModuleType, enum.Enum, logging.Logger, random.Random)
 _COMMON_LEAVES = {bool, int, float, str, type(None), torch.dtype, torch.device, torch.Tensor}
 _OWN_ENTRY = (Ellipsis,)
-_SEQUENCES, _MAPPINGS, _HOLDERS = (tuple, list, deque), (dict, Mapping), (dict, list, deque)
+_SEQUENCES, _HOLDERS = (tuple, list, deque), (dict, list, deque)
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -66,7 +66,8 @@ def _visit(
         if in_object and index is not None and isinstance(value, list):
             items = value[index : index + 1]
             keys = _OWN_ENTRY * len(items)
-    elif isinstance(value, _MAPPINGS):
+    # Another mapping holds nothing itself, and may load each value from disk, as one of offloaded weights does.
+    elif isinstance(value, dict) or (holders is None and isinstance(value, Mapping)):
         keys, items = tuple(value), value.values()
     elif holder := attributes(value):
         keys, items, is_object = tuple(holder), holder.values(), True

@@ -81,7 +81,7 @@ def test_an_older_checkers_verdict_is_made_again_for_an_export_and_only_once(sto
     assert "older checker" in kernelloop_in(stored, "export", PROBLEM, "again").stderr
     evidence = json.loads((stored / "again/evidence.json").read_text())
     assert evidence["verdict"]["checker_version"] == CHECKER_VERSION and evidence["verdict"]["coverage"]
-    old = json.loads(succeeded(stored, "attempts", "dump").splitlines()[-1])["parent"]
+    old = json.loads(succeeded(stored, "attempts", "dump").splitlines()[0])["parent"]
     assert json.loads(succeeded(stored, "export", old, "again", "--json"))["attempt"] == old
     assert json.loads((stored / "again/evidence.json").read_text())["attempt"] == evidence["attempt"]
 

@@ -1,8 +1,10 @@
 """An accelerated module agrees with the plain one in every use, and the kernel serves only the verified ones."""
 
+import collections.abc
 import copy
 import io
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -124,6 +126,27 @@ def test_so_does_one_whose_code_was_patched_until_that_is_undone(fast, twins, mo
     monkeypatch.setattr(*patch(modules))
     assert served(fast, *twins) == 0
     monkeypatch.undo()
+    assert served(fast, *twins) == 2
+
+
+class OnDisk(collections.abc.Mapping):
+    """As accelerate's map of offloaded weights, which its hook on each module holds."""
+
+    def __init__(self):
+        self.folder = "offload"
+
+    def __getitem__(self, key):
+        raise KeyError(key)
+
+    def __iter__(self):
+        return iter(["weight"])
+
+    def __len__(self):
+        return 1
+
+
+def test_a_lazy_mapping_on_a_module_is_never_read(fast, twins):
+    twins[1].up._hook, twins[1].up.weights = types.SimpleNamespace(weights=OnDisk()), OnDisk()
     assert served(fast, *twins) == 2
 
 

@@ -20,7 +20,8 @@ def probe_weights(pair: ModelPair, cases: Sequence[Case]) -> list[CoverageStatus
     pair.start(cases[0])
     if not weights_of(pair.context.pristine_reference(cases[0], None)):
         return ["held"] * len(cases)
-    weights = _after_first_calls(pair, cases, afresh=pair.stateful)
+    if not (weights := _after_first_calls(pair, cases, afresh=pair.stateful)):
+        return ["held"] * len(cases)
     changed = _change(pair, weights)
     wrong = [case for case in cases if _is_wrong(pair, case)]
     # A problem's own checker allows answers that are not the reference's, so to differ proves nothing.
