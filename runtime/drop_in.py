@@ -155,7 +155,7 @@ class DropIn(StandIn):
             if len(self.kernel.matches) >= _MOST_REMEMBERED:
                 self.kernel.matches.clear()
             kind = self.kernel.matches[key] = self._match(match, parts, Circumstances(gradients, autocasts), key)
-        if type(kind) is Refusal or (kind.suits_any_stream and kind.device != _ANY_GPU):
+        if isinstance(kind, Refusal) or (kind.suits_any_stream and kind.device != _ANY_GPU):
             return kind
         if kind.device == _ANY_GPU:
             device = next((x.device.index for x in known.snapshot.tensors if x.is_cuda), torch.cuda.current_device())
