@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from ..problems.text import parse_python
 from ..sandbox.ranking import best_first
-from ..sandbox.verdict import Speedup
+from ..sandbox.times import Speedup
 from .ledger import Entry, Proposal
 
 LIKELY_GAIN = 1.2

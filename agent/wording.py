@@ -3,7 +3,8 @@
 import textwrap
 
 from ..problems.findings import Draw
-from ..sandbox.verdict import Speedup, Verdict
+from ..sandbox.times import Speedup
+from ..sandbox.verdict import Verdict
 from .ledger import Entry
 
 BASELINE_NAMES = {"compile": "torch.compile"}

@@ -9,7 +9,7 @@ from kernelloop.record import Line, Record, Request
 
 from ..agent.ledger import Outcome
 from ..agent.settings import RunSettings
-from ..sandbox.verdict import Speedup
+from ..sandbox.times import Speedup
 from .workload.report import WorkloadProfile
 
 

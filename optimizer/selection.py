@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kernelloop.folders import write_folder
 
 from ..agent.wording import ratio_text
-from ..sandbox.verdict import Speedup
+from ..sandbox.times import Speedup
 from .bench.bench import EAGER, OURS, Race, WorkloadBench
 from .bench.process import WorkloadFailed, WorkloadProcess, closed_on_failure
 from .journal import StudyJournal

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from .options import Rank
-from .verdict import Speedup
+from .times import Speedup
 
 Item = TypeVar("Item")
 SpeedupOf = Callable[[Item], Speedup | None]

@@ -11,6 +11,7 @@ from kernelloop.record import Record
 from ..problems.findings import Draw, DrawReport, OutputError
 from ..runtime.manifest import Property
 from .options import Options, Risk
+from .times import CaseResult, KernelTime, Speedup
 
 log = logging.getLogger(__name__)
 
@@ -41,77 +42,6 @@ _ERROR_STATUS: dict[FaultOwner, Status] = {
 class Notice(Record):
     code: str
     message: str
-
-
-class Speedup(Record):
-    """Baseline time over candidate time, with its 95% interval."""
-
-    ratio: float
-    low: float
-    high: float
-
-    @property
-    def is_gain(self) -> bool:
-        return self.low > 1.0
-
-    def meets(self, other: Self) -> bool:
-        """Whether the two cannot be told apart."""
-        return self.low <= other.high and other.low <= self.high
-
-
-class Timing(Record):
-    """Microseconds for one call."""
-
-    median_us: float
-    calls: int
-    samples_us: list[float]
-    """The mean of each burst."""
-
-
-class KernelTime(Record):
-    """A GPU kernel, or on the CPU an operator or extension function, over one call."""
-
-    name: str
-    launches: int
-    total_us: float
-    custom: bool
-    """The candidate's own, and not torch's or a vendor library's."""
-    registers: int | None = None
-    shared_bytes: int | None = None
-    counters: dict[str, float] = {}
-    """Nsight Compute's main counters, if `Options.counters` asked for them."""
-    operator: str | None = None
-    """The torch operator that launched it on a GPU."""
-
-    @property
-    def label(self) -> str:
-        """For where a name is cut short: torch's kernels differ only after a hundred characters."""
-        name = self.name.replace("at::native::", "").replace("(anonymous namespace)::", "")
-        return f"{self.operator} -> {name}" if self.operator else name
-
-
-class CaseResult(Record):
-    """One timed shape."""
-
-    name: str
-    weight: float
-    times: dict[str, Timing]
-    """Keyed by `candidate` and by each baseline."""
-    speedup: dict[str, Speedup]
-    device_times: dict[str, Timing] = {}
-    """The same on the device alone, for those that have such a time."""
-    device_speedup: dict[str, Speedup] = {}
-    host_us: float | None = None
-    """What the host takes to make one call, launches included, if it need not wait for the device."""
-    confirmable_us: float
-    """How much of a call's time, beyond a twentieth, a runner that set out to could hide from the judge."""
-    floor_us: float | None = None
-    """The time to read the inputs and weights and write the outputs once, at the device's peak bandwidth."""
-    compute_floor_us: float | None = None
-    """The time for the reference's matrix products and convolutions, at the device's peak rate."""
-    floor_needs_tensor_cores: bool = False
-    kernels: list[KernelTime] = []
-    custom_share: float | None = None
 
 
 class KernelResources(Record):

@@ -1,6 +1,7 @@
 """Where a correct candidate's time goes, and what would shorten it."""
 
-from ...sandbox.verdict import CaseResult, KernelResources, KernelTime, Verdict
+from ...sandbox.times import CaseResult, KernelTime
+from ...sandbox.verdict import KernelResources, Verdict
 from ..wording import time_text
 from .limiters import counter_lines, limiter_line
 

@@ -1,6 +1,6 @@
 """What limits a correct candidate, and what to try next. Each piece of advice names a page of the knowledge."""
 
-from ...sandbox.verdict import CaseResult, KernelTime
+from ...sandbox.times import CaseResult, KernelTime
 
 _NEAR_THE_FLOOR = 1.3
 _BUSY, _IDLE = 70, 40

@@ -2,7 +2,8 @@
 
 from kernelloop.record import Record
 
-from ...sandbox.verdict import Notice, Speedup, Status, Verdict
+from ...sandbox.times import Speedup
+from ...sandbox.verdict import Notice, Status, Verdict
 from ..prompts.guidance import comparison, profile_lines
 from ..wording import feedback_of
 

@@ -16,7 +16,8 @@ from ...problems.formats.traces.writing import speed_of_light_score, trace_line,
 from ...problems.source.candidates import settled_candidate
 from ...problems.spec import Problem
 from ...problems.text import decode_source
-from ...sandbox.verdict import CaseResult, Verdict
+from ...sandbox.times import CaseResult
+from ...sandbox.verdict import Verdict
 
 _STATUSES = {"compile_error": "COMPILE_ERROR", "timeout": "TIMEOUT", "incorrect": "INCORRECT_NUMERICAL"}
 _FORM_FAULTS = {"wrong shape": "INCORRECT_SHAPE", "wrong dtype": "INCORRECT_DTYPE"}

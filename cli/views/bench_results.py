@@ -12,7 +12,8 @@ from typing import Any
 from kernelloop.record import Record
 
 from ...problems.source.run_folder import Sample
-from ...sandbox.verdict import Timing, Verdict
+from ...sandbox.times import Timing
+from ...sandbox.verdict import Verdict
 
 RESULTS_FILE = "eval_results.json"
 THRESHOLDS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)

@@ -31,7 +31,7 @@ from ...sandbox.isolation.layers import require_confined_files
 from ...sandbox.isolation.policy import users_folders
 from ...sandbox.judge.timing.statistics import StoppingRule, TimedTurn, estimate, race, to_speedup, typical_seconds
 from ...sandbox.options import Options
-from ...sandbox.verdict import Speedup
+from ...sandbox.times import Speedup
 from .. import workload as workload_process
 from ..workload import messages
 from ..workload.report import WorkloadProfile

@@ -9,7 +9,8 @@ from ...problems.findings import Draw, Weight
 from ...problems.rng.noise_plans import NoisePlan
 from ...problems.spec import Problem, ProblemSettings
 from ..options import Options, Stage
-from ..verdict import Diagnostic, Environment, KernelTime
+from ..times import KernelTime
+from ..verdict import Diagnostic, Environment
 from .tracebacks import shortened
 
 RunnerRole = Literal["candidate", "spare", "sanitized", "counted", "eager", "compile"]

@@ -19,7 +19,7 @@ from ..ipc.inputs import InputLayout
 from ..ipc.messages import AttachArena, CallMode, CallReply, JudgeRequest, RunCall
 from ..ipc.outputs import decode_output
 from ..runtime.torch_setup import synchronize
-from ..verdict import KernelTime
+from ..times import KernelTime
 from .faults import problem_code
 from .runners import RunnerHandle
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from ...problems.task import Case
 from ..ipc.messages import LoadCandidate
-from ..verdict import KernelTime, Verdict
+from ..times import KernelTime
+from ..verdict import Verdict
 from .audit import ProblemTraits
 from .checks.cases import check_cases, check_under_watch
 from .checks.probes import probe_cases

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...sandbox.options import Rank
-from ...sandbox.verdict import Timing
+from ...sandbox.times import Timing
 from ..records.attempts import ranked
 from ..records.runs import Step
 from .wording import tone

@@ -10,7 +10,8 @@ from kernelloop.record import Line, Record, Request
 
 from ...sandbox.options import Options, Rank, Stage
 from ...sandbox.ranking import best_first
-from ...sandbox.verdict import CHECKER_VERSION, Speedup, Status, Verdict
+from ...sandbox.times import Speedup
+from ...sandbox.verdict import CHECKER_VERSION, Status, Verdict
 from .common import State
 
 MAX_BATCH = 1000

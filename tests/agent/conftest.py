@@ -3,7 +3,8 @@ from kernelloop.agent.ledger import Entry, Proposal
 from kernelloop.agent.run.loop import run_loop
 from kernelloop.agent.settings import HostSettings, RunSettings
 from kernelloop.sandbox.options import Options
-from kernelloop.sandbox.verdict import Speedup, Verdict
+from kernelloop.sandbox.times import Speedup
+from kernelloop.sandbox.verdict import Verdict
 from scripted_endpoint import KEY
 
 

@@ -1,7 +1,7 @@
 from kernelloop.optimizer.budget import is_left_to_gain
 from kernelloop.optimizer.records import Decision
 from kernelloop.optimizer.workload.report import WorkloadTarget
-from kernelloop.sandbox.verdict import Speedup
+from kernelloop.sandbox.times import Speedup
 
 
 def test_a_target_is_searched_only_for_the_calls_that_kept_kernels_leave_to_it():

@@ -5,7 +5,8 @@ from typing import get_args
 from kernelloop.agent.ledger import Proposal
 from kernelloop.runtime.manifest import Property
 from kernelloop.sandbox.options import Options
-from kernelloop.sandbox.verdict import Environment, ProblemReport, Speedup, Verdict, Verified, VerifiedCall
+from kernelloop.sandbox.times import Speedup
+from kernelloop.sandbox.verdict import Environment, ProblemReport, Verdict, Verified, VerifiedCall
 from kernelloop.service.records.common import DeviceState
 from kernelloop.service.records.techniques import find_techniques
 from kernelloop.service.store import queue, results

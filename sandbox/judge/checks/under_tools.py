@@ -8,7 +8,7 @@ from ...ipc.messages import (
     NeedsTime,
     RunnerRole,
 )
-from ...verdict import KernelTime
+from ...times import KernelTime
 from ..audit import ProblemTraits
 from ..context import AttemptContext
 from ..faults import Rejected

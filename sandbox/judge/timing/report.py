@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 from statistics import fmean, median
 
-from ...verdict import CaseResult, KernelTime, Speedup, Timing, Verdict
+from ...times import CaseResult, KernelTime, Speedup, Timing
+from ...verdict import Verdict
 from ..context import AttemptContext
 from .statistics import Estimate, TimedTurn, combine, device_noise, estimate, process_noise, to_speedup, typical_seconds
 from .timer import CaseTimes

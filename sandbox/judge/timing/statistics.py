@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median, stdev
 
-from ...verdict import Speedup
+from ...times import Speedup
 
 _Z_95 = 1.96
 _TRIMMED = 0.2

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from ....problems.task import Case
-from ...verdict import KernelTime
+from ...times import KernelTime
 from ..context import AttemptContext
 from .bursts import BurstPlan
 from .floors import Floors

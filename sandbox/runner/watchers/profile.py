@@ -11,7 +11,7 @@ import torch
 from torch.autograd.profiler import profile, record_function
 
 from ...compile import intercept
-from ...verdict import KernelTime
+from ...times import KernelTime
 
 _MOST_KERNELS = 40
 _OWN = "own: "

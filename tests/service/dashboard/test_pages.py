@@ -9,7 +9,8 @@ from kernelloop.agent.ledger import Outcome, Proposal
 from kernelloop.agent.settings import RunSettings
 from kernelloop.problems.findings import Draw, DrawReport, OutputError
 from kernelloop.problems.source.catalog import problem_from_source
-from kernelloop.sandbox.verdict import CaseResult, Diagnostic, KernelTime, Notice, Speedup, Timing, Verdict
+from kernelloop.sandbox.times import CaseResult, KernelTime, Speedup, Timing
+from kernelloop.sandbox.verdict import Diagnostic, Notice, Verdict
 from kernelloop.service.records.attempts import Details
 from kernelloop.service.store import tokens
 from service_doubles import A100, WRONG, claim, correct, finish, judged, propose

@@ -11,7 +11,7 @@ from kernelloop.agent.settings import RunSettings
 from kernelloop.agent.turns import ToolAnswer, ToolCall, Turn
 from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.options import Options
-from kernelloop.sandbox.verdict import CaseResult, Speedup, Timing
+from kernelloop.sandbox.times import CaseResult, Speedup, Timing
 from kernelloop.service.library.exporting import files_of
 from kernelloop.service.records.attempts import Details, Submission
 from kernelloop.service.store import tokens

@@ -1,7 +1,7 @@
 """When a second measurement bears out the first."""
 
 import pytest
-from kernelloop.sandbox.verdict import Speedup
+from kernelloop.sandbox.times import Speedup
 from kernelloop.service.records.evidence import compare
 from service_doubles import correct
 
