@@ -15,9 +15,21 @@ from .turns import Turn
 
 Origin = Literal["user", "builtin", "starter", "tuner", "model", "confirmation"]
 Ending = Literal[
-    "attempts", "seconds", "tokens", "dollars", "target", "plateau", "exhausted", "stopped", "refused", "error"
+    "attempts",
+    "seconds",
+    "tokens",
+    "dollars",
+    "target",
+    "plateau",
+    "exhausted",
+    "stopped",
+    "refused",
+    "error",
+    "unmeasured",
 ]
-"""The limit that was reached, or: nothing left to try, stopped by someone, the fault of the problem or set-up, ours."""
+"""The limit that was reached, or: nothing left to try, stopped by someone, the fault of the problem or set-up, ours,
+something correct that the machine was too noisy to time."""
+_EXIT_CODES: dict[Ending, int] = {"refused": 2, "error": 3, "unmeasured": 3, "stopped": 130}
 
 
 def ending_for(owner: FaultOwner | None) -> Ending:
@@ -118,11 +130,15 @@ class Outcome(Record):
     seconds: float = 0.0
 
     @property
-    def result(self) -> Literal["stopped", "failed", "winner", "no gain"]:
-        """Only a search that reached its end can say that there is no gain."""
+    def result(self) -> Literal["stopped", "failed", "unmeasured", "winner", "no gain"]:
+        """Only a search that reached its end, and could time what it found, can say that there is no gain."""
         if self.ending in ("refused", "error"):
             return "failed"
-        return "winner" if self.best else "stopped" if self.ending == "stopped" else "no gain"
+        return "winner" if self.best else self.ending if self.ending in ("stopped", "unmeasured") else "no gain"
+
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES.get(self.ending, 0)
 
 
 class Progress(NamedTuple):

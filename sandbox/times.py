@@ -4,6 +4,9 @@ from typing import Self
 
 from kernelloop.record import Record
 
+_WIDEST_TIE, _WORTHWHILE = 1.35, 1.1
+"""High end over low end, and a speed-up. On a quiet machine, a tie's ends are within 1.3 of each other."""
+
 
 class Speedup(Record):
     """Baseline time over candidate time, with its 95% interval."""
@@ -15,6 +18,11 @@ class Speedup(Record):
     @property
     def is_gain(self) -> bool:
         return self.low > 1.0
+
+    @property
+    def too_noisy(self) -> bool:
+        """Whether the interval is too wide to show a gain, or to rule out one that is worth having."""
+        return not self.is_gain and self.high > max(_WORTHWHILE, _WIDEST_TIE * self.low)
 
     def meets(self, other: Self) -> bool:
         """Whether the two cannot be told apart."""

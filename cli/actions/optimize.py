@@ -24,7 +24,7 @@ from ...service.library.connect import open_gateway
 from ...service.records.attempts import AttemptFilter, AttemptSummary
 from .. import flags
 from ..views.run import RunView, run_as_json
-from .signals import EXIT_CODES, stop_on_signal
+from .signals import stop_on_signal
 from .workloads import WorkloadFlags, optimize_workload
 
 
@@ -67,7 +67,7 @@ def search(
         if as_json:
             print(json.dumps(run_as_json(None, Outcome(ending=ending_for(error.owner), message=str(error)), [], None)))
         raise
-    return EXIT_CODES.get(outcome.ending, 0)
+    return outcome.exit_code
 
 
 def _carry_out(gateway: Gateway, ledger: Ledger, host: HostSettings, folder: Path, as_json: bool) -> Outcome:

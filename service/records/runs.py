@@ -51,7 +51,7 @@ class Run(Record):
 
     @property
     def can_resume(self) -> bool:
-        return self.result in ("stopped", "failed") or (self.state == "interrupted" and not self.hosted)
+        return self.result in ("stopped", "failed", "unmeasured") or (self.state == "interrupted" and not self.hosted)
 
     @property
     def asked_a_command(self) -> bool:
