@@ -103,10 +103,6 @@ class Task(ABC):
         """What a user would call it with."""
         return inputs
 
-    def without_gradients(self, inputs: Inputs) -> Inputs:
-        """The same call, as a forward pass under `no_grad`."""
-        return inputs
-
     def random_case(self, rng: random.Random) -> Case:
         """A random shape to check, for a task whose `random_rounds` is not 0."""
         raise NotImplementedError

@@ -30,6 +30,10 @@ Status = Literal[
     "built",
 ]
 CoverageStatus = Literal["held", "failed", "untested"]
+UnguardedUse = Literal["upstream_layouts", "retained_graph", "two_forwards"]
+"""Uses of autograd that show only after the forward call, where a guard has already chosen the kernel."""
+AutogradUse = Literal[UnguardedUse, "frozen", "second_derivative"]
+CoveredProperty = Literal[Property, AutogradUse]
 CANDIDATE_FAILURES: tuple[Status, ...] = ("incorrect", "compile_error", "runtime_error", "timeout", "invalid")
 EXIT_CODES: dict[FaultOwner, int] = {"candidate": 1, "problem": 2, "infrastructure": 3}
 _ERROR_STATUS: dict[FaultOwner, Status] = {
@@ -138,7 +142,7 @@ class Verdict(Record):
     """The share of time spent in the candidate's own kernels."""
     checked_inputs: list[list[str]] = []
     """The arguments of each case that was checked, such as `input[0]: float32[4096, 64]`."""
-    coverage: dict[str, dict[Property, CoverageStatus]] = {}
+    coverage: dict[str, dict[CoveredProperty, CoverageStatus]] = {}
     """For each case of a correct candidate, and each thing that a deployment can vary. Only what held is served."""
     verified: Verified | None = None
     errors: list[OutputError] = []
@@ -186,10 +190,18 @@ class Verdict(Record):
         return [*self.warnings, Notice(code="older_checker", message=message)]
 
     @property
+    def failed_properties(self) -> set[CoveredProperty]:
+        """In any case."""
+        return {name for found in self.coverage.values() for name, status in found.items() if status == "failed"}
+
+    @property
     def risks(self) -> list[Notice]:
         """The warnings that keep a correct candidate from winning a run, less those that its options accept."""
-        accepted = self.options.accept_warnings if self.options else ()
-        return [x for x in self.warnings if self.status == "correct" and x.code in {*get_args(Risk)} - {*accepted}]
+        accepted = {*self.options.accept_warnings} if self.options else set()
+        # Hardly any fused backward has a second derivative, and few users take one.
+        if self.failed_properties & {"inference", *get_args(AutogradUse)} == {"second_derivative"}:
+            accepted.add("fragile_backward")
+        return [x for x in self.warnings if self.status == "correct" and x.code in {*get_args(Risk)} - accepted]
 
     @property
     def exit_code(self) -> int:

@@ -8,12 +8,15 @@ from kernelloop.errors import ProblemError
 
 from ...runtime.manifest import CallGuard, Property, SizeRange
 from ...sandbox.options import GuardedRisk
-from ...sandbox.verdict import Notice, Verdict, VerifiedCall
+from ...sandbox.verdict import CoverageStatus, CoveredProperty, Notice, UnguardedUse, Verdict, VerifiedCall
 
 
 def unguarded_risks(verdict: Verdict, accept: Collection[str] = ()) -> list[Notice]:
     """The faults that no guard can see."""
-    return [risk for risk in verdict.risks if risk.code not in (*get_args(GuardedRisk), *accept)]
+    guarded = set(get_args(GuardedRisk))
+    if verdict.failed_properties & {*get_args(UnguardedUse)}:
+        guarded.remove("fragile_backward")
+    return [risk for risk in verdict.risks if risk.code not in (*guarded, *accept)]
 
 
 def guards_of(
@@ -28,6 +31,8 @@ def guards_of(
         for calls, sizes in _kinds(verdict, recording):
             findings = [verdict.coverage[call.case] for call in calls]
             held: list[Property] = [x for x in get_args(Property) if all(each[x] == "held" for each in findings)]
+            if "gradients" in held and not all(_suits_training(each, accepted) for each in findings):
+                held.remove("gradients")
             if "values" in held or not needs_values:
                 numbers = sorted({len(modules) + number for call in calls for number in call.modules})
                 guards.append(
@@ -61,6 +66,13 @@ def call_text(guard: CallGuard) -> str:
         return re.sub(r" on \w+ with \d+ dimensions", f"[{shape}]", form)
 
     return "; ".join(f"{path}: {argument_text(path, form)}" for path, form in guard["form"].items()) or "no arguments"
+
+
+def _suits_training(found: dict[CoveredProperty, CoverageStatus], accepted: Collection[str]) -> bool:
+    """Whether every use that may follow a call with gradients held, or its warning was accepted."""
+    warnings = {"failed": "fragile_backward", "untested": "not_probed"}
+    statuses = {found.get(use, "untested") for use in get_args(UnguardedUse)}
+    return all(warnings[status] in accepted for status in statuses - {"held"})
 
 
 def _kinds(verdict: Verdict, recording: dict[str, Any] | None) -> list[tuple[list[VerifiedCall], dict[str, SizeRange]]]:

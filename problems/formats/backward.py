@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,9 +14,12 @@ from kernelloop.errors import InvalidCandidate, ProblemError
 from ...runtime.tensors.tree import map_tensors, tensors
 from ..task import Case, Inputs, Model, Task
 from ..tensors.contents import input_tensors
+from .autograd_uses import Passes, floating
 
 UPSTREAM = "upstream_gradients"
 """The keyword argument that carries a gradient for each floating-point output."""
+_USE = "use_of_autograd"
+"""The keyword argument that names a method of `Passes`, and holds its arguments."""
 _REMEMBERED_CASES = 256
 
 
@@ -50,9 +54,6 @@ class BackwardTask(Task):
     def users_arguments(self, inputs: Inputs) -> Inputs:
         return Inputs(inputs.args, {name: value for name, value in inputs.kwargs.items() if name != UPSTREAM})
 
-    def without_gradients(self, inputs: Inputs) -> Inputs:
-        return Inputs(inputs.args, inputs.kwargs | {UPSTREAM: None})
-
     def import_candidate(self, source: str, folder: Path) -> ModuleType:
         return self._forward.import_candidate(source, folder)
 
@@ -73,7 +74,7 @@ class BackwardTask(Task):
         if key not in self._outputs:
             with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.no_grad():
                 args, kwargs = map_tensors(torch.clone, inputs)
-                outputs = _floating(tensors(self._forward.build_reference(case, device)(*args, **kwargs)))
+                outputs = floating(tensors(self._forward.build_reference(case, device)(*args, **kwargs)))
             if not outputs:
                 raise ProblemError("The reference has no floating-point output, so it has no gradients.")
             if len(self._outputs) >= _REMEMBERED_CASES:
@@ -82,26 +83,39 @@ class BackwardTask(Task):
         return self._outputs[key]
 
 
+def without_gradients(inputs: Inputs) -> Inputs:
+    """The same call, as a forward pass under `no_grad`."""
+    return Inputs(inputs.args, inputs.kwargs | {UPSTREAM: None})
+
+
+def in_use(inputs: Inputs, use: Callable[..., Any], *details: Any) -> Inputs:
+    """The same call, made by another method of `Passes`."""
+    return Inputs(inputs.args, inputs.kwargs | {_USE: (use.__name__, *details)})
+
+
+def gradient_sources(reference: Model, inputs: Inputs) -> tuple[list[str], list[str]]:
+    """The labels of the inputs, and of the parameters, that get a gradient."""
+    assert isinstance(reference, _WithGradients)
+    given = input_tensors(without_gradients(inputs))
+    return [*floating(given)], [*reference.parameter_names]
+
+
 class _WithGradients(torch.nn.Module):
     """Returns the model's output, and the gradient of each floating-point input and each parameter."""
 
     def __init__(self, model: Any, parameter_names: dict[str, str]) -> None:
         super().__init__()
         self.model = model
-        self._parameter_names = parameter_names
+        self.parameter_names = parameter_names
         self._writes_to_inputs = False
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if (upstream := kwargs.pop(UPSTREAM)) is None:
             return {"forward": self.model(*args, **kwargs)}
+        use, *details = kwargs.pop(_USE, (Passes.once.__name__,))
+        parameters = {label: self.model.get_parameter(name) for label, name in self.parameter_names.items()}
         with torch.enable_grad():
-            inputs = map_tensors(lambda x: x.detach().requires_grad_(_is_floating(x)), Inputs(args, kwargs))
-            output = self._call(inputs)
-            sources = _floating(input_tensors(inputs))
-            sources |= {label: self.model.get_parameter(name) for label, name in self._parameter_names.items()}
-            gradients = _gradients(list(_floating(tensors(output)).values()), upstream, list(sources.values()))
-        labelled = {f"gradient of {label}": gradient for label, gradient in zip(sources, gradients, strict=True)}
-        return {"forward": map_tensors(torch.Tensor.detach, output), **labelled}
+            return getattr(Passes(self._call, parameters, Inputs(args, kwargs), upstream), use)(*details)
 
     def _call(self, inputs: Inputs) -> Any:
         """Autograd forbids writes to a leaf, so a model that makes them gets copies."""
@@ -114,21 +128,6 @@ class _WithGradients(torch.nn.Module):
                 self._writes_to_inputs = True
         args, kwargs = map_tensors(torch.clone, inputs)
         return self.model(*args, **kwargs)
-
-
-def _gradients(
-    outputs: list[torch.Tensor], upstream: list[torch.Tensor], sources: list[torch.Tensor]
-) -> list[torch.Tensor]:
-    if [output.shape for output in outputs] != [gradient.shape for gradient in upstream]:
-        got, wanted = ([list(x.shape) for x in side] for side in (outputs, upstream))
-        raise RuntimeError(f"The floating-point outputs have shapes {got}, and should have {wanted}.")
-    linked = [index for index, output in enumerate(outputs) if output.requires_grad]
-    if not linked:
-        raise RuntimeError("No output has a gradient. A custom kernel needs a torch.autograd.Function with a backward.")
-    found = torch.autograd.grad(
-        [outputs[index] for index in linked], sources, [upstream[index] for index in linked], allow_unused=True
-    )
-    return [torch.zeros_like(source) if x is None else x for source, x in zip(sources, found, strict=True)]
 
 
 def _counterparts(reference: dict[str, torch.Tensor], candidate: dict[str, torch.Tensor]) -> dict[str, str]:
@@ -154,11 +153,3 @@ def _counterparts(reference: dict[str, torch.Tensor], candidate: dict[str, torch
 def _trainable(model: Model) -> dict[str, torch.Tensor]:
     parameters = model.named_parameters() if isinstance(model, torch.nn.Module) else []
     return {name: parameter for name, parameter in parameters if parameter.requires_grad}
-
-
-def _is_floating(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _floating(named: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: tensor for name, tensor in named.items() if _is_floating(tensor)}

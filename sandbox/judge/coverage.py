@@ -6,7 +6,7 @@ from ...problems.task import Case, Model
 from ...runtime.guards.calls import Signature, parts_of, signature_of
 from ...runtime.guards.modules import code_of, describe_module, modules_of, settings_in
 from ...runtime.manifest import ModuleDescription, Property
-from ..verdict import CoverageStatus, Verified, VerifiedCall
+from ..verdict import AutogradUse, CoverageStatus, CoveredProperty, Verified, VerifiedCall
 from .calls import Call
 from .pair import ModelPair
 
@@ -14,7 +14,8 @@ from .pair import ModelPair
 class CoverageLog:
     def __init__(self, pair: ModelPair) -> None:
         self._pair, self._task = pair, pair.context.task
-        untested: dict[Property, CoverageStatus] = dict.fromkeys(get_args(Property), "untested")
+        names = get_args(Property) + (get_args(AutogradUse) if self._task.has_gradients else ())
+        untested: dict[CoveredProperty, CoverageStatus] = dict.fromkeys(names, "untested")
         self.findings = {case.name: dict(untested) for case in self._task.cases}
         self._modules: list[ModuleDescription] = []
         self._calls: list[VerifiedCall] = []
@@ -23,7 +24,7 @@ class CoverageLog:
     def verified(self) -> Verified:
         return Verified(modules=[*map(dict, self._modules)], calls=self._calls, stateful=self._pair.stateful)
 
-    def record(self, case: Case, name: Property, finding: CoverageStatus) -> None:
+    def record(self, case: Case, name: CoveredProperty, finding: CoverageStatus) -> None:
         self.findings[case.name][name] = finding
 
     def note_checked(self, call: Call) -> None:

@@ -1,11 +1,13 @@
 """Tries a correct candidate on other signs, scales and orders of values than the problem declares."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from ....problems.compare.oracle import Oracle
 from ....problems.task import Case, Inputs
 from ....problems.tensors.contents import input_tensors
 from ....runtime.tensors.kinds import is_wide_float, same_bits
@@ -26,7 +28,7 @@ _FEWEST_INDICES = 256
 
 def probe_domain(pair: ModelPair, case: Case) -> CoverageStatus:
     context = pair.context
-    pair.start(case)
+    pair.start(case, afresh=pair.stateful and "fragile_backward" in context.warnings)
     call = context.new_call(case, "domain")
     if pair.skips_reference and (overlooked := overlooked_errors(pair, call)):
         context.warn("loose_bound", f"The problem's checker passes it, but {overlooked}.")
@@ -42,17 +44,27 @@ def probe_domain(pair: ModelPair, case: Case) -> CoverageStatus:
         *_other_scales(many),
         *_other_numbers({path: x for path, x in given.items() if path not in many}),
     ]
-    # Fixed bounds are meant for the declared scale.
-    pair.reference.oracle.rules = replace(pair.reference.oracle.rules, tolerances={})
     for name, change, paths in domains:
         if paths:
             pair.start_variation(case, name)
-            if fault := complaint(pair, Call(_changed(call.inputs, change, paths), call.seed)):
+            with _without_fixed_bounds(pair.reference.oracle):
+                fault = complaint(pair, Call(_changed(call.inputs, change, paths), call.seed))
+            if fault:
                 which = f" of {case.name}" if len(context.task.cases) > 1 else ""
                 message = f"It is right on the declared inputs{which}, but not {name}. {fault.verdict.feedback}"
                 context.warn("narrow_domain", message)
                 return "failed"
     return "held"
+
+
+@contextmanager
+def _without_fixed_bounds(oracle: Oracle) -> Iterator[None]:
+    """They are meant for the declared scale."""
+    declared, oracle.rules = oracle.rules, replace(oracle.rules, tolerances={})
+    try:
+        yield
+    finally:
+        oracle.rules = declared
 
 
 def _other_numbers(single: dict[str, torch.Tensor]) -> Iterator[Domain]:

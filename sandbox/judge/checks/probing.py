@@ -1,6 +1,7 @@
 """What all probes share. They leave what the problem declares, so they only warn, and only of what is clearly wrong."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -25,21 +26,32 @@ _CLEARLY_WRONG_IN_HALF = 4
 _RARE = 0.02
 
 
+class ProbeOutcome(NamedTuple):
+    was_tried: bool
+    """False where the reference itself breaks down: the problem was never meant to go there."""
+    fault: Rejected | None = None
+
+
 def complaint(pair: ModelPair, call: Call, mode: CallMode = "plain") -> Rejected | None:
+    return outcome_of(pair, call, mode).fault
+
+
+def outcome_of(pair: ModelPair, call: Call, mode: CallMode = "plain") -> ProbeOutcome:
     """Raises `Rejected` only if the runner is out of memory, which says nothing of the candidate."""
     if pair.skips_reference:
-        return checkers_complaint(pair, call, mode)
+        return ProbeOutcome(True, checkers_complaint(pair, call, mode))
     try:
         native = pair.expect(call)
     except ProblemError:
-        return None
-    # Where the reference itself breaks down, the problem was never meant to go.
+        if pair.stateful:  # The reference may have changed its state before it failed.
+            pair.start(pair.case, afresh=True)
+        return ProbeOutcome(False)
     if (
         native
         and not pair.stateful
         and any(is_wide_float(x.dtype) and x.isnan().any() for x in native.tensors.values())
     ):
-        return None
+        return ProbeOutcome(False)
     try:
         answer = pair.answer(call, mode)
         if not (
@@ -54,8 +66,8 @@ def complaint(pair: ModelPair, call: Call, mode: CallMode = "plain") -> Rejected
         if verdict.code == "out_of_memory":
             raise
         if not near_miss and verdict.code != "ill_conditioned":
-            return rejection.without_frames()
-    return None
+            return ProbeOutcome(True, rejection.without_frames())
+    return ProbeOutcome(True)
 
 
 def _says_little(error: OutputError, reference_strays: bool) -> bool:
