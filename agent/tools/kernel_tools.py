@@ -74,10 +74,10 @@ class KernelTools:
 
     def get_attempt(
         self,
-        id: Annotated[str | None, Field(description="Default: the problem's best attempt.")] = None,
+        id: Annotated[str | None, Field(description="Default: your best attempt at the problem.")] = None,
         problem: ProblemName = None,
     ) -> AttemptResult:
-        """Fetch the best attempt at a problem, or any attempt by its id, with its source and verdict."""
+        """Fetch your best attempt at a problem, or any attempt by its id, with its source and verdict."""
         return self._desk.attempt(problem, id, "best")
 
     def compile_kernel(

@@ -1,4 +1,7 @@
-"""What earlier work has to offer a problem. Two problems are alike if they call the same rare things."""
+"""What a submitter's earlier work has to offer a problem. Two problems are alike if they call the same rare things.
+
+It is sent to a model's provider, so it holds nothing of any other submitter's.
+"""
 
 import collections
 import itertools
@@ -6,24 +9,31 @@ import math
 import re
 import textwrap
 
-from sqlalchemy import Connection
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from ...agent.ledger import Memory, Winner
 from ...sandbox.verdict import CANDIDATE_FAILURES
 from ..records.attempts import AttemptFilter, AttemptSummary
+from ..records.common import OWNER
 from ..records.problems import ProblemSummary
-from ..store import attempts, audits, problems
+from ..store import attempts, audits, problems, tokens
+from ..store.db import schema
 
 MOST_WINNERS, MOST_FAILURES = 3, 6
+_MOST_PROBLEMS, _MOST_LEADERS = 200, 10
 _LEAST_LIKENESS = 0.25
 _CALLED = re.compile(r"(?<!def )(?<!class )\b[A-Za-z]\w{1,40}(?=\()|(?<= )@(?= )")
 _IN_EVERY_PROBLEM = {"super", "randn", "rand", "range", "len", "parameter", "registerbuffer", "model", "ones", "zeros"}
 
 
-def recall(connection: Connection, problem: ProblemSummary, device_kind: str) -> Memory:
-    leaders = reversed(attempts.leaders(connection))
-    gains = {each.problem_id: each for each in leaders if (each.low or 0) > 1 and not each.weak_problem}
-    others = {key: problems.find(connection, key) for key in gains}
+def recall(connection: Connection, problem: ProblemSummary, device_kind: str, submitter: str | None = None) -> Memory:
+    """Where the submitter is not known, there is an answer only if nobody but the owner can be asking."""
+    if submitter is None and tokens.listed(connection):
+        return Memory()
+    submitter, row = submitter or OWNER.name, schema.attempts.c
+    gains = (row.submitter == submitter) & row.board.is_not(None) & (row.low > 1) & ~row.weak_problem
+    latest = select(row.problem_id).where(gains).group_by(row.problem_id).order_by(func.max(row.id).desc())
+    others = {key: problems.find(connection, key) for key in connection.scalars(latest.limit(_MOST_PROBLEMS)).all()}
     words = {key: _words(connection, other) for key, other in others.items()}
     own = _words(connection, problem)
     counts = collections.Counter(word for each in (own, *words.values()) for word in each)
@@ -33,9 +43,9 @@ def recall(connection: Connection, problem: ProblemSummary, device_kind: str) ->
 
     likeness = {key: weight(own & each) / (math.sqrt(weight(own) * weight(each)) or 1) for key, each in words.items()}
     alike = [key for key in sorted(likeness, key=lambda key: -likeness[key]) if likeness[key] >= _LEAST_LIKENESS]
-    found = (_winner(connection, gains[key], device_kind) for key in alike)
+    found = (_best_winner(connection, gains & (row.problem_id == key), device_kind) for key in alike)
     winners = list(itertools.islice(filter(None, found), MOST_WINNERS))
-    return Memory(winners=winners, failures=_failures(connection, [problem.id, *alike[:MOST_WINNERS]]))
+    return Memory(winners=winners, failures=_failures(connection, [problem.id, *alike[:MOST_WINNERS]], submitter))
 
 
 def _words(connection: Connection, problem: ProblemSummary) -> set[str]:
@@ -48,6 +58,13 @@ def _words(connection: Connection, problem: ProblemSummary) -> set[str]:
     return {"matmul" if name == "@" else name.lower().replace("_", "") for name in names} - _IN_EVERY_PROBLEM
 
 
+def _best_winner(connection: Connection, which: ColumnElement[bool], device_kind: str) -> Winner | None:
+    """By the newest checker that has ranked any."""
+    best = attempts.best_among(connection, which, _MOST_LEADERS, "call")
+    newest_first = sorted(best, key=lambda each: -(each.checker_version or 0))
+    return next(filter(None, (_winner(connection, each, device_kind) for each in newest_first)), None)
+
+
 def _winner(connection: Connection, leader: AttemptSummary, device_kind: str) -> Winner | None:
     found = attempts.get(connection, leader.id, source=True)
     environment = found.verdict and found.verdict.environment
@@ -57,12 +74,12 @@ def _winner(connection: Connection, leader: AttemptSummary, device_kind: str) ->
     return Winner(ratio=found.ratio or 1, source=found.source or "", **facts)
 
 
-def _failures(connection: Connection, problem_ids: list[str]) -> list[str]:
+def _failures(connection: Connection, problem_ids: list[str], submitter: str) -> list[str]:
     """The commonest kinds, each with its latest message."""
     kinds: dict[tuple[str, str | None], list[str]] = {}
     for problem_id in dict.fromkeys(problem_ids):
-        for each in attempts.page(connection, AttemptFilter(problem=problem_id), None, 100).items:
-            if each.status in CANDIDATE_FAILURES:
+        for each in attempts.page(connection, AttemptFilter(problem=problem_id, submitter=submitter), None, 100).items:
+            if each.status in CANDIDATE_FAILURES and not each.verifies:  # Anyone may verify another's kernel.
                 kinds.setdefault((each.status, each.code), []).append(each.id)
     lines = []
     for (status, code), ids in sorted(kinds.items(), key=lambda kind: -len(kind[1]))[:MOST_FAILURES]:

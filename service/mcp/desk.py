@@ -3,10 +3,11 @@
 import os
 import time
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
-from kernelloop.errors import ProblemError
+from kernelloop.errors import NotFound, ProblemError
 
 from ...agent.brief import Brief, refuse_unusable_backend
 from ...agent.ledger import Extras
@@ -15,9 +16,12 @@ from ...problems.source import catalog
 from ...problems.spec import Problem
 from ...sandbox.languages import LanguageName
 from ...sandbox.options import Options
+from ..app.direct import DirectGateway
+from ..client.gateway import Client
 from ..gateway import Gateway
 from ..library.exporting import best_attempt
-from ..records.attempts import Attempt, Details
+from ..records.attempts import Attempt, AttemptFilter, Details, ranked
+from ..records.common import Caller
 
 
 class GatewayDesk:
@@ -62,10 +66,27 @@ class GatewayDesk:
         return self.gateway.find_problem(name)
 
     def find_attempt(self, problem: str | None, id: str | None) -> Attempt:
-        """With its source. Without an id, the problem's best."""
+        """With its source. Without an id, this submitter's best: what a tool returns goes to a model's provider."""
         if id:
             return self.gateway.get(id, source=True)
-        return best_attempt(self.gateway, self.problem(problem), self.options.rank)
+        found = self.problem(problem)
+        best = best_attempt(self.gateway, found, self.options.rank)
+        return best if best.submitter == self._submitter else self._own_best(found)
+
+    def _own_best(self, problem: Problem) -> Attempt:
+        """On the hardware and with the settings of the newest."""
+        where = AttemptFilter(problem_digest=problem.digest, status="correct", submitter=self._submitter)
+        own = [x for x in self.gateway.attempts(where, limit=200).items if x.is_usable and x.ratio and not x.verifies]
+        if not own:
+            raise NotFound(f"No attempt of yours at {problem.name} has been correct and timed yet.")
+        best = ranked([each for each in own if each.ranking_key == own[0].ranking_key], self.options.rank)[0]
+        return self.gateway.get(best.id, source=True)
+
+    @cached_property
+    def _submitter(self) -> str:
+        if isinstance(self.gateway, DirectGateway):
+            return self.gateway.caller.name
+        return cast(Client, self.gateway)._http.get(Caller, "/v1/whoami").name
 
     def result(self, attempt: Attempt) -> AttemptResult:
         if attempt.verdict is None:

@@ -70,7 +70,7 @@ class ClientTools:
     def export_attempt(
         self,
         folder: Annotated[str, Field(description="A local folder to write to.")],
-        id: Annotated[str | None, Field(description="Default: the problem's best attempt.")] = None,
+        id: Annotated[str | None, Field(description="Default: your best attempt at the problem.")] = None,
         problem: ProblemName = None,
     ) -> Exported:
         """Write a correct kernel, a drop-in module, a test and the evidence to a folder that needs no kernelloop."""

@@ -1,0 +1,44 @@
+"""What is sent to a model's provider holds nothing of another submitter's."""
+
+import pytest
+from kernelloop.sandbox.options import Options
+from kernelloop.service.app.direct import DirectGateway
+from kernelloop.service.app.memory import recall
+from kernelloop.service.mcp.desk import GatewayDesk
+from kernelloop.service.records.common import Caller
+from kernelloop.service.store import tokens
+from service_doubles import WRONG, claim, correct, finish, judged
+
+from kernelloop.errors import NotFound
+
+
+@pytest.fixture
+def ada_and_bob(gateway):
+    """Ada has the faster kernel and a failure, which Bob has verified."""
+    with gateway.service.database.write() as connection:
+        for name in ("ada", "bob"):
+            tokens.create(connection, name, "submit")
+    ada, bob = (DirectGateway(gateway.service, Caller(name=name, role="submit")) for name in ("ada", "bob"))
+    secret = WRONG.model_copy(update={"feedback": "ada's mistake"})
+    for verdict, source in ((correct(5), "ada = 1"), (secret, "ada = 2")):
+        bob.verify(judged(ada, verdict, source))
+        finish(bob, claim(bob), verdict)
+    judged(bob, correct(2), "bob = 1")
+    return ada, bob
+
+
+def test_memory_holds_only_the_submitters_own_work(gateway, ada_and_bob):
+    with gateway.service.database.read() as connection:
+        ada, bob = (recall(connection, gateway.problem_summary("relu"), "cuda", name) for name in ("ada", "bob"))
+    assert [winner.source for winner in ada.winners] == ["ada = 1"] and "ada's mistake" in ada.failures[0]
+    assert [winner.source for winner in bob.winners] == ["bob = 1"] and not bob.failures
+    judged(gateway, correct(9), "owner = 1")
+    told = ada_and_bob[1].memory("relu", "cuda").model_dump_json()
+    assert "ada" not in told and "owner" not in told
+
+
+def test_an_agents_best_attempt_is_its_own(gateway, ada_and_bob):
+    ada, bob, owner = (GatewayDesk(each, "relu", Options(), 1) for each in (*ada_and_bob, gateway))
+    assert [desk.attempt(None, None, "best").source for desk in (ada, bob)] == ["ada = 1", "bob = 1"]
+    with pytest.raises(NotFound, match="of yours"):
+        owner.attempt(None, None, "last")
