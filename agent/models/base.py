@@ -62,6 +62,24 @@ class Tokens(NamedTuple):
     cache_written: int = 0
 
 
+@dataclass(frozen=True)
+class TokenLimits:
+    """What a server has said that it takes."""
+
+    reply: int | None = None
+    request: int | None = None
+    """The prompt and the cap on the reply together."""
+
+    def tightened(self, other: "TokenLimits") -> "TokenLimits":
+        pairs = ((self.reply, other.reply), (self.request, other.request))
+        return TokenLimits(*(min(filter(None, pair), default=None) for pair in pairs))
+
+    def cap_for(self, prompt: Prompt, wanted: int) -> int:
+        """The size of a prompt is an estimate, so one that seems to leave no room is still tried."""
+        left = max(self.request - prompt.tokens, self.request // 8) if self.request else wanted
+        return min(wanted, self.reply or wanted, left)
+
+
 @dataclass
 class Try:
     """One request. It is filled in as the reply arrives, so that what a broken one cost is known too."""
@@ -69,9 +87,14 @@ class Try:
     pieces: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     items: list[dict[str, Any]] = field(default_factory=list)
+    cap: int | None = None
+    """On the reply, where it is less than was asked for."""
     reported: Tokens | None = None
     """Set only by the final count."""
     accepted: bool = False
+    """The server took the request on, so it may bill it."""
+    has_output: bool = False
+    """Thinking counts."""
     complete: bool = False
     cut_off: bool = False
     refusal: str | None = None
@@ -84,14 +107,16 @@ class Try:
             return Tokens(
                 prompt.tokens, estimate_tokens(json.dumps(self.items) if self.items else "".join(self.pieces))
             )
-        return Tokens(prompt.tokens, cap)
+        return Tokens(prompt.tokens, self.cap or cap)
 
 
 class ModelError(Exception):
-    def __init__(self, fault: Fault, message: str, retry_after: float | None = None) -> None:
+    def __init__(self, fault: Fault, message: str, retry_after: float | None = None, said: str = "") -> None:
+        """`said` is all that the server's error holds, uncut. It is read for what to change, and never shown."""
         super().__init__(message)
         self.fault: Fault = fault
         self.retry_after = retry_after
+        self.said = said
 
 
 @dataclass(frozen=True)
@@ -106,6 +131,8 @@ class ModelReply:
     items: Sequence[dict[str, Any]] = ()
     context_tokens: int = 0
     """The size of the conversation, with this reply."""
+    is_counted: bool = False
+    """The server reported its tokens."""
 
 
 class LanguageModel(ABC):
@@ -115,6 +142,7 @@ class LanguageModel(ABC):
     def __init__(self, deadline_seconds: float, *, on_budget: bool) -> None:
         self._deadline_seconds = deadline_seconds
         self._on_budget = on_budget
+        self.limits = TokenLimits()
 
     def ask(self, prompt: Prompt, most_tokens: int, give_up: threading.Event) -> ModelReply:
         tries: list[Try] = []
@@ -131,7 +159,7 @@ class LanguageModel(ABC):
         # Half a call must not be run, and no API takes one back.
         calls, items = ([], []) if last.cut_off else _storable_all([[dict(call) for call in last.calls], last.items])
         text, calls = storable("".join(last.pieces)), [ToolCall(**call) for call in calls]
-        return ModelReply(spent, None, text, last.cut_off, calls, items, size.input + size.output)
+        return ModelReply(spent, None, text, last.cut_off, calls, items, size.input + size.output, bool(last.reported))
 
     async def _ask_in_time(self, prompt: Prompt, most_tokens: int, tries: list[Try], give_up: threading.Event) -> None:
         clock = asyncio.get_running_loop().time

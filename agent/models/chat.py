@@ -8,13 +8,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..turns import ToolAnswer, ToolCall
+from .adapting import RequestBody
 from .base import ModelError, Prompt, Tokens, Try
 from .endpoint import Api, arguments_object, count_of, text_of
 from .faults import fault_in_body
 from .responses import OpenAiSdk, Responses, replayed
 
 _CAPS = ("max_tokens", "max_completion_tokens")
-_NAMES = ("role", "id", "type", "name", "format", "channel")
+_NAMES = ("role", "id", "type", "name", "format")
 """These come whole, and some servers repeat them. Other text comes in pieces."""
 
 
@@ -27,20 +28,22 @@ class Chat(OpenAiSdk):
         at_openai = (urlsplit(self.address.base_url).hostname or "").endswith((".openai.com", ".openai.azure.com"))
         return self.settings.reply_tokens_field or _CAPS[at_openai]
 
-    async def send(self, client: Any, prompt: Prompt, most_tokens: int) -> Any:
+    def body(self, prompt: Prompt, most_tokens: int) -> RequestBody:
         optional = {
             self._cap: most_tokens,
             "temperature": self.settings.temperature,
             "reasoning_effort": "none" if self.settings.thinking == "off" else self.settings.effort,
             "tools": [{"type": "function", "function": vars(tool)} for tool in prompt.tools] or None,
         }
-        return await client.chat.completions.create(
-            model=self.model,
-            messages=[{"role": "system", "content": prompt.system}, *replayed(prompt, _tool_message)],
-            stream=True,
-            stream_options={"include_usage": True},
+        return {
+            "model": self.model,
+            "messages": [{"role": "system", "content": prompt.system}, *replayed(prompt, _tool_message)],
+            "stream_options": {"include_usage": True},
             **{name: value for name, value in optional.items() if value is not None},
-        )
+        }
+
+    async def send(self, client: Any, body: RequestBody) -> Any:
+        return await client.chat.completions.create(stream=True, **body)
 
     def reader(self, into: Try) -> Callable[[dict[str, Any]], None]:
         return _ChatReader(into).take
@@ -72,6 +75,8 @@ class _ChatReader:
             part = choice.get("delta") or choice.get("message") or {}
             if isinstance(content := part.get("content"), list):
                 part["content"] = "".join(text_of(block.get("text")) for block in content)
+            part.pop("channel", None)  # It tells of one piece, and Groq does not take it back.
+            self._into.has_output |= any(value for name, value in part.items() if name != "role")
             _join(self._message, part)
             reason = choice.get("finish_reason")
             if reason == "error":

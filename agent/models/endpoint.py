@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..settings import RunSettings
+from .adapting import RequestBody, limits_in, refused_field, without_fields
 from .base import LanguageModel, ModelError, Prompt, Try, storable
 from .faults import fault_in_body, fault_in_response
 
@@ -45,7 +46,10 @@ class Api(ABC):
     def client(self, **options: Any) -> Any: ...
 
     @abstractmethod
-    async def send(self, client: Any, prompt: Prompt, most_tokens: int) -> Any:
+    def body(self, prompt: Prompt, most_tokens: int) -> RequestBody: ...
+
+    @abstractmethod
+    async def send(self, client: Any, body: RequestBody) -> Any:
         """Returns the SDK's stream."""
 
     @abstractmethod
@@ -64,29 +68,50 @@ class Endpoint(LanguageModel):
         self._api = api
         self._note = note
         self._has_worked = False
+        self._left_out: frozenset[str] = frozenset()
 
     @property
     def api(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
         return f"{self._api.name} {self._api.model}"
 
     async def _ask(self, prompt: Prompt, most_tokens: int, tries: list[Try]) -> None:
+        failures = 0
         while True:
-            tries.append(Try())
-            api = self._api
+            api, cap = self._api, self.limits.cap_for(prompt, most_tokens)
+            body = without_fields(api.body(prompt, cap), self._left_out)
+            tries.append(Try(cap=cap))
             try:
-                await self._request(api, prompt, most_tokens, tries[-1])
+                await self._request(api, body, tries[-1])
                 self._has_worked = True
                 return
             except ModelError as error:
-                can_change = not tries[-1].accepted and len(tries) < TRIES_AT_FIRST
-                if can_change and (other := api.mended(error)) and (other.name == api.name or not prompt.earlier):
-                    self._api = other
+                if not tries[-1].accepted and self._adapt(error, api, prompt, body, cap):
                     continue
                 if error.fault == "no_tools" and not prompt.tools:
                     error.fault = "refused"
-                await self._pause_before_retry(error, len(tries))
+                failures += 1
+                await self._pause_before_retry(error, failures)
                 if self._on_budget and tries[-1].accepted:
                     raise  # This try was billed. The proposer records that, and asks again if the budget allows.
+
+    def _adapt(self, error: ModelError, api: Api, prompt: Prompt, body: RequestBody, cap: int) -> bool:
+        """Changes this request and all later ones as the error asks. No change is undone, so they come to an end."""
+        if error.fault == "too_long":
+            named = limits_in(error.said)
+            if named and (limits := self.limits.tightened(named)) != self.limits:
+                self.limits = limits
+                what = f"{named.reply:,} tokens in a reply" if named.reply else f"{named.request:,} tokens in a request"
+                self._note(f"The endpoint takes at most {what}, so requests keep to that.")
+            return self.limits.cap_for(prompt, cap) < cap
+        if (other := api.mended(error)) and (other.name == api.name or not prompt.earlier):
+            self._api = other
+            return True
+        if error.fault == "transient" or not (field := refused_field(error.said, body)):
+            return False
+        if field not in self._left_out:
+            self._left_out |= {field}
+            self._note(storable(f"The endpoint refuses the field `{field[:80]}`, so it is left out."))
+        return True
 
     async def _pause_before_retry(self, error: ModelError, count: int) -> None:
         if error.fault != "transient":
@@ -101,7 +126,7 @@ class Endpoint(LanguageModel):
         self._note(storable(f"{error} Trying again in {pause:.1f} s."))
         await asyncio.sleep(pause)
 
-    async def _request(self, api: Api, prompt: Prompt, most_tokens: int, into: Try) -> None:
+    async def _request(self, api: Api, body: RequestBody, into: Try) -> None:
         import httpx2
 
         sdk = api.sdk()
@@ -110,12 +135,14 @@ class Endpoint(LanguageModel):
         try:
             # Local servers need no key, but the SDKs do.
             async with api.client(api_key=api.address.key or "none", max_retries=0, timeout=timeout) as client:
-                stream = await api.send(client, prompt, most_tokens)
+                stream = await api.send(client, body)
                 into.accepted = True
                 await _read(stream, api.reader(into))
+        except ModelError as error:
+            raise _reported(error, into) from None
         except sdk.APIStatusError as error:
             if into.accepted:
-                raise fault_in_body(error.body) from None
+                raise _reported(fault_in_body(error.body), into) from None
             raise fault_in_response(error.status_code, error.response.headers, error.response.text) from None
         except (sdk.APIConnectionError, httpx2.HTTPError) as error:
             if not into.complete:  # What can still be missing is the count of tokens.
@@ -124,7 +151,7 @@ class Endpoint(LanguageModel):
                 message = f"The connection to {address} failed ({type(cause).__name__}: {str(cause) or 'no detail'})."
                 raise ModelError("transient", message) from None
         except sdk.APIError as error:
-            raise fault_in_body({"error": error.body or error.message}) from None
+            raise _reported(fault_in_body({"error": error.body or error.message}), into) from None
         except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
             raise ModelError(
                 "transient", f"The endpoint sent what this API does not define ({error!r:.120})."
@@ -133,6 +160,13 @@ class Endpoint(LanguageModel):
             raise ModelError("refused", f"The model refused the request. {into.refusal}".strip())
         if not into.complete:
             raise ModelError("transient", "The model's reply broke off.")
+
+
+def _reported(error: ModelError, into: Try) -> ModelError:
+    """An error that the server reports before any output costs nothing, as if it had come in place of the 200."""
+    if error.said and not into.has_output and not any(into.reported or ()):
+        into.accepted = False
+    return error
 
 
 async def _read(stream: Any, take: Callable[[dict[str, Any]], None]) -> None:

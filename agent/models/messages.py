@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..turns import ToolAnswer, ToolCall
+from .adapting import RequestBody
 from .base import Prompt, Tokens, Try
 from .endpoint import NO_REPLY, Api, arguments_object, count_of, text_of
 
@@ -29,7 +30,7 @@ class Messages(Api):
             base_url=base_url, default_headers={"x-api-key": options["api_key"]}, **options
         )
 
-    async def send(self, client: Any, prompt: Prompt, most_tokens: int) -> Any:
+    def body(self, prompt: Prompt, most_tokens: int) -> RequestBody:
         tools = [{"name": x.name, "description": x.description, "input_schema": x.parameters} for x in prompt.tools]
         optional = {
             "output_config": self.settings.effort and {"effort": self.settings.effort},
@@ -38,14 +39,16 @@ class Messages(Api):
             # This marks the last block, so that the next turn reads all before it from the cache.
             "cache_control": tools and _CACHED,
         }
-        return await client.messages.create(
-            model=self.model,
-            max_tokens=most_tokens,
-            system=[{"type": "text", "text": prompt.system, "cache_control": _CACHED}],
-            messages=[*_messages(prompt)],
-            stream=True,
+        return {
+            "model": self.model,
+            "max_tokens": most_tokens,
+            "system": [{"type": "text", "text": prompt.system, "cache_control": _CACHED}],
+            "messages": [*_messages(prompt)],
             **{name: value for name, value in optional.items() if value},
-        )
+        }
+
+    async def send(self, client: Any, body: RequestBody) -> Any:
+        return await client.messages.create(stream=True, **body)
 
     def reader(self, into: Try) -> Callable[[dict[str, Any]], None]:
         return _MessagesReader(into).take
@@ -86,7 +89,7 @@ class _MessagesReader:
         # Counts are running totals, and a later event may leave some of them out.
         self._usage |= {name: count for name, count in (message.get("usage") or {}).items() if count_of(count)}
         if event["type"] == "content_block_start":
-            self._blocks[index] = event["content_block"]
+            self._blocks[index], self._into.has_output = event["content_block"], True
         elif delta.get("type") == "input_json_delta":
             self._arguments[index] = self._arguments.get(index, "") + delta["partial_json"]
         elif event["type"] == "content_block_delta":

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from ..turns import ToolAnswer, ToolCall
+from .adapting import RequestBody
 from .base import Prompt, Tokens, Try
 from .endpoint import NO_REPLY, Api, count_of, text_of
 from .faults import fault_in_body
@@ -26,22 +27,24 @@ class OpenAiSdk(Api):
 class Responses(OpenAiSdk):
     name = "responses"
 
-    async def send(self, client: Any, prompt: Prompt, most_tokens: int) -> Any:
+    def body(self, prompt: Prompt, most_tokens: int) -> RequestBody:
         effort = "none" if self.settings.thinking == "off" else self.settings.effort
         tools = [{"type": "function", "strict": False, **vars(tool)} for tool in prompt.tools]
         optional = {"temperature": self.settings.temperature, "reasoning": effort and {"effort": effort}}
-        return await client.responses.create(
-            model=self.model,
-            instructions=prompt.system,
-            input=[*replayed(prompt, _call_output)],
-            max_output_tokens=max(most_tokens, 16),
-            stream=True,
+        return {
+            "model": self.model,
+            "instructions": prompt.system,
+            "input": [*replayed(prompt, _call_output)],
+            "max_output_tokens": max(most_tokens, 16),
             # Or OpenAI keeps the user's code. The reasoning then travels with the conversation.
-            store=False,
-            include=["reasoning.encrypted_content"],
-            prompt_cache_key=hashlib.sha256(prompt.system.encode()).hexdigest()[:32],
+            "store": False,
+            "include": ["reasoning.encrypted_content"],
+            "prompt_cache_key": hashlib.sha256(prompt.system.encode()).hexdigest()[:32],
             **{name: value for name, value in (optional | {"tools": tools or None}).items() if value is not None},
-        )
+        }
+
+    async def send(self, client: Any, body: RequestBody) -> Any:
+        return await client.responses.create(stream=True, **body)
 
     def reader(self, into: Try) -> Callable[[dict[str, Any]], None]:
         return partial(_take, into)
@@ -67,6 +70,7 @@ def _call_output(answer: ToolAnswer) -> dict[str, Any]:
 
 def _take(into: Try, event: dict[str, Any]) -> None:
     kind, response = event.get("type"), event.get("response") or event
+    into.has_output |= "item" in event or "delta" in event or bool(response.get("output"))
     if kind == "response.output_item.done":  # Earlier copies of an item may be partial.
         _take_item(into, event["item"])
     elif kind == "error":

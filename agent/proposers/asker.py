@@ -19,13 +19,18 @@ LARGEST_CAP = 128_000
 class Asker:
     def __init__(self, model: LanguageModel, settings: RunSettings, prompts: Prompts, brief: Brief) -> None:
         self.model, self.settings, self.prompts, self.brief = model, settings, prompts, brief
-        self.room: int | None = None
-        """The most tokens for a prompt, once one has been too long."""
+        self._room: int | None = None
         self._cap = settings.reply_tokens
         self._failed_calls = 0
         self._asked_before: int | None = None
         """A resumed run gets a fresh chance."""
         self._stop: Stop | None = None
+
+    @property
+    def room(self) -> int | None:
+        """The most tokens for a prompt, once one has been too long or the server has named its limit."""
+        named = self.model.limits.request
+        return min(filter(None, [self._room, named and named - min(named // 4, self._cap)]), default=None)
 
     def ending(self, history: History) -> Stop | None:
         asked = [entry.proposal for entry in history.tries if entry.proposal.origin == "model"]
@@ -36,7 +41,8 @@ class Asker:
         return self._stop
 
     def cap_for(self, prompt: Prompt, history: History, underway: Sequence[Plan]) -> int | Stop | None:
-        return affordable_reply(self.settings, history, underway, prompt.tokens, self._cap)
+        wanted = self.model.limits.cap_for(prompt, self._cap)
+        return affordable_reply(self.settings, history, underway, prompt.tokens, wanted)
 
     def ask(self, prompt: Prompt, cap: int, give_up: threading.Event) -> ModelReply:
         reply = self.model.ask(prompt, cap, give_up)
@@ -50,9 +56,11 @@ class Asker:
 
     def _learn_from(self, error: ModelError, prompt: Prompt, cap: int) -> None:
         self._failed_calls += 1
-        if error.fault == "too_long":
+        if error.fault == "too_long" and self.model.limits.request:
+            self._room = prompt.tokens * 3 // 4  # The cap was already as short as is of use.
+        elif error.fault == "too_long":
             # Servers count the cap on the reply towards the context too, and the larger part is the likelier cause.
-            self.room = (
+            self._room = (
                 prompt.tokens * 3 // 4 if 4 * prompt.tokens > cap else self.room or self.settings.conversation_tokens
             )
             self._cap = max(cap // 2, min(cap, 1024))
