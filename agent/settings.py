@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from kernelloop.errors import ProblemError
 
@@ -75,6 +75,12 @@ class RunSettings(BaseModel):
     """Reasoning effort, such as `high`. Sent only if set."""
     thinking: str | None = Field(default=None, pattern=r"^(adaptive|off|[0-9]{4,6})$")
     """`off`, or for Anthropic also `adaptive` or a number of tokens. Sent only if set."""
+
+    @field_validator("options")
+    @classmethod
+    def _without_target(cls, options: Options) -> Options:
+        """A run times its candidates, so it writes for the device that it has."""
+        return options.model_copy(update={"target_gpu": None}) if options.target_gpu else options
 
     @model_validator(mode="after")
     def _can_be_carried_out(self) -> Self:

@@ -25,6 +25,13 @@ Accept = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 DeviceFlag = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+TargetGpuFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="GPU",
+        help="Without a GPU, compile for this one, such as H100 or sm_90. Default: KERNELLOOP_TARGET_GPU.",
+    ),
+]
 Timeout = Annotated[
     float | None,
     typer.Option(metavar="S", help="Seconds that the candidate may run, builds aside. Default: the problem's, or 180."),
@@ -84,7 +91,8 @@ def make_options(*, sizes: list[str] | None = None, tolerances: list[str] | None
         field = str(first["loc"][0])
         flags = {"sizes": "size", "tolerances": "tolerance", "baselines": "baseline", "accept_warnings": "accept"}
         flag = flags.get(field, field).replace("_", "-")
-        reason = "use auto, cpu, cuda or cuda:N" if field == "device" else first["msg"]
+        reason = "use auto, cpu, cuda or cuda:N" if field == "device" else first["msg"].removeprefix("Value error, ")
+        flag += " or KERNELLOOP_TARGET_GPU" if field == "target_gpu" else ""
         raise ProblemError(f"--{flag} cannot be {first['input']!r}: {reason}.", "bad_option") from None
 
 

@@ -61,6 +61,11 @@ def kernelgym_tolerance() -> float | None:
     return _number("KERNELLOOP_KERNELGYM_TOLERANCE")
 
 
+def target_gpu() -> str | None:
+    """What `check` and `mcp` compile for where there is no GPU."""
+    return os.environ.get("KERNELLOOP_TARGET_GPU", "").strip() or None
+
+
 def server_url() -> str | None:
     return os.environ.get("KERNELLOOP_URL") or None
 

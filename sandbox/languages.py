@@ -32,7 +32,14 @@ LANGUAGES = {
     language.name: language
     for language in (
         Language("cuda", "cuda", "CUDA, built with `load_inline`", _EXTENSION, is_default=True, built_ahead=True),
-        Language("triton", "cuda", "Triton", "import triton", compiler_module="triton.compiler"),
+        Language(
+            "triton",
+            "cuda",
+            "Triton",
+            r"\b(import|from) triton\b",
+            compiler_module="triton.compiler",
+            compiler_frames=r"/triton/compiler/compiler\.py:compile$|/triton_ahead\.py:_require_room$",
+        ),
         Language(
             "cute",
             "cuda",

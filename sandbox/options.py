@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ..problems.formats.table import format_of
 from ..problems.spec import Problem, ProblemSettings
+from .devices.targets import find_target
 
 Baseline = Literal["eager", "compile"]
 Rank = Literal["call", "device"]
@@ -22,6 +23,8 @@ class Options(ProblemSettings):
 
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    target_gpu: str | None = Field(default=None, max_length=100)
+    """Such as `H100` or `sm_90`. On the CPU, CUDA and Triton are compiled for it, and not run. A GPU ignores it."""
     timeout: float = Field(default=180.0, gt=0, le=_LONGEST_TIMEOUT)
     """Seconds that the candidate may run. Building and waiting for the device do not count.
 
@@ -51,6 +54,11 @@ class Options(ProblemSettings):
     """A candidate with only these of those warnings may still win a run, and be exported."""
     show_compiled: bool = False
     """For an audit: also give the kernels that `torch.compile` generates for the reference."""
+
+    @field_validator("target_gpu")
+    @classmethod
+    def _known_gpu(cls, name: str | None) -> str | None:
+        return None if name is None else find_target(name).name
 
     def problem_settings(self) -> ProblemSettings:
         return ProblemSettings(**{name: getattr(self, name) for name in ProblemSettings.model_fields})

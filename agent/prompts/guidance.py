@@ -10,13 +10,19 @@ MOST_CASES, MOST_KERNELS = 4, 8
 
 def profile_lines(verdict: Verdict) -> list[str]:
     """The slowest few shapes, each with its kernels and its distance from the floor."""
-    resources = [kernel for build in verdict.builds for kernel in build.kernels]
     on_gpu = verdict.environment is not None and verdict.environment.device != "cpu"
     slowest = sorted(verdict.cases, key=lambda case: -case.weight * case.times["candidate"].median_us)[:MOST_CASES]
     lines = [line for case in slowest for line in _case_lines(case, on_gpu)]
-    lines += [_resource_line(kernel) for kernel in resources[:MOST_KERNELS]]
-    lines += [f"The assembler notes: {note}" for build in verdict.builds for note in build.notes][:MOST_KERNELS]
-    return lines + [limiter_line(case, on_gpu) for case in slowest[:1]]
+    return lines + build_lines(verdict) + [limiter_line(case, on_gpu) for case in slowest[:1]]
+
+
+def build_lines(verdict: Verdict) -> list[str]:
+    """What the assembler says of each kernel. Those that spill come first."""
+    resources = sorted(
+        (kernel for build in verdict.builds for kernel in build.kernels), key=lambda x: not x.spill_bytes
+    )
+    notes = [f"The assembler notes: {note}" for build in verdict.builds for note in build.notes]
+    return [*map(_resource_line, resources[:MOST_KERNELS]), *notes[:MOST_KERNELS]]
 
 
 def kernel_lines(kernels: list[KernelTime]) -> list[str]:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from kernelloop import settings
+
 from .. import flags
 
 app = typer.Typer(add_completion=False)
@@ -15,6 +17,7 @@ def check(
     problem: flags.ProblemArgument,
     candidate: Annotated[Path, typer.Argument(help="The candidate's file or folder.")],
     device: flags.DeviceFlag = "auto",
+    target_gpu: flags.TargetGpuFlag = None,
     timeout: flags.Timeout = None,
     as_json: flags.AsJson = False,
     rank: flags.RankFlag = "call",
@@ -48,6 +51,7 @@ def check(
 
     judging = {
         "device": device,
+        "target_gpu": target_gpu or settings.target_gpu(),
         "timeout": timeout,
         "rank": rank,
         "baselines": ["eager", *(baseline or [])],

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from kernelloop import settings
+
 from .. import flags
 
 app = typer.Typer(add_completion=False)
@@ -13,6 +15,7 @@ app = typer.Typer(add_completion=False)
 def mcp(
     problem: Annotated[str | None, typer.Option(help="The problem for calls that name none.")] = None,
     device: flags.DeviceFlag = "auto",
+    target_gpu: flags.TargetGpuFlag = None,
     timeout: flags.Timeout = None,
     require_custom_kernel: flags.RequireCustomKernel = False,
     server: flags.ServerFlag = None,
@@ -34,6 +37,7 @@ def mcp(
 
     options = flags.make_options(
         device=device,
+        target_gpu=target_gpu or settings.target_gpu(),
         timeout=timeout,
         rank=rank,
         require_custom_kernel=require_custom_kernel,

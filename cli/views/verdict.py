@@ -6,6 +6,7 @@ from rich.text import Text
 
 from kernelloop.printing import visible
 
+from ...agent.prompts.guidance import build_lines
 from ...sandbox.verdict import Verdict
 
 _STYLES = {0: "bold green", 1: "bold red", 2: "bold magenta", 3: "bold magenta", 4: "bold yellow"}
@@ -52,6 +53,8 @@ def _details(verdict: Verdict) -> list[str]:
     for build in verdict.builds:
         how = "from the cache" if build.cached else f"in {build.seconds:.1f} s"
         lines.append(f"{build.name}: {build.path} build {how}" + (f" ({build.reason})" if build.reason else ""))
+    if verdict.status == "built":
+        lines += build_lines(verdict)
     if verdict.environment:
         lines.append(f"on {verdict.environment.hardware}, seed {verdict.seed}")
     return lines

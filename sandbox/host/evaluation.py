@@ -21,10 +21,11 @@ from ..devices.tools import is_installed
 from ..ipc.messages import Failure, GpuAccess, JudgeRequest
 from ..isolation.handle import Finished
 from ..isolation.layers import BASE_LAYERS, active_layers, missing_base_layers
-from ..languages import LANGUAGES, may_build
+from ..languages import may_build
 from ..machine_faults import DiskFull, has_room, tells_of_full_disk, tells_of_killed_tool
 from ..options import Options, Stage
 from ..verdict import Notice, ProblemReport, Verdict, VerdictError
+from .build_only import BuildTarget
 from .builds import AttemptBuilds
 from .environment import environment_of
 from .first_pass import run_first_pass
@@ -72,8 +73,9 @@ class Evaluation:
         """Whether the judge ended with all of the device's memory to itself."""
         self._seconds_alone = 0.0
         self._alone_since: float | None = None
+        self._target = BuildTarget(self._device, options)
         self._builds = AttemptBuilds(
-            resources.builder, self._subfolder("libraries"), self._lock, self._device.arch, options.build, cancel
+            resources.builder, self._subfolder("libraries"), self._lock, self._target.arch, options.build, cancel
         )
         self._secret = secrets.randbits(53) if options.seed is None else options.seed
         self._warnings: list[Notice] = []
@@ -119,7 +121,7 @@ class Evaluation:
         if verdict.code == "build_failed" and self._builds.any_failed:
             return self._builds.compile_error(source)
         if self._builds.built_cuda and self._device.kind == "cpu":
-            return _built(for_lack_of_gpu=True)
+            return self._target.verdict(source, self._builds.reports)
         if self._builds.any_failed:
             self._warnings.append(self._builds.swallowed_failure(source))
         if self._device.kind == "cpu" and any("Triton" in k.name for case in verdict.cases for k in case.kernels):
@@ -139,8 +141,8 @@ class Evaluation:
             needs = "; ".join(f"{layer} {BASE_LAYERS[layer]}" for layer in missing)
             self._warnings.append(Notice(code="weak_isolation", message=f"The sandbox is incomplete: {needs}."))
         record = {
-            "warnings": [*verdict.warnings, *self._warnings],
-            "builds": self._builds.reports,
+            "warnings": [*verdict.warnings, *self._warnings, *self._target.warnings],
+            "builds": [*self._builds.reports, *self._target.reports],
             "output": self._output,
             "seed": self._secret,
             "environment": environment_of(self._device),
@@ -151,8 +153,7 @@ class Evaluation:
 
     def _build_ahead(self, source: str) -> Verdict | None:
         """A verdict, if the attempt ends here."""
-        only_build = self._options.stop_after == "build"
-        has_triton = self._device.kind == "cuda" and LANGUAGES["triton"].appears_in(source)
+        only_build, has_triton = self._target.ends_with_build(source), self._target.compiles_triton(source)
         if not (only_build or has_triton or may_build(source)):
             return None
         self._enter("build")
@@ -165,12 +166,13 @@ class Evaluation:
                 self._resources.forks,
                 staged,
                 source,
-                self._device,
+                self._target.prepare(source, scratch),
                 self._builds,
                 scratch,
                 self._options.timeout,
                 self._cancel,
             )
+        self._target.collect(source, scratch)
         if failure and self._builds.reports and not self._builds.reports[-1].ok and failure.code == "build_failed":
             return self._builds.compile_error(source)
         if failure and has_triton and failure.code == "triton_error":
@@ -182,7 +184,7 @@ class Evaluation:
             return self._builds.compile_error(source)
         if failure and failure.status != "runtime_error":
             return _refusal(failure)
-        return _built(for_lack_of_gpu=no_gpu)
+        return self._target.verdict(source, self._builds.reports, failure)
 
     def _judged(self, source: str | None) -> str:
         """Whatever runs out of memory beside other attempts is done again alone. It may have been their doing."""
@@ -321,11 +323,6 @@ def _may_be_the_machine(verdict: Verdict) -> bool:
         "resource_limit",
         "compile_error",
     )
-
-
-def _built(*, for_lack_of_gpu: bool) -> Verdict:
-    why = "there is no GPU to run it on, or the CPU was chosen" if for_lack_of_gpu else "only a build was asked for"
-    return Verdict(status="built", feedback=f"It compiles. It has not been checked: {why}.")
 
 
 def _refusal(failure: Failure) -> Verdict:

@@ -1,8 +1,11 @@
 """Runs a candidate without the device, only to have its kernels compiled."""
 
+import os
+import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +16,8 @@ from ...problems.task import Task
 from ...runtime.tensors.tree import map_tensors
 from ..compile import intercept
 from ..compile.request import BuildReply, BuildRequest
+from ..compile.triton_record import read_target
+from ..devices.targets import TargetGpu
 from ..languages import LANGUAGES, may_build
 
 _USUAL_ARCH = "9.0"
@@ -33,22 +38,55 @@ def find_builds(
     # Candidates ask for the GPU before they build for it.
     capability = tuple(map(int, (arch or _USUAL_ARCH).split(".")))
     torch.cuda.get_device_capability = lambda device=None: capability
-    has_triton = arch is not None and LANGUAGES["triton"].appears_in(source)
-    if arch and has_triton:
+    if target := read_target(folder):
+        _stand_in_for(target)
+    record = None
+    if arch and LANGUAGES["triton"].appears_in(source):
+        _leave_interpreter()
         from .triton_ahead import compile_only  # A machine without a GPU may lack Triton.
 
-        compile_only(arch)
+        record = compile_only(arch, target, folder)
     with suppress(intercept.StandInCalled), patch("torch.cuda.is_available", return_value=arch is not None):
         module = task.load_candidate(source, folder)
-        if has_triton and not may_build(source):
+        if record and (asked or not may_build(source)):
             # Triton goes by types and shapes alone, and weights can take long to draw.
             with _META, _WithoutGpu():
                 model = task.build_candidate(module, task.cases[0], _META)
             _call_without_data(task, model)
         elif not asked:
             model = task.build_candidate(module, task.cases[0], torch.device("cpu"))
-            if not asked:
+            if record or not asked:
                 _call_without_data(task, model)
+        if record:
+            record.is_whole = True
+            record.write(folder)
+
+
+def _stand_in_for(gpu: TargetGpu) -> None:
+    """Answers what launch code usually asks of a GPU."""
+    major, minor = map(int, gpu.arch.split("."))
+    properties = SimpleNamespace(
+        name=gpu.name,
+        major=major,
+        minor=minor,
+        warp_size=32,
+        multi_processor_count=gpu.multiprocessors,
+        total_memory=gpu.memory_gib * 2**30,
+        shared_memory_per_block_optin=gpu.shared_bytes,
+    )
+    cuda: Any = torch.cuda
+    cuda.get_device_properties = lambda device=None: properties
+    cuda.current_device = lambda: 0
+    cuda.device = cuda.device_of = lambda device: nullcontext()
+    cuda.synchronize = lambda device=None: None
+
+
+def _leave_interpreter() -> None:
+    """Processes for the CPU have Triton's interpreter on, and Triton's own functions choose that as it is imported."""
+    if os.environ.pop("TRITON_INTERPRET", None):
+        for name in [name for name in sys.modules if name.partition(".")[0] == "triton"]:
+            if not name.startswith("triton._C."):  # An extension cannot be loaded twice.
+                del sys.modules[name]
 
 
 class _WithoutGpu(TorchFunctionMode):
