@@ -40,6 +40,8 @@ class StudySite:
 
     own_folder: Path | None = None
     readable: Sequence[Path] = ()
+    models: Sequence[str] | None = None
+    """The only Hugging Face models that the workload may read. None, for the owner's own, is all of them."""
     targets_folder: Path | None = None
     """Where the targets' problems stay. Without one, they are stored in the database."""
     host: HostSettings = field(default_factory=HostSettings)
@@ -52,7 +54,9 @@ def carry_out(backend: StudyBackend, study: Study, workload: Problem, site: Stud
     journal, start = StudyJournal(backend, study, stop, site.on_step), time.monotonic()
     options = study.settings.search.options
     try:
-        bench = WorkloadBench(workload, options, site.own_folder, site.readable, stop, journal.waiting_for_device)
+        bench = WorkloadBench(
+            workload, options, site.own_folder, site.readable, stop, journal.waiting_for_device, site.models
+        )
         with closing(bench):
             outcome = Outcome(ending="exhausted", message=_Studying(backend, journal, bench, site).run())
     except Cancelled:

@@ -1,11 +1,14 @@
 """A problem as it is stored and sent: its files, and the user's settings for judging it."""
 
 import hashlib
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_validator
+
+from .blobs import Blob, FileSet, content_of, is_source
 
 Precision = Literal["fp32", "fp16", "bf16"]
 RngContract = Literal["stream", "distribution"]
@@ -14,15 +17,15 @@ RngContract = Literal["stream", "distribution"]
 class Problem(BaseModel):
     """Everything that a judge needs of a problem. It names no path outside itself."""
 
-    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+    model_config = ConfigDict(frozen=True)
 
     name: str
     format: str = "kernelbench"
     """A key of `FORMATS`."""
     entry: str = "problem.py"
     """The file that holds the reference."""
-    files: dict[str, bytes]
-    """Contents by relative path."""
+    files: Annotated[Mapping[str, bytes], PlainValidator(lambda files: FileSet(files))]
+    """Contents by relative path. Indexing reads a file whole, so take `data` for those that may be large."""
 
     @model_validator(mode="after")
     def _paths_stay_inside(self) -> Self:
@@ -38,18 +41,31 @@ class Problem(BaseModel):
     def source(self) -> str:
         return self.files[self.entry].decode(errors="replace")
 
+    @property
+    def data(self) -> dict[str, Blob]:
+        """The files that are not source, such as weights, unread."""
+        contents = {name: content_of(self.files, name) for name in self.files if name != self.entry}
+        return {name: Blob.of(content) for name, content in contents.items() if not is_source(name, content)}
+
+    @property
+    def sources(self) -> dict[str, bytes]:
+        """All its other files."""
+        data = self.data
+        return {name: self.files[name] for name in self.files if name not in data}
+
     @cached_property
     def digest(self) -> str:
         """Equal for equal contents, whatever the name."""
         total = hashlib.sha256(f"{self.format}\0{self.entry}\0".encode())
-        for name, content in sorted(self.files.items()):
-            total.update(name.encode() + b"\0" + hashlib.sha256(content).digest())
+        for name, digest in sorted(FileSet(self.files).digests().items()):
+            total.update(name.encode() + b"\0" + bytes.fromhex(digest))
         return total.hexdigest()
 
     def write_to(self, folder: Path) -> None:
-        for name, content in self.files.items():
+        for name in self.files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+            with (folder / name).open("wb") as file:
+                file.writelines(Blob.of(content_of(self.files, name)).chunks())
 
 
 class Tolerance(BaseModel):

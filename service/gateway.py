@@ -15,7 +15,7 @@ from ..sandbox.options import Options, Rank, Stage
 from ..sandbox.verdict import ProblemReport
 from .records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Details, Submission
 from .records.common import DeviceState, Page
-from .records.problems import ProblemSummary
+from .records.problems import Deleted, ProblemSummary
 
 if TYPE_CHECKING:
     from ..agent.ledger import Ledger, Memory
@@ -164,12 +164,23 @@ class Gateway(ABC):
     def cancel_batch(self, batch_id: str) -> Batch: ...
 
     @abstractmethod
-    def add_problem(self, problem: Problem) -> ProblemSummary:
-        """Register it under its name. Other contents under a known name make a new version."""
+    def add_problem(self, problem: Problem, *, share: bool = False) -> ProblemSummary:
+        """Register it under its name. Other contents under a known name make a new version.
+
+        Its data files are for the caller and for admins, unless `share` gives them to every token.
+        """
+
+    @abstractmethod
+    def delete_problem(self, reference: str, *, dry_run: bool = False) -> Deleted:
+        """Delete a problem or workload with its attempts, runs and studies. A name means all its versions."""
+
+    @abstractmethod
+    def delete_study(self, study_id: str, *, dry_run: bool = False) -> Deleted:
+        """Delete a study, with the targets that only it has recorded and their runs."""
 
     @abstractmethod
     def problem(self, reference: str) -> Problem:
-        """A stored or built-in problem, with its files."""
+        """A stored or built-in problem. Its data files are fetched only when they are read."""
 
     @abstractmethod
     def problems(self) -> list[ProblemSummary]:

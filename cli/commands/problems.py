@@ -1,4 +1,4 @@
-"""`kernelloop problems`: list, read, audit, start and register problems."""
+"""`kernelloop problems`: list, read, audit, start, register and delete problems."""
 
 import json
 import shlex
@@ -114,6 +114,7 @@ def new(path: Annotated[Path, typer.Argument(help="The file to write, or a folde
 def import_problems(
     path: Annotated[Path, typer.Argument(exists=True, help="A checkout of a problem set, or one problem.")],
     name: Annotated[str | None, typer.Option(help="The name to give one problem.")] = None,
+    share: Annotated[bool, typer.Option("--share", help="Let every token read and use its weights and data.")] = False,
     server: ServerFlag = None,
     as_json: AsJson = False,
 ) -> None:
@@ -131,7 +132,7 @@ def import_problems(
     problems, skipped = read_set(members) if members else ([read_problem(path, name)], {})
     with open_gateway(server) as gateway:
         progress = track(problems, "Registering", console=Console(stderr=True), disable=not sys.stderr.isatty())
-        added = [gateway.add_problem(problem) for problem in progress]
+        added = [gateway.add_problem(problem, share=share) for problem in progress]
     names = [each.name for each in added]
     for name in (each.name for each in added if each.hides_builtin):
         print(f"{name} now means your problem, and no longer the built-in one.", file=sys.stderr)
@@ -144,3 +145,19 @@ def import_problems(
         print(visible(f"Imported {len(names)} of {len(names) + len(skipped)}: {', '.join(shown)}"))
     if not names:
         raise typer.Exit(2)
+
+
+@app.command()
+def delete(
+    name: Annotated[str, typer.Argument(help="A name for all its versions, NAME@VERSION, an id, or a study's id.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Delete it. Without this, what would go is only counted.")] = False,
+    server: ServerFlag = None,
+) -> None:
+    """Delete a stored problem, workload or study, with its attempts and runs, and free its data."""
+    from ...service.library.connect import open_gateway
+    from ...service.workloads.backend import find_study
+
+    with open_gateway(server) as gateway:
+        remove = gateway.delete_study if find_study(gateway, name) else gateway.delete_problem
+        gone = remove(gateway.problem_id(name), dry_run=not yes)
+    print(f"Deleted {gone}, which freed {gone.freed_bytes / 1e6:,.1f} MB." if yes else f"{gone} would go. Add --yes.")

@@ -77,6 +77,7 @@ class WorkloadBench:
         readable: Sequence[Path],
         cancel: threading.Event,
         on_wait: Callable[[], None] = lambda: None,
+        models: Sequence[str] | None = None,
     ) -> None:
         """`own_folder` is where its file lies on this machine. Only the machine's owner gives that, and `readable`."""
         require_confined_files("a workload or a kernel")
@@ -88,8 +89,8 @@ class WorkloadBench:
         workload.write_to(self._copy)
         (self._copy / f"{ALIAS}.py").write_text(workload.source, encoding="utf-8")
         self._file = (own_folder or self._copy) / workload.entry
-        self._readable, self._env = users_folders([*filter(None, [own_folder]), *readable])
-        self._readable_by_kernels, self._own_folder = users_folders(readable)[0], own_folder
+        self._readable, self._env = users_folders([*filter(None, [own_folder]), *readable], models)
+        self._readable_by_kernels, self._own_folder = users_folders(readable, models)[0], own_folder
         self._forks = ForkServer(self.device.kind, self.folder, warm=False)
         self._closing.callback(self._forks.close)
         self._builder, self._lock = Builder(cache_folder()), DeviceLock([self.device], cancel)

@@ -150,7 +150,7 @@ def _code_needed_of(problem: Problem, kernel: dict[str, str]) -> dict[str, bytes
     statements = (parse_python(problem.source) or ast.Module([], [])).body
     named = {x.id for x in ast.walk(parse_python(scripts[0]) or ast.Module([], [])) if isinstance(x, ast.Name)}
     entry = ast.unparse(ast.Module(excerpt(statements, named | {"check_output", "RNG", "ALLOW_TF32"}), [])) + "\n"
-    code = {path: content for path, content in problem.files.items() if path.endswith((".py", ".so"))}
+    code = {path: problem.files[path] for path in problem.files if path.endswith((".py", ".so"))}
     found = {problem.entry: entry.encode()}
     for root in ("", "source/"):
         under = {path.removeprefix(root): content for path, content in code.items() if path.startswith(root)}

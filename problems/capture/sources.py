@@ -27,7 +27,7 @@ def local_sources(definitions: Iterable[Any]) -> dict[str, bytes]:
     script = _script_excerpt(in_script) if in_script else ""
     imports = "".join(f"import {name}\n" for name in sorted(modules - {"__main__", None}))
     entry = f"{SCRIPT_MODULE}.py"
-    files = needed_files(entry, f"{script}\n{imports}", _LocalFiles(*_import_roots()))
+    files = dict(needed_files(entry, f"{script}\n{imports}", _LocalFiles(*_import_roots())))
     return files | ({entry: script.encode()} if script else {})
 
 

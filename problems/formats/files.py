@@ -8,6 +8,7 @@ from functools import cached_property
 
 from kernelloop.errors import ProblemError
 
+from ..blobs import FileSet
 from ..text import (
     MAX_SOURCE_BYTES,
     MAX_TOKENS,
@@ -60,7 +61,7 @@ class ProblemFiles:
         """What the entry defines."""
         return set(global_names(self.tree))
 
-    def with_imports(self, entry_name: str) -> dict[str, bytes]:
+    def with_imports(self, entry_name: str) -> FileSet:
         """The entry, under this name, and the files that it needs."""
         return needed_files(self.entry, self.source, self.files) | {entry_name: self.source.encode()}
 

@@ -6,6 +6,7 @@ import symtable
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
+from ..blobs import Content, FileSet, content_of
 from ..text import clean_source, decode_source, parse_python
 
 
@@ -23,20 +24,20 @@ def global_names(node: ast.AST) -> Iterator[str]:
             yield from global_names(child)
 
 
-def needed_files(entry: str, source: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+def needed_files(entry: str, source: str, files: Mapping[str, bytes]) -> FileSet:
     """The modules in `files` that `entry` imports, directly or not, and the data files that they name."""
-    needed: dict[str, bytes] = {}
+    needed: dict[str, Content] = {}
     pending = [(entry, source)]
     while pending:
         importer, text = pending.pop()
         for path in _mentioned_paths(importer, parse_python(text) or ast.Module([], [])):
             if path == entry or path in needed or path not in files:
                 continue
-            needed[path] = files[path]
+            needed[path] = content_of(files, path)
             if path.endswith(".py"):
-                pending.append((path, clean_source(decode_source(needed[path]))))
+                pending.append((path, clean_source(decode_source(files[path]))))
                 needed[path] = pending[-1][1].encode()
-    return needed
+    return FileSet(needed)
 
 
 def excerpt(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:

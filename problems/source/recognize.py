@@ -8,12 +8,13 @@ from pydantic import ValidationError
 
 from kernelloop.errors import ProblemError
 
+from ..blobs import Content, LazyFiles, content_at
 from ..formats.files import ProblemFiles
 from ..formats.table import FORMATS
 from ..spec import Problem
 
 
-class FolderFiles(Mapping[str, bytes]):
+class FolderFiles(LazyFiles):
     """Files by relative path, read when asked for from the first of the folders that has them."""
 
     def __init__(self, *roots: Path) -> None:
@@ -26,9 +27,9 @@ class FolderFiles(Mapping[str, bytes]):
     def __contains__(self, path: object) -> bool:
         return isinstance(path, str) and self.locate(path) is not None
 
-    def __getitem__(self, path: str) -> bytes:
+    def content(self, path: str) -> Content:
         if found := self.locate(path):
-            return found.read_bytes()
+            return content_at(found)
         raise KeyError(path)
 
     def __iter__(self) -> Iterator[str]:

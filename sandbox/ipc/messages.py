@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from ...problems.blobs import FileSet, content_at
 from ...problems.findings import Draw, Weight
 from ...problems.rng.noise_plans import NoisePlan
 from ...problems.spec import Problem, ProblemSettings
@@ -37,7 +38,7 @@ class StagedProblem(BaseModel):
     """Runners on a GPU all launch from this core while they are timed."""
 
     def problem(self) -> Problem:
-        files = {name: (self.folder / name).read_bytes() for name in self.files}
+        files = FileSet({name: content_at(self.folder / name) for name in self.files})
         return Problem(name=self.name, format=self.format, entry=self.entry, files=files)
 
 

@@ -56,7 +56,8 @@ class Policy:
 def make_policy(
     scratch: Path, readable: Iterable[Path] = (), env: Mapping[str, str] | None = None, *, gpu: bool = False
 ) -> Policy:
-    private = [home_folder(), cache_folder()]
+    hub, tokens = _hugging_face()
+    private = [home_folder(), cache_folder(), *filter(os.path.exists, [hub, *tokens])]
     software = [str(part) for root in (*_software_roots(), *header_folders()) for part in _without(root, private)]
     folders = {"HOME": str(scratch), "TMPDIR": str(scratch)}
     return Policy(
@@ -64,14 +65,36 @@ def make_policy(
     )
 
 
-def users_folders(folders: Iterable[Path]) -> tuple[list[Path], dict[str, str]]:
-    """What a workload may read, and its variables: these and Hugging Face's models, less whatever holds a token."""
+def users_folders(folders: Iterable[Path], models: Iterable[str] | None = None) -> tuple[list[Path], dict[str, str]]:
+    """What a workload may read, and its variables: these and Hugging Face's models, less whatever holds a token.
+
+    With `models`, only those of that name: the workload is not one of the machine's owner.
+    """
+    hub, tokens = _hugging_face()
+    private = [home_folder(), cache_folder(), *tokens, *([] if models is None else [hub])]
+    roots = [*folders, *([hub] if models is None else [part for name in models for part in _model_parts(hub, name)])]
+    readable = [part for root in roots if root.exists() for part in _without(root.resolve(), private)]
+    return readable, {"HF_HUB_CACHE": str(hub), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+def model_folder(name: str) -> Path:
+    """Where Hugging Face keeps the model `ORG/NAME` once it is downloaded."""
+    return _hugging_face()[0] / "--".join(["models", *name.split("/")])
+
+
+def _hugging_face() -> tuple[Path, list[Path]]:
+    """Its folder of models, and the files that may hold a token."""
     home = Path(os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"))
-    models = Path(os.environ.get("HF_HUB_CACHE") or home / "hub").expanduser().resolve()
     tokens = [home / "token", home / "stored_tokens", Path(os.environ.get("HF_TOKEN_PATH") or home / "token")]
-    private = [home_folder(), cache_folder(), *(each.expanduser().resolve() for each in tokens)]
-    readable = [part for root in (*folders, models) if root.exists() for part in _without(root.resolve(), private)]
-    return readable, {"HF_HUB_CACHE": str(models), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    hub = Path(os.environ.get("HF_HUB_CACHE") or home / "hub")
+    return hub.expanduser().resolve(), [each.expanduser().resolve() for each in tokens]
+
+
+def _model_parts(hub: Path, name: str) -> list[Path]:
+    """Its folder, and the files elsewhere in the hub that it links to."""
+    folder = model_folder(name)
+    linked = (path.resolve() for path in folder.rglob("*") if path.is_symlink() and path.is_file())
+    return [folder, *(path for path in linked if hub in path.parents and folder not in path.parents)]
 
 
 def devices_of(policy: Policy) -> list[str]:

@@ -13,6 +13,7 @@ from kernelloop.record import Line, Request
 from ...agent.settings import RunSettings
 from ...optimizer.packaging.package import zipped
 from ...optimizer.records import StudySettings
+from ...problems.blobs import FileSet
 from ...problems.formats.table import FormatName
 from ...problems.source import catalog
 from ...problems.source.candidates import source_of_files
@@ -20,6 +21,7 @@ from ...problems.spec import Problem
 from ...sandbox.options import Options
 from ..app.direct import DirectGateway
 from ..records.attempts import MAX_BATCH, Details, Submission
+from ..records.problems import SHA256
 
 DeviceName = Annotated[str, Options.model_fields["device"].metadata[0]]
 # A trainer sends the same few problems with every attempt.
@@ -33,6 +35,8 @@ class InlineProblem(Request):
     source: str | None = None
     files: dict[Line, str] | None = Field(default=None, max_length=10_000)
     """Contents in base64, by path within the folder."""
+    blobs: dict[Line, Annotated[str, Field(pattern=SHA256)]] = Field(default_factory=dict, max_length=10_000)
+    """Further files of the folder, as the SHA-256 under which each was sent to `PUT /v1/blobs`."""
     format: FormatName | None = None
     """Unset, the format is recognised from the content. Set, the files are taken exactly as they are."""
     entry: Line = "problem.py"
@@ -42,13 +46,16 @@ class InlineProblem(Request):
     def _has_one_content(self) -> Self:
         if (self.source is None) == (self.files is None):
             raise ValueError("give either source or files")
+        if self.blobs and (self.files is None or self.blobs.keys() & self.files.keys()):
+            raise ValueError("blobs go with files, under other paths")
         return self
 
-    def problem(self) -> Problem:
+    def problem(self, gateway: DirectGateway) -> Problem:
         if self.source is not None:
             is_small = len(self.source) < 100_000
             return (_recent_problem if is_small else catalog.problem_from_source)(self.name, self.source)
-        files = {path: _decode(path, content) for path, content in (self.files or {}).items()}
+        files = FileSet({path: _decode(path, content) for path, content in (self.files or {}).items()})
+        files |= {path: gateway.blobs.get(digest) for path, digest in self.blobs.items()}
         if self.format is None:
             return catalog.problem_from_files(self.name, files)
         try:
@@ -68,7 +75,7 @@ class ForProblem(Request):
     """Short for `options.device`."""
 
     def problem_id(self, gateway: DirectGateway) -> str:
-        return gateway.problem_id(self.problem if isinstance(self.problem, str) else self.problem.problem())
+        return gateway.problem_id(self.problem if isinstance(self.problem, str) else self.problem.problem(gateway))
 
     def on_device(self, options: Options) -> Options:
         return options.model_copy(update={"device": self.device}) if self.device else options

@@ -53,6 +53,7 @@ Wait = Annotated[
 ]
 PathNumber = Annotated[int, Path(ge=1, lt=2**31)]
 Cursor = Annotated[str | None, Query(max_length=200, pattern=LINE, description="The `next` of the page before.")]
+DryRun = Annotated[bool, Query(description="Only count what would be deleted.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 IdempotencyKey = Annotated[
     str | None,

@@ -17,6 +17,8 @@ from .metrics import Metrics
 
 MEGABYTE = 10**6
 BODY_BYTES = 16 * MEGABYTE
+UPLOAD_BYTES = 200_000 * MEGABYTE
+"""For a body that goes to the disk as it arrives."""
 LARGER_BODIES = {"/v1/batches": 64 * MEGABYTE, "/v1/problems": 1000 * MEGABYTE}
 NEEDS_BEARER = ("/v1/", "/metrics", "/openapi.json")
 
@@ -39,7 +41,7 @@ class Gate:
                 self._metrics.count_request(route, message["status"], time.perf_counter() - began)
             await send(message)
 
-        headers, limit = Headers(scope=scope), LARGER_BODIES.get(scope["path"], BODY_BYTES)
+        headers, limit = Headers(scope=scope), _body_limit(scope)
         try:
             scope.setdefault("state", {})["caller"] = await self._admit(scope, headers)
             if int(headers.get("content-length", 0)) > limit:
@@ -67,6 +69,11 @@ class Gate:
         if scope["method"] not in ("GET", "HEAD") and not caller.may("submit"):
             raise Refused("This token may only read.", "forbidden", 403)
         return caller
+
+
+def _body_limit(scope: Scope) -> int:
+    is_upload = scope["method"] == "PUT" and scope["path"].startswith("/v1/blobs/")
+    return UPLOAD_BYTES if is_upload else LARGER_BODIES.get(scope["path"], BODY_BYTES)
 
 
 def _capped(receive: Receive, limit: int) -> Receive:

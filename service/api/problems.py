@@ -1,19 +1,23 @@
 """Routes for problems, their audits and their leaderboards."""
 
 import base64
+import json
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
+from fastapi.responses import StreamingResponse
 
 from kernelloop.record import Line
 
 from ...agent.ledger import Memory
+from ...problems.blobs import Blob, Content
 from ...sandbox.options import Rank
 from ..records.attempts import AttemptSummary
 from ..records.common import Page
-from ..records.problems import Audit, ProblemDetail, ProblemSummary
+from ..records.problems import Audit, Deleted, ProblemDetail, ProblemSummary, StoredBlob, refuse_data
 from .bodies import AuditRequest, NamedProblem
-from .context import Acting, Cursor, Limit, PathId, Wait
+from .context import Acting, Cursor, DryRun, Limit, PathId, Wait
 from .waiting import wait_until
 
 router = APIRouter(prefix="/v1", tags=["problems"])
@@ -24,9 +28,10 @@ def add_problem(
     body: NamedProblem,
     gateway: Acting,
     claim_name: Annotated[bool, Query(description="False stores it for use by id, and leaves the name alone.")] = True,
+    share: Annotated[bool, Query(description="Let every token read its data files, and run code on them.")] = False,
 ) -> ProblemSummary:
     """Other contents under a known name make a new version. Old attempts keep theirs."""
-    return gateway.add_problem(body.problem(), register=claim_name)
+    return gateway.add_problem(body.problem(gateway), register=claim_name, share=share)
 
 
 @router.get("/problems")
@@ -36,13 +41,27 @@ def list_problems(gateway: Acting, cursor: Cursor = None, limit: Limit = 1000) -
     return Page[ProblemSummary](items=rest[:limit], next=rest[limit - 1].name if len(rest) > limit else None)
 
 
-@router.get("/problems/{id:path}")
-def get_problem(id: PathId, gateway: Acting, include: Literal["files"] | None = None) -> ProblemDetail:
-    """By id, name or `name@version`."""
+@router.get("/problems/{id:path}", response_model=ProblemDetail)
+def get_problem(
+    id: PathId, gateway: Acting, include: Literal["files", "sources"] | None = None
+) -> ProblemDetail | StreamingResponse:
+    """By id, name or `name@version`. `files` includes its data, which is for its owners and for admins."""
     summary = gateway.problem_summary(id)
-    problem = gateway.problem(summary.id, text_only=include is None)
-    files = include and {path: base64.b64encode(content).decode() for path, content in problem.files.items()}
-    return ProblemDetail(**dict(summary), entry=problem.entry, source=problem.source, files=files)
+    problem, may_use = gateway.problem(summary.id), gateway.may_use(summary)
+    blobs = {path: StoredBlob.of(blob) for path, blob in problem.data.items()}
+    detail = ProblemDetail(**dict(summary), entry=problem.entry, source=problem.source, blobs=blobs, may_use=may_use)
+    if include is None:
+        return detail
+    if include == "files" and not may_use:
+        refuse_data(summary.name)
+    files = {**problem.sources, **(problem.data if include == "files" else {})}
+    return StreamingResponse(_with_files(detail, files), media_type="application/json")
+
+
+@router.delete("/problems/{id:path}")
+def delete_problem(id: PathId, gateway: Acting, dry_run: DryRun = False) -> Deleted:
+    """A problem or workload, with its attempts, runs and studies. A name means all its versions."""
+    return gateway.delete_problem(id, dry_run=dry_run)
 
 
 @router.post("/audits", status_code=202)
@@ -66,3 +85,18 @@ def get_leaderboard(problem: Line, gateway: Acting, limit: Limit = 10, rank: Ran
 def get_memory(problem: Line, gateway: Acting, device: Literal["cpu", "cuda"] = "cuda") -> Memory:
     """The winners of the most similar problems, and the kinds of failure met at those and at this one."""
     return gateway.memory(problem, device)
+
+
+def _with_files(detail: ProblemDetail, files: Mapping[str, Content]) -> Iterator[bytes]:
+    """Its JSON in pieces, so that no file is held whole."""
+    yield detail.model_dump_json(exclude={"files"}).encode().removesuffix(b"}") + b',"files":{'
+    for place, (path, content) in enumerate(files.items()):
+        yield f'{"," * bool(place)}{json.dumps(path)}:"'.encode()
+        rest = b""
+        for chunk in Blob.of(content).chunks():
+            rest += chunk
+            whole = len(rest) // 3 * 3  # Base64 pads anything else.
+            yield base64.b64encode(rest[:whole])
+            rest = rest[whole:]
+        yield base64.b64encode(rest) + b'"'
+    yield b"}}"

@@ -6,9 +6,10 @@ from fastapi.responses import StreamingResponse
 from ...optimizer.packaging.package import package_name
 from ...optimizer.records import Study, StudyProgress, StudySettings
 from ..records.common import Page
+from ..records.problems import Deleted
 from ..workloads.backend import package_of
 from .bodies import StudyRequest, zip_download
-from .context import Acting, Cursor, IdempotencyKey, Limit, PathId, Wait, server_of
+from .context import Acting, Cursor, DryRun, IdempotencyKey, Limit, PathId, Wait, server_of
 from .waiting import EVENT_STREAM, event_stream, wait_until
 
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
@@ -19,7 +20,7 @@ router = APIRouter(prefix="/v1/workloads", tags=["workloads"])
 @router.post("", status_code=202)
 def start_study(body: StudyRequest, request: Request, gateway: Acting, idempotency_key: IdempotencyKey = None) -> Study:
     """Profile a workload on the server's machine, and with `optimize` make it faster."""
-    workload = gateway.problem_id(body.workload if isinstance(body.workload, str) else body.workload.problem())
+    workload = gateway.problem_id(body.workload if isinstance(body.workload, str) else body.workload.problem(gateway))
     settings = StudySettings(**{name: getattr(body, name) for name in StudySettings.model_fields})
     if body.hosted:
         return server_of(request).studies.start(gateway, workload, settings, idempotency_key)
@@ -35,6 +36,12 @@ def list_studies(gateway: Acting, cursor: Cursor = None, limit: Limit = 50) -> P
 @router.get("/{id}")
 async def get_study(id: PathId, request: Request, gateway: Acting, wait: Wait = 0) -> Study:
     return await wait_until(request, id, lambda: gateway.studies.get(id), lambda study: study.state == "done", wait)
+
+
+@router.delete("/{id}")
+def delete_study(id: PathId, gateway: Acting, dry_run: DryRun = False) -> Deleted:
+    """With the targets that only it has recorded, and their runs. Its workload stays."""
+    return gateway.delete_study(id, dry_run=dry_run)
 
 
 @router.get("/{id}/events", **EVENT_STREAM)

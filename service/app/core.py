@@ -19,8 +19,8 @@ from ...sandbox.options import resolve_options
 from ..records.attempts import AttemptSummary, Submission
 from ..records.common import Caller, DeviceState, Role
 from ..records.placement import find_place
-from ..records.problems import ProblemSummary
-from ..store import intake, problems, queue
+from ..records.problems import ProblemSummary, refuse_data
+from ..store import blobs, intake, problems, queue
 from ..store.db.database import Database
 from ..store.intake import KeyUse, NewAttempt
 from .changes import Changes
@@ -73,6 +73,8 @@ class Service:
 
     def enqueue(self, connection: Connection, new: Sequence[NewAttempt], caller: Caller) -> list[AttemptSummary]:
         """Part of the caller's transaction. Wake the worker once that is committed."""
+        for problem in {each.problem.id: each.problem for each in new}.values():
+            require_use(connection, caller, problem)
         self._make_room(connection, len(new))
         return intake.add(connection, new, caller.name, self.worker.pool)
 
@@ -98,7 +100,7 @@ class Service:
 
     def _load_problem_text(self, problem_id: str) -> Problem:
         with self.database.read() as connection:
-            return problems.load(connection, problems.find(connection, problem_id), text_only=True)
+            return problems.load(connection, problems.find(connection, problem_id))
 
     def _stored_problem(self, reference: str) -> ProblemSummary:
         with self.database.read() as connection:
@@ -128,6 +130,15 @@ def require(caller: Caller, role: Role, to: str, *, unless_by: str | None = None
     """`unless_by` names the submitter, who needs no more than the right to submit."""
     if not caller.may("submit" if unless_by == caller.name else role):
         raise Refused(f"It takes a token with the role {role} to {to}.", "forbidden", 403)
+
+
+def may_use(connection: Connection, caller: Caller, problem: ProblemSummary) -> bool:
+    return not problem.data_bytes or blobs.may_use_problem(connection, caller, problem.digest)
+
+
+def require_use(connection: Connection, caller: Caller, problem: ProblemSummary) -> None:
+    if not may_use(connection, caller, problem):
+        refuse_data(problem.name)
 
 
 def request_digest(request: object) -> str:

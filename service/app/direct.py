@@ -21,12 +21,13 @@ from ..records.attempts import MAX_BATCH, Attempt, AttemptFilter, AttemptSummary
 from ..records.common import Caller, DeviceState, Page, QueueState
 from ..records.ids import new_id, problem_id
 from ..records.placement import find_place
-from ..records.problems import Audit, ProblemSummary
-from ..store import attempts, audits, problems, queue, results
+from ..records.problems import Audit, Deleted, ProblemSummary
+from ..store import attempts, audits, blobs, deletion, problems, queue, results
 from ..store.db import schema
 from ..store.intake import NewAttempt
 from .changes import POLL_SECONDS
-from .core import Service, require
+from .core import Service, may_use, require, require_use
+from .direct_blobs import DirectBlobs
 from .direct_studies import DirectStudies
 from .memory import recall
 
@@ -53,6 +54,10 @@ class DirectGateway(Gateway):
     @property
     def studies(self) -> DirectStudies:
         return DirectStudies(self.service, self.caller)
+
+    @property
+    def blobs(self) -> DirectBlobs:
+        return DirectBlobs(self._database, self.caller)
 
     def enqueue(self, submission: Submission, key: str | None = None, verifies: str | None = None) -> AttemptSummary:
         require(self.caller, "submit", "submit attempts")
@@ -154,18 +159,42 @@ class DirectGateway(Gateway):
         self.service.announce(ended)
         return self.batch(batch_id)
 
-    def add_problem(self, problem: Problem, *, register: bool = True) -> ProblemSummary:
+    def add_problem(self, problem: Problem, *, register: bool = True, share: bool = False) -> ProblemSummary:
         require(self.caller, "submit", "add problems")
-        with self._database.write() as connection:
-            return (problems.register if register else problems.keep)(connection, problem)
+        problems.check_storable(problem)
+        while True:
+            digests = {self.blobs.keep(blob).digest for blob in problem.data.values()}
+            with self._database.write() as connection:
+                blobs.lock(connection)
+                # Meanwhile, the caller may have added and deleted another problem with the same file.
+                if any(self._database.blobs.size(digest) is None for digest in digests):
+                    continue
+                stored = (problems.register if register else problems.keep)(connection, problem)
+                for owner in [self.caller.name, blobs.EVERYONE] if share else [self.caller.name]:
+                    blobs.add_owner(connection, stored.id, owner)
+                blobs.drop_claims(connection, digests, self.caller.name)
+                return stored
+
+    def delete_problem(self, reference: str, *, dry_run: bool = False) -> Deleted:
+        return self._delete(lambda connection: deletion.of_problem(connection, reference, self.caller), dry_run)
+
+    def delete_study(self, study_id: str, *, dry_run: bool = False) -> Deleted:
+        self.studies.get(study_id)
+        return self._delete(lambda connection: deletion.of_study(connection, study_id), dry_run)
+
+    def may_use(self, problem: ProblemSummary) -> bool:
+        with self._database.read() as connection:
+            return may_use(connection, self.caller, problem)
 
     def problem_summary(self, reference: str) -> ProblemSummary:
         with self._database.read() as connection:
             return problems.find(connection, reference)
 
-    def problem(self, reference: str, *, text_only: bool = False) -> Problem:
+    def problem(self, reference: str) -> Problem:
         with self._database.read() as connection:
-            return problems.load(connection, problems.find(connection, reference), text_only=text_only)
+            found = problems.find(connection, reference)
+            folder = self._database.blobs if may_use(connection, self.caller, found) else None
+            return problems.load(connection, found, folder)
 
     def problems(self) -> list[ProblemSummary]:
         with self._database.read() as connection:
@@ -177,6 +206,7 @@ class DirectGateway(Gateway):
         reference, worker = self.problem_id(problem), self.service.worker
         with self._database.write() as connection:
             stored = problems.find_stored(connection, reference)
+            require_use(connection, self.caller, stored)
             audit_id = audits.request(connection, stored, options, place, self.caller.name, worker.pool)
         worker.wake()
         return self.audit(audit_id)
@@ -212,8 +242,19 @@ class DirectGateway(Gateway):
 
     def _store_problem(self, problem: Problem) -> str:
         with contextlib.suppress(NotFound):
-            return self.problem_summary(problem_id(problem)).id
+            if self.may_use(known := self.problem_summary(problem_id(problem))):
+                return known.id
         return self.add_problem(problem, register=False).id
+
+    def _delete(self, choose: Callable[[Connection], deletion.Deletion], dry_run: bool) -> Deleted:
+        require(self.caller, "submit", "delete anything")
+        with self._database.write() as connection:
+            blobs.lock(connection)
+            deleted = deletion.check(connection, going := choose(connection), self.caller)
+            if dry_run:
+                return deleted
+            deletion.carry_out(connection, going)
+        return deleted.model_copy(update={"freed_bytes": blobs.collect(self._database)})
 
     def _accept_item(self, index: int, submission: Submission, found: dict[str, ProblemSummary]) -> NewAttempt:
         try:

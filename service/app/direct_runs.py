@@ -20,7 +20,7 @@ from ..records.runs import Run
 from ..store import attempts, problems, results, runs
 from ..store.db import schema
 from ..store.intake import NewAttempt, variant
-from .core import Service, require
+from .core import Service, require, require_use
 
 _TOUCH_SECONDS = runs.SILENT_SECONDS / 4
 _ABANDONED = Outcome(ending="stopped", message="The run was stopped after its loop had gone silent.")
@@ -47,6 +47,7 @@ class DirectRuns:
 
         def act(connection: Connection) -> str:
             stored = problems.find_stored(connection, problem)
+            require_use(connection, self._caller, stored)
             return runs.add(connection, stored.id, resolved, model, self._caller.name, hosted)
 
         return self.get(self._service.once(self._caller, key, [problem, settings, hardware, hosted], act))

@@ -12,7 +12,7 @@ from ..records.common import Caller, Page
 from ..records.ids import new_id
 from ..store import problems, runs
 from ..store.db import schema
-from .core import Service, require
+from .core import Service, require, require_use
 
 _studies = schema.studies
 _ALL = select(_studies, schema.problems.c.name.label("workload")).join_from(_studies, schema.problems)
@@ -31,6 +31,7 @@ class DirectStudies:
                 raise Refused(
                     f"{found.name} is no workload: it does not define get_model() and run(model).", "not_workload"
                 )
+            require_use(connection, self._caller, found)
             row = {"id": new_id(), "problem_id": found.id, "submitter": self._caller.name, "hosted": hosted}
             row |= {"stop_requested": False, "created_at": time.time(), "seen_at": time.time()}
             texts = {"settings": settings.model_dump_json(), "progress": StudyProgress().model_dump_json()}

@@ -10,7 +10,7 @@ from ...agent.settings import RunSettings
 from ..ledger import RunLedger
 from ..records.common import Caller
 from ..records.runs import Run
-from ..store import runs
+from ..store import runs, tokens
 from .core import Service, require
 from .direct import DirectGateway
 
@@ -91,7 +91,7 @@ class RunHost:
         try:
             with self._service.database.read() as connection:
                 run = runs.get(connection, run_id)
-            gateway = DirectGateway(self._service, Caller(name=run.submitter, role="submit"))
+                gateway = DirectGateway(self._service, tokens.named(connection, run.submitter))
             log.info("run=%s started", run_id)
             outcome = run_loop(RunLedger(gateway, run, gateway.problem(run.problem_id)))
             log.info("run=%s ending=%s", run_id, outcome.ending)

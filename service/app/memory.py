@@ -53,7 +53,7 @@ def _words(connection: Connection, problem: ProblemSummary) -> set[str]:
     called = [
         text for audit in audits.of_problem(connection, problem.digest) if audit.report for text in audit.report.called
     ]
-    own = "" if problem.format == "captured" and called else problems.load(connection, problem, text_only=True).source
+    own = "" if problem.format == "captured" and called else problems.load(connection, problem).source
     names = _CALLED.findall("\n".join([own[:50_000], *called]))
     return {"matmul" if name == "@" else name.lower().replace("_", "") for name in names} - _IN_EVERY_PROBLEM
 

@@ -9,11 +9,13 @@ import math
 import secrets
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kernelloop.errors import NotFound
 
 from ...agent.ledger import Memory
+from ...problems.blobs import Blob, FileSet
 from ...problems.spec import Problem
 from ...sandbox.options import Options, Rank
 from ...sandbox.verdict import ProblemReport
@@ -21,7 +23,7 @@ from ..gateway import Gateway, OnStage, ProblemRef
 from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Submission
 from ..records.common import DeviceState, Page
 from ..records.ids import problem_id
-from ..records.problems import Audit, ProblemDetail, ProblemSummary
+from ..records.problems import Audit, Deleted, ProblemDetail, ProblemSummary, StoredBlob, refuse_data
 from .transport import Transport, segment
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from .studies import RemoteStudies
 
 _LONG_POLL_SECONDS = 30.0
+_STORED_SECONDS = 5.0
+"""How long a problem is taken to be still on the server. Someone may delete it."""
 
 
 class Client(Gateway):
@@ -39,7 +43,7 @@ class Client(Gateway):
         """
         self._http = Transport(url, token, patience)
         self.url = self._http.url
-        self._stored: set[str] = set()
+        self._stored: dict[str, float] = {}
 
     @property
     def runs(self) -> "RemoteRuns":
@@ -103,14 +107,31 @@ class Client(Gateway):
     def cancel_batch(self, batch_id: str) -> Batch:
         return self._http.post(Batch, f"/v1/batches/{segment(batch_id)}/cancel")
 
-    def add_problem(self, problem: Problem, *, register: bool = True) -> ProblemSummary:
-        files = {path: base64.b64encode(content).decode() for path, content in problem.files.items()}
+    def add_problem(self, problem: Problem, *, register: bool = True, share: bool = False) -> ProblemSummary:
+        files = {path: base64.b64encode(content).decode() for path, content in problem.sources.items()}
         body = {"name": problem.name, "files": files, "format": problem.format, "entry": problem.entry}
-        return self._http.post(ProblemSummary, "/v1/problems", body, claim_name=register)
+        while True:
+            blobs = {path: self._upload(blob).digest for path, blob in problem.data.items()}
+            try:
+                return self._http.post(
+                    ProblemSummary, "/v1/problems", body | {"blobs": blobs}, claim_name=register, share=share
+                )
+            except NotFound as error:
+                if error.code != "unknown_blob":  # Which a deletion may have freed since.
+                    raise
+
+    def delete_problem(self, reference: str, *, dry_run: bool = False) -> Deleted:
+        self._stored.clear()
+        return self._http.delete(Deleted, f"/v1/problems/{segment(reference)}", dry_run=dry_run)
+
+    def delete_study(self, study_id: str, *, dry_run: bool = False) -> Deleted:
+        self._stored.clear()
+        return self._http.delete(Deleted, f"/v1/workloads/{segment(study_id)}", dry_run=dry_run)
 
     def problem(self, reference: str) -> Problem:
-        found = self._http.get(ProblemDetail, f"/v1/problems/{segment(reference)}", include="files")
-        files = {path: base64.b64decode(content) for path, content in (found.files or {}).items()}
+        found = self._http.get(ProblemDetail, f"/v1/problems/{segment(reference)}", include="sources")
+        files = FileSet({path: base64.b64decode(content) for path, content in (found.files or {}).items()})
+        files |= {path: self._remote(found, blob) for path, blob in found.blobs.items()}
         return Problem(name=found.name, format=found.format, entry=found.entry, files=files)
 
     def problems(self) -> list[ProblemSummary]:
@@ -142,13 +163,26 @@ class Client(Gateway):
         self._http.close()
 
     def _store_problem(self, problem: Problem) -> str:
-        if (reference := problem_id(problem)) not in self._stored:
+        reference = problem_id(problem)
+        if self._stored.get(reference, 0.0) < time.monotonic():
             try:
-                self._http.get(ProblemSummary, f"/v1/problems/{reference}")
+                is_stored = self._http.get(ProblemDetail, f"/v1/problems/{reference}").may_use
             except NotFound:
+                is_stored = False
+            if not is_stored:
                 self.add_problem(problem, register=False)
-            self._stored.add(reference)
+            self._stored[reference] = time.monotonic() + _STORED_SECONDS
         return reference
+
+    def _upload(self, blob: Blob) -> StoredBlob:
+        try:
+            return self._http.post(StoredBlob, f"/v1/blobs/{blob.digest}/claim")
+        except NotFound:
+            return self._http.put(StoredBlob, f"/v1/blobs/{blob.digest}", blob)
+
+    def _remote(self, problem: ProblemDetail, blob: StoredBlob) -> Blob:
+        download = partial(self._http.download, f"/v1/blobs/{blob.digest}")
+        return Blob(download if problem.may_use else partial(refuse_data, problem.name), blob.size, blob.digest)
 
 
 def _deadline(timeout: float | None) -> float:

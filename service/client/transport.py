@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from collections.abc import Iterator
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -12,6 +13,7 @@ from pydantic import VERSION, BaseModel, ValidationError
 from kernelloop import settings
 from kernelloop.errors import NotFound, Refused, Unavailable
 
+from ...problems.blobs import Blob
 from ..discovery import running_server
 
 M = TypeVar("M", bound=BaseModel)
@@ -56,11 +58,27 @@ class Transport:
     def post(self, reply: type[M], path: str, body: object = None, *, key: str | None = None, **query: Any) -> M:
         return self._call(reply, "POST", path, None if body is None else json.dumps(body), key, query)
 
+    def put(self, reply: type[M], path: str, blob: Blob) -> M:
+        return self._call(reply, "PUT", path, blob, None, {})
+
+    def delete(self, reply: type[M], path: str, **query: Any) -> M:
+        return self._call(reply, "DELETE", path, None, None, query)
+
+    def download(self, path: str) -> Iterator[bytes]:
+        try:
+            with self._client.stream("GET", path, headers=self._authorization()) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._error(response)
+                yield from response.iter_bytes()
+        except httpx.TransportError as error:
+            raise self._unreachable(error) from None
+
     def close(self) -> None:
         self._client.close()
 
     def _call(
-        self, reply: type[M], method: str, path: str, body: str | None, key: str | None, query: dict[str, Any]
+        self, reply: type[M], method: str, path: str, body: str | Blob | None, key: str | None, query: dict[str, Any]
     ) -> M:
         query = {name: value for name, value in query.items() if value is not None}
         deadline, pause = None, 0.1
@@ -82,18 +100,27 @@ class Transport:
         """A server that has never answered is more likely a wrong address than one that is restarting."""
         return error.status == 429 if isinstance(error, Refused) else self._reached and error.code not in _LASTING
 
-    def _send(self, method: str, path: str, body: str | None, key: str | None, query: dict[str, Any]) -> httpx.Response:
-        headers = {"Content-Type": "application/json"} | ({"Idempotency-Key": quote(key)} if key else {})
-        if token := self._token or self._local_token():
-            headers["Authorization"] = f"Bearer {token.strip()}"
+    def _send(
+        self, method: str, path: str, body: str | Blob | None, key: str | None, query: dict[str, Any]
+    ) -> httpx.Response:
+        kind = "application/octet-stream" if isinstance(body, Blob) else "application/json"
+        headers = {"Content-Type": kind} | self._authorization() | ({"Idempotency-Key": quote(key)} if key else {})
+        content = body.chunks() if isinstance(body, Blob) else body
         try:
-            response = self._client.request(method, path, content=body, params=query, headers=headers)
+            response = self._client.request(method, path, content=content, params=query, headers=headers)
         except httpx.TransportError as error:
-            raise Unavailable(f"Cannot reach {self.url}: {error or type(error).__name__}", "unreachable") from None
+            raise self._unreachable(error) from None
         self._reached = True
         if not response.is_success:
             raise self._error(response)
         return response
+
+    def _authorization(self) -> dict[str, str]:
+        token = self._token or self._local_token()
+        return {"Authorization": f"Bearer {token.strip()}"} if token else {}
+
+    def _unreachable(self, error: httpx.TransportError) -> Unavailable:
+        return Unavailable(f"Cannot reach {self.url}: {error or type(error).__name__}", "unreachable")
 
     def _local_token(self) -> str | None:
         """Read each time, since it changes when that server restarts. It goes to no other server."""

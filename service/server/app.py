@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from kernelloop.errors import Unavailable
 from kernelloop.record import Record
 
-from ..api import attempts, kernelgym, problems, runs, workloads
+from ..api import attempts, blobs, kernelgym, problems, runs, workloads
 from ..api.context import Acting, Server, server_of
 from ..api.errors import ErrorReply, error_response, handle_errors
 from ..api.gate import NEEDS_BEARER, Gate
@@ -49,6 +49,7 @@ def create_app(server: Server, worker_restarts: Callable[[], int] = lambda: 0) -
     for router in (
         attempts.router,
         problems.router,
+        blobs.router,
         runs.router,
         runs.driving,
         workloads.router,

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import logging
+import os
 import resource
 import signal
 import socket
@@ -18,6 +19,7 @@ from kernelloop.settings import allows_unconfined
 from kernelloop.settings import token as chosen_token
 
 from ...sandbox.isolation import layers
+from ...sandbox.isolation.policy import model_folder
 from ..api.context import Server
 from ..app.access import REQUESTS_PER_SECOND, Access, owner_token
 from ..app.changes import Changes
@@ -27,6 +29,7 @@ from ..discovery import advertise
 from ..store.db.database import Database
 from ..store.tokens import new_token
 from ..worker.supervisor import Supervisor
+from ..workloads.hosting import StudyHost
 from .app import create_app
 
 log = logging.getLogger(__name__)
@@ -43,11 +46,14 @@ class ServeSettings:
     max_queue: int = MAX_QUEUE
     rate: float = REQUESTS_PER_SECOND
     drain_seconds: float = 60.0
+    shared_models: tuple[str, ...] = ()
 
 
 def serve(settings: ServeSettings, on_ready: Callable[[str, str], None]) -> None:
     """Until a signal ends it. `on_ready` gets the URL and a token of the owner's."""
     token, local_token, changes = owner_token(), new_token(), Changes()
+    if absent := [name for name in settings.shared_models if not os.path.isdir(model_folder(name))]:  # noqa: PTH112
+        raise Refused(f"The model {absent[0]} is not on this machine. Get it with `hf download`.", "unknown_model")
     _allow_many_connections()
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(settings, token))
@@ -56,7 +62,9 @@ def serve(settings: ServeSettings, on_ready: Callable[[str, str], None]) -> None
         worker.start()
         service = Service(database, worker, changes, settings.max_queue)
         host = stack.enter_context(contextlib.closing(RunHost(service)))
-        server = Server(service, Access(database, [token, local_token], settings.rate), host)
+        server = Server(
+            service, Access(database, [token, local_token], settings.rate), host, StudyHost(settings.shared_models)
+        )
         stack.callback(server.studies.close)
         web = _Web(server, worker, settings.drain_seconds)
         # uvicorn raises the signal again once it has stopped, which must not cut the clean-up short.

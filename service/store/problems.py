@@ -9,19 +9,18 @@ from sqlalchemy import Connection, Row, and_, bindparam, func, insert, select
 
 from kernelloop.errors import NotFound, Refused
 
+from ...problems.blobs import MOST_SOURCE_BYTES, Blob, Content, FileSet, content_of
 from ...problems.formats.table import format_of
 from ...problems.source import catalog
 from ...problems.spec import Problem
-from ...problems.text import MAX_SOURCE_BYTES
 from ..records.ids import problem_id
-from ..records.problems import ProblemSummary
+from ..records.problems import ProblemSummary, refuse_data
+from .db.blob_folder import BlobFolder
 from .db.database import insert_new
-from .db.schema import problem_contents, problem_files, problems
+from .db.schema import problem_blobs, problem_contents, problem_sources, problems
 
-_PART_BYTES = 64 * 2**20
-"""Neither database takes a value of over 1 GB, and saved weights can be larger."""
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
-_SUMMARIES = select(problems, problem_contents.c.format, problem_contents.c.summary).join_from(
+_SUMMARIES = select(problems, *problem_contents.c["format", "summary", "data_bytes"]).join_from(
     problems, problem_contents
 )
 _BY_ID = _SUMMARIES.where(problems.c.id == bindparam("id"))
@@ -63,18 +62,28 @@ def find_stored(connection: Connection, reference: str) -> ProblemSummary:
     return keep(connection, catalog.builtin_problem(found.name)) if found.created_at is None else found
 
 
-def load(connection: Connection, summary: ProblemSummary, *, text_only: bool = False) -> Problem:
-    """`text_only` leaves out files that are too large to be source, such as weights."""
+def load(connection: Connection, summary: ProblemSummary, folder: BlobFolder | None = None) -> Problem:
+    """Its data stays in `folder` until it is read. Without a folder, reading it is refused."""
     if summary.created_at is None:
         return catalog.builtin_problem(summary.name)
-    entry = connection.execute(select(problem_contents.c.entry).filter_by(digest=summary.digest)).scalar_one()
-    parts: dict[str, list[bytes]] = {}
-    wanted = select(problem_files).filter_by(digest=summary.digest).order_by("path", "part")
-    is_small = (problem_files.c.part == 0) & (func.length(problem_files.c.content) <= MAX_SOURCE_BYTES)
-    for row in connection.execute(wanted.where(is_small | (problem_files.c.path == entry)) if text_only else wanted):
-        parts.setdefault(row.path, []).append(row.content)
-    files = {path: b"".join(pieces) for path, pieces in parts.items()}
-    return Problem(name=summary.name, format=summary.format, entry=entry, files=files)
+    key = {"digest": summary.digest}
+    rows = connection.execute(select(problem_sources).filter_by(**key).order_by("path"))
+    files: dict[str, Content] = {row.path: row.content for row in rows}
+    for row in connection.execute(select(problem_blobs).filter_by(**key).order_by("path")):
+        withheld = Blob(functools.partial(refuse_data, summary.name), row.size, row.blob)
+        files[row.path] = folder.blob(row.blob, row.size) if folder else withheld
+    # Read last: if it is still there, the problem was not deleted halfway through.
+    if (entry := connection.scalar(select(problem_contents.c.entry).filter_by(**key))) is None:
+        raise NotFound(f"The problem {summary.name!r} has been deleted.", "unknown_problem")
+    return Problem(name=summary.name, format=summary.format, entry=entry, files=FileSet(files))
+
+
+def check_storable(problem: Problem) -> None:
+    for name in (problem.name, *problem.files):
+        if not 0 < len(name) <= 200 or _CONTROL.search(name):
+            raise Refused(f"{name[:200]!r} cannot name a problem or its file: use 1 to 200 characters.", "bad_name")
+    if Blob.of(content_of(problem.files, problem.entry)).size > MOST_SOURCE_BYTES:
+        raise Refused(f"{problem.entry} is too large to be source.", "too_large", 413)
 
 
 def named(connection: Connection) -> list[ProblemSummary]:
@@ -124,16 +133,16 @@ def _store_name(connection: Connection, problem: Problem, version: int | None) -
 
 
 def _store_contents(connection: Connection, problem: Problem) -> None:
-    for name in (problem.name, *problem.files):
-        if not 0 < len(name) <= 200 or _CONTROL.search(name):
-            raise Refused(f"{name[:200]!r} cannot name a problem or its file: use 1 to 200 characters.", "bad_name")
-    row = {"digest": problem.digest, "format": problem.format, "entry": problem.entry, "summary": _one_line(problem)}
+    """Its data files must be in the blob folder already."""
+    key, data = {"digest": problem.digest}, problem.data
+    row = key | {"format": problem.format, "entry": problem.entry, "summary": _one_line(problem)}
+    row |= {"data_bytes": sum(blob.size for blob in data.values())}
     if connection.scalar(insert_new(connection, problem_contents).returning(problem_contents.c.digest), row) is None:
         return
-    for path, content in problem.files.items():
-        for part, start in enumerate(range(0, len(content) or 1, _PART_BYTES)):
-            piece = {"path": path, "part": part, "content": content[start : start + _PART_BYTES]}
-            connection.execute(insert(problem_files), piece | {"digest": problem.digest})
+    sources = [key | {"path": path, "content": content} for path, content in problem.sources.items()]
+    connection.execute(insert(problem_sources), sources)
+    if blobs := [key | {"path": path, "blob": blob.digest, "size": blob.size} for path, blob in data.items()]:
+        connection.execute(insert(problem_blobs), blobs)
 
 
 def _one_line(problem: Problem) -> str:

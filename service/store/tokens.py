@@ -52,6 +52,12 @@ def listed(connection: Connection) -> list[TokenInfo]:
     return [TokenInfo(**row._asdict()) for row in connection.execute(select(tokens).order_by(tokens.c.name))]
 
 
+def named(connection: Connection, name: str) -> Caller:
+    """Who work that was submitted under this name goes on as, even once the token is revoked."""
+    role = connection.scalar(select(tokens.c.role).filter_by(name=name))
+    return OWNER if name == OWNER.name else Caller(name=name, role=role or "submit")
+
+
 def was_revoked(connection: Connection, token: str) -> bool:
     return connection.scalar(select(tokens.c.revoked_at).filter_by(digest=token_digest(token))) is not None
 

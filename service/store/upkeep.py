@@ -5,6 +5,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, delete, exists, func, select
 
 from ...optimizer.records import StudyProgress
+from . import blobs
 from .attempts import is_leader
 from .db.database import Database
 from .db.schema import attempts, idempotency_keys, runs, sources, studies
@@ -26,14 +27,15 @@ def prune(database: Database, before: float) -> int:
     that a study needs for its export stays.
     """
     removed = 0
+    blobs.collect(database)
     while True:
         with database.write() as connection:
             if found := connection.scalars(
                 select(attempts.c.id).where(*_loose_attempts(connection, before)).limit(_CHUNK)
             ).all():
-                removed += _remove(connection, attempts.c.id.in_(found))
+                removed += remove_attempts(connection, attempts.c.id.in_(found))
             elif run_id := connection.scalar(_old_runs(connection, before).limit(1)):
-                removed += _remove(connection, attempts.c.run == run_id)
+                removed += remove_attempts(connection, attempts.c.run == run_id)
                 connection.execute(delete(idempotency_keys).where(idempotency_keys.c.target == run_id))
                 connection.execute(delete(runs).where(runs.c.id == run_id))
             else:
@@ -61,7 +63,7 @@ def _runs_of_studies(connection: Connection) -> list[str]:
     return [decision.run for progress in progresses for decision in progress.kept if decision.run]
 
 
-def _remove(connection: Connection, which: ColumnElement[bool]) -> int:
+def remove_attempts(connection: Connection, which: ColumnElement[bool]) -> int:
     gone = connection.execute(
         delete(attempts).where(which).returning(attempts.c.id, attempts.c.digest, attempts.c.batch)
     )

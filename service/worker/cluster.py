@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -21,6 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kernelloop.errors import Cancelled, Unavailable
 
+from ...problems.spec import Problem
 from ...problems.text import is_native
 from ...sandbox.options import Stage
 from ...sandbox.verdict import ProblemReport, Verdict, verdict_for
@@ -48,6 +49,7 @@ class _Member:
     has_answered: bool = False
     failed_at: float | None = None
     load: int = 0
+    sending: threading.Lock = field(default_factory=threading.Lock)
 
 
 class RayPool:
@@ -83,6 +85,8 @@ class RayPool:
             return built
         call = secrets.token_hex(8)
         with self._using(self._able(assignment)) as member:
+            if not _send_data(member, assignment.problem, cancel):
+                return _CANCELLED
             news = member.actor.evaluate.remote(call, assignment.problem, source, assignment.options, builds)
             while _arrives(news, cancel):
                 item = ray.get(next(news))
@@ -94,6 +98,7 @@ class RayPool:
 
     def describe(self, assignment: Assignment) -> ProblemReport:
         with self._using(self._able(assignment)) as member:
+            _send_data(member, assignment.problem, threading.Event())
             return ray.get(member.actor.describe.remote(assignment.problem, assignment.options))  # pyright: ignore
 
     def close(self) -> None:
@@ -113,6 +118,8 @@ class RayPool:
             return None, None
         on_stage("build")
         with self._using(builders) as member:
+            if not _send_data(member, assignment.problem, cancel):
+                return _CANCELLED, None
             pending = member.actor.prebuild.remote(assignment.problem, source, assignment.options, arch)
             if not _arrives(pending, cancel):
                 return _CANCELLED, None
@@ -214,6 +221,22 @@ def _hear(member: _Member) -> None:
     else:
         member.device, member.has_answered = device and device.model_copy(update={"node": member.node}), True
         member.asked = member.actor.device.remote()
+
+
+def _send_data(member: _Member, problem: Problem, cancel: threading.Event) -> bool:
+    """Send the data files that its node lacks, a chunk at a time. False if that was cancelled."""
+    if not (blobs := {blob.digest: blob for blob in problem.data.values()}):
+        return True
+    with member.sending:
+        missing: Any = ray.get(member.actor.missing_blobs.remote(list(blobs)))
+        for digest in missing:
+            transfer = secrets.token_hex(8)
+            for chunk in blobs[digest].chunks():
+                if cancel.is_set():
+                    return False
+                ray.get(member.actor.receive_blob.remote(transfer, chunk, None))
+            ray.get(member.actor.receive_blob.remote(transfer, b"", digest))
+    return True
 
 
 def _arrives(pending: Any, cancel: threading.Event) -> bool:

@@ -1,4 +1,4 @@
-"""The Ray actor that stands for one device. It needs no database and no shared disk: each job brings all it needs."""
+"""The Ray actor that stands for one device. It needs no database and no shared disk: it is sent what a job needs."""
 
 import importlib.metadata
 import os
@@ -19,6 +19,7 @@ from ..records.common import DeviceState
 from ..records.placement import Place
 from .device_pool import Assignment
 from .machine import MachinePool
+from .node_blobs import NodeBlobs
 
 
 def version() -> str:
@@ -38,6 +39,7 @@ class DeviceActor:
         # Ray gives one thread to an actor that reserves no CPU, and references would run slower than they do locally.
         os.environ["OMP_NUM_THREADS"] = str(min(cores or usable_cores(), usable_cores()))
         self._place = place
+        self._blobs = NodeBlobs()
         self._device_pool = MachinePool(warm=True)
         self._device_pool.warm_up()
         self._cancels: dict[str, threading.Event] = {}
@@ -49,9 +51,15 @@ class DeviceActor:
         index = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         return found.model_copy(update={"name": f"cuda:{index}"}) if found and index.isdecimal() else found
 
+    def missing_blobs(self, digests: list[str]) -> list[str]:
+        return self._blobs.missing(digests)
+
+    def receive_blob(self, transfer: str, piece: bytes, digest: str | None) -> None:
+        self._blobs.receive(transfer, piece, digest)
+
     def prebuild(self, problem: Problem, source: str, options: Options, arch: str) -> tuple[Verdict, bytes]:
         with self._builds:
-            verdict = self._device_pool.evaluator().prebuild(problem, source, options, arch)
+            verdict = self._device_pool.evaluator().prebuild(self._blobs.with_copies(problem), source, options, arch)
         return verdict, export_builds(cache_folder(), [build.key for build in verdict.builds if build.key])
 
     def evaluate(
@@ -81,4 +89,6 @@ class DeviceActor:
 
     def _assignment(self, call: str, problem: Problem, options: Options) -> Assignment:
         device = options.device.partition(":")[0]
-        return Assignment(call, problem, options.model_copy(update={"device": device}), self._place)
+        return Assignment(
+            call, self._blobs.with_copies(problem), options.model_copy(update={"device": device}), self._place
+        )

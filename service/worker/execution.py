@@ -1,6 +1,7 @@
 """Doing one leased job, and storing what came of it."""
 
 import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 RETRY_DELAYS = (0.0, 0.0, 2.0)
 """Before each further try after a fault of ours."""
 FULL_DISK_DELAYS = (1.0, 2.0, 4.0, 8.0)
-_KEPT_PROBLEM_BYTES = 256 * 2**20
+_KEPT_PROBLEMS = 64
 
 FinalWrite = Callable[[Connection], list[str] | None]
 """It may return the ids of other jobs that it ended."""
@@ -34,8 +35,7 @@ class Executor:
         self._database = database
         self._device_pool = device_pool
         self._on_change = on_change
-        self._loading = threading.Lock()
-        self._problems: dict[str, Problem] = {}
+        self._problem = functools.lru_cache(_KEPT_PROBLEMS)(self._load_problem)
 
     def run(self, job: QueuedJob, cancel: threading.Event, on_stage: Callable[[Stage], None]) -> None:
         """`cancel` is set when the lease is lost, the worker is stopping, or a more urgent job needs the device."""
@@ -103,16 +103,9 @@ class Executor:
             queue.set_stage(connection, job, stage)
         self._on_change(job.id)
 
-    def _problem(self, problem_id: str) -> Problem:
-        """The last few are kept, since one with saved weights is slow to load and hash."""
-        with self._loading:
-            if (problem := self._problems.pop(problem_id, None)) is None:
-                with self._database.read() as connection:
-                    problem = problems.load(connection, problems.find(connection, problem_id))
-                while len(self._problems) > 64 or sum(map(_size, self._problems.values())) > _KEPT_PROBLEM_BYTES:
-                    del self._problems[next(iter(self._problems))]
-            self._problems[problem_id] = problem
-            return problem
+    def _load_problem(self, problem_id: str) -> Problem:
+        with self._database.read() as connection:
+            return problems.load(connection, problems.find(connection, problem_id), self._database.blobs)
 
 
 def _is_worth_retrying(owner: FaultOwner | None, code: str | None) -> bool:
@@ -134,7 +127,3 @@ def _complete(job: QueuedJob, store: FinalWrite) -> FinalWrite:
         return None
 
     return ending
-
-
-def _size(problem: Problem) -> int:
-    return sum(map(len, problem.files.values()))

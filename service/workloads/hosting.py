@@ -1,6 +1,7 @@
 """Studies that go on in a thread: of the server, or of an MCP server."""
 
 import threading
+from collections.abc import Sequence
 
 from kernelloop.errors import Refused
 
@@ -16,12 +17,13 @@ MOST_HOSTED = 4
 
 
 class StudyHost:
-    def __init__(self) -> None:
+    def __init__(self, shared_models: Sequence[str] = ()) -> None:
+        self.shared_models = shared_models
         self._lock = threading.Lock()
         self._live: dict[str, tuple[threading.Thread, threading.Event]] = {}
 
     def start(self, gateway: DirectGateway, workload: str, settings: StudySettings, key: str | None = None) -> Study:
-        """For a request. The workload can read no folder of the server's."""
+        """For a request. The workload can read no folder of the server's, and only the shared models."""
         if settings.search.model is not None:
             require(gateway.caller, "admin", "spend the server's model key")
         check_can_run(settings.search)
@@ -30,7 +32,7 @@ class StudyHost:
         study = gateway.studies.create(workload, settings, hosted=True, key=key)
         # An old key gives back an old study.
         if study.state == "running" and study.progress.step == "starting":
-            self.launch(gateway, study, StudySite())
+            self.launch(gateway, study, StudySite(models=self.shared_models))
         return study
 
     def launch(self, gateway: Gateway, study: Study, site: StudySite) -> None:

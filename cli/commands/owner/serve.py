@@ -20,6 +20,9 @@ def serve(
     max_queue: Annotated[int, typer.Option(min=1, help="Waiting attempts at which to answer 429.")] = 100_000,
     rate: Annotated[float, typer.Option(min=0.01, help="Requests a second for each token.")] = 1000,
     drain: Annotated[float, typer.Option(min=0, help="Seconds that running attempts get after SIGTERM.")] = 60,
+    share_model: Annotated[
+        list[str] | None, typer.Option(metavar="ORG/NAME", help="A Hugging Face model that hosted workloads may read.")
+    ] = None,
 ) -> None:
     """Serve the API and the dashboard, and judge what is submitted on all of this machine's devices."""
     from kernelloop.errors import unwritable_home
@@ -31,7 +34,7 @@ def serve(
         start_logging("server")
     except OSError as error:
         raise unwritable_home(error) from None
-    server.serve(server.ServeSettings(host, port, slots, ray, max_queue, rate, drain), _greet)
+    server.serve(server.ServeSettings(host, port, slots, ray, max_queue, rate, drain, tuple(share_model or ())), _greet)
     # Hosted runs have been handed over, and their threads would otherwise keep the process alive.
     logging.shutdown()
     os._exit(0)

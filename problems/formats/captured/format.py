@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelloop.errors import ProblemError
 
+from ...blobs import content_of
 from ...spec import Problem, ProblemSettings
 from ...text import decode_source
 from ..base import ProblemFormat
@@ -40,7 +41,7 @@ class CapturedFormat(ProblemFormat):
             raise ProblemError(f"{CAPTURE_MANIFEST} is damaged. Capture the module again.") from None
         if missing := [path for path in listed if path not in files]:
             raise ProblemError(f"The captured folder lacks {', '.join(missing[:5])}. Capture the module again.")
-        saved = {path: files[path] for path in [*listed, CAPTURE_MANIFEST] if path != "problem.py"}
+        saved = {path: content_of(files, path) for path in [*listed, CAPTURE_MANIFEST] if path != "problem.py"}
         return Problem(name=found.name, format=self.name, files=found.with_imports("problem.py") | saved)
 
     def load_task(self, problem: Problem, folder: Path, settings: ProblemSettings) -> "Task":

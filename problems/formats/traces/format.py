@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from kernelloop.errors import ProblemError
 
+from ...blobs import Content, FileSet, content_of
 from ...spec import Problem, ProblemSettings
 from ...text import clean_source, decode_source
 from ..base import ProblemFormat
@@ -41,7 +42,7 @@ class TraceFormat(ProblemFormat):
         if "run" not in global_names(syntax_tree("reference.py", reference)):
             raise ProblemError(f"The reference in {path} does not define `run`.", "missing_function")
         lines = _workload_lines(decode_source(found.files[listing]), listing)
-        files = {DEFINITION: text.encode(), "reference.py": reference.encode()}
+        files: dict[str, Content] = {DEFINITION: text.encode(), "reference.py": reference.encode()}
         files[WORKLOADS] = "".join(f"{line}\n" for line in lines.values()).encode()
         cases = []
         for place, line in lines.items():
@@ -56,7 +57,7 @@ class TraceFormat(ProblemFormat):
         files[CASES] = json.dumps(facts | {"is_flashinfer": is_flashinfer, "cases": cases}).encode()
         files |= {f"trace_support/{each.name}": each.read_bytes() for each in _CARRIED.glob("*.py")}
         files["problem.py"] = files.pop("trace_support/problem.py")
-        return Problem(name=found.name, format=self.name, files=files)
+        return Problem(name=found.name, format=self.name, files=FileSet(files))
 
     def load_task(self, problem: Problem, folder: Path, settings: ProblemSettings) -> "Task":
         from ..kernelbench.task import KernelBenchTask
@@ -111,10 +112,10 @@ def _case(definition: Definition, workload: TraceWorkload, *, is_flashinfer: boo
     return {"given": workload.axes, "axes": axes, "inputs": inputs, "outputs": outputs, "rule": dict(rule)}
 
 
-def _blob(found: ProblemFiles, path: str, place: str) -> bytes:
+def _blob(found: ProblemFiles, path: str, place: str) -> Content:
     """As in their loaders, the path may begin with folders that lie above the set's."""
     parts = PurePosixPath(path.lstrip("/")).parts
     endings = ["/".join(parts[start:]) for start in range(len(parts))] if ".." not in parts else []
     if not path.endswith(".safetensors") or not (name := next((x for x in endings if x in found.files), None)):
         raise ProblemError(f"{place}: {path[:200]} is missing. FLASHINFER_TRACE_DIR can name the folder that holds it.")
-    return found.files[name]
+    return content_of(found.files, name)

@@ -69,7 +69,7 @@ def problem_list(request: Request, visitor: Visiting, q: str = "", sort: Order =
 
 @router.get("/add-problem")
 def problem_form(request: Request, visitor: Visiting, like: Line | None = None) -> Response:
-    old = like and visitor.gateway.problem(like, text_only=True)
+    old = like and visitor.gateway.problem(like)
     return _form(request, {"name": old.name, "source": old.source} if old else {"source": catalog.starting_point()})
 
 

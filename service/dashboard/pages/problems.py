@@ -102,7 +102,7 @@ def _page(
 ) -> Response:
     gateway = visitor.gateway
     summary = gateway.problem_summary(reference)
-    problem, its_own = gateway.problem(summary.id, text_only=True), AttemptFilter(problem_digest=summary.digest)
+    problem, its_own = gateway.problem(summary.id), AttemptFilter(problem_digest=summary.digest)
     source = highlight(problem.source.replace("\r\n", "\n"))
     if summary.format == "workload":
         return render(request, "workloads/workload.html", status, problem=summary, source=source, complaint=complaint)

@@ -5,6 +5,7 @@ import functools
 import sqlite3
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, Insert, Table, create_engine, event, exc, inspect, make_url, text
@@ -12,6 +13,7 @@ from sqlalchemy import URL, Connection, Engine, Insert, Table, create_engine, ev
 from kernelloop import settings
 from kernelloop.errors import Refused, Unavailable, unwritable_home
 
+from .blob_folder import BlobFolder
 from .schema import REVISION
 
 
@@ -29,6 +31,8 @@ class Database:
                 from .upgrade import upgrade
 
                 upgrade(self)
+            with self.read() as connection:
+                self.blobs = BlobFolder(self.blob_root(connection.scalar(text("SELECT id FROM blob_folder"))))
         except BaseException:
             self.close()
             raise
@@ -59,6 +63,10 @@ class Database:
             if not inspect(connection).has_table("alembic_version"):
                 return None
             return connection.scalar(text("SELECT version_num FROM alembic_version"))
+
+    def blob_root(self, folder_id: str) -> Path:
+        """The folder of the data files that the database refers to."""
+        return Path(f"{self}.blobs").absolute() if self.is_sqlite else settings.home_folder() / "blobs" / folder_id
 
     def close(self) -> None:
         self.engine.dispose()

@@ -20,7 +20,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 """The newest revision. Knowing it saves importing Alembic when there is nothing to do."""
 
 metadata = MetaData(
@@ -51,16 +51,39 @@ problem_contents = Table(
     Column("format", Text, nullable=False),
     Column("entry", Text, nullable=False),
     Column("summary", Text, nullable=False),
+    Column("data_bytes", BigInteger, nullable=False, server_default="0"),
 )
 
-problem_files = Table(
-    "problem_files",
+problem_sources = Table(
+    "problem_sources",
     metadata,
     Column("digest", Id, ForeignKey("problem_contents.digest"), primary_key=True),
     Column("path", Text, primary_key=True),
-    Column("part", Integer, primary_key=True, autoincrement=False),
     Column("content", LargeBinary, nullable=False),
 )
+
+# The other files. `blob` is the SHA-256 that names each in the blob folder.
+problem_blobs = Table(
+    "problem_blobs",
+    metadata,
+    Column("digest", Id, ForeignKey("problem_contents.digest"), primary_key=True),
+    Column("path", Text, primary_key=True),
+    Column("blob", Id, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Index(None, "blob"),
+)
+
+# Files that have been uploaded for a problem that is still to come.
+blob_claims = Table(
+    "blob_claims",
+    metadata,
+    Column("blob", Id, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    Column("until", Double, nullable=False),
+)
+
+# One row. It names a PostgreSQL database's folder, so that two databases never free each other's files.
+blob_folder = Table("blob_folder", metadata, Column("id", Id, primary_key=True))
 
 problems = Table(
     "problems",
@@ -71,6 +94,15 @@ problems = Table(
     Column("digest", Id, ForeignKey("problem_contents.digest"), nullable=False),
     Column("created_at", Double, nullable=False),
     UniqueConstraint("name", "version"),
+    Index(None, "digest"),
+)
+
+# Each token that has sent the problem's files.
+problem_owners = Table(
+    "problem_owners",
+    metadata,
+    Column("problem_id", Id, ForeignKey("problems.id", ondelete="CASCADE"), primary_key=True),
+    Column("owner", Text, primary_key=True),
 )
 
 audits = Table(

@@ -10,7 +10,7 @@ from typing import Protocol
 from alembic import command
 from alembic.config import Config
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, exc, text
 
 from kernelloop.errors import Unavailable
 
@@ -27,6 +27,8 @@ class Upgradable(Protocol):
 
     def revision(self) -> str | None: ...
 
+    def blob_root(self, folder_id: str) -> Path: ...
+
     def read(self) -> contextlib.AbstractContextManager[Connection]: ...
 
     def write(self) -> contextlib.AbstractContextManager[Connection]: ...
@@ -38,9 +40,12 @@ def upgrade(database: Upgradable, scripts: Path = SCRIPTS) -> None:
     known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
     _refuse_newer(database, known)
     transaction = _sqlite_transaction if database.is_sqlite else _postgresql_transaction
-    with transaction(database, known[0]) as connection:
-        config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+    try:
+        with transaction(database, known[0]) as connection:
+            config.attributes.update(connection=connection, blob_root=database.blob_root)
+            command.upgrade(config, "head")
+    except OSError as error:
+        raise Unavailable(f"Cannot upgrade {database}: {error}. It was left as it was.") from None
 
 
 def _refuse_newer(database: Upgradable, known: list[str]) -> None:
@@ -74,8 +79,18 @@ def _sqlite_transaction(database: Upgradable, newest: str) -> Iterator[Connectio
             if broken := connection.exec_driver_sql("PRAGMA foreign_key_check").first():
                 raise Unavailable(f"Upgrading {database} would break table {broken[0]}, so it was left as it was.")
             connection.commit()
+            _shrink(connection)
         finally:
             connection.invalidate()  # No later user may get a connection without foreign keys.
+
+
+def _shrink(connection: Connection) -> None:
+    """SQLite keeps the room of what a revision has removed. Without room for a copy, the file stays as large."""
+    free, pages = (connection.scalar(text(f"PRAGMA {name}_count")) for name in ("freelist", "page"))
+    if free > pages / 4:
+        with contextlib.suppress(exc.OperationalError):
+            connection.exec_driver_sql("VACUUM")
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _back_up(file: Path, backup: Path) -> None:

@@ -1,6 +1,7 @@
 """`data/REVISION.sql` is a database as that revision left it. A new revision adds its own."""
 
 import contextlib
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -13,8 +14,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
+from kernelloop.problems.spec import Problem
+from kernelloop.service.app.direct import DirectGateway
 from kernelloop.service.library.local import LocalGateway
 from kernelloop.service.records.attempts import AttemptFilter, Details
+from kernelloop.service.records.common import Caller
 from kernelloop.service.store.db import schema
 from kernelloop.service.store.db.database import Database
 from kernelloop.service.store.db.upgrade import SCRIPTS, upgrade
@@ -114,23 +118,51 @@ def test_an_unusable_database_is_named_without_its_password(tmp_path):
     assert "secret" not in str(refusal.value)
 
 
-def test_a_postgresql_database_of_the_first_revision_keeps_its_leaderboard(postgresql, tmp_path):
-    url = postgresql.new_database()
-    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+@contextlib.contextmanager
+def saved_database(revision, url, tmp_path):
+    """A transaction on a database that holds that revision's saved rows."""
     with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as old:
-        old.executescript(Path(__file__).with_name("data").joinpath("0001.sql").read_text())
+        old.executescript(Path(__file__).with_name("data").joinpath(f"{revision}.sql").read_text())
+    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
     with engine.begin() as new, create_engine(f"sqlite:///{tmp_path}/old.db").connect() as old:
         config = Config(attributes={"connection": new})
         config.set_main_option("script_location", str(SCRIPTS))
-        alembic.command.upgrade(config, "0001")
-        (tables := MetaData()).reflect(new, only=lambda name, _: name in schema.metadata.tables)
-        new.execute(text("SET session_replication_role = replica"))  # Rows may come before those that they name.
+        alembic.command.upgrade(config, revision)
+        (tables := MetaData()).reflect(new, only=lambda name, _: name != "alembic_version")
+        if url.startswith("postgresql"):
+            new.execute(text("SET session_replication_role = replica"))  # Rows may come before those that they name.
         for table in tables.tables.values():
             if rows := old.execute(table.select()).mappings().all():
                 new.execute(table.insert(), [dict(row) for row in rows])
+        yield lambda table, **row: new.execute(tables.tables[table].insert(), row)
     engine.dispose()
-    with LocalGateway(database_url=url, device_pool=ScriptedPool(lambda *_: WRONG)) as gateway:
-        assert (gateway.leaderboard("relu")[0].ratio, gateway.leaderboard("relu")[0].checker_version) == (3, 1)
+
+
+@pytest.mark.parametrize("revision", ["0001", "0002"])
+def test_a_released_database_keeps_its_leaderboard_and_its_weights_move_out(revision, database_url, tmp_path):
+    weights = random.Random(0).randbytes(3_000_000)
+    files = [{"problem.py": f"# {number}".encode(), "w/model.pt": weights, "empty.bin": b""} for number in range(2)]
+    versions = [Problem(name="mine", files=each) for each in files]
+    with saved_database(revision, database_url, tmp_path) as insert:
+        for number, each in enumerate(versions, 1):
+            insert("problem_contents", digest=each.digest, format=each.format, entry=each.entry, summary="")
+            insert("problems", id=f"mine{number}", name="mine", version=number, digest=each.digest, created_at=1)
+            for path, content in each.files.items():
+                for part, start in reversed([*enumerate(range(0, len(content) or 1, 2**20))]):
+                    insert("problem_files", digest=each.digest, path=path, part=part, content=content[start:][: 2**20])
+        run = {"hardware": "", "hosted": False, "stop_requested": False, "seen_at": 1, "settings": "{}"}
+        insert("runs", id="first", problem_id="mine1", submitter="ann", created_at=1, **run)
+        insert("runs", id="second", problem_id="mine1", submitter="bob", created_at=2, **run)
+    with LocalGateway(database_url=database_url, device_pool=ScriptedPool(lambda *_: WRONG)) as gateway:
+        assert gateway.leaderboard("relu")[0].ratio == 3
+        assert [dict(gateway.problem(f"mine@{number}").files) for number in (1, 2)] == files
+        database = gateway.service.database
+        assert sorted(path.stat().st_size for path in database.blobs.root.iterdir()) == [0, len(weights)]
+        assert not database.is_sqlite or Path(str(database)).stat().st_size < len(weights) / 2
+        users = [DirectGateway(gateway.service, Caller(name=name, role="submit")) for name in ("ann", "bob")]
+        allowed = [[user.may_use(user.problem_summary(f"mine@{number}")) for number in (1, 2)] for user in users]
+        assert allowed == [[True, False], [False, False]]
+        assert gateway.delete_problem("mine").freed_bytes == len(weights)
 
 
 def test_an_old_sqlite_is_refused_with_its_remedy(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from kernelloop.problems.spec import Problem
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import Verdict
 from kernelloop.service.records.attempts import AttemptFilter, Details
-from kernelloop.service.store import attempts, problems, tokens, upkeep
+from kernelloop.service.store import attempts, tokens, upkeep
 from kernelloop.service.store.db import schema
 from service_doubles import A100, H100, WRONG, claim, correct, finish, judged
 from service_harness import PROBLEM
@@ -44,14 +44,13 @@ def test_registering_a_name_again_makes_a_version_and_old_attempts_keep_theirs(g
 def test_equal_problems_are_stored_once_and_an_inline_one_takes_no_name(gateway, database, problem):
     for name in ("a", "a", "b"):
         gateway.submit(problem_from_source(name, PROBLEM), "pass")
-    assert count(database, schema.problem_files) == count(database, schema.sources) == 1
+    assert count(database, schema.problem_sources) == count(database, schema.sources) == 1
     gateway.submit(problem_from_source("relu", PROBLEM + "# other\n"), "pass")
     assert gateway.problem("relu") == problem
     assert gateway.problem(gateway.submit("gibbs", "pass").problem_id).files == builtin_problem("gibbs").files
 
 
-def test_any_bytes_survive_storage(gateway, monkeypatch):
-    monkeypatch.setattr(problems, "_PART_BYTES", 100)
+def test_any_bytes_survive_storage(gateway):
     folder = Problem(name="é/ü", files={"problem.py": PROBLEM.encode(), "w/0": bytes(range(256)) * 5, "empty": b""})
     assert gateway.problem(gateway.add_problem(folder).id).files == folder.files
     verdict = Verdict(status="invalid", feedback="\0 ☃", output="\0")

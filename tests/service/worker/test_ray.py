@@ -3,10 +3,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from kernelloop.problems.spec import Problem
 from kernelloop.sandbox.options import Options
 from kernelloop.service.client.gateway import Client
 from kernelloop.service.records.attempts import Details, Submission
-from service_harness import TOKEN, RayCluster, candidate, eventually
+from service_harness import PROBLEM, TOKEN, RayCluster, candidate, eventually
 
 from kernelloop.capacity import usable_cores
 from kernelloop.errors import Refused
@@ -26,14 +27,24 @@ def serving_on(start_server, problem, *nodes):
             yield cluster, server, client
 
 
-def test_three_nodes_judge_a_batch_and_lose_one_midway(start_server, problem):
-    node = {"env": {"CUDA_VISIBLE_DEVICES": ""}, "num_cpus": CORES}
+def weighted():
+    """It adds the last byte of a file that takes several chunks to send."""
+    source = (
+        PROBLEM.replace("torch.relu(x) + 1", "x + LAST") + 'LAST = open(__file__[:-10] + "w.bin", "rb").read()[-1]\n'
+    )
+    return Problem(name="weighted", files={"problem.py": source.encode(), "w.bin": bytes(3_000_000) + b"\7"})
+
+
+def test_three_nodes_judge_a_batch_and_lose_one_midway(start_server, problem, tmp_path):
+    node = {"env": {"CUDA_VISIBLE_DEVICES": "", "KERNELLOOP_CACHE": str(tmp_path / "cache")}, "num_cpus": CORES}
     with serving_on(start_server, problem, node, node, node) as (cluster, server, client):
         assert len({device.node for device in client.devices()}) == 3
         with pytest.raises(Refused, match="no device cuda"):
             client.submit("relu", candidate(), Options(device="cuda"))
         threads = candidate("print(torch.get_num_threads())")
         assert client.judge("relu", threads).verdict.output.split()[0] == str(min(CORES, usable_cores()))
+        assert client.judge(weighted(), candidate("x + 7"), Options(stop_after="check")).status == "correct"
+        assert len([*(tmp_path / "cache/blobs").iterdir()]) == 1
         expected = ["correct", "incorrect"] * 6
         sources = [candidate(note=n) if status == "correct" else candidate("x", n) for n, status in enumerate(expected)]
         options = Options(stop_after="check")
