@@ -58,6 +58,9 @@ def calibrate(native: torch.Tensor, truth: torch.Tensor) -> Calibration:
     worst = excess.max().item() if excess.numel() else 0.0
     if excess.numel() >= 10_000:
         worst = min(worst, 16 * excess.topk(excess.numel() // 1000).values[-1].item())
+        if 16 * worst > scale:
+            # A few channels must not make the bound useless for all. They are judged element by element.
+            worst = min(worst, max(16 * excess.topk(excess.numel() // 100).values[-1].item(), scale / 32))
     flips = int(gross.sum())
     return Calibration(scale, worst, native.numel(), agrees=flips <= 0.1 * gross.numel(), flipped=flips > 0)
 

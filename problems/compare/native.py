@@ -19,14 +19,17 @@ from ..tensors.effects import ArgumentWatch, results_of
 from ..tensors.seeds import GeneratorState, generator_state, seed_all
 from .bounds import calibrate, make_bound, neighbouring_codes
 from .steps import Choices, step_of
+from .wide_forms import ArgumentTypes, argument_types
 
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
 PRODUCTS = {
-    **dict.fromkeys(["mm", "bmm", "mv", "dot", "convolution", "_convolution"], (0, 1)),
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "convolution", "_convolution", "_grouped_mm"], (0, 1)),
     **dict.fromkeys(["addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"], (1, 2)),
     "convolution_backward": (0, 1, 2),
 }
 """The operators that tensor cores can do, and the places of their operands."""
+_SCALINGS = {"mul", "div", "exp", "_softmax", "_safe_softmax", "_log_softmax", "logsumexp"}
+"""An exponential counts, since kernels take it to base 2, of a scaled argument."""
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "addbmm", "_addmm_activation"}
 _CUDNN_TF32 = {"convolution", "_convolution", "convolution_backward", "cudnn_convolution", "_cudnn_rnn"}
 
@@ -43,6 +46,10 @@ class NativeRun(OperatorMode):
         self.choices = Choices()
         self.longest_reduction = 1
         self.uses_matmul = self.uses_cudnn = self.has_wide_products = self.has_uninitialised = False
+        self.scales_products = False
+        """Whether a product in a wide type is followed by a scale, which a kernel could fold into an operand."""
+        self.argument_types: dict[Any, set[ArgumentTypes]] = {}
+        """By operator, for those that may have no fp64 form."""
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, step = name_of(op), step_of(op, args, kwargs)
@@ -57,10 +64,14 @@ class NativeRun(OperatorMode):
             self.random_calls.append((name, next((dtype for dtype in floats if dtype != torch.float64), None)))
         elif not op.is_view and torch.Tag.pointwise not in op.tags:
             self.longest_reduction = max(self.longest_reduction, _reduction_length(name, args, result))
+            self.argument_types.setdefault(op, set()).add(argument_types(args, kwargs))
         self.uses_matmul |= name in _MATMULS
         self.uses_cudnn |= name in _CUDNN_TF32
-        if name in PRODUCTS or name.startswith("_scaled_dot_product"):
-            self.has_wide_products |= args[0].dtype in (torch.float32, torch.float64)
+        # A fused attention keeps its scores in fp32, whatever it is given.
+        is_attention = name.startswith("_scaled_dot_product")
+        self.has_wide_products |= is_attention or (name in PRODUCTS and args[0].dtype in (torch.float32, torch.float64))
+        is_scaling = is_attention or name.removesuffix("_") in _SCALINGS or kwargs.get("alpha", 1) != 1
+        self.scales_products |= self.has_wide_products and is_scaling
         return result
 
 

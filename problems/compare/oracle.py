@@ -22,10 +22,9 @@ from .bounds import PRECISION_NAMES, Calibration, calibrate, make_bound
 from .elements import Target, count_true, wrong_elements
 from .native import NativeResult, NativeRun, call_under, run_native
 from .nudges import Leeway, Nudge, NudgedRun
-from .precise import PreciseRun, widen, widened_copy
+from .precise import PreciseRun, RoundedRun, widen, widened_copy
 from .replays import PastCall, Replays
-
-Results = dict[str, torch.Tensor]
+from .sensitivity import Results, excused_by_rounding, nearby_first_weight, nearby_inputs
 
 _ROOM_TO_COMPARE = 2**31
 _FP64_MEMORY_FACTOR = 8
@@ -42,12 +41,22 @@ class Rules:
     """For the fp64 run on the CPU, where running out cannot be caught."""
 
 
+class _Twins(torch.nn.Module):
+    """A model and its fp64 copies, in the same state."""
+
+    def __init__(self, native: Model, wide: Model, rounding: Model) -> None:
+        super().__init__()
+        self.native, self.wide, self.rounding = native, wide, rounding
+
+
 class Oracle:
     def __init__(self, model: Model, device: torch.device, rules: Rules, origin: Model | None = None) -> None:
         """A stateful model comes with its `origin`: a copy that is never called."""
         self.model, self.device, self.rules = model, device, rules
         self.fp64_refusal: str | None = None
         """Why some call had no fp64 run to go by."""
+        self.weaker_truth: str | None = None
+        """In what way the truth of the latest `targets` is less than a run in fp64."""
         self.strayed = False
         """Whether the latest `targets` found that rounding alone puts some element far from the truth."""
         self._stateful = origin is not None
@@ -56,6 +65,7 @@ class Oracle:
         self._rounding_model: Model | None = None
         self._seen: dict[tuple[str, str], Calibration] = {}
         self._has_truth = False
+        self._narrow_operators: dict[str, torch.dtype] = {}
 
     def prepare_fp64(self) -> None:
         """Before the first native call, so that a stateful model and its fp64 twin start alike."""
@@ -80,9 +90,11 @@ class Oracle:
         self.prepare_fp64()
         if (model := self._wide_model) is None:
             return None
-        if native.half and self._rounding_model is None:
+        if self._rounding_model is None and (native.half or not self._stateful):
             self._rounding_model = self._guarded(lambda: copy.deepcopy(model)) if self._stateful else model
-        return self._guarded(lambda: self._run_wide(model, PreciseRun(native), inputs, seed, native))
+        mode = PreciseRun(native)
+        self._narrow_operators = mode.narrow_operators
+        return self._guarded(lambda: self._run_wide(model, mode, inputs, seed, native))
 
     def remember(self, inputs: Inputs, seed: int, native: NativeResult) -> None:
         """Makes this the call that `steps_explain` and `unwritten` are about."""
@@ -95,7 +107,8 @@ class Oracle:
         if self.device.type == "cuda" and precise and _free_bytes() < _ROOM_TO_COMPARE:
             precise, self.fp64_refusal = {}, "it does not fit in memory"
         self._has_truth, self.strayed = bool(precise), False
-        by_tensor_cores = self._with_rounded_operands(inputs, seed, native) if precise else {}
+        self.weaker_truth = _narrow_note(self._narrow_operators) if precise else self._native_note()
+        by_tensor_cores = self._run_rounded(self._rounding_model, inputs, seed, native) if precise else {}
         targets = {}
         for path, rough in native.tensors.items():
             truth = precise.pop(path, rough)
@@ -108,6 +121,7 @@ class Oracle:
             self.strayed |= calibration.flipped
             if not calibration.agrees:
                 self.fp64_refusal = f"in fp64 the reference gives quite another {path}"
+                self.weaker_truth = self._native_note()
                 truth, calibration = rough, calibrate(rough, rough)
             calibration = self._seen[group, path] = calibration.joined(self._seen.get((group, path), calibration))
             swamped = calibration.swamped and PRECISION_NAMES.get(rough.dtype) not in self.rules.tolerances
@@ -119,6 +133,25 @@ class Oracle:
                 self._seen[group, path] = calibration
             targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native), swamped)
         return targets
+
+    def explains(self, got: Results, targets: dict[str, Target], *, thorough: bool) -> bool:
+        """Whether the reference could give these results too, which are not within their targets."""
+        if self.steps_explain(got, targets, thorough=thorough):
+            return True
+        calibrated = {
+            path: tensor
+            for path, tensor in got.items()
+            if is_wide_float(tensor.dtype)
+            and targets[path].truth is not targets[path].native
+            and PRECISION_NAMES.get(tensor.dtype) not in self.rules.tolerances
+        }
+        has_steps = bool(self._replays.latest.leeway.native.run.choices)
+        excused = calibrated and excused_by_rounding(calibrated, targets, self._run_nearby, has_steps=has_steps)
+        if not excused:
+            return False
+        got = got | {path: targets[path].truth.to(got[path].dtype).where(x, got[path]) for path, x in excused.items()}
+        rest = {path: tensor for path, tensor in got.items() if wrong_elements(tensor, targets[path]).any()}
+        return not rest or self.steps_explain(rest, targets, thorough=thorough)
 
     def steps_explain(self, got: Results, targets: dict[str, Target], *, thorough: bool) -> bool:
         """`got` holds the results that are not within them."""
@@ -164,13 +197,41 @@ class Oracle:
                     found[path] = marked.isnan() & ~plain.isnan() if is_float else as_bits(marked) != as_bits(plain)
         return {path: mask for path, mask in found.items() if mask.any()}
 
-    def _with_rounded_operands(self, inputs: Inputs, seed: int, native: NativeResult) -> Results:
-        """Where a half-precision reference casts up, a kernel may still feed its products to tensor cores."""
-        if native.half and self._rounding_model is not None:
+    def _run_rounded(self, model: Model | None, inputs: Inputs, seed: int, native: NativeResult) -> Results:
+        if model is not None and (native.half or self._narrow_operators):
             # A fused attention would hide its second product.
             with suppress(Exception), sdpa_kernel(SDPBackend.MATH):
-                return self._run_wide(self._rounding_model, PreciseRun(native, native.half), inputs, seed, native)
+                return self._run_wide(model, RoundedRun(native), inputs, seed, native)
         return {}
+
+    def _run_nearby(self, number: int) -> tuple[Results, list[Results]] | None:
+        """The latest call again, on inputs that differ in their last bit. None if the reference fails on those."""
+        found: list[Results] = []
+
+        def step(twins: Model, call: PastCall) -> Results:
+            assert isinstance(twins, _Twins)
+            seed, moves = call.seed, call.seed + 1000 * number
+            inputs = nearby_inputs(call.inputs, moves)
+            with nearby_first_weight(twins.native, [twins.wide, twins.rounding], moves - 1):
+                native = run_native(twins.native, inputs, seed, self.device, self.rules.allow_tf32)
+                truth = self._run_wide(twins.wide, PreciseRun(native), inputs, seed, native)
+                found[:] = [native.tensors, self._run_rounded(twins.rounding, inputs, seed, native)]
+            return truth
+
+        def copies_of(origin: Model) -> Model:
+            return _Twins(copy.deepcopy(origin), widened_copy(origin), widened_copy(origin))
+
+        assert self._wide_model is not None
+        stateless = _Twins(self.model, self._wide_model, self._wide_model)
+        try:
+            return self._replays.run(("nearby", number), stateless, copies_of, step), found
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception:
+            return None
+
+    def _native_note(self) -> str:
+        return f"It was compared with the native reference, as the fp64 run failed: {self.fp64_refusal}."
 
     def _run_wide(self, model: Model, mode: PreciseRun, inputs: Inputs, seed: int, native: NativeResult) -> Results:
         effects = call_under(mode, model, clone_tensors(inputs, widen), seed, self.device)
@@ -192,6 +253,11 @@ class Oracle:
         except Exception as error:
             self.fp64_refusal = (str(error).splitlines() or [type(error).__name__])[0][:200]
         return None
+
+
+def _narrow_note(operators: dict[str, torch.dtype]) -> str | None:
+    listed = ", ".join(f"{name} in {PRECISION_NAMES.get(dtype, dtype)}" for name, dtype in operators.items())
+    return f"The truth is the reference in fp64, but for what has no such form: it ran {listed}." if listed else None
 
 
 def _is_mostly_equal(got: torch.Tensor, native: NativeResult, path: str) -> bool:

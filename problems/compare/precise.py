@@ -13,6 +13,7 @@ from ..tensors.contents import model_state
 from ..tensors.dispatch import OperatorMode, name_of, named_arguments
 from .native import PRODUCTS, UNINITIALISED, NativeResult, RandomCall, initialise
 from .steps import SAMPLE_SIZES, Choice, ChoiceCursor, StepCall, sample_of, step_of
+from .wide_forms import FP64_FORMS, NarrowResult, in_widest_type
 
 WIDER = {
     torch.float32: torch.float64,
@@ -20,6 +21,8 @@ WIDER = {
     torch.bfloat16: torch.float64,
     torch.complex64: torch.complex128,
 }
+_SOME_SCALE = 0.7213
+"""Far from a power of two, so that values which fitted a type no longer do. Under one, so that none overflows."""
 
 Operation = Callable[[tuple[Any, ...]], Any]
 
@@ -57,21 +60,27 @@ class WidenedRun(OperatorMode):
             return self._draw_natively(op, args, kwargs, dtype)
         if op.is_view:
             return op(*args, **kwargs)
-        if name == "_scaled_mm" and self._wide == torch.float64:
-            return _scaled_product(named_arguments(op, args, kwargs))
         if not op._schema.is_mutable:
             args = map_tensors(self.widen, args)
-        args = tuple(self._wider.get(x, x) if isinstance(x, torch.dtype) else x for x in self.operands(name, args))
-        if kwargs.get("dtype") in self._wider:
-            kwargs = kwargs | {"dtype": self._wider[kwargs["dtype"]]}
-        result = op(*args, **kwargs)
+        args = tuple(map(self._wider_type, self.operands(name, args)))
+        kwargs = {key: self._wider_type(x) for key, x in kwargs.items()}
+        result = self.compute(op, args, kwargs)
         if name in UNINITIALISED:
             initialise(result, marked=False)
         return result if op._schema.is_mutable else map_tensors(self.widen, result)
 
+    def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """On arguments that are wide already."""
+        if self._wide == torch.float64 and (form := FP64_FORMS.get(name_of(op))):
+            return form(named_arguments(op, args, kwargs))
+        return op(*args, **kwargs)
+
     def operands(self, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """A subclass may round them."""
         return args
+
+    def _wider_type(self, value: Any) -> Any:
+        return self._wider.get(value, value) if isinstance(value, torch.dtype) else value
 
     def _native_dtype(self, name: str) -> torch.dtype | None:
         # A fused attention or recurrent operator has no fp64 twin, so its entry is passed over.
@@ -95,11 +104,14 @@ class WidenedRun(OperatorMode):
 class PreciseRun(WidenedRun):
     """In fp64. Each step goes the native run's way, so that the two runs differ by rounding alone."""
 
-    def __init__(self, native: NativeResult, operand_type: torch.dtype | None = None) -> None:
-        """With `operand_type`, the operands of matrix products are rounded to it, as for tensor cores."""
+    _earlier_runs = 1
+    """How many have left samples of each step's operands."""
+
+    def __init__(self, native: NativeResult) -> None:
         super().__init__(native.run.random_calls)
-        self._choices = ChoiceCursor(native.run.choices)
-        self._operand_type = operand_type
+        self._native, self._choices = native, ChoiceCursor(native.run.choices)
+        self.narrow_operators: dict[str, torch.dtype] = {}
+        """Those that have no fp64 form, and the type that each ran in."""
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (step := step_of(op, args, kwargs)) is None or (choice := self._choices.next(step)) is None:
@@ -114,7 +126,7 @@ class PreciseRun(WidenedRun):
 
     def take_step(self, step: StepCall, choice: Choice, args: tuple[Any, ...], operation: Operation) -> Any:
         for place, samples in zip(step.places, choice.operands, strict=True):
-            if len(samples) == (2 if self._operand_type else 1):
+            if len(samples) == self._earlier_runs:
                 samples.append(_sampled_alike(args[place], samples[0]))
         result = operation(args)
         decision, native = step.decision_in(result), choice.decision
@@ -124,23 +136,47 @@ class PreciseRun(WidenedRun):
             decision.copy_(native)
         return result
 
-    def operands(self, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        places = PRODUCTS.get(name.removesuffix("_"), ()) if self._operand_type else ()
-        return tuple(self._rounded(arg) if place in places else arg for place, arg in enumerate(args))
+    def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return super().compute(op, args, kwargs)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception:
+            if (narrow := in_widest_type(op, args, kwargs, self._native.run.argument_types.get(op, ()))) is None:
+                raise
+        self.narrow_operators[name_of(op)] = narrow.dtype
+        return self.narrow_result(op, narrow)
 
-    def _rounded(self, operand: torch.Tensor) -> torch.Tensor:
-        return operand.to(self._operand_type).double() if operand.dtype == torch.float64 else operand
+    def narrow_result(self, op: Any, narrow: NarrowResult) -> Any:
+        return narrow.result
+
+
+class RoundedRun(PreciseRun):
+    """In fp64, but for roundings that a right kernel may make, and that comparing with the native run would not show.
+
+    A half-precision problem's products get operands of its own type, as for tensor cores. And the result of an
+    operator with no fp64 form is rounded anew, since the truth shares the native run's rounding there.
+    """
+
+    _earlier_runs = 2
+
+    def operands(self, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if (half := self._native.half) is None or not (places := PRODUCTS.get(name.removesuffix("_"))):
+            return args
+        scales = dict.fromkeys(places, 1.0) | ({places[0]: _SOME_SCALE} if self._native.run.scales_products else {})
+        return tuple(_rounded(x, half, scales[at]) if at in scales else x for at, x in enumerate(args))
+
+    def narrow_result(self, op: Any, narrow: NarrowResult) -> Any:
+        if op._schema.is_mutable or narrow.dtype.is_complex:
+            return narrow.result
+        return map_tensors(lambda x: _rounded(widen(x), narrow.dtype, _SOME_SCALE), narrow.result)
+
+
+def _rounded(tensor: torch.Tensor, dtype: torch.dtype, scale: float) -> torch.Tensor:
+    return (tensor * scale).to(dtype).double().div_(scale) if tensor.dtype == torch.float64 else tensor
 
 
 def _sampled_alike(operand: torch.Tensor, native: torch.Tensor) -> torch.Tensor:
     """The native sample itself, which shows no rounding, if this run's operand has another size."""
     samples = (sample_of(operand, size) for size in SAMPLE_SIZES)
     return next((sample for sample in samples if sample.shape == native.shape), native).double()
-
-
-def _scaled_product(given: dict[str, Any]) -> torch.Tensor:
-    """torch has this for fp8 operands only."""
-    if given["out_dtype"] not in WIDER or given["scale_a"].dtype != torch.float64:
-        raise NotImplementedError("_scaled_mm with block scales or an fp8 result has no fp64 form")
-    product = (given["self"].double() * given["scale_a"]) @ (given["mat2"].double() * given["scale_b"])
-    return product if given["bias"] is None else product + given["bias"]

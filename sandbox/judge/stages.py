@@ -125,8 +125,8 @@ def _is_worth_counting(trial: Trial) -> bool:
 
 def _conclude(trial: Trial) -> None:
     context, contract = trial.context, trial.pair.contract
-    if reason := trial.pair.reference.oracle.fp64_refusal:
-        context.warn("no_fp64", f"It was compared with the native reference, as the fp64 run failed: {reason}.")
+    if contract.weaker_truth:
+        context.warn("no_fp64", contract.weaker_truth)
     if contract.ill_conditioned:
         context.warn("ill_conditioned", contract.ill_conditioned)
     untimed = Verdict(status="correct", feedback="Correct. It was not timed.")

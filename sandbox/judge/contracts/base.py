@@ -30,6 +30,8 @@ class Contract(ABC):
         """For each output, the right element that came closest to its bound."""
         self.ill_conditioned: str | None = None
         """Says why, once a bound was too wide to mean much."""
+        self.weaker_truth: str | None = None
+        """Says in what way, once a truth was less than a run in fp64."""
 
     @abstractmethod
     def rule(self, call: Call, native: NativeResult | None, answer: Answer) -> None:

@@ -53,6 +53,7 @@ class ValuesContract(Contract):
                 )
         targets = self.reference.oracle.targets(call.inputs, call.seed, native, self.reference.case.name)
         self.reference.memory.calls_in_fp64 += 1
+        self.weaker_truth = self.reference.oracle.weaker_truth or self.weaker_truth
         self.reference.memory.bounds = {path: target.bound for path, target in targets.items()}
         if swamped := [path for path, target in targets.items() if target.swamped]:
             remedy = "--no-tf32, or a --tolerance" if native.tf32 else "a higher precision, or a --tolerance"
@@ -71,7 +72,7 @@ class ValuesContract(Contract):
             got = got | {path: _overlaid(got[path], mask, native.tensors[path]) for path, mask in unwritten.items()}
             errors = [worst_error(path, got[path], target) for path, target in targets.items()]
         wrong = {error.output: got[error.output] for error in errors if error.wrong}
-        if wrong and not oracle.steps_explain(wrong, targets, thorough=thorough):
+        if wrong and not oracle.explains(wrong, targets, thorough=thorough):
             if all(reference_errs_as_much(error, targets[error.output]) for error in errors if error.wrong):
                 message = "It cannot be told whether the candidate is right: the reference is about as far off."
                 raise Rejected("problem_error", "ill_conditioned", f"{message} {self.ill_conditioned}")
@@ -81,6 +82,8 @@ class ValuesContract(Contract):
                 for name, deed in ((path, f"writes to {path} in place"), (replacement_of(path), f"replaces {path}")):
                     if name in wrong and same_bits(got[name], comparable(given)) and not text.startswith("The ref"):
                         text = f"The reference {deed}, and the candidate does not.\n{text}"
+            if oracle.weaker_truth:
+                text += f"\n{oracle.weaker_truth} A kernel that is more accurate than that may be refused."
             raise Rejected("incorrect", "mismatch", text, errors=found)
         for error in errors:
             known = self.worst.get(error.output)

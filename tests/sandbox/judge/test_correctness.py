@@ -164,7 +164,8 @@ def test_a_reference_without_fp64_is_still_judged(judge):
     reference = "assert x.dtype == torch.float32, 'fp32 only'; return x * 1.1"
     verdict = judge(reference, "return x * 1.1")
     assert any(warning.code == "no_fp64" and "fp32 only" in warning.message for warning in verdict.warnings)
-    assert (verdict.status, judge(reference, "return x * 1.101").status) == ("correct", "incorrect")
+    wrong = judge(reference, "return x * 1.101")
+    assert (verdict.status, wrong.status) == ("correct", "incorrect") and "fp32 only" in wrong.feedback
 
 
 @pytest.mark.parametrize(
