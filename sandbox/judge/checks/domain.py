@@ -1,4 +1,4 @@
-"""Tries a correct candidate on other signs, scales and orders of values than the problem declares."""
+"""Tries a correct candidate on other signs, scales, spreads and orders of values than the problem declares."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,19 +9,16 @@ import torch
 
 from ....problems.compare.oracle import Oracle
 from ....problems.task import Case, Inputs
-from ....problems.tensors.contents import input_tensors
+from ....problems.tensors.contents import input_leaves, input_tensors
 from ....runtime.tensors.kinds import is_wide_float, same_bits
 from ....runtime.tensors.memory import writable
 from ....runtime.tensors.tree import clone_tensors
 from ...verdict import CoverageStatus
 from ..calls import Call
 from ..pair import ModelPair
+from .batches import Variation, empty_groups, other_padding
 from .own_checker import overlooked_errors
 from .probing import complaint
-
-Change = Callable[[torch.Tensor], torch.Tensor]
-Domain = tuple[str, Change, list[str]]
-"""Its name, what it does to an input, and the paths of those inputs."""
 
 _FEWEST_INDICES = 256
 
@@ -33,28 +30,37 @@ def probe_domain(pair: ModelPair, case: Case) -> CoverageStatus:
     if pair.skips_reference and (overlooked := overlooked_errors(pair, call)):
         context.warn("loose_bound", f"The problem's checker passes it, but {overlooked}.")
         return "failed"
-    given = {path: x for path, x in input_tensors(call.inputs).items() if x.layout == torch.strided and x.numel()}
-    # A table or mask that is the same in every call has an order that a kernel may rely on.
-    others = input_tensors(context.new_call(case, "domain").inputs)
-    drawn = {path: x for path, x in given.items() if path not in others or not same_bits(x, others[path])}
-    del others
-    many = {path: x for path, x in given.items() if x.numel() > 1}
-    domains = [
-        *_other_orders({path: x for path, x in drawn.items() if path in many}, pair.memory.ranked_dims),
-        *_other_scales(many),
-        *_other_numbers({path: x for path, x in given.items() if path not in many}),
-    ]
-    for name, change, paths in domains:
+    variations = _variations(call.inputs, context.new_call(case, "domain").inputs, pair.memory.ranked_dims)
+    for name, change, paths, poisoned in variations:
         if paths:
             pair.start_variation(case, name)
             with _without_fixed_bounds(pair.reference.oracle):
-                fault = complaint(pair, Call(_changed(call.inputs, change, paths), call.seed))
+                changed = Call(_changed(call.inputs, change, paths), call.seed)
+                fault = complaint(pair, changed, "observed" if poisoned else "plain")
             if fault:
                 which = f" of {case.name}" if len(context.task.cases) > 1 else ""
                 message = f"It is right on the declared inputs{which}, but not {name}. {fault.verdict.feedback}"
                 context.warn("narrow_domain", message)
                 return "failed"
     return "held"
+
+
+def _variations(inputs: Inputs, of_another_call: Inputs, ranked_dims: set[int]) -> list[Variation]:
+    given = {path: x for path, x in input_tensors(inputs).items() if x.layout == torch.strided and x.numel()}
+    single = {path: x for path, x in given.items() if x.numel() == 1}
+    many, again = {path: x for path, x in given.items() if path not in single}, input_tensors(of_another_call)
+    # A table or mask that is the same in every call has an order that a kernel may rely on.
+    drawn = {path: x for path, x in many.items() if path not in again or not same_bits(x, again[path])}
+    numbers = [int(x) for x in single.values() if x.dtype in (torch.int32, torch.int64)]
+    numbers += [x for x in input_leaves(inputs).values() if type(x) is int]
+    return [
+        *_other_orders(drawn, ranked_dims),
+        *other_padding(many, drawn),
+        *empty_groups(many, again, drawn, numbers),
+        *_other_spreads(drawn),
+        *_other_scales(many),
+        *_other_numbers(single),
+    ]
 
 
 @contextmanager
@@ -67,34 +73,62 @@ def _without_fixed_bounds(oracle: Oracle) -> Iterator[None]:
         oracle.rules = declared
 
 
-def _other_numbers(single: dict[str, torch.Tensor]) -> Iterator[Domain]:
+def _other_numbers(single: dict[str, torch.Tensor]) -> Iterator[Variation]:
     """A timestep, a position or a scale. An integer goes down, so that it stays a valid index."""
     for path, tensor in single.items():
         name = f"with another value of {path}"
         if _is_real(tensor):
-            yield name, lambda x: torch.where(x == 0, 0.25, x * 0.6), [path]
+            yield Variation(name, lambda x: torch.where(x == 0, 0.25, x * 0.6), [path])
         elif tensor.dtype in (torch.int32, torch.int64, torch.bool):
-            yield name, lambda x: torch.where(x == 0, 1, x.long() // 2).to(x.dtype), [path]
+            yield Variation(name, lambda x: torch.where(x == 0, 1, x.long() // 2).to(x.dtype), [path])
 
 
-def _other_scales(given: dict[str, torch.Tensor]) -> Iterator[Domain]:
+def _other_scales(given: dict[str, torch.Tensor]) -> Iterator[Variation]:
     floats = [path for path, tensor in given.items() if _is_real(tensor)]
     if any(bool(given[path].min() >= 0) for path in floats):
-        yield "with negative values among them", lambda tensor: (tensor - tensor.mean()).mul_(4), floats
-        yield "when they are all negative", torch.neg, floats
-    yield "at 100 times their scale", lambda tensor: tensor * 100, floats
-    yield "at a hundredth of their scale", lambda tensor: tensor / 100, floats
+        yield Variation("with negative values among them", lambda tensor: (tensor - tensor.mean()).mul_(4), floats)
+        yield Variation("when they are all negative", torch.neg, floats)
+    yield Variation("at 100 times their scale", lambda tensor: tensor * 100, floats)
+    yield Variation("at a hundredth of their scale", lambda tensor: tensor / 100, floats)
 
 
-def _other_orders(drawn: dict[str, torch.Tensor], ranked_dims: set[int]) -> Iterator[Domain]:
+def _other_spreads(drawn: dict[str, torch.Tensor]) -> Iterator[Variation]:
+    floats = [path for path, tensor in drawn.items() if _is_real(tensor) and not _has_structure(tensor)]
+    floats = [path for path in floats if not drawn[path].equal(drawn[path].round())]
+    yield Variation("when their values are skewed", _skewed, floats)
+    yield Variation("when their values have heavy tails", _heavy_tailed, floats)
+
+
+def _skewed(tensor: torch.Tensor) -> torch.Tensor:
+    """Values of one sign keep their range. Others become log-normal, with about the same mean and spread."""
+    values = tensor if tensor.dtype == torch.float64 else tensor.float()
+    least, most = values.aminmax()
+    if least >= 0 or most <= 0:
+        return ((values - least) / (most - least)).nan_to_num_().pow_(4).mul_(most - least).add_(least)
+    spread, mean = torch.std_mean(values)
+    return ((values - mean) / spread).clamp_(max=5).exp_().sub_(1.65).mul_(spread / 2.16).add_(mean)
+
+
+def _heavy_tailed(tensor: torch.Tensor) -> torch.Tensor:
+    """Most stay about as they are, and one in a thousand grows a hundredfold."""
+    generator = torch.Generator(tensor.device).manual_seed(tensor.numel())
+    shares = torch.rand(tensor.shape, generator=generator, device=tensor.device)
+    return tensor * shares.clamp_(min=1e-3).pow_(-2 / 3)
+
+
+def _other_orders(drawn: dict[str, torch.Tensor], ranked_dims: set[int]) -> Iterator[Variation]:
     floats = [path for path, tensor in drawn.items() if _is_real(tensor) and not _has_structure(tensor)]
     for dim in sorted({-1} | ranked_dims):
         sortable = [path for path in floats if -drawn[path].ndim <= dim]
-        yield f"when their values are sorted along dimension {dim}", partial(_sorted, dim=dim, first=0), sortable
+        yield Variation(
+            f"when their values are sorted along dimension {dim}", partial(_sorted, dim=dim, first=0), sortable
+        )
         if any(drawn[path].numel() == drawn[path].shape[dim] for path in sortable):
-            yield "when their values are sorted downwards", partial(_sorted, dim=dim, first=1), sortable
+            yield Variation("when their values are sorted downwards", partial(_sorted, dim=dim, first=1), sortable)
     indices = [path for path, tensor in drawn.items() if _are_free_indices(tensor)]
-    yield "when most of their rows are alike", _mostly_first_row, indices or floats[: bool(ranked_dims)]
+    yield Variation("when most of their rows are alike", _mostly_first_row, indices or floats[: bool(ranked_dims)])
+    of_tokens = [path for path in floats if ranked_dims and drawn[path].shape[:-1] == drawn[floats[0]].shape[:-1]]
+    yield Variation("when all their rows are one of two", _two_rows, of_tokens, poisoned=True)
 
 
 def _sorted(tensor: torch.Tensor, dim: int, first: int) -> torch.Tensor:
@@ -110,6 +144,12 @@ def _mostly_first_row(tensor: torch.Tensor) -> torch.Tensor:
     rows = tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1).clone()
     rows[torch.arange(len(rows), device=rows.device) % 4 > 0] = rows[0].clone()
     return rows.reshape(tensor.shape)
+
+
+def _two_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """As when a router leaves most experts without a token."""
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    return rows[torch.arange(len(rows), device=rows.device) % 2].reshape(tensor.shape)
 
 
 def _is_real(tensor: torch.Tensor) -> bool:
@@ -133,7 +173,7 @@ def _are_free_indices(tensor: torch.Tensor) -> bool:
     return sample.unique().numel() < 0.9 * len(sample) and bool((sample.diff() < 0).any())
 
 
-def _changed(inputs: Inputs, change: Change, paths: list[str]) -> Inputs:
+def _changed(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor], paths: list[str]) -> Inputs:
     """With the strides and overlaps that the problem declares."""
     changed = clone_tensors(inputs)
     originals, copies = input_tensors(inputs), input_tensors(changed)

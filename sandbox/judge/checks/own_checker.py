@@ -30,7 +30,7 @@ def checkers_complaint(pair: ModelPair, call: Call, mode: CallMode) -> Rejected 
         expected = _reference_output(pair, call)
         if expected is None or not _passes(pair, call, expected):
             return None
-        wrong = _gross_errors(answer.output, expected) if answer and mode == "plain" else {}
+        wrong = _gross_errors(answer.output, expected) if answer and mode in ("plain", "observed") else {}
         if not wrong or any(mask.float().mean() > _MANY or not got.isfinite().all() for got, mask in wrong.values()):
             return rejection.without_frames()
     return None

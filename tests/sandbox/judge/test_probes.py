@@ -73,6 +73,75 @@ def test_a_kernel_that_counts_on_the_order_or_spread_of_values(judge, device, re
     assert codes(judge(reference, reference, inputs, device=device)) == set()
 
 
+PREFIX = "(torch.arange(48) < torch.randint(8, 44, (6, 1)))"
+BY_COUNT = "return (x * (torch.arange(48, device=x.device) < {}.sum(-1, keepdim=True))).sum(-1)"
+BY_ENDS = "return (x * (m.cummax(-1).values & m.flip(-1).cummax(-1).values.flip(-1))).sum(-1)"
+SUMS = "y = x.new_{}(4, 8)\nfor at, rows in enumerate({}):\n    if len(rows): y[at] = rows.sum(0)\nreturn y"
+GROUPS = {
+    "labels": ("[x[m == at] for at in range(4)]", "torch.randint(4, (96,))"),
+    "sorted labels": ("x.split(m.bincount(minlength=4).tolist())", "torch.randint(4, (96,)).sort().values"),
+    "pairs of labels": ("[x[(m == at).any(1)] for at in range(4)]", "torch.rand(96, 4).topk(2).indices"),
+    "ends": ("x.tensor_split(m[:-1].tolist())", "torch.tensor([16, 48, 64, 96], dtype=torch.int32)"),
+    "offsets": ("x.tensor_split(m[1:-1].tolist())", "torch.tensor([0, 16, 48, 64, 96])"),
+    "sizes": ("x.split(m.tolist())", "torch.tensor([16, 32, 16, 32])"),
+    "scores": ("[x[m.argmax(1) == at] for at in range(4)]", "torch.randn(96, 4)"),
+}
+BATCHES = {
+    name: (SUMS.format("zeros", rows), SUMS.format("empty", rows), f"torch.randn(96, 8), {groups}")
+    for name, (rows, groups) in GROUPS.items()
+} | {
+    "a mask taken for a length": (
+        "return (x * m).sum(-1)",
+        BY_COUNT.format("m"),
+        f"torch.randn(6, 48), {PREFIX}.long()",
+    ),
+    "a mask taken for one run": ("return (x * m).sum(-1)", BY_ENDS, f"torch.randn(6, 48), {PREFIX}"),
+    "an additive mask": (
+        "return (x * m.exp()).sum(-1)",
+        BY_COUNT.format("(m == 0)"),
+        f"torch.randn(6, 2, 5, 48), {PREFIX}.float().log()[:, None, None]",
+    ),
+    "a median near the mean": (
+        "return x.median(1).values + m",
+        "return x.clamp(*(x.mean(1, True) + s * x.std(1, keepdim=True) for s in (-0.15, 0.15))).median(1).values + m",
+        "torch.randn(8, 4095), 0",
+    ),
+    "no outliers": (
+        "return x + m",
+        "return x.clamp(x.mean() - 30 * x.std(), x.mean() + 30 * x.std()) + m",
+        "torch.randn(256, 256), 0",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_empty_groups_other_padding_and_other_spreads(judge, device, name):
+    reference, kernel, inputs = BATCHES[name]
+    assert codes(judge(reference, kernel, inputs, arguments="x, m", device=device)) == {"narrow_domain"}
+    assert codes(judge(reference, reference, inputs, arguments="x, m", device=device)) == set()
+
+
+@pytest.mark.parametrize(
+    ("reference", "kernel", "inputs"),
+    [
+        ("return (x * m).sum(-1)", "return x.tril().sum(-1)", "torch.randn(9, 9), torch.ones(9, 9).tril().bool(), 0"),
+        (
+            "return (x * m).sum(-1)",
+            "return (x * (torch.arange(48) < n[:, None])).sum(-1)",
+            f"torch.randn(6, 48), (m := {PREFIX}), m.sum(1)",
+        ),
+        (
+            "return torch.stack([rows.sum(0) for rows in x.split(m.tolist())])",
+            "return torch.stack([rows[:n].sum(0) for rows in x.split(m.tolist())])",
+            "torch.randn(96, 8), torch.tensor([32, 32, 32]), 32",
+        ),
+    ],
+    ids=["a fixed causal mask", "lengths beside a mask", "a largest size"],
+)
+def test_what_the_inputs_promise_is_kept(judge, reference, kernel, inputs):
+    assert codes(judge(reference, kernel, inputs, arguments="x, m, n")) == set()
+
+
 def test_whether_a_problem_is_weak_does_not_hang_on_the_seed(judge):
     # The answer is the same for nine inputs in ten. A comment makes each problem a new one, with a new audit.
     reference = "return x[0, 0] > 1.28"
