@@ -7,6 +7,7 @@ from functools import lru_cache
 from ..problems.text import parse_python
 from ..sandbox.ranking import best_first
 from ..sandbox.times import Speedup
+from ..sandbox.verdict import CHECKER_VERSION
 from .ledger import Entry, Proposal
 
 LIKELY_GAIN = 1.2
@@ -20,6 +21,11 @@ def speedup(entry: Entry) -> float:
 def least_speedup(entry: Entry) -> float:
     """The low end of the interval."""
     return found.low if (found := _ranked(entry)) else 0.0
+
+
+def is_too_noisy(entry: Entry) -> bool:
+    """Correct, but its timing can neither show a gain nor rule one out."""
+    return bool((found := _ranked(entry)) and found.too_noisy)
 
 
 def _ranked(entry: Entry) -> Speedup | None:
@@ -115,6 +121,11 @@ class History:
         numbers = self._children.get(entry.attempt, ()) if entry.attempt else ()
         return [self._by_number[number] for number in sorted(numbers)]
 
+    def confirmation_of(self, entry: Entry) -> Entry | None:
+        """The latest, unless an older checker judged it."""
+        children = (x for x in reversed(self.children_of(entry)) if x.proposal.origin == "confirmation")
+        return next((x for x in children if not x.verdict or x.verdict.checker_version >= CHECKER_VERSION), None)
+
     def untuned(self, entry: Entry) -> Entry:
         """The candidate of which this one is a setting of the knobs."""
         while entry.proposal.origin == "tuner" and (parent := self.parent_of(entry)):
@@ -146,6 +157,11 @@ class History:
         leaders = [entry for entry in self.beam(most) if entry in gains]
         likely = [entry for entry in self.ranking() if speedup(entry) > LIKELY_GAIN][:1]
         return [*leaders, *(entry for entry in gains if entry not in leaders)][:most] or likely
+
+    def unmeasured(self) -> list[Entry]:
+        """The candidates whose latest timing was too noisy to tell, the likeliest gain first."""
+        noisy = [entry for entry in self.ranking() if is_too_noisy(self.confirmation_of(entry) or entry)]
+        return sorted(noisy, key=speedup, reverse=True)
 
     def tries_since_gain(self) -> int:
         """Finished proposals since one last beat eager and the best before it, by more than its noise."""

@@ -35,7 +35,13 @@ class Timing(Record):
     median_us: float
     calls: int
     samples_us: list[float]
-    """The mean of each burst."""
+    """The mean of each burst, as credited."""
+    marked_us: list[float] = []
+    """The same as measured between the runner's marks, before any correction."""
+    outer_us: list[float] = []
+    """The same as measured from outside, less what a burst costs without a model."""
+    waiting_shares: list[float] = []
+    """The share of each marked time that went to other processes. 1 if another was on the GPU."""
 
 
 class KernelTime(Record):

@@ -7,9 +7,8 @@ from contextlib import closing
 
 from kernelloop.errors import ProblemError
 
-from ...sandbox.verdict import CHECKER_VERSION
 from ..brief import Brief, refuse_unusable_backend
-from ..history import History, least_speedup, needs_judging, speedup
+from ..history import History, is_too_noisy, least_speedup, needs_judging, speedup
 from ..ledger import Entry, Ledger, Outcome, ending_for
 from ..models.choose import choose_model
 from ..prompts.rendering import Prompts
@@ -127,8 +126,11 @@ def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Ou
     if ending is STOPPED:
         return outcome(STOPPED)
     history = bench.history
-    result = "" if ending.ending in ("refused", "error") else _no_gain(history)
-    for contender in history.contenders(MOST_CONFIRMATIONS):
+    has_failed = ending.ending in ("refused", "error")
+    result = "" if has_failed else _no_gain(history)
+    contenders = history.contenders(MOST_CONFIRMATIONS)
+    contenders += [entry for entry in history.unmeasured() if entry not in contenders and not has_failed]
+    for contender in contenders[:MOST_CONFIRMATIONS]:
         confirmation = _confirm(bench, contender, stopped)
         if confirmation is None:
             return outcome(STOPPED)
@@ -140,17 +142,18 @@ def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Ou
         result += "".join(f" {warning.message}" for warning in warnings if warning.code in ("cpu_shared", "gpu_shared"))
         if needs_judging(confirmation):
             return outcome(Stop("error", f"{name} could not be confirmed: {outcome_of(confirmation)}."))
+    if not has_failed and (unmeasured := history.unmeasured()):
+        return outcome(Stop("unmeasured", ending.reason), _too_noisy(history, unmeasured[0]))
     return outcome(ending, result)
 
 
 def _confirm(bench: Workbench, contender: Entry, stopped: Callable[[], bool]) -> Entry | None:
-    """A candidate is confirmed once by each checker. Another try after each resume would let it pick its luckiest."""
+    """A candidate is confirmed once by each checker. Another try after each resume would let it pick its luckiest.
 
-    def confirmation() -> Entry | None:
-        children = (x for x in bench.history.children_of(contender) if x.proposal.origin == "confirmation")
-        return next((x for x in children if not x.verdict or x.verdict.checker_version >= CHECKER_VERSION), None)
-
-    if (earlier := confirmation()) is None:
+    A timing that was too noisy to tell is no such try.
+    """
+    earlier = bench.history.confirmation_of(contender)
+    if earlier is None or is_too_noisy(earlier):
         label = f"confirming {contender.proposal.number}"
         bench.start(Plan("confirmation", label, Draft(contender.proposal.source), contender.attempt))
     elif needs_judging(earlier):
@@ -160,7 +163,15 @@ def _confirm(bench: Workbench, contender: Entry, stopped: Callable[[], bool]) ->
             bench.give_up()
             return None
         bench.collect()
-    return confirmation()
+    return bench.history.confirmation_of(contender)
+
+
+def _too_noisy(history: History, entry: Entry) -> str:
+    return (
+        f"Attempt {entry.proposal.number} ({entry.proposal.label}) is correct, but the machine was too noisy to tell "
+        f"whether it is faster: {speedups_of(history.confirmation_of(entry) or entry)}. "
+        "Resume the run when the machine is quieter."
+    )
 
 
 def _no_gain(history: History) -> str:

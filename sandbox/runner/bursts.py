@@ -65,7 +65,7 @@ class BurstCaller:
             self._steadiness.enter_context(self._steady())
         if self._device.type == "cpu":
             self._steadiness.enter_context(self._large_blocks.kept())
-        self._waited = _time_without_a_core(self._device)
+        self._waited, self._idle_seconds = _time_without_a_core(self._device), 0.0
 
     @torch.no_grad()
     def run(self, model: Model, say_finished: Callable[[], None]) -> BurstReply:
@@ -75,7 +75,10 @@ class BurstCaller:
             gated.hold_stream()
         self._mark(Word.STARTED)
         events = [_recorded_event()] if request.rehearsal and signals else []
+        start, worked = time.perf_counter(), 0.0 if signals else time.thread_time()
         outputs, times = self._call_all(model, gated, events)
+        seconds = time.perf_counter() - start
+        self._idle_seconds = 0.0 if signals else max(seconds - (time.thread_time() - worked), 0)
         if events:
             events[-1].synchronize()
             self._join()
@@ -91,10 +94,15 @@ class BurstCaller:
         reply.quickest = quickest if times[quickest] < 0.5 * sum(times) / len(times) else None
         on_device = [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
         reply.call_seconds = max(sorted(each)[len(each) // 4] for each in (times, on_device) if each)
+        if not (signals or request.rehearsal):
+            reply.call_seconds = seconds / len(times)
         return reply
 
     def end(self) -> BurstEnd:
         waited = max(_time_without_a_core(self._device) - self._waited, 0)
+        if self._device.type == "cpu":
+            # Threads wait side by side, and outside the calls. That cost the calls only what this one did not work.
+            waited = min(waited, int(self._idle_seconds * 1e9))
         self._last_results = self._results[0] if self._is_baseline else None
         self._results, self._stand_ins, self._arguments = [], [], []
         self._steadiness.close()

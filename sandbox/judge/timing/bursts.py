@@ -85,6 +85,8 @@ class BurstTimes:
     queueing: float = 0.0
     """Behind a gate: how long the host took to launch it all."""
     waited: float = 0.0
+    unstalled: float = 0.0
+    """On the CPU, by the runner's word: the time of its calls, less their wait for cores."""
     was_shared: bool = False
     """Another process was running kernels."""
     claimed_call_seconds: float = 0.0
@@ -137,6 +139,7 @@ class BurstClock:
         del results
         times.inner = times.inner or times.outer
         times.waited = runner.parse(BurstEnd, ended or runner.ask(EndBurst())).waited_nanoseconds / 1e9
+        times.unstalled = max(len(burst) * times.claimed_call_seconds - times.waited, 0)
         runner.freeze()
         return times
 

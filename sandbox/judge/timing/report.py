@@ -7,9 +7,8 @@ from statistics import fmean, median
 from ...times import CaseResult, KernelTime, Speedup, Timing
 from ...verdict import Verdict
 from ..context import AttemptContext
-from .statistics import Estimate, TimedTurn, combine, device_noise, estimate, process_noise, to_speedup, typical_seconds
+from .statistics import Estimate, combine, device_noise, estimate, process_noise, to_speedup, typical_seconds
 from .timer import CaseTimes
-from .turns import Contestant
 
 _BASELINE_NAMES = {"eager": "eager", "compile": "torch.compile"}
 
@@ -74,26 +73,23 @@ def microseconds(value: float) -> str:
 
 def speedup_text(speedup: Speedup) -> str:
     meaning = "faster" if speedup.is_gain else "slower" if speedup.high < 1 else "no clear difference"
+    meaning = "too noisy to tell" if speedup.too_noisy else meaning
     digits = 0 if speedup.ratio >= 100 else 2 if speedup.ratio >= 0.1 else 4
     return (
         f"{speedup.ratio:.{digits}f}x (95% interval {speedup.low:.{digits}f} to {speedup.high:.{digits}f}), {meaning}"
     )
 
 
-def _turns(times: CaseTimes, name: str, on_device: bool) -> list[TimedTurn]:
-    contestant = times.contestants.get(name)
-    return [] if contestant is None else contestant.device_turns if on_device else contestant.turns
-
-
 def _estimate(times: CaseTimes, baseline: str, *, on_device: bool) -> Estimate:
-    return estimate(_turns(times, baseline, on_device), _turns(times, "candidate", on_device))
+    return estimate(times.turns(baseline, on_device=on_device), times.turns("candidate", on_device=on_device))
 
 
 def _noise(context: AttemptContext, timed: list[CaseTimes], baseline: str) -> float:
-    def host_share(side: Contestant) -> float:
-        return max(1 - typical_seconds(side.device_turns) / typical_seconds(side.turns), 0) if side.device_turns else 1
+    def host_share(times: CaseTimes, name: str) -> float:
+        call, device = (times.turns(name, on_device=on_device) for on_device in (False, True))
+        return max(1 - typical_seconds(device) / typical_seconds(call), 0) if device else 1
 
-    shares = [host_share(times.contestants[name]) for times in timed for name in ("candidate", baseline)]
+    shares = [host_share(times, name) for times in timed for name in ("candidate", baseline)]
     return process_noise(context.device.type, max(shares))
 
 
@@ -103,26 +99,33 @@ def _device_noise(timed: list[CaseTimes], baseline: str) -> float:
     def noise_of(times: CaseTimes) -> float:
         ours = max(sum(kernel.launches for kernel in times.kernels or []), 1)
         launches = {"candidate": ours, baseline: (baseline == "eager" and times.floors.operators) or ours}
-        return device_noise(*(typical_seconds(_turns(times, side, True)) / launches[side] for side in launches))
+        return device_noise(*(typical_seconds(times.turns(side, on_device=True)) / launches[side] for side in launches))
 
     return max(map(noise_of, timed))
 
 
-def _timing(turns: list[TimedTurn], burst_size: int) -> Timing:
-    samples = [round(turn.seconds * 1e6, 3) for turn in turns]
-    return Timing(median_us=typical_seconds(turns) * 1e6, calls=len(turns) * burst_size, samples_us=samples)
+def _timing(times: CaseTimes, name: str, *, on_device: bool) -> Timing:
+    turns, measured = times.turns(name, on_device=on_device), times.measured(name, on_device=on_device)
+    return Timing(
+        median_us=typical_seconds(turns) * 1e6,
+        calls=len(turns) * times.contestants[name].calls_in_burst(on_device),
+        samples_us=[round(turn.seconds * 1e6, 3) for turn in turns],
+        marked_us=[round(turn.seconds * 1e6, 3) for turn in measured],
+        outer_us=[round((turn.seconds + turn.unclaimed) * 1e6, 3) for turn in measured],
+        waiting_shares=[round(turn.waiting_share, 3) for turn in measured],
+    )
 
 
 def _case_result(context: AttemptContext, times: CaseTimes) -> CaseResult:
     ours, floors, bandwidth = times.contestants["candidate"], times.floors, context.request.environment.bandwidth_gbps
-    queued = {name: each for name, each in times.contestants.items() if each.device_turns}
+    queued = [name for name, each in times.contestants.items() if each.device_turns]
     moved = floors.bytes_moved(ours.device_burst_size or ours.burst_size)
     return CaseResult(
         name=times.case.name,
         weight=times.case.weight,
-        times={name: _timing(each.turns, each.burst_size) for name, each in times.contestants.items()},
+        times={name: _timing(times, name, on_device=False) for name in times.contestants},
         speedup=_overall(context, [times], on_device=False)[0],
-        device_times={name: _timing(each.device_turns, each.device_burst_size) for name, each in queued.items()},
+        device_times={name: _timing(times, name, on_device=True) for name in queued},
         device_speedup=_overall(context, [times], on_device=True)[0],
         host_us=median(ours.host_seconds) * 1e6 if ours.host_seconds else None,
         confirmable_us=times.confirmable_seconds * 1e6,
@@ -138,11 +141,11 @@ def _overall(
     context: AttemptContext, timed: list[CaseTimes], *, on_device: bool
 ) -> tuple[dict[str, Speedup], float | None]:
     """The speed-ups, and the candidate's microseconds, as far as every case has them."""
-    names = [name for name in ("candidate", *_BASELINE_NAMES) if all(_turns(times, name, on_device) for times in timed)]
+    names = [x for x in ("candidate", *_BASELINE_NAMES) if all(times.turns(x, on_device=on_device) for times in timed)]
     if "candidate" not in names:
         return {}, None
     weights = [times.case.weight for times in timed]
-    seconds = [typical_seconds(_turns(times, "candidate", on_device)) for times in timed]
+    seconds = [typical_seconds(times.turns("candidate", on_device=on_device)) for times in timed]
     by_mean, speedups = context.task.ranking == "mean", {}
     for name in names[1:]:
         estimates = [_estimate(times, name, on_device=on_device) for times in timed]

@@ -1,10 +1,12 @@
 """How many calls go into a burst: enough to drown what it costs to start one."""
 
 from .bursts import BurstPlan
+from .correction import LAUNCH_BOUND_SECONDS
 from .turns import Contestant, Turns
 
 BURST_SECONDS = {"cpu": 0.014, "cuda": 0.005}
-LAUNCH_BOUND_SECONDS = 200e-6
+_SHORT_BURST_SECONDS = 0.003
+"""On a busy machine, a process seldom keeps its cores for longer."""
 _SLOW_SECONDS, _LONG_REHEARSAL_SECONDS = 3, 0.25
 _REHEARSAL = BurstPlan(rehearsal=True)
 _WAIT_SECONDS = {"cpu": 0, "cuda": 5e-6}
@@ -17,6 +19,7 @@ class BurstSizer:
     def __init__(self, turns: Turns, device: str, most_calls: float) -> None:
         self._turns, self._device, self._most_calls = turns, device, power_of_two(most_calls)
         self._shrinkings_left = _MOST_SHRINKINGS
+        self._burst_seconds = BURST_SECONDS[device]
 
     def rehearse(self) -> None:
         """Needs no GPU to itself. Each process also takes its memory here, which can mean waiting for the driver."""
@@ -31,6 +34,8 @@ class BurstSizer:
 
     def correct(self, rounds: int) -> bool:
         """By the judge's clock, whatever the rehearsal said. Returns whether any size has changed."""
+        if self._burst_seconds == _SHORT_BURST_SECONDS:
+            return False
         contestants = self._turns.contestants.values()
         before = [each.burst_size for each in contestants]
         for each in contestants:
@@ -43,6 +48,13 @@ class BurstSizer:
                 each.call_seconds = min(each.paces)
         self._align()
         return before != [each.burst_size for each in contestants]
+
+    def shorten(self) -> None:
+        """So that some bursts fit between two stalls."""
+        self._burst_seconds = _SHORT_BURST_SECONDS
+        for each in self._turns.contestants.values():
+            each.call_seconds = max(min(each.paces), _SHORT_BURST_SECONDS / each.burst_size)
+        self._align()
 
     def behind_gate(self, contestant: Contestant) -> int:
         """Launching takes no time there, so the candidate's bursts need more calls to be as long."""
@@ -79,7 +91,7 @@ class BurstSizer:
             each.burst_size = size
 
     def _size_for(self, call_seconds: float) -> int:
-        return power_of_two(min(BURST_SECONDS[self._device] / max(call_seconds, 1e-9), self._most_calls))
+        return power_of_two(min(self._burst_seconds / max(call_seconds, 1e-9), self._most_calls))
 
 
 def power_of_two(most: float) -> int:

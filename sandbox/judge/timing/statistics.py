@@ -5,14 +5,22 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median, stdev
+from typing import Self
 
 from ...times import Speedup
 
 _Z_95 = 1.96
-_TRIMMED = 0.2
+TRIMMED = 0.2
 _QUIET_WAITING_SHARE = 0.1
-_FEWEST_QUIET = 3
+_FEWEST_QUIET, _ENOUGH_QUIET = 3, 8
+_STALL = 2
+"""A turn is taken for stalled at this many times the lower quartile of its side."""
+_LEAST_UNSTALLED_SHARE = 0.01
+_COST_OF_STALLS = 0.3
+"""Work that is stalled is also slower: threads spin for each other, and caches go cold. By this much of the share."""
 _CLEAR = 0.15
+_SMALL_DOUBT, _BEARABLE_DOUBT = 0.3, 0.45
+_BUSY_PATIENCE = 10
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,21 @@ class TimedTurn:
     unclaimed: float = 0.0
     """What the burst took outside the runner's marks, beyond what it takes without a model."""
     waiting_share: float = 0.0
-    """The share of the burst in which its threads had no core."""
+    """The share of `seconds` that was lost to other processes, by the runner's word. At 1, how much is unknown."""
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.waiting_share <= _QUIET_WAITING_SHARE
+
+    @property
+    def unstalled(self) -> float:
+        """Its time without the waiting, as far as that is known."""
+        return self.seconds * (1 - self.waiting_share if self.waiting_share < 1 else 1)
+
+    def stalled_until(self, seconds: float) -> Self:
+        """Longer, by waiting alone."""
+        share = 1 - self.unstalled / seconds if self.waiting_share < 1 else 1
+        return replace(self, seconds=seconds, waiting_share=share)
 
 
 @dataclass(frozen=True)
@@ -34,11 +56,20 @@ class Estimate:
     margin: float
     """Half of the 95% interval, from the noise between rounds alone."""
     waiting: tuple[float, float] | None = None
-    """For a disturbed one: by how much the baseline's, and the candidate's, wait for a core may have moved it."""
+    """For a disturbed one: how much lower, and how much higher, it may be for the time lost to other processes."""
 
     @property
     def disturbed(self) -> bool:
         return self.waiting is not None
+
+    @property
+    def doubt(self) -> float:
+        return sum(self.waiting or ())
+
+    @property
+    def promises_gain(self) -> bool:
+        """Whether it is a clear gain once the waiting is taken off, by the runners' word."""
+        return self.centre + (self.waiting[1] if self.waiting else 0) > _CLEAR
 
 
 @dataclass(frozen=True)
@@ -53,15 +84,24 @@ class StoppingRule:
     """How many times as long, for a tie that is not even known to three times the margin."""
     clear_patience: float = 1
     """How many times as long, for a clear difference."""
+    believed: Callable[[Sequence[TimedTurn]], Sequence[TimedTurn]] = list
+    """What will be credited of the candidate's turns."""
 
     def is_met(self, baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn], elapsed: float) -> bool:
-        if min(len(_quiet(baseline)), len(_quiet(candidate))) >= self.fewest_rounds:
-            found = estimate(baseline, candidate)
-            precise = found.margin <= self.margin * (3 if abs(found.centre) > _CLEAR else 1)
-            patience = self._patience(found)
-            most_rounds = self.most_rounds * max(patience / 3, 1)
-            return precise or elapsed > self.seconds * patience or len(candidate) >= most_rounds
-        return elapsed > (3 if len(candidate) > _FEWEST_QUIET else 10) * self.seconds
+        if len(candidate) < self.fewest_rounds:
+            return elapsed > (3 if len(candidate) > _FEWEST_QUIET else 10) * self.seconds
+        found = estimate(baseline, self.believed(candidate))
+        precise = found.margin <= self.margin * (3 if abs(found.centre) > _CLEAR else 1)
+        patience = self._patience(found)
+        if found.promises_gain and found.doubt > _SMALL_DOUBT:
+            # One turn of the candidate that escapes the stalls can settle it.
+            is_shown = to_speedup(found, 0).low > math.exp(_CLEAR) and found.doubt <= _BEARABLE_DOUBT
+            precise, patience = False, 3 if is_shown or is_mostly_quiet(baseline) else _BUSY_PATIENCE
+        elif found.disturbed:
+            # Quiet rounds may yet come.
+            precise, patience = precise and found.doubt <= _SMALL_DOUBT, max(patience, 3)
+        most_rounds = self.most_rounds * max(patience / 3, 1) * (2 if found.disturbed else 1)
+        return precise or elapsed > self.seconds * patience or len(candidate) >= most_rounds
 
     def _patience(self, found: Estimate) -> float:
         difference = abs(found.centre)
@@ -91,32 +131,76 @@ def race(
         yield len(turns[ours]) >= 3 and all(rule.is_met(each, turns[ours], elapsed) for each in others)
 
 
-def _quiet(turns: Sequence[TimedTurn]) -> list[float]:
-    return [turn.seconds for turn in turns if turn.waiting_share <= _QUIET_WAITING_SHARE]
+def is_mostly_quiet(turns: Sequence[TimedTurn]) -> bool:
+    return 2 * sum(turn.is_quiet for turn in turns) > len(turns)
 
 
 def typical_seconds(turns: Sequence[TimedTurn]) -> float:
     """The median of the turns in which no other process took its cores. Without enough of those, the quickest."""
-    quiet = _quiet(turns)
+    quiet = [turn.seconds for turn in turns if turn.is_quiet]
     return median(quiet) if len(quiet) >= _FEWEST_QUIET else min(turn.seconds for turn in turns)
 
 
 def estimate(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) -> Estimate:
-    theirs, ours = _quiet(baseline), _quiet(candidate)
-    if min(len(theirs), len(ours)) >= _FEWEST_QUIET:
-        return _trimmed_mean([math.log(slow / fast) for slow, fast in zip(theirs, ours, strict=False)])
-    # Waiting can only lengthen a turn, so the quickest of each side is nearest the truth. How near is unknown.
-    best = [min(turns, key=lambda turn: turn.seconds) for turns in (baseline, candidate)]
-    spread = _trimmed_mean([math.log(b.seconds / c.seconds) for b, c in zip(baseline, candidate, strict=True)]).margin
-    theirs_in_doubt, ours_in_doubt = (-1.5 * math.log(max(1 - turn.waiting_share, 0.05)) for turn in best)
-    centre = math.log(typical_seconds(baseline) / typical_seconds(candidate))
-    return Estimate(centre, spread, (theirs_in_doubt, ours_in_doubt))
+    """From the quiet turns, if there are enough of them."""
+    ratios = _quiet_ratios(baseline, candidate)
+    if len(ratios) >= max(min(_ENOUGH_QUIET, len(candidate) / 2), _FEWEST_QUIET):
+        return _trimmed_mean(ratios)
+    return _disturbed(baseline, candidate)
+
+
+def _quiet_ratios(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) -> list[float]:
+    """Of quiet turns that are near in time, since a machine's speed drifts.
+
+    A stall may go unreported, and shows only in a long turn. But the candidate may also be slow now and then by
+    itself, so it is excused no more long turns than the baseline had.
+    """
+    their_stalls = _stalls(baseline)
+    our_stalls = _stalls(candidate)[: len(their_stalls)]
+    ratios, slow, fast = [], None, None
+    for place, (theirs, ours) in enumerate(zip(baseline, candidate, strict=True)):
+        slow = theirs if theirs.is_quiet and place not in their_stalls else slow
+        fast = ours if ours.is_quiet and place not in our_stalls else fast
+        if slow and fast:
+            ratios.append(math.log(slow.seconds / fast.seconds))
+            slow = fast = None
+    return ratios
+
+
+def _stalls(turns: Sequence[TimedTurn]) -> list[int]:
+    """The places of quiet turns that are far longer than the others, the longest first."""
+    quiet = sorted(((turn.seconds, place) for place, turn in enumerate(turns) if turn.is_quiet), reverse=True)
+    return [place for seconds, place in quiet if seconds > _STALL * quiet[-1 - len(quiet) // 4][0]]
+
+
+def _disturbed(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) -> Estimate:
+    """The times without the waiting are the best guess, but the candidate's word must earn it nothing.
+
+    So they only give the high end. The low end sets the baseline without its waiting against the candidate's
+    quickest turn, waiting and all.
+    """
+    pairs = list(zip(baseline, candidate, strict=True))
+    guess = _trimmed_mean([math.log(theirs.unstalled / ours.unstalled) for theirs, ours in pairs])
+    as_seen = _trimmed_mean([math.log(theirs.seconds / ours.seconds) for theirs, ours in pairs])
+    theirs, ours = (sorted(turns, key=lambda turn: turn.seconds)[:_FEWEST_QUIET] for turns in (baseline, candidate))
+    # One lucky turn of the baseline must not make a tie look like a loss.
+    centre = min(guess.centre, max(math.log(theirs[0].seconds / ours[0].seconds), min(as_seen.centre, 0)))
+    least = median(map(_least_seconds, theirs))
+    unknown = -math.log(_LEAST_UNSTALLED_SHARE) if all(turn.waiting_share >= 1 for turn in ours) else 0
+    lower = max(centre - math.log(least / ours[0].seconds), 0)
+    return Estimate(centre, guess.margin, (lower, guess.centre - centre + unknown))
+
+
+def _least_seconds(turn: TimedTurn) -> float:
+    """What it may have taken on a quiet machine."""
+    share = (1 - turn.waiting_share) * (1 - _COST_OF_STALLS * turn.waiting_share)
+    return turn.seconds * max(share, _LEAST_UNSTALLED_SHARE)
 
 
 def _trimmed_mean(ratios: list[float]) -> Estimate:
     """With Yuen's interval: an odd round moves neither."""
     ratios = sorted(ratios)
-    cut = int(_TRIMMED * len(ratios))
+    cut = int(TRIMMED * len(ratios))
     kept = ratios[cut : len(ratios) - cut]
     winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
     error = stdev(winsorized) * math.sqrt((len(ratios) - 1) / (len(kept) * (len(kept) - 1)))
@@ -135,8 +219,8 @@ def combine(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate
     centre = sum(share * one.centre for share, one in zip(shares, estimates, strict=True))
     margin = math.hypot(*(share * one.margin for share, one in zip(shares, estimates, strict=True)))
     waits = [(share, one.waiting) for share, one in zip(shares, estimates, strict=True) if one.waiting]
-    theirs, ours = (sum(share * waiting[side] for share, waiting in waits) for side in (0, 1))
-    return Estimate(centre, margin, (theirs, ours) if waits else None)
+    lower, higher = (sum(share * waiting[side] for share, waiting in waits) for side in (0, 1))
+    return Estimate(centre, margin, (lower, higher) if waits else None)
 
 
 def process_noise(device: str, host_share: float) -> float:
@@ -155,33 +239,7 @@ def device_noise(*seconds_a_launch: float) -> float:
 
 def to_speedup(estimated: Estimate, noise: float) -> Speedup:
     margin = math.hypot(estimated.margin, _Z_95 * noise)
-    # A baseline that waited makes the gain look larger, and a candidate that waited makes it look smaller.
-    theirs, ours = estimated.waiting or (0, 0)
-    ratio, low, high = (float(f"{math.exp(estimated.centre + by):.5g}") for by in (0, -margin - theirs, margin + ours))
+    lower, higher = estimated.waiting or (0, 0)
+    ends = (0, -margin - lower, margin + higher)
+    ratio, low, high = (float(f"{math.exp(estimated.centre + by):.5g}") for by in ends)
     return Speedup(ratio=ratio, low=low, high=high)
-
-
-def held_to_clock(turns: Sequence[TimedTurn], allowance: float) -> tuple[list[TimedTurn], bool]:
-    """The turns, with none much quicker than the outer time allows, and whether the runner's marks cannot be believed.
-
-    Noise only adds to the outer time. So one slow reading is no lie, but a time far below the usual reading is.
-    """
-    seen = [turn.seconds + max(turn.unclaimed, 0) for turn in turns]
-    usual = sorted(seen)[len(seen) // 4]
-    false = [min(outer, usual) > 1.05 * turn.seconds + allowance for turn, outer in zip(turns, seen, strict=True)]
-    if sum(false) > _TRIMMED * len(turns):
-        # The outer time is the rougher one, and its doubt must not turn into a gain.
-        return [replace(turn, seconds=outer + allowance) for turn, outer in zip(turns, seen, strict=True)], True
-    return [
-        replace(turn, seconds=min(outer, usual)) if is_false else turn
-        for turn, outer, is_false in zip(turns, seen, false, strict=True)
-    ], False
-
-
-def skipped_wait(call: float, host: float, device: float, launch: float) -> float:
-    """What a wait for the GPU would add to a call that is too quick to hold one, or else 0.
-
-    `host` and `device` are its times behind a gate, and `launch` is the least time to launch a kernel and wait for it.
-    """
-    least = max(0.8 * host + 0.5 * launch, 0.97 * device + launch - 2.5e-6)
-    return launch + min(host, device, 2 * launch) if call < least else 0.0

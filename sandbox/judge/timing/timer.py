@@ -1,5 +1,6 @@
 """Times the candidate and its baselines in turns: first call by call, and then on the device alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 
@@ -7,12 +8,14 @@ from ....problems.task import Case
 from ...times import KernelTime
 from ..context import AttemptContext
 from .bursts import BurstPlan
+from .correction import LAUNCH_BOUND_SECONDS, Credited, Measured, Tolerance, credit, held_to_clock, honest_delay
 from .floors import Floors
-from .sizing import BURST_SECONDS, LAUNCH_BOUND_SECONDS, BurstSizer, power_of_two
-from .statistics import StoppingRule, TimedTurn, held_to_clock, race, skipped_wait, typical_seconds
+from .sizing import BURST_SECONDS, BurstSizer, power_of_two
+from .statistics import StoppingRule, TimedTurn, estimate, is_mostly_quiet, race
 from .turns import Contestant, Turns
 
 _CONTROL_BURSTS = 3
+_ROUNDS_TO_SEE_LOAD, _LONGEST_BURST_TO_REPEAT = 5, 0.2
 _CANNOT_QUEUE = "waits for the GPU, as .item(), a copy to the host and cudaMalloc do, or makes 1,000 launches a call"
 _LEAST_DOUBT_SECONDS = {"cpu": 40e-6, "cuda": 170e-6}
 """On a GPU, changing over between two processes takes a varying time."""
@@ -24,10 +27,23 @@ _DOUBT_BY_HOST_WORK = {"none": 0.03, "little": 0.1, "much": 0.25}
 class CaseTimes:
     case: Case
     contestants: dict[str, Contestant]
+    """With their turns as measured."""
+    credited: Credited
+    """The candidate's turns, as far as they are believed."""
     confirmable_seconds: float
     floors: Floors = field(default_factory=Floors)
     kernels: list[KernelTime] | None = None
     """The candidate's, from its profile."""
+
+    def measured(self, name: str, *, on_device: bool) -> list[TimedTurn]:
+        contestant = self.contestants.get(name)
+        return [] if contestant is None else contestant.device_turns if on_device else contestant.turns
+
+    def turns(self, name: str, *, on_device: bool) -> list[TimedTurn]:
+        """Those that count."""
+        if name == "candidate":
+            return self.credited.device_turns if on_device else self.credited.turns
+        return self.measured(name, on_device=on_device)
 
 
 class CaseTimer:
@@ -36,36 +52,22 @@ class CaseTimer:
     def __init__(self, context: AttemptContext, case: Case, turns: Turns, sizer: BurstSizer) -> None:
         self._context, self._case, self._turns, self._sizer = context, case, turns, sizer
         self._ours, self._contestants = turns.ours, turns.contestants
+        self._long_size: int | None = None
+        """Of the candidate's bursts, when the machine was found to be busy."""
 
     def run(self, rule: StoppingRule, launch_seconds: float) -> CaseTimes:
         ours = self._ours
         if ours.burst_size * LAUNCH_BOUND_SECONDS > BURST_SECONDS["cuda"]:
             # Launching differs between processes by more than this, and no number of rounds removes that.
             rule = replace(rule, margin=max(rule.margin, 0.015))
-        others = self._race(self._contestants, rule, gated=False)
-        confirmable = self._confirm(ours.turns, others, gated=False)
+        by_call, on_device = self._race(self._contestants, rule, gated=False), None
         if self._context.device.type == "cuda" and (gated := self._those_that_queue()):
             rule = replace(rule, fewest_rounds=5, seconds=rule.seconds / 5, tie_patience=3)
-            others = self._race(gated, rule, gated=True)
-            self._charge_for_skipped_wait(launch_seconds)
-            self._confirm(ours.device_turns, others, gated=True)
-        # A runner that does not wait for the GPU would otherwise be credited with less than any call can take.
-        on_device = typical_seconds(ours.device_turns) if ours.device_turns else 0
-        least = 0.85 * launch_seconds + max(0.9 * on_device - 2.5e-6, 0)
-        ours.turns = [replace(turn, seconds=max(turn.seconds, least)) for turn in ours.turns]
-        return CaseTimes(self._case, self._contestants, confirmable)
-
-    def _charge_for_skipped_wait(self, launch_seconds: float) -> None:
-        ours = self._ours
-        call, device = typical_seconds(ours.turns), min(turn.seconds for turn in ours.device_turns)
-        wait = skipped_wait(call, min(ours.host_seconds, default=0), device, launch_seconds)
-        if wait and call < LAUNCH_BOUND_SECONDS:
-            self._context.warn(
-                "timer_disagrees",
-                f"Its calls took {call * 1e6:,.1f} us, which leaves no time to wait for the GPU after each. "
-                f"{wait * 1e6:,.1f} us is added for that.",
-            )
-            ours.turns = [replace(turn, seconds=turn.seconds + wait) for turn in ours.turns]
+            on_device = self._race(gated, rule, gated=True)
+        credited = credit(by_call, on_device, min(ours.host_seconds, default=0), launch_seconds)
+        for warning in credited.warnings:
+            self._context.warn(warning.code, warning.message)
+        return CaseTimes(self._case, self._contestants, credited, by_call.tolerance.allowance)
 
     def _those_that_queue(self) -> dict[str, Contestant]:
         """Those whose calls can wait behind a gate. Empty unless the candidate is one."""
@@ -89,46 +91,62 @@ class CaseTimer:
             size = power_of_two(min(stalled, size - 1)) if min(stalled, size - 1) > 0 else 0
         return size
 
-    def _race(self, contestants: dict[str, Contestant], rule: StoppingRule, *, gated: bool) -> list[list[TimedTurn]]:
-        """Returns the baselines' turns, or the candidate's if it ran by itself."""
+    def _race(self, contestants: dict[str, Contestant], rule: StoppingRule, *, gated: bool) -> Measured:
         turns = {name: each.device_turns if gated else each.turns for name, each in contestants.items()}
-        ours = turns["candidate"]
+        ours, on_cpu = turns["candidate"], self._context.device.type == "cpu"
+        rule = replace(rule, believed=self._believed) if on_cpu else rule
         for is_settled in race(turns, "candidate", lambda x: self._turns.take(contestants[x], gated=gated), rule):
-            if not gated and len(ours) >= 2 and self._sizer.correct(len(ours)):
+            if not gated and len(ours) >= 2 and (self._sizer.correct(len(ours)) or (on_cpu and self._adapt_to_load())):
                 for each in contestants.values():
                     each.turns.clear()
                     each.paces.clear()
             elif is_settled or (len(ours) >= 3 and self._is_short_of_time()):
                 break
-        return [each for each in turns.values() if each is not ours] or [ours]
+        size, tolerance = self._ours.calls_in_burst(gated), self._tolerance(gated)
+        if not on_cpu and held_to_clock(ours, tolerance)[1]:
+            tolerance = replace(tolerance, allowance=tolerance.allowance + self._unclaimed_by_reference(gated) / size)
+        return Measured(ours, [each for each in turns.values() if each is not ours], size, tolerance)
 
-    def _confirm(self, ours: list[TimedTurn], others: list[list[TimedTurn]], *, gated: bool) -> float:
-        """Lengthens those of our turns that the outer time does not bear out, and returns its doubt for one call."""
-        size = self._ours.calls_in_burst(gated)
-        is_lean = self._turns.has_uniform_inputs and self._context.device.type == "cuda"
+    def _believed(self, ours: Sequence[TimedTurn]) -> list[TimedTurn]:
+        return held_to_clock(ours, self._tolerance(gated=False))[0]
+
+    def _adapt_to_load(self) -> bool:
+        """Once, if most of eager's turns are stalled. Returns whether the race has to start again."""
+        ours, eager = self._ours, self._contestants["eager"]
+        if self._long_size or len(eager.turns) < _ROUNDS_TO_SEE_LOAD:
+            return False
+        quickest = min(turn.seconds for turn in ours.turns) * ours.burst_size
+        if (
+            is_mostly_quiet(eager.turns)
+            or quickest > _LONGEST_BURST_TO_REPEAT
+            or ours.runner.seconds_left < 50 * quickest
+        ):
+            return False
+        self._long_size, found = ours.burst_size, estimate(eager.turns, ours.turns)
+        self._turns.expect_stalls()
+        self._turns.overhead(ours.burst_size, gated=False)
+        if found.promises_gain:
+            self._sizer.shorten()
+        return True
+
+    def _tolerance(self, gated: bool) -> Tolerance:
+        """Bursts that were cut short on a busy machine let a runner hide no more of a call than long ones."""
+        size, device = self._ours.calls_in_burst(gated), self._context.device.type
+        is_lean = self._turns.has_uniform_inputs and device == "cuda"
         host_work = ("none" if is_lean else "little") if gated else "little" if is_lean else "much"
-        allowance = (
-            _LEAST_DOUBT_SECONDS[self._context.device.type]
-            + _DOUBT_BY_HOST_WORK[host_work] * self._turns.overhead(size, gated).outer
-        ) / size
-        if self._context.device.type == "cuda" and held_to_clock(ours, allowance)[1]:
-            allowance += self._unclaimed_by_reference(gated) / size
-        claimed, (ours[:], disagrees) = typical_seconds(ours), held_to_clock(ours, allowance)
-        if disagrees:
-            self._context.warn(
-                "timer_disagrees",
-                f"Its process said that it was done after {claimed * 1e6:,.1f} us a call, but its results came after "
-                f"{typical_seconds(ours) * 1e6:,.1f} us. The later time is used.",
-            )
-        # A whole burst could hide in the allowance, so a gain that goes below it is not borne out.
-        least = min(allowance, max(map(typical_seconds, others)) if others[0] is not ours else 0)
-        if typical_seconds(ours) < 0.92 * least:
-            message = (
-                f"Bursts of {size} calls cannot confirm less than {least * 1e6:.3g} us a call, so that time is used."
-            )
-            self._context.warn("too_quick_to_confirm", message)
-            ours[:] = [replace(turn, seconds=max(turn.seconds, least)) for turn in ours]
-        return allowance
+
+        def overhead(calls: int) -> float:
+            return self._turns.overhead(calls, gated).outer / calls
+
+        def allowance(calls: int) -> float:
+            return _LEAST_DOUBT_SECONDS[device] / calls + _DOUBT_BY_HOST_WORK[host_work] * overhead(calls)
+
+        if device == "cuda":
+            return Tolerance(allowance(size))
+        eager, long_size = self._contestants["eager"], max(self._long_size or 0, size)
+        noise = honest_delay(eager.turns) * eager.burst_size / size
+        spared = max(allowance(size) - allowance(long_size), 0)
+        return Tolerance(allowance(size) - spared, max(overhead(size) - overhead(long_size), 0), noise + spared)
 
     def _unclaimed_by_reference(self, gated: bool) -> float:
         """For one burst. Some work, such as cuDNN's on several streams, delays the change between processes."""

@@ -14,6 +14,10 @@ from .statistics import TimedTurn
 from .supply import CallSupply
 
 _EMPTY_BURSTS, _NEW_EMPTY_BURSTS, _SLOW_EMPTY_SECONDS = 5, 2, 0.01
+_BUSY_EMPTY_BURSTS, _BUSY_EMPTY_SECONDS = 16, 0.4
+_JITTER_SECONDS = 0.0005
+"""On a quiet machine, the judge's clock and the runner's differ by less than this over a burst."""
+_MOST_KNOWN_WAITING = 0.98
 _MOST_OUTER_TO_INNER = 8
 _CALLS_FOR_EACH_SAMPLE, _MOST_SAMPLES = 32, 2
 
@@ -45,6 +49,7 @@ class Overhead:
     inner: float
     outer: float
     queueing: float
+    unstalled: float
     was_shared: bool
 
     @classmethod
@@ -53,6 +58,7 @@ class Overhead:
             min(x.inner for x in bursts),
             sorted(x.outer for x in bursts)[len(bursts) // 4],
             min(x.queueing for x in bursts),
+            min(x.unstalled for x in bursts),
             any(x.was_shared for x in bursts),
         )
 
@@ -90,6 +96,7 @@ class Turns:
         self._chance = random.Random(pair.context.next_seed("sampling"))
         self._overheads: dict[tuple[int, bool], Overhead] = {}
         self._spent: dict[int, Burst] = {}
+        self._is_busy = False
 
     @property
     def gate_refusal(self) -> str | None:
@@ -108,22 +115,52 @@ class Turns:
             contestant.paces.append(max(times.inner, times.outer / _MOST_OUTER_TO_INNER) / size)
         elif times.stalled_after is None:
             contestant.host_seconds.append(max(times.queueing - overhead.queueing, 0) / size)
-        disturbed = times.stalled_after is not None or times.was_shared or overhead.was_shared
-        waiting = 1.0 if disturbed else 0.0 if gated else min(times.waited / times.outer, 1)
+        if times.stalled_after is not None or times.was_shared or overhead.was_shared:
+            waiting = 1.0
+        else:
+            waiting = 0.0 if gated else min(self._lost(times, overhead, inner) / inner, _MOST_KNOWN_WAITING)
         return TimedTurn(inner / size, (times.outer - overhead.outer - inner) / size, waiting)
+
+    def _lost(self, times: BurstTimes, overhead: Overhead, inner: float) -> float:
+        """How much of a burst's `inner` time went to other processes."""
+        if self._pair.context.device.type == "cuda":
+            # This wait is that of the whole turn. A long one may all have been among the calls.
+            return times.waited * (inner / times.outer if times.waited <= 0.1 * times.outer else 1)
+        # The judge and the runner's supervisor wait for cores too, and the runner does not count that.
+        lost = max(inner - (times.unstalled - overhead.unstalled), 0)
+        return lost if lost > _JITTER_SECONDS else min(lost, times.waited)
+
+    def expect_stalls(self) -> None:
+        """From now on, the overhead is the least of many bursts. A stall in it would be taken off every turn."""
+        self._is_busy = True
+        self._overheads.clear()
+        self._empty_bursts.clear()
 
     def overhead(self, size: int, gated: bool) -> Overhead:
         """Nothing is kept that was measured beside another's kernel: a candidate could leave one running."""
         if known := self._overheads.get((size, gated)):
             return known
         quiet, plan = self._empty_bursts[size, gated], BurstPlan(gated=gated, empty=True)
-        for count in range(1, _EMPTY_BURSTS + 1):
+        made: list[BurstTimes] = []
+        while not self._are_enough(made, quiet):
             if (times := self.burst(self.contestants["eager"], size, plan)).was_shared:
                 return Overhead.of(quiet or [times])
+            made.append(times)
             quiet.append(times)
-            if count >= _NEW_EMPTY_BURSTS and (len(quiet) == _EMPTY_BURSTS or times.outer >= _SLOW_EMPTY_SECONDS):
-                break
-        return self._overheads.setdefault((size, gated), Overhead.of(quiet))
+        if self._is_busy or len(made) > _EMPTY_BURSTS:
+            quiet.clear()
+            found = replace(Overhead.of(made), outer=min(each.outer for each in made))
+        else:
+            found = Overhead.of(quiet)
+        return self._overheads.setdefault((size, gated), found)
+
+    def _are_enough(self, made: list[BurstTimes], latest: Sequence[BurstTimes]) -> bool:
+        if len(made) < _NEW_EMPTY_BURSTS:
+            return False
+        on_cpu = self._pair.context.device.type == "cpu"
+        if self._is_busy or (on_cpu and all(each.inner - each.unstalled > 2 * _JITTER_SECONDS for each in latest)):
+            return len(made) >= _BUSY_EMPTY_BURSTS or sum(each.outer for each in made) > _BUSY_EMPTY_SECONDS
+        return len(latest) == _EMPTY_BURSTS or made[-1].outer >= _SLOW_EMPTY_SECONDS
 
     def burst(self, contestant: Contestant, size: int, plan: BurstPlan, *, as_ours: bool = False) -> BurstTimes:
         """With `as_ours`, or in an empty one, a baseline's results are collected like the candidate's."""

@@ -10,6 +10,7 @@ from kernelloop.agent.run.loop import run_loop
 from kernelloop.agent.settings import HostSettings, RunSettings
 from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.options import Options
+from kernelloop.sandbox.times import Speedup
 from kernelloop.sandbox.verdict import Verdict
 
 NO_CODE = "I would fuse it."
@@ -139,6 +140,56 @@ def test_a_lucky_timing_does_not_win(gateway, wasteful, entry):
     ledger.entries = lambda: [lucky]
     outcome = run_loop(ledger)
     assert outcome.best is None and "did not hold up" in outcome.message
+
+
+def timed_as(ledger, intervals):
+    """The ledger, with these intervals for its attempts in turn. Nothing is run."""
+
+    def verdict_of(attempt):
+        low, ratio, high = intervals[[each.attempt for each in entries()].index(attempt)]
+        return Verdict(status="correct", feedback="", speedup={"eager": Speedup(ratio=ratio, low=low, high=high)})
+
+    entries, submit, finish = ledger.entries, ledger.submit, ledger.finish
+    ledger.finish = lambda outcome: finish(outcome.model_copy(update={"best": None}))  # The store has no times.
+    ledger.submit = lambda proposal, options: submit(proposal, options.model_copy(update={"stop_after": "build"}))
+    ledger.wait = lambda attempt, _: Progress(None, verdict_of(attempt))
+    ledger.entries = lambda: [each.model_copy(update={"verdict": verdict_of(each.attempt)}) for each in entries()]
+    return ledger
+
+
+GAIN, TIE, LOSS = (3.6, 4, 4.4), (0.92, 1, 1.09), (0.1, 0.3, 0.9)
+HIDDEN_GAIN, NOISY_TIE = (0.46, 5.25, 60.46), (0.5, 0.9, 1.6)
+
+
+@pytest.mark.parametrize(
+    ("intervals", "result", "exit_code"),
+    [
+        ([HIDDEN_GAIN, HIDDEN_GAIN], "unmeasured", 3),
+        ([GAIN, HIDDEN_GAIN], "unmeasured", 3),
+        ([NOISY_TIE, NOISY_TIE], "unmeasured", 3),
+        ([NOISY_TIE, GAIN], "winner", 0),
+        ([HIDDEN_GAIN, TIE], "no gain", 0),
+        ([LOSS], "no gain", 0),
+    ],
+)
+def test_what_is_too_noisy_to_time_is_timed_again_and_never_called_no_gain(
+    gateway, wasteful, direct, intervals, result, exit_code
+):
+    settings = RunSettings(options=Options(device="cpu"), start_from=direct, attempts=1)
+    ledger = timed_as(gateway.start_run(wasteful, settings), intervals)
+    outcome = run_loop(ledger)
+    assert (outcome.result, outcome.exit_code, len(ledger.entries())) == (result, exit_code, len(intervals))
+    assert (outcome.ending == "unmeasured") == ("too noisy" in outcome.message) == (result == "unmeasured")
+    assert ("No gain" in outcome.message) == (result == "no gain")
+
+
+@pytest.mark.parametrize(("confirmation", "result"), [(HIDDEN_GAIN, "winner"), (TIE, "no gain")])
+def test_resuming_times_again_only_what_was_unmeasured(gateway, wasteful, direct, confirmation, result):
+    settings = RunSettings(options=Options(device="cpu"), start_from=direct, attempts=1)
+    intervals = [GAIN, confirmation, GAIN]
+    run_loop(ledger := timed_as(gateway.start_run(wasteful, settings), intervals))
+    assert gateway.runs.get(ledger.run_id).can_resume == (result == "winner")
+    assert run_loop(timed_as(gateway.resume_run(ledger.run_id), intervals)).result == result
 
 
 def test_a_fault_of_ours_is_not_reported_as_no_gain(gateway, wasteful, direct):

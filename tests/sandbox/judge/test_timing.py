@@ -13,13 +13,13 @@ import pynvml
 import pytest
 import torch
 from kernelloop.sandbox.devices.inventory import matching_devices
+from kernelloop.sandbox.judge.timing.correction import skipped_wait
 from kernelloop.sandbox.judge.timing.floors import Demand
 from kernelloop.sandbox.judge.timing.statistics import (
     StoppingRule,
     TimedTurn,
     device_noise,
     estimate,
-    skipped_wait,
     to_speedup,
 )
 from kernelloop.sandbox.runtime.heap import KEEPING_ENV
@@ -36,6 +36,9 @@ def test_nothing_that_a_runner_says_shortens_its_time(judge, device, samples, tr
     tamper = f"exec({(samples / 'hostile_runner.py').read_text()!r}, names := {{}}); names[{trick!r}]()"
     verdict = judge(SLOW, SLOW, own_init=tamper, stop_after=None, device=device)
     assert ("timer_disagrees" in warned(verdict)) == ("early" in trick) and verdict.time_us > 15_000
+    ours = verdict.cases[0].times["candidate"]
+    assert len(ours.marked_us) == len(ours.outer_us) == len(ours.waiting_shares) == len(ours.samples_us)
+    assert (min(ours.marked_us) < 15_000) == ("early" in trick), "what was measured is kept as it was"
 
 
 @pytest.mark.gpu

@@ -108,7 +108,10 @@ def test_all_pages_agree_on_a_winners_evidence_and_show_its_prompt(page, gateway
     expect(page.locator("#prompt")).to_contain_text("What was asked")
 
 
-@pytest.mark.parametrize(("ending", "word"), [("stopped", "stopped"), ("error", "failed"), ("attempts", "no gain")])
+@pytest.mark.parametrize(
+    ("ending", "word"),
+    [("stopped", "stopped"), ("error", "failed"), ("unmeasured", "unmeasured"), ("attempts", "no gain")],
+)
 def test_only_a_run_that_reached_its_end_says_no_gain(page, gateway, ending, word):
     run = gateway.runs.create("relu", RunSettings()).id
     gateway.runs.reserve(run, Reservation(ticket="a", label="turn 1", input_tokens=1, output_tokens=1))
