@@ -15,6 +15,7 @@ from ..base import ProblemFormat
 from ..files import ProblemFiles, syntax_tree
 from ..imports import global_names
 from .schema import Definition, MatchRule, TraceWorkload, size_of
+from .signature import in_order_of_reference
 
 if TYPE_CHECKING:
     from ...task import Task
@@ -39,8 +40,9 @@ class TraceFormat(ProblemFormat):
         text = decode_source(found.files[path])
         definition = _parsed(Definition, text, path)
         reference = clean_source(definition.reference)
-        if "run" not in global_names(syntax_tree("reference.py", reference)):
+        if "run" not in global_names(tree := syntax_tree("reference.py", reference)):
             raise ProblemError(f"The reference in {path} does not define `run`.", "missing_function")
+        definition = in_order_of_reference(definition, tree, path)
         lines = _workload_lines(decode_source(found.files[listing]), listing)
         files: dict[str, Content] = {DEFINITION: text.encode(), "reference.py": reference.encode()}
         files[WORKLOADS] = "".join(f"{line}\n" for line in lines.values()).encode()
@@ -107,7 +109,8 @@ def _case(definition: Definition, workload: TraceWorkload, *, is_flashinfer: boo
     )
     for name, spec in inputs.items():
         spec |= dict(workload.inputs[name]) if name in workload.inputs else {"type": "random"}
-    their_rule = MatchRule(required_matched_ratio=0.95 if definition.op_type == "moe" else 1.0)
+    is_low_bit = definition.op_type == "moe" or "moe_fp8_block_scale" in definition.name
+    their_rule = MatchRule(required_matched_ratio=0.95 if is_low_bit else 1.0)
     rule = their_rule if is_flashinfer else workload.tolerance
     return {"given": workload.axes, "axes": axes, "inputs": inputs, "outputs": outputs, "rule": dict(rule)}
 

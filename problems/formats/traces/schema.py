@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -46,9 +47,12 @@ class Definition(BaseModel):
     def axis_values(self, given: dict[str, int]) -> dict[str, int]:
         """Raises `ValueError` for one that has no value."""
         values = {name: axis.value for name, axis in self.axes.items() if axis.value is not None} | given
-        for name, axis in self.axes.items():
-            if axis.type == "expr":
-                values[name] = size_of(axis.expression or "", values)
+        pending = {name: axis.expression or "" for name, axis in self.axes.items() if axis.type == "expr"}
+        while pending:
+            # One may need another that is listed after it.
+            ready = (name for name, text in pending.items() if pending.keys().isdisjoint(re.findall(r"\w+", text)))
+            name = next(ready, next(iter(pending)))
+            values[name] = size_of(pending.pop(name), values)
         if missing := [name for name in self.axes if name not in values]:
             raise ValueError(f"it gives no value to the axis {missing[0]}")
         return values

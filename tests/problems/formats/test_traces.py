@@ -98,6 +98,136 @@ def test_flashinfer_draws_weights_at_random_and_reads_stored_inputs(evaluator, f
     assert evaluator.evaluate(problem, solution(FILLS.replace("* weight ", "")), CHECK).status == "incorrect"
 
 
+def floats(*shape):
+    return {"shape": list(shape) or None, "dtype": "float32"}
+
+
+@pytest.fixture
+def define(write):
+    """A problem of one definition, saved with its keys sorted."""
+
+    def define(workloads, *, is_flashinfer=False, **definition):
+        definition = {"name": "sample", "axes": {"n": {"type": "var"}}} | definition
+        lines = "\n".join(json.dumps({"uuid": str(at), "inputs": {}} | each) for at, each in enumerate(workloads))
+        write("set/workloads/misc/d.jsonl" if is_flashinfer else "sol/workload.jsonl", lines)
+        name = "set/definitions/misc/d.json" if is_flashinfer else "sol/definition.json"
+        path = write(name, json.dumps(definition, sort_keys=True))
+        return resolve_problem(str(path if is_flashinfer else path.parent))
+
+    return define
+
+
+def test_sorted_keys_swap_neither_inputs_nor_outputs_nor_axes(evaluator, define):
+    problem = define(
+        [{"axes": {"n": 8}}],
+        axes={"n": {"type": "var"}, "m": {"type": "expr", "expression": "2 * n"}}
+        | {"k": {"type": "expr", "expression": "m + 1"}},
+        inputs={"x": floats("k", "n"), "shift": floats("n")},
+        outputs={"total": floats("n"), "moved": floats("k", "n")},
+        reference="def run(x, shift):\n    moved = x - shift\n    total = x.sum(0)\n    return total.float(), moved\n",
+    )
+    fills = "def run(x, shift, total, moved):\n    total.copy_(x.sum(0))\n    moved.copy_(x - shift)\n"
+    verdict = evaluator.evaluate(problem, fills, CHECK)
+    assert verdict.status == "correct" and "[17, 8]" in verdict.checked_inputs[0][0], verdict.feedback
+
+
+@pytest.mark.parametrize("parameters", ["x, offset", "x", "a, b, c"])
+def test_inputs_that_cannot_be_matched_to_the_reference_are_refused(define, parameters):
+    with pytest.raises(ProblemError, match=f"run\\({parameters}\\), and its inputs are shift, x"):
+        define(
+            [{"axes": {"n": 8}}],
+            inputs={"x": floats("n"), "shift": floats("n")},
+            outputs={"y": floats("n")},
+            reference=f"def run({parameters}): ...",
+        )
+
+
+@pytest.mark.parametrize("source", ["scalar", "custom"])
+def test_workloads_that_differ_only_in_a_scalar_get_their_own_outputs(evaluator, define, source):
+    problem = define(
+        [{"axes": {"n": n}, "inputs": {"count": {"type": source, "value": n}}} for n in (8, 16)],
+        inputs={"x": floats(32), "count": {"shape": None, "dtype": "int32"}},
+        outputs={"y": floats("n")},
+        reference="def run(x, count):\n    return x[:count] * 2\ndef draw(axes, _):\n    return {'count': axes['n']}\n",
+        custom_inputs_entrypoint="draw",
+    )
+    verdict = evaluator.evaluate(problem, "def run(x, count, y):\n    y.copy_(x[:count] * 2)\n", CHECK)
+    assert verdict.status == "correct", verdict.feedback
+
+
+INDEXER = """
+import torch
+def run(q_index_fp8, k_index_cache_fp8, weights, seq_lens, block_table):
+    pages = k_index_cache_fp8.view(torch.uint8).flatten(1)
+    keys = pages[:, :128].contiguous().view(torch.float8_e4m3fn).float().reshape(-1, 16)
+    keys = keys * pages[:, 128:].contiguous().view(torch.float32).reshape(-1, 1)
+    chosen = torch.full((2, 6), -1, dtype=torch.int32)
+    for row in range(2):
+        tokens = (block_table[row, :, None] * 8 + torch.arange(8)).flatten()[: seq_lens[row]]
+        scores = weights[row] @ (q_index_fp8[row].float() @ keys[tokens].T).relu()
+        best = tokens[scores.topk(min(6, len(tokens))).indices]
+        chosen[row, : len(best)] = best
+    return chosen
+"""
+
+
+def test_an_indexer_is_judged_by_the_scores_of_the_tokens_that_it_chooses(evaluator, define, write):
+    tables = {"seq_lens": torch.tensor([21, 4]), "block_table": torch.tensor([[900, 700, 800], [600, 0, 0]])}
+    save_file({name: x.int() for name, x in tables.items()}, write("set/blob/t.safetensors", ""))
+    stored = {name: {"type": "safetensors", "path": "blob/t.safetensors", "tensor_key": name} for name in tables}
+    problem = define(
+        [{"axes": {"n": 2}, "inputs": stored}],
+        is_flashinfer=True,
+        name="dsa_topk_indexer_fp8_small",
+        inputs={
+            "q_index_fp8": {"shape": ["n", 4, 16], "dtype": "float8_e4m3fn"},
+            "k_index_cache_fp8": {"shape": [1000, 8, 1, 20], "dtype": "int8"},
+            "weights": floats("n", 4),
+            "seq_lens": {"shape": ["n"], "dtype": "int32"},
+            "block_table": {"shape": ["n", 3], "dtype": "int32"},
+        },
+        outputs={"topk_indices": {"shape": ["n", 6], "dtype": "int32"}},
+        reference=INDEXER,
+    )
+    for right, changed, words in [
+        ("return chosen", "return chosen.flip(1)", "Correct"),
+        ("] = best", "] = best + 40", "not one of that sequence's tokens"),
+        ("] = best", "] = best[0]", "twice"),
+        ("min(6,", "min(5,", "another number of tokens"),
+        ("scores.topk", "scores.neg().topk", "chooses other tokens"),
+    ]:
+        assert words in evaluator.evaluate(problem, INDEXER.replace(right, changed), CHECK).feedback
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "status"),
+    [
+        ("dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps64", "x * 2", "correct"),
+        ("dsa_sparse_attention_h16_ckv512_kpe64_topk2048_ps64", "x * 2, x", "incorrect"),
+        ("other_attention", "x * 2", "runtime_error"),
+    ],
+)
+def test_only_two_definitions_may_leave_out_lse(evaluator, define, name, result, status):
+    problem = define(
+        [{"axes": {"n": 64}}],
+        is_flashinfer=True,
+        name=name,
+        inputs={"x": floats("n")},
+        outputs={"output": floats("n"), "lse": floats("n")},
+        reference="def run(x):\n    output, lse = x * 2, x + 1\n    return output, lse\n",
+    )
+    assert evaluator.evaluate(problem, f"def run(x):\n    return {result}\n", CHECK).status == status
+
+
+def test_flashinfer_passes_no_infinity(evaluator, define):
+    masked = "def run(x):\n    return x.masked_fill(x < 0, -float('inf'))\n"
+    specs = {"inputs": {"x": floats("n")}, "outputs": {"y": floats("n")}}
+    verdict = evaluator.evaluate(
+        define([{"axes": {"n": 64}}], is_flashinfer=True, reference=masked, **specs), masked, CHECK
+    )
+    assert verdict.status == "problem_error" and "not finite in the reference itself" in verdict.feedback
+
+
 def test_check_writes_traces_and_the_score(command, sol, write, tmp_path):
     times = {"rows-4": {"baseline_ms": 1e6, "sol_ms": 1e-9}, "rows-8": {"baseline_ms": 2e-9, "sol_ms": 1e-9}}
     flags = [

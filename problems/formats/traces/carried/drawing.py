@@ -7,6 +7,7 @@ import re
 import torch
 from safetensors import safe_open
 
+from . import indexer
 from .matching import dtype_of
 
 _WIDE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -35,6 +36,8 @@ def _input(workloads, name, spec):
     shape, dtype = spec["shape"], dtype_of(spec)
     if shape is None:
         return _plain((), dtype).item()
+    if name == indexer.CACHE and indexer.is_indexer(workloads.facts):
+        return indexer.random_cache(shape, dtype)
     by_name = not workloads.facts["is_flashinfer"] and dtype in _WIDE
     drawn = _by_name(name, (spec["description"] or "").lower(), shape, dtype) if by_name else None
     drawn = _plain(shape, dtype) if drawn is None else drawn.to(dtype)

@@ -44,7 +44,7 @@ if SET.facts["op_type"] == "sampling":
 else:
 
     def check_output(inputs, output):
-        return matching.complaint(SET, SET.case_of(inputs), output, Model()(*inputs))
+        return matching.complaint(SET, inputs, output, Model()(*inputs))
 
 
 def _model_of(function, fills_outputs):
