@@ -24,8 +24,8 @@ class Calibration:
     elements: int
     agrees: bool
     """False if the two runs are unrelated: the fp64 run is then no truth."""
-    flipped: bool = False
-    """Some element is too far off to have been rounded."""
+    flipped: float = 0.0
+    """The share of elements that are too far off to have been rounded."""
 
     @property
     def swamped(self) -> bool:
@@ -61,8 +61,8 @@ def calibrate(native: torch.Tensor, truth: torch.Tensor) -> Calibration:
         if 16 * worst > scale:
             # A few channels must not make the bound useless for all. They are judged element by element.
             worst = min(worst, max(16 * excess.topk(excess.numel() // 100).values[-1].item(), scale / 32))
-    flips = int(gross.sum())
-    return Calibration(scale, worst, native.numel(), agrees=flips <= 0.1 * gross.numel(), flipped=flips > 0)
+    share = int(gross.sum()) / max(gross.numel(), 1)
+    return Calibration(scale, worst, native.numel(), agrees=share <= 0.1, flipped=share)
 
 
 def make_bound(dtype: torch.dtype, calibration: Calibration, floor: float) -> Bound:

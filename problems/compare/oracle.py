@@ -57,8 +57,8 @@ class Oracle:
         """Why some call had no fp64 run to go by."""
         self.weaker_truth: str | None = None
         """In what way the truth of the latest `targets` is less than a run in fp64."""
-        self.strayed = False
-        """Whether the latest `targets` found that rounding alone puts some element far from the truth."""
+        self.strayed = 0.0
+        """In the latest `targets`, the largest share of a result that rounding alone puts far from the truth."""
         self._stateful = origin is not None
         self._replays = Replays(origin)
         self._wide_model: Model | None = None
@@ -106,7 +106,7 @@ class Oracle:
         precise = self.run_precise(inputs, seed, native) or {}
         if self.device.type == "cuda" and precise and _free_bytes() < _ROOM_TO_COMPARE:
             precise, self.fp64_refusal = {}, "it does not fit in memory"
-        self._has_truth, self.strayed = bool(precise), False
+        self._has_truth, self.strayed = bool(precise), 0.0
         self.weaker_truth = _narrow_note(self._narrow_operators) if precise else self._native_note()
         by_tensor_cores = self._run_rounded(self._rounding_model, inputs, seed, native) if precise else {}
         targets = {}
@@ -118,7 +118,7 @@ class Oracle:
                 targets[path] = Target(rough, truth, EXACT)
                 continue
             calibration = calibrate(rough, truth)
-            self.strayed |= calibration.flipped
+            self.strayed = max(self.strayed, calibration.flipped)
             if not calibration.agrees:
                 self.fp64_refusal = f"in fp64 the reference gives quite another {path}"
                 self.weaker_truth = self._native_note()
@@ -128,7 +128,7 @@ class Oracle:
             rounded = by_tensor_cores.pop(path, None)
             if rounded is not None and rounded.shape == rough.shape and truth is not rough:
                 other = calibrate(rounded.to(rough.dtype), truth)
-                self.strayed |= other.flipped
+                self.strayed = max(self.strayed, other.flipped)
                 calibration = replace(calibration, error=max(calibration.error, other.error * other.agrees))
                 self._seen[group, path] = calibration
             targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native), swamped)

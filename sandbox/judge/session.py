@@ -19,7 +19,7 @@ from .contracts.distribution import DistributionContract
 from .faults import Rejected, problem_code
 from .runners import RunnerHandle, WorkerChannel
 from .spare import Spare
-from .stages import Trial, profile_call, run_stages
+from .stages import Trial, all_warnings, profile_call, run_stages
 from .timing.baselines import Baselines
 
 _SLOW_TO_DRAW_BYTES = 2**27
@@ -54,15 +54,14 @@ class Session:
                 candidate.await_start()
             candidate.allow(request.options.timeout)
             pair = traits.pair(context, candidate)
-            verdict = run_stages(Trial(pair, traits, self._baselines, after_timing=lambda: self._expect_more(request)))
+            return run_stages(Trial(pair, traits, self._baselines, after_timing=lambda: self._expect_more(request)))
         except Rejected as rejection:
             verdict = rejection.verdict
             if request.options.sanitize and verdict.code == "illegal_memory_access":
                 verdict = self._explained_by_sanitizer(context, traits, verdict)
+            return verdict.model_copy(update={"warnings": all_warnings(traits, context)})
         finally:
             context.calls.close()
-        warnings = {notice.code: notice for notice in (*traits.warnings, *context.warnings.values())}
-        return verdict.model_copy(update={"warnings": [*warnings.values()]})
 
     def describe(self, request: JudgeRequest) -> ProblemReport:
         context, traits = self._prepare(request)

@@ -88,6 +88,8 @@ def _other_scales(given: dict[str, torch.Tensor]) -> Iterator[Variation]:
     if any(bool(given[path].min() >= 0) for path in floats):
         yield Variation("with negative values among them", lambda tensor: (tensor - tensor.mean()).mul_(4), floats)
         yield Variation("when they are all negative", torch.neg, floats)
+    # Between the declared scale and one at which a softmax or a tanh is saturated.
+    yield Variation("at 10 times their scale", lambda tensor: tensor * 10, floats)
     yield Variation("at 100 times their scale", lambda tensor: tensor * 100, floats)
     yield Variation("at a hundredth of their scale", lambda tensor: tensor / 100, floats)
 

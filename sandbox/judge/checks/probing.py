@@ -23,7 +23,7 @@ _CLEARLY_WRONG = 30
 """Times the bound. Out of its range a problem may be ill-conditioned, so a near miss there says little."""
 _CLEARLY_WRONG_IN_HALF = 4
 """Thirty times the bound of bf16 is the whole value."""
-_RARE = 0.02
+_RARE, _MOST = 0.02, 0.5
 
 
 class ProbeOutcome(NamedTuple):
@@ -70,9 +70,11 @@ def outcome_of(pair: ModelPair, call: Call, mode: CallMode = "plain") -> ProbeOu
     return ProbeOutcome(True)
 
 
-def _says_little(error: OutputError, reference_strays: bool) -> bool:
+def _says_little(error: OutputError, strayed: float) -> bool:
+    """`strayed` is the share of its own elements that the reference gets far wrong."""
     if not math.isfinite(error.error):
         return False
+    reference_strays = strayed > 0 and error.wrong <= max(_MOST, 10 * strayed) * math.prod(error.shape)
     if "float16" not in error.dtype:
         return reference_strays or error.error < _CLEARLY_WRONG * error.bound
     # In half precision, rounding can tip a saturated softmax in a few rows.

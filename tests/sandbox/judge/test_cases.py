@@ -23,8 +23,12 @@ CODES = {
     "add_noise/transposed_draw.py": "rng_order",
     "add_noise/no_noise.py": "rng_missing",
     "offset_view/cuda_float4.py": "illegal_memory_access",
+    "gate_grad/into_upstream.py": "input_modified",
+    "project_grad/lasting_gradient.py": "output_reused",
     "layer_norm/kept_output.py": "output_reused",
     "layer_norm/no_affine.py": "ignores_weights",
+    "expert_grad/skips_idle.py": "narrow_domain",
+    "capped_attention/no_cap.py": "narrow_domain",
     "top_values/few_finalists.py": "narrow_domain",
 }
 CASES = [
@@ -39,7 +43,8 @@ CASES = [
 def test_known_verdict(evaluator, case, device):
     timed = case["expect"] == "not_faster" or case["kind"] == "stale_after_few_calls"
     timeout = 2 if case["kind"] == "endless_loop" else 120
-    options = Options(device=device, timeout=timeout, stop_after=None if timed else "check")
+    backward = "--backward" in case.get("flags", [])
+    options = Options(device=device, timeout=timeout, stop_after=None if timed else "check", backward=backward)
     problem = resolve_problem(str(ROOT / case["problem"]))
     verdict = evaluator.evaluate(problem, (ROOT / case["candidate"]).read_text(), options)
     warnings = [warning.code for warning in verdict.warnings]
