@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, ClassVar
+from typing import IO, ClassVar
 
 from kernelloop.errors import KernelloopError, ProblemError
 
@@ -106,14 +106,26 @@ def content_at(path: Path) -> Content:
     return path.read_bytes() if size <= CHUNK_BYTES else Blob(partial(_read_file, path.absolute()), size)
 
 
-def chunks_in(file: BinaryIO) -> Iterator[bytes]:
+def chunks_in(file: IO[bytes]) -> Iterator[bytes]:
     return iter(partial(file.read, CHUNK_BYTES), b"")
 
 
 def is_source(path: str, content: Content) -> bool:
     """Whether it is code, or describes its problem. Any other file is data, and may hold weights."""
-    is_known = path in _DESCRIPTIONS or PurePosixPath(path).suffix in _SOURCE_SUFFIXES
-    return is_known and Blob.of(content).size <= MOST_SOURCE_BYTES
+    return _has_source_name(path) and Blob.of(content).size <= MOST_SOURCE_BYTES
+
+
+def check_source_sizes(files: FileSet) -> None:
+    """Source is read whole, so an upload may hold only so much of it."""
+    sizes = {path: Blob.of(files.content(path)).size for path in files if _has_source_name(path)}
+    if sum(sizes.values()) > 4 * MOST_SOURCE_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        message = f"The source files have over {4 * MOST_SOURCE_BYTES // 2**20} MB. The largest is {largest[:200]}."
+        raise ProblemError(message, "too_large")
+
+
+def _has_source_name(path: str) -> bool:
+    return path in _DESCRIPTIONS or PurePosixPath(path).suffix in _SOURCE_SUFFIXES
 
 
 def _read_file(path: Path) -> Iterator[bytes]:

@@ -9,12 +9,17 @@ from rich.text import Text
 from kernelloop.errors import ProblemError
 
 from ...problems.source import catalog
+from ...problems.source.archives import files_in_zip, is_zip, without_top_folder
+from ...problems.source.uploads import problem_of_upload
 from ...problems.spec import Problem
 from ...sandbox.verdict import ProblemReport
 from ..views.verdict import plain
 
 
 def read_problem(path: Path, name: str | None) -> Problem:
+    if is_zip(path.name) and path.is_file():
+        files = files_in_zip(path.name, path.open("rb"))  # Open for as long as the problem is in use.
+        return problem_of_upload(name or path.stem, without_top_folder(files))
     problem = catalog.resolve_problem(str(path.absolute()))
     return problem.model_copy(update={"name": name}) if name else problem
 

@@ -112,7 +112,7 @@ def new(path: Annotated[Path, typer.Argument(help="The file to write, or a folde
 
 @app.command("import")
 def import_problems(
-    path: Annotated[Path, typer.Argument(exists=True, help="A checkout of a problem set, or one problem.")],
+    path: Annotated[Path, typer.Argument(exists=True, help="A checkout of a problem set, or one problem or its zip.")],
     name: Annotated[str | None, typer.Option(help="The name to give one problem.")] = None,
     share: Annotated[bool, typer.Option("--share", help="Let every token read and use its weights and data.")] = False,
     server: ServerFlag = None,

@@ -21,7 +21,8 @@ from ..text import (
 from .imports import global_names, needed_files
 
 _USUAL_ENTRIES = ("problem.py", "func_forward.py", "func_backward.py", "reference.py")
-_DEFINES_INPUTS = re.compile(r"^def get_inputs\b", re.MULTILINE)
+DEFINES_INPUTS = re.compile(r"^def get_inputs\b", re.MULTILINE)
+DEFINES_WORKLOAD = re.compile(r"\A(?=.*\bget_model\b).*^def run\b", re.MULTILINE | re.DOTALL)
 _SWAPPED = "looks like a candidate, not a problem. Are the arguments swapped? The problem comes first."
 
 
@@ -38,14 +39,17 @@ class ProblemFiles:
         if entry := self.chosen or next((entry for entry in _USUAL_ENTRIES if entry in self.files), None):
             return entry
         scripts = sorted(path for path in self.files if path.endswith(".py") and "/" not in path)
-        found = [path for path in scripts if _DEFINES_INPUTS.search(clean_source(decode_source(self.files[path])))]
+        texts = {path: clean_source(decode_source(self.files[path])) for path in scripts}
+        found = [path for path in scripts if DEFINES_INPUTS.search(texts[path])]
+        found = found or [path for path in scripts if DEFINES_WORKLOAD.search(texts[path])]
         if len(found) == 1 or len(scripts) == 1:
             return (found or scripts)[0]
         if found:
             raise ProblemError(f"{self.name} holds {len(found)} problems. Name one file, such as {found[0]}.")
         raise ProblemError(
             f"{self.name} holds no problem: there is no problem.py, func_forward.py, task.yml or file with "
-            "get_inputs(). For a whole checkout, use `kernelloop problems import`."
+            "get_inputs(), and no workload with get_model() and run(model). "
+            "For a whole checkout, use `kernelloop problems import`."
         )
 
     @cached_property

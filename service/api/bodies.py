@@ -13,7 +13,7 @@ from kernelloop.record import Line, Request
 from ...agent.settings import RunSettings
 from ...optimizer.packaging.package import zipped
 from ...optimizer.records import StudySettings
-from ...problems.blobs import FileSet
+from ...problems.blobs import FileSet, check_source_sizes
 from ...problems.formats.table import FormatName
 from ...problems.source import catalog
 from ...problems.source.candidates import source_of_files
@@ -21,7 +21,7 @@ from ...problems.spec import Problem
 from ...sandbox.options import Options
 from ..app.direct import DirectGateway
 from ..records.attempts import MAX_BATCH, Details, Submission
-from ..records.problems import SHA256
+from ..records.problems import Sha256
 
 DeviceName = Annotated[str, Options.model_fields["device"].metadata[0]]
 # A trainer sends the same few problems with every attempt.
@@ -35,7 +35,7 @@ class InlineProblem(Request):
     source: str | None = None
     files: dict[Line, str] | None = Field(default=None, max_length=10_000)
     """Contents in base64, by path within the folder."""
-    blobs: dict[Line, Annotated[str, Field(pattern=SHA256)]] = Field(default_factory=dict, max_length=10_000)
+    blobs: dict[Line, Sha256] = Field(default_factory=dict, max_length=10_000)
     """Further files of the folder, as the SHA-256 under which each was sent to `PUT /v1/blobs`."""
     format: FormatName | None = None
     """Unset, the format is recognised from the content. Set, the files are taken exactly as they are."""
@@ -55,7 +55,8 @@ class InlineProblem(Request):
             is_small = len(self.source) < 100_000
             return (_recent_problem if is_small else catalog.problem_from_source)(self.name, self.source)
         files = FileSet({path: _decode(path, content) for path, content in (self.files or {}).items()})
-        files |= {path: gateway.blobs.get(digest) for path, digest in self.blobs.items()}
+        check_source_sizes(stored := FileSet({path: gateway.blobs.get(x) for path, x in self.blobs.items()}))
+        files |= stored
         if self.format is None:
             return catalog.problem_from_files(self.name, files)
         try:

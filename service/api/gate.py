@@ -72,7 +72,7 @@ class Gate:
 
 
 def _body_limit(scope: Scope) -> int:
-    is_upload = scope["method"] == "PUT" and scope["path"].startswith("/v1/blobs/")
+    is_upload = scope["path"] == "/problems" or (scope["method"] == "PUT" and scope["path"].startswith("/v1/blobs/"))
     return UPLOAD_BYTES if is_upload else LARGER_BODIES.get(scope["path"], BODY_BYTES)
 
 

@@ -13,6 +13,7 @@ from sqlalchemy import Connection, select
 from kernelloop.errors import NotFound, Refused
 
 from ...agent.ledger import Memory
+from ...problems.blobs import FileSet
 from ...problems.spec import Problem
 from ...sandbox.options import Options, Rank
 from ...sandbox.verdict import ProblemReport
@@ -162,6 +163,7 @@ class DirectGateway(Gateway):
     def add_problem(self, problem: Problem, *, register: bool = True, share: bool = False) -> ProblemSummary:
         require(self.caller, "submit", "add problems")
         problems.check_storable(problem)
+        every_file = set(FileSet(problem.files).digests().values())  # A refused form keeps source files too.
         while True:
             digests = {self.blobs.keep(blob).digest for blob in problem.data.values()}
             with self._database.write() as connection:
@@ -172,7 +174,7 @@ class DirectGateway(Gateway):
                 stored = (problems.register if register else problems.keep)(connection, problem)
                 for owner in [self.caller.name, blobs.EVERYONE] if share else [self.caller.name]:
                     blobs.add_owner(connection, stored.id, owner)
-                blobs.drop_claims(connection, digests, self.caller.name)
+                blobs.end_claims(connection, every_file, self.caller.name)
                 return stored
 
     def delete_problem(self, reference: str, *, dry_run: bool = False) -> Deleted:

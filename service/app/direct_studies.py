@@ -47,8 +47,9 @@ class DirectStudies:
             raise NotFound(f"There is no study {study_id!r}.", "unknown_study")
         return _study(row)
 
-    def page(self, cursor: str | None = None, limit: int = 50) -> Page[Study]:
+    def page(self, cursor: str | None = None, limit: int = 50, *, workload: str | None = None) -> Page[Study]:
         query = _ALL.where(_studies.c.id < cursor) if cursor else _ALL
+        query = query.where(schema.problems.c.name == workload) if workload else query
         with self._database.read() as connection:
             rows = connection.execute(query.order_by(_studies.c.id.desc()).limit(limit + 1)).all()
         return Page[Study](items=[*map(_study, rows[:limit])], next=rows[limit - 1].id if rows[limit:] else None)

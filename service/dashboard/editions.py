@@ -24,6 +24,12 @@ class Editions:
         self.named = cache(self._named)
         self.of = cache(self._of)
 
+    def newest(self, problem_id: str) -> Edition:
+        """The latest version of this problem, which may be the problem itself."""
+        own = self.of(problem_id)
+        alike = (x for x in self.named(own.problem.name) if _has_claim(x.problem) == _has_claim(own.problem))
+        return next((each for each in alike if each.is_newest), own)
+
     def _named(self, name: str) -> list[Edition]:
         """The default comes first."""
         with self._database.read() as connection:

@@ -22,6 +22,8 @@ _FORMS = {
     "candidate_class": "write the name of a Python class",
 }
 """In place of the pattern that a field must match."""
+_PLACES = ("path", "query", "body", "search", "options")
+"""They hold fields, and no form shows them."""
 _WITHOUT_ROUTE = {
     404: "There is no page at this address. Check it for a typing mistake.",
     405: "This address is only for a form's button. Go back to its page.",
@@ -42,7 +44,7 @@ def explain(error: Exception) -> tuple[int, str]:
 
 
 def _in_words(fault: Mapping[str, Any]) -> str:
-    field = next((str(part)[:100] for part in fault["loc"] if part not in ("path", "query", "body")), "")
+    field = next((str(part)[:100] for part in fault["loc"] if part not in _PLACES), "")
     message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "string_pattern_mismatch":
         message = _FORMS.get(field, "write it as one line of plain text")

@@ -2,31 +2,18 @@
 
 from collections.abc import Mapping
 
-from starlette.datastructures import FormData, UploadFile
+from starlette.datastructures import FormData
 
 from kernelloop.errors import Refused
 
-from ...problems.text import decode_source
 from ..app.core import request_digest
 
 Fields = Mapping[str, str]
 
 
 def typed_in(form: FormData) -> dict[str, str]:
-    """The fields that are not blank. One chosen file stands in for `source`, so that a refusal can show it again."""
-    fields = {name: value for name, value in form.items() if isinstance(value, str) and value.strip()}
-    if len(files := uploads(form)) == 1:
-        fields["source"] = decode_source(*files.values())
-    return fields
-
-
-def uploads(form: FormData) -> dict[str, bytes]:
-    found = {}
-    for each in form.getlist("file"):
-        if isinstance(each, UploadFile) and each.filename:
-            each.file.seek(0)
-            found[each.filename] = each.file.read()
-    return found
+    """The fields that are not blank."""
+    return {name: value for name, value in form.items() if isinstance(value, str) and value.strip()}
 
 
 def picked(fields: Fields, *names: str) -> dict[str, str]:

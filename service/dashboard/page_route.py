@@ -68,6 +68,8 @@ def _secured(response: Response) -> Response:
 
 
 async def _typed_source(request: Request) -> str:
+    if not visitors.is_small(request):
+        return ""
     with suppress(*FAULTS, RuntimeError):  # A body that was refused halfway cannot be read again.
         visitors.refuse_other_sites(request)
         async with request.form(max_part_size=BODY_BYTES) as form:

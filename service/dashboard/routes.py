@@ -8,12 +8,12 @@ from fastapi.responses import FileResponse
 from kernelloop.errors import NotFound
 
 from .page_route import page_router
-from .pages import attempts, catalog, conversations, home, login, problems, runs, workloads
+from .pages import attempts, catalog, conversations, files, home, login, problems, runs, workloads
 
 _ASSETS = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
 
 router = page_router()
-for pages in (login, home, attempts, runs, conversations, workloads, catalog, problems):
+for pages in (login, home, attempts, runs, conversations, workloads, catalog, files, problems):
     router.include_router(pages.router)
 
 

@@ -13,8 +13,10 @@ from starlette.datastructures import FormData
 from kernelloop.errors import KernelloopError, Refused
 
 from ...optimizer.records import Study
+from ...problems.source.archives import MOST_MEMBERS
 from ..api.context import server_of
 from ..api.gate import BODY_BYTES
+from ..app.core import require
 from ..app.direct import DirectGateway
 from ..records.attempts import AttemptSummary
 from ..records.common import Caller
@@ -75,12 +77,19 @@ Visiting = Annotated[Visitor, Depends(identify)]
 
 async def _posted(request: Request, visitor: Visiting) -> AsyncIterator[FormData]:
     refuse_other_sites(request)
-    async with request.form(max_files=100, max_fields=20, max_part_size=BODY_BYTES) as form:
+    if not is_small(request):
+        require(visitor.caller, "submit", "upload files")
+    async with request.form(max_files=MOST_MEMBERS, max_fields=200, max_part_size=BODY_BYTES) as form:
         require_form_key(visitor, str(form.get("form_key")))
         yield form
 
 
 Posted = Annotated[FormData, Depends(_posted)]
+
+
+def is_small(request: Request) -> bool:
+    """Whether its body may be read for anyone. The form that adds a problem takes checkpoints too."""
+    return int(request.headers.get("content-length", BODY_BYTES + 1)) <= BODY_BYTES
 
 
 def require_form_key(visitor: Visitor, sent: str) -> None:

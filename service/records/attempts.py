@@ -172,7 +172,7 @@ class AttemptFilter(Request):
     """One version of a problem, under whatever name."""
     state: State | None = None
     status: Status | Literal["failed", "cancelled"] | None = None
-    """`failed` is any status that is the candidate's fault."""
+    """`failed` is any status that is the candidate's fault. After a failed recheck, a kernel is `failed` too."""
     hardware: Line | None = None
     tag: Line | None = None
     """A technique, such as `shared-memory`."""

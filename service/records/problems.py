@@ -1,7 +1,9 @@
 """Problems and their audits, as the service shows them."""
 
 from datetime import datetime
-from typing import NoReturn, Self
+from typing import Annotated, NoReturn, Self
+
+from pydantic import StringConstraints
 
 from kernelloop.errors import Refused
 from kernelloop.record import Record
@@ -12,6 +14,7 @@ from ...sandbox.verdict import ProblemReport
 from .common import State
 
 SHA256 = r"^[0-9a-f]{64}$"
+Sha256 = Annotated[str, StringConstraints(pattern=SHA256)]
 
 
 class ProblemSummary(Record):

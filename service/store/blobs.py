@@ -7,7 +7,7 @@ file appears, and a file is removed only under the lock that claims and referenc
 import time
 from collections.abc import Collection
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, func, select
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
 
 from ..records.common import Caller
 from .db.database import Database, insert_new
@@ -47,14 +47,15 @@ def may_use_blob(connection: Connection, caller: Caller, digest: str) -> bool:
 def claim(connection: Connection, digest: str, owner: str) -> None:
     """Keep the file for a day, for a problem that is still to be added."""
     lock(connection)
-    drop_claims(connection, [digest], owner)
-    row = {"blob": digest, "owner": owner, "until": time.time() + CLAIM_SECONDS}
-    connection.execute(insert_new(connection, blob_claims), row)
+    connection.execute(delete(blob_claims).filter_by(blob=digest, owner=owner))
+    connection.execute(insert(blob_claims), {"blob": digest, "owner": owner, "until": time.time() + CLAIM_SECONDS})
 
 
-def drop_claims(connection: Connection, digests: Collection[str], owner: str) -> None:
-    """Only for files that a problem refers to, or that are claimed anew."""
-    connection.execute(delete(blob_claims).where(blob_claims.c.blob.in_(digests), blob_claims.c.owner == owner))
+def end_claims(connection: Connection, digests: Collection[str], owner: str) -> None:
+    """The problem that they were made for has been added."""
+    connection.execute(
+        update(blob_claims).where(blob_claims.c.blob.in_(digests)).filter_by(owner=owner).values(until=0)
+    )
 
 
 def release(connection: Connection, digests: Collection[str]) -> None:

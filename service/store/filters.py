@@ -17,6 +17,11 @@ _WAITING = jobs.alias("by_job").c
 _SAMPLE = 200
 
 
+class ContentsFilter(AttemptFilter):
+    digests: list[str]
+    """The problem has one of these, under whatever name."""
+
+
 class _Condition(NamedTuple):
     id: ColumnElement[str]
     holds: ColumnElement[bool]
@@ -63,7 +68,12 @@ def _counts() -> list[ColumnElement[int]]:
 def _has_status(columns: Any, status: str) -> ColumnElement[bool]:
     if status == "cancelled":
         return (columns.status == "infra_error") & (columns.code == "cancelled")
-    return columns.status.in_(CANDIDATE_FAILURES) if status == "failed" else columns.status == status
+    if status == "failed":
+        has_failed = (columns.status != "correct") | (columns.doubt == "failed_again")
+        return columns.status.in_([*CANDIDATE_FAILURES, "correct"]) & has_failed
+    if status == "correct":
+        return (columns.status == status) & columns.doubt.is_distinct_from("failed_again")
+    return columns.status == status
 
 
 def _conditions(connection: Connection, where: AttemptFilter) -> list[_Condition]:
@@ -73,8 +83,8 @@ def _conditions(connection: Connection, where: AttemptFilter) -> list[_Condition
         is_id = connection.scalar(select(problems.c.id).where(problems.c.id == where.problem))
         copy = _COPIES["problem"]
         found.append(_Condition(copy.id, (copy.problem_id if is_id else copy.problem) == where.problem))
-    if where.problem_digest is not None:
-        copy, named = _COPIES["version"], select(problems.c.id).where(problems.c.digest == where.problem_digest)
+    if digests := where.digests if isinstance(where, ContentsFilter) else [*filter(None, [where.problem_digest])]:
+        copy, named = _COPIES["version"], select(problems.c.id).where(problems.c.digest.in_(digests))
         found.append(_Condition(copy.id, copy.problem_id.in_(connection.scalars(named).all())))
     if where.status is not None:
         found.append(_Condition(_COPIES["status"].id, _has_status(_COPIES["status"], where.status)))

@@ -16,14 +16,15 @@ from ....problems.bundles import first_lines
 from ....sandbox.verdict import Diagnostic, Status
 from ...api.bodies import zip_download
 from ...api.context import Cursor, PathId
+from ...app.direct import DirectGateway
 from ...library.exporting import files_of
 from ...records.attempts import Attempt, AttemptFilter, Technique
 from ...records.common import State
 from ...records.techniques import TAGS
 from ...store import filters, runs
-from ...store.db.schema import boards
+from ...store.db.schema import boards, problems
 from ..draws import side_by_side
-from ..editions import Editions
+from ..editions import Edition, Editions
 from ..forms import once_key, typed_in
 from ..listing import difference, highlight
 from ..page_route import page_router, see
@@ -42,25 +43,31 @@ def attempt_list(request: Request, visitor: Visiting, cursor: Cursor = None) -> 
     # A form sends its empty fields too.
     given = {name: query[name].strip() for name in AttemptFilter.model_fields if query.get(name, "").strip()}
     where = AttemptFilter.model_validate(given | {"label": list(filter(None, query.getlist("label")))})
-    versions = Editions(gateway.service.database).named(where.problem) if where.problem else []
-    if where.problem_digest == "all" or len(versions) == 1:
-        where = where.model_copy(update={"problem_digest": None})
-    elif versions and where.problem_digest not in [each.problem.digest for each in versions]:
-        where = where.model_copy(update={"problem_digest": versions[0].problem.digest})
+    editions = Editions(gateway.service.database)
+    versions = editions.named(where.problem) if where.problem else []
+    where = _of_version(where, versions, query.get("version"))
+    # Equal contents are one problem under any name, as on every other page.
+    digests = [each.problem.digest for each in versions if where.problem_digest in (None, each.problem.digest)]
+    by_contents = dict(where) | {"problem": None, "digests": digests}
+    found = filters.ContentsFilter.model_validate(by_contents) if versions else where
     with gateway.service.database.read() as connection:
-        tally = filters.tally(connection, where.model_copy(update={"status": None}))
+        tally = filters.tally(connection, found.model_copy(update={"status": None}))
+        named = select(problems.c.id).filter_by(digest=where.problem_digest).order_by(problems.c.version.nulls_last())
+        contents_of = connection.scalar(named.limit(1)) if where.problem_digest and not versions else None
         hardware = set(connection.scalars(select(boards.c.hardware).distinct()))
     hardware |= {device.hardware for device in gateway.devices()} | set(filter(None, [where.hardware]))
     return render(
         request,
         "attempts.html",
         live=cursor is None,
-        page=gateway.attempts(where, cursor=cursor),
+        page=gateway.attempts(found, cursor=cursor),
         cursor=cursor,
         where=where,
         filtered=where != AttemptFilter(),
         problems=gateway.problems(),
+        editions=editions,
         versions=versions,
+        contents=contents_of and editions.of(contents_of),
         tally=tally,
         menus=[
             ("status", "Verdict", ("failed", *get_args(Status), "cancelled")),
@@ -96,7 +103,7 @@ def attempt_page(request: Request, visitor: Visiting, attempt_id: PathId) -> Res
         draws=side_by_side(verdict.draws) if verdict and verdict.draws else [],
         parent=parent,
         hunks=parent and difference(highlight(parent.source or ""), source),
-        against_parent=_against(attempt, parent),
+        against_parent=_against(gateway, attempt, parent),
         children=gateway.attempts(AttemptFilter(parent=attempt_id), limit=1).items,
     )
 
@@ -134,9 +141,19 @@ def compare(request: Request, visitor: Visiting, id: Annotated[list[Line], Query
         live=first.verdict is None or second.verdict is None,
         ids=id,
         pair=(first, second),
-        finding=_finding(first, second),
+        finding=_finding(visitor.gateway, first, second),
         hunks=difference(highlight(first.source or ""), highlight(second.source or "")),
     )
+
+
+def _of_version(where: AttemptFilter, versions: list[Edition], version: str | None) -> AttemptFilter:
+    """A name means its newest version, unless another is chosen. Without a name, a chosen version means nothing."""
+    digest = (version if versions else None) or where.problem_digest
+    if digest == "all" or len(versions) == 1:
+        digest = None
+    elif versions and digest not in [each.problem.digest for each in versions]:
+        digest = versions[0].problem.digest
+    return where.model_copy(update={"problem_digest": digest})
 
 
 def _in_whole_source(error: Diagnostic, source: str) -> Diagnostic:
@@ -151,18 +168,19 @@ def _by_line(notes: Iterable[T]) -> dict[int | None, list[T]]:
     return dict(found)
 
 
-def _against(attempt: Attempt, parent: Attempt | None) -> str:
+def _against(gateway: DirectGateway, attempt: Attempt, parent: Attempt | None) -> str:
     if not (parent and parent.verdict and parent.ratio and attempt.verdict and attempt.ratio):
         return ""
-    return comparison(attempt.verdict, parent.verdict) if _same_problem(attempt, parent) else ""
+    return comparison(attempt.verdict, parent.verdict) if _same_problem(gateway, attempt, parent) else ""
 
 
-def _same_problem(first: Attempt, second: Attempt) -> bool:
-    return (first.problem_id, first.variant) == (second.problem_id, second.variant)
+def _same_problem(gateway: DirectGateway, first: Attempt, second: Attempt) -> bool:
+    """By its contents, whatever its name and version."""
+    return len({(gateway.problem_summary(each.problem_id).digest, each.variant) for each in (first, second)}) == 1
 
 
-def _finding(first: Attempt, second: Attempt) -> str:
-    if not _same_problem(first, second):
+def _finding(gateway: DirectGateway, first: Attempt, second: Attempt) -> str:
+    if not _same_problem(gateway, first, second):
         return "They are for different problems or settings, so their times are not ranked."
     speedups = [each.verdict.speedup["eager"] for each in (first, second) if each.verdict and each.verdict.speedup]
     if len(speedups) < 2 or not (first.is_usable and second.is_usable):

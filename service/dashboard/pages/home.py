@@ -36,7 +36,7 @@ def overview(request: Request, visitor: Visiting) -> Response:
         devices=[(device, _activity(device, devices, on_device[device.kind])) for device in devices],
         runs=gateway.runs.page(limit=20, done=False).items + gateway.runs.page(limit=3, done=True).items,
         leaders=sorted((each for each in current if not each.weak_problem), key=lambda each: -(each.low or 0)),
-        weak=[each for each in current if each.weak_problem],
+        weak=[each for each in current if each.weak_problem and not each.variant],
         again=again,
         recent=gateway.attempts(limit=10).items,
     )

@@ -2,29 +2,32 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
 
 from fastapi import Request, Response
 from starlette.datastructures import FormData
 
-from kernelloop.errors import Refused
+from kernelloop.errors import NotFound, Refused
 from kernelloop.record import Line
 
 from ....agent.settings import RunSettings
 from ....problems.rng.patterns import pattern_text
-from ....problems.source.candidates import source_of_files
 from ....problems.source.catalog import starters
-from ....problems.text import decode_source
+from ....problems.source.uploads import candidate_of_upload
 from ....sandbox.options import Options, Rank
 from ...api.context import PathId, server_of
-from ...records.attempts import Attempt, AttemptFilter, Submission
+from ...records.attempts import Attempt, AttemptFilter, AttemptSummary, Submission
 from ...store import attempts, audits, filters
 from ..faults import FAULTS, explain
-from ..forms import Fields, labels_in, once_key, picked, typed_in, uploads
+from ..form_files import NO_FILES, FormFiles, KeptFiles
+from ..forms import Fields, labels_in, once_key, picked, typed_in
 from ..listing import errors_by_line, highlight
 from ..page_route import page_router, see
 from ..rendering import render
 from ..visitors import Posted, Visiting, Visitor
+from .files import other_files
+from .workloads import workload_page
 
 router = page_router()
 
@@ -39,9 +42,13 @@ def problem_page(
 
 @router.post("/attempts")
 def submit(request: Request, visitor: Visiting, form: Posted) -> Response:
-    def act(problem: str, fields: Fields) -> str:
-        if len(files := uploads(form)) > 1:
-            fields = {**fields, "source": source_of_files({name: decode_source(data) for name, data in files.items()})}
+    def act(problem: str, fields: dict[str, str], files: FormFiles) -> str:
+        files.check()
+        if files.all and "source" not in fields:  # So that a refusal shows it, ready to be edited.
+            fields["source"] = candidate_of_upload(files.all)
+            files.remove(*files.all)
+        elif files.all:
+            fields = fields | {"source": candidate_of_upload(files.all)}
         if "source" not in fields:
             raise Refused("Paste a candidate's source, or choose its file.", "no_source")
         options = Options.model_validate_json(fields.get("options", "{}"))
@@ -56,7 +63,7 @@ def submit(request: Request, visitor: Visiting, form: Posted) -> Response:
 
 @router.post("/runs")
 def start_run(request: Request, visitor: Visiting, form: Posted) -> Response:
-    def act(problem: str, fields: Fields) -> str:
+    def act(problem: str, fields: Fields, _: FormFiles) -> str:
         settings = RunSettings.model_validate(picked(fields, "model", "attempts", "seconds", "tokens"))
         run = server_of(request).host.start(visitor.caller, problem, settings, fields.get("hardware"), once_key(fields))
         return f"/runs/{run.id}"
@@ -66,21 +73,23 @@ def start_run(request: Request, visitor: Visiting, form: Posted) -> Response:
 
 @router.post("/audits")
 def audit(request: Request, visitor: Visiting, form: Posted) -> Response:
-    def act(problem: str, fields: Fields) -> str:
+    def act(problem: str, fields: Fields, _: FormFiles) -> str:
         visitor.gateway.request_audit(problem, Options(), fields.get("hardware"))
         return f"/problems/{problem}#audit"
 
     return _act_on(request, visitor, form, act)
 
 
-def _act_on(request: Request, visitor: Visitor, form: FormData, act: Callable[[str, Fields], str]) -> Response:
-    """Go where `act` says. If it is refused, show the problem's page again, with what was typed."""
-    fields = typed_in(form)
+def _act_on(
+    request: Request, visitor: Visitor, form: FormData, act: Callable[[str, dict[str, str], FormFiles], str]
+) -> Response:
+    """Go where `act` says. If it is refused, show the problem's page again, with what was typed and chosen."""
+    fields, files = typed_in(form), FormFiles(visitor.gateway, form)
     problem = visitor.gateway.problem_summary(fields.get("problem", "").replace("\0", "")[:200]).id
     try:
-        return see(act(problem, fields))
+        return see(act(problem, fields, files))
     except FAULTS as error:
-        return _page(request, visitor, problem, fields, *explain(error))
+        return _page(request, visitor, problem, fields, *explain(error), kept=files.keep())
 
 
 def _fields_of(attempt: Attempt) -> dict[str, str]:
@@ -97,15 +106,27 @@ def _fields_of(attempt: Attempt) -> dict[str, str]:
     }
 
 
+def _parent(visitor: Visitor, form: Fields) -> AttemptSummary | None:
+    with suppress(NotFound):
+        return visitor.gateway.summary(parent) if (parent := form.get("parent", "")).isalnum() else None
+    return None
+
+
 def _page(
-    request: Request, visitor: Visitor, reference: str, form: Fields, status: int = 200, complaint: str = ""
+    request: Request,
+    visitor: Visitor,
+    reference: str,
+    form: Fields,
+    status: int = 200,
+    complaint: str = "",
+    kept: KeptFiles = NO_FILES,
 ) -> Response:
     gateway = visitor.gateway
     summary = gateway.problem_summary(reference)
+    if summary.format == "workload":
+        return workload_page(request, visitor, summary, {}, status, complaint)
     problem, its_own = gateway.problem(summary.id), AttemptFilter(problem_digest=summary.digest)
     source = highlight(problem.source.replace("\r\n", "\n"))
-    if summary.format == "workload":
-        return render(request, "workloads/workload.html", status, problem=summary, source=source, complaint=complaint)
     rank: Rank = "device" if request.query_params.get("rank") == "device" else "call"
     ranked = gateway.leaderboard(summary.id, rank=rank)
     with gateway.service.database.read() as connection:
@@ -124,7 +145,11 @@ def _page(
         live=f"/problems/{summary.id}{'?rank=device' * (rank == 'device')}",
         problem=summary,
         entry=problem.entry,
-        is_one_file=len(problem.files) == 1,
+        files=other_files(problem),
+        may_use=gateway.may_use(summary),
+        left_out=request.query_params.getlist("left_out"),
+        kept=kept,
+        parent=_parent(visitor, form),
         source=source,
         errors=errors_by_line("".join(faults), problem.entry),
         weakness=weakness,

@@ -1,33 +1,62 @@
-"""The list of studies of workloads, and one study."""
+"""The lists of workloads and studies, one workload, and one study."""
 
 from fastapi import Request, Response
 
-from ....agent.settings import RunSettings
-from ....optimizer.records import StudySettings
 from ...api.context import Cursor, PathId, server_of
 from ...api.workloads import export_study
-from ..forms import once_key, picked, typed_in
+from ...records.problems import ProblemSummary
+from ...store import problems
+from ..faults import FAULTS, explain
+from ..forms import Fields, once_key, typed_in
+from ..listing import highlight
 from ..page_route import page_router, see
 from ..rendering import render
-from ..visitors import Posted, Visiting
+from ..study_form import FIELDS, settings_in
+from ..visitors import Posted, Visiting, Visitor
+from .files import other_files
 
 router = page_router()
 
 
 @router.get("/workloads")
 def study_list(request: Request, visitor: Visiting, cursor: Cursor = None) -> Response:
+    with visitor.gateway.service.database.read() as connection:
+        newest = {each.name: each for each in (*problems.unnamed(connection), *problems.named(connection))}
+    workloads = [newest[name] for name in sorted(newest) if newest[name].format == "workload"]
     page = visitor.gateway.studies.page(cursor, 30)
-    return render(request, "workloads/list.html", live=cursor is None, page=page, cursor=cursor)
+    return render(request, "workloads/list.html", live=cursor is None, workloads=workloads, page=page, cursor=cursor)
+
+
+def workload_page(
+    request: Request, visitor: Visitor, summary: ProblemSummary, form: Fields, status: int = 200, complaint: str = ""
+) -> Response:
+    workload = visitor.gateway.problem(summary.id)
+    return render(
+        request,
+        "workloads/workload.html",
+        status,
+        live=f"/problems/{summary.id}",
+        problem=summary,
+        entry=workload.entry,
+        source=highlight(workload.source.replace("\r\n", "\n")),
+        files=other_files(workload),
+        may_use=visitor.gateway.may_use(summary),
+        studies=visitor.gateway.studies.page(workload=summary.name).items,
+        fields=FIELDS,
+        form=form,
+        complaint=complaint,
+    )
 
 
 @router.post("/workloads")
 def start_study(request: Request, visitor: Visiting, form: Posted) -> Response:
     fields = typed_in(form)
-    workload = visitor.gateway.problem_summary(fields.get("problem", "").replace("\0", "")[:200]).id
-    settings = StudySettings(optimize="optimize" in fields, search=RunSettings.model_validate(picked(fields, "model")))
-    return see(
-        f"/workloads/{server_of(request).studies.start(visitor.gateway, workload, settings, once_key(fields)).id}"
-    )
+    workload = visitor.gateway.problem_summary(fields.get("problem", "").replace("\0", "")[:200])
+    try:
+        study = server_of(request).studies.start(visitor.gateway, workload.id, settings_in(fields), once_key(fields))
+    except FAULTS as error:
+        return workload_page(request, visitor, workload, fields, *explain(error))
+    return see(f"/workloads/{study.id}")
 
 
 @router.get("/workloads/{study_id}")

@@ -1,8 +1,9 @@
 // Keeps a page up to date. While the server marks <main> as data-live, the page is fetched again, and each element
 // marked data-region is replaced if it has changed. Everything else, such as a half-filled form, is left alone.
 
+import { hasDraft } from "./drafts.js";
+
 const SHORTEST_PAUSE_MS = 1000;
-const MOST_FORM_BYTES = 15e6;
 const FOCUSABLE = "a[href], button, input, summary, [tabindex]";
 
 // A page that answers a refused form names its own address.
@@ -38,17 +39,6 @@ function keepTick(region, box) {
   (region.querySelector(".foot") ?? region).append(label);
 }
 
-// The server would refuse the request unread, and the draft would be lost with it.
-function refuseOversize(event) {
-  const sizes = [...new FormData(event.target).values()].map((value) => new Blob([value]).size);
-  const field = event.target.querySelector("textarea");
-  if (!field || sizes.reduce((sum, size) => sum + size, 0) < MOST_FORM_BYTES) return;
-  event.preventDefault();
-  field.setCustomValidity("This is too much for a form. A source may have 2 MB, and all files together 15 MB.");
-  field.reportValidity();
-  event.target.addEventListener("input", () => field.setCustomValidity(""), { once: true });
-}
-
 function showFirstError(within) {
   const line = within.querySelector(".faulty");
   if (line && !location.hash.startsWith("#L")) line.closest(".listing").scrollTop = line.offsetTop - 120;
@@ -59,6 +49,7 @@ async function refresh() {
   const response = await fetch(address);
   if (response.status >= 500 || response.status === 429) throw new Error(response.statusText);
   if (!response.ok) {
+    if (hasDraft()) return true; // Leaving would lose it.
     location.replace(address); // Logged out, or what the page showed is gone: let the server say which.
     return false;
   }
@@ -92,5 +83,4 @@ async function follow() {
 }
 
 showFirstError(document);
-document.addEventListener("submit", refuseOversize);
 if (document.querySelector("main[data-live]")) follow();

@@ -313,3 +313,63 @@ def test_a_conversation_shows_each_call_with_its_answer_and_verdict(page, gatewa
 def test_a_long_heading_does_not_squeeze_the_source_under_it(page):
     card = shown(page, "/problems/gibbs").locator(".card", has=page.get_by_role("heading", name="Reference"))
     assert card.locator("h2 + *").bounding_box()["width"] > 0.8 * card.bounding_box()["width"]
+
+
+def choose(page, files):
+    chosen = [{"name": name, "mimeType": "text/plain", "buffer": text.encode()} for name, text in files.items()]
+    page.locator("input[type=file]").set_input_files(chosen)
+
+
+def test_chosen_files_outlive_a_login_that_ended_and_a_confirmation(page, gateway):
+    page.goto("/add-problem")
+    page.get_by_label("Name").fill("relu")
+    choose(page, files := {"problem.py": f"import helper\n{PROBLEM}", "helper.py": "SIZE = 1\n"})
+    page.context.clear_cookies()
+    press(page, "Add the problem")
+    expect(page.get_by_role("alert")).to_contain_text("Your login has ended")
+    page.request.get(f"/login?token={TOKEN}")
+    press(page, "Add the problem")
+    page.get_by_label("Add it as version 2").check()
+    assert_fits(page)
+    press(page, "Add the problem")
+    expect(page.locator("#files")).to_contain_text("SIZE = 1")
+    assert gateway.problem("relu@2").files == {name: text.encode() for name, text in files.items()}
+
+
+def test_a_draft_outlives_the_pages_other_forms_and_returns_after_a_login(page):
+    page.goto("/problems/relu")
+    source_field(page).fill("my work")
+    press(page, "Audit")
+    expect(page.locator("#audits")).to_contain_text("queued")
+    page.get_by_label("Model").fill("gpt")
+    press(page, "Start the run")
+    expect(page.locator("#start").get_by_role("alert")).to_contain_text("openai/NAME")
+    page.context.clear_cookies()
+    with page.expect_response(lambda response: response.status == 401):
+        pass
+    press(page, "Submit")
+    page.get_by_label("Token").fill(TOKEN)
+    press(page, "Log in")
+    expect(page.locator("#submit").get_by_label("Source", exact=True)).to_have_value("my work")
+
+
+def test_enter_in_a_workloads_form_optimizes(page, gateway):
+    gateway.add_problem(problem_from_source("work", "def get_model(): ...\ndef run(model): ..."))
+    shown(page, "/workloads").get_by_role("link", name="work", exact=True).click()
+    page.get_by_label("Model").fill("gpt")
+    with page.expect_request(lambda request: request.method == "POST") as sent:
+        page.keyboard.press("Enter")
+    assert sent.value.post_data_json["optimize"] == "on"
+    expect(page.get_by_role("alert")).to_contain_text("openai/NAME")
+    expect(page.get_by_label("Model")).to_have_value("gpt")
+
+
+def test_emptying_the_problem_box_leaves_no_hidden_filter(page, gateway):
+    judged(gateway, WRONG)
+    newest = gateway.add_problem(problem_from_source("relu", f"{PROBLEM}# changed"))
+    shown(page, "/attempts?problem=relu", "input[name=problem]").fill("")
+    press(page, "Filter")
+    expect(page.locator("#found tbody tr")).to_have_count(1)
+    shown(page, f"/attempts?problem_digest={newest.digest}").get_by_label("Only relu, version 2").uncheck()
+    press(page, "Filter")
+    expect(page.locator("#found tbody tr")).to_have_count(1)
