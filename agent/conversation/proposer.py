@@ -152,7 +152,8 @@ class Conversations:
         cap = self._asker.cap_for(prompt, history, underway)
         if not isinstance(cap, int):
             return cap
-        label, last = f"conversation {thread.number}, turn {len(thread.turns) + 1}", self._desk(history, thread).last
+        label = f"conversation {thread.number}, turn {len(thread.turns) + 1}"
+        last = self._desk(history, thread).last_judged
         write = partial(self._write, prompt, cap, thread, turn.model_copy(update={"message": prompt.request}))
         return Plan("model", label, write, last and last.attempt, (prompt.tokens, cap), thread.number)
 

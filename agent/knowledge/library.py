@@ -10,7 +10,8 @@ from pathlib import Path
 from kernelloop.errors import ProblemError
 
 from ...problems.source.catalog import standalone
-from ..prompts.rendering import render_file
+from ..brief import RuleFacts
+from ..prompts.rendering import Prompts, render_file
 
 TOPICS = Path(__file__).with_name("topics")
 _MOST_FOUND = 3
@@ -59,7 +60,8 @@ def look_up(query: str) -> str:
 def install_skill(skills: Path) -> Path:
     """Replaces an earlier copy's files, and no others."""
     files = {f"references/{name}.md": topic.page for name, topic in topics().items()}
-    files["SKILL.md"] = render_file(Path(__file__).with_name("skill.md.j2"), topics=topics().values())
+    rules = Prompts().render("rules.md.j2", rules=RuleFacts())
+    files["SKILL.md"] = render_file(Path(__file__).with_name("skill.md.j2"), topics=topics().values(), rules=rules)
     folder = skills.expanduser() / "kernelloop"
     try:
         (folder / "references").mkdir(parents=True, exist_ok=True)

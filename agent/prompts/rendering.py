@@ -10,6 +10,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, TemplateError
 from kernelloop.errors import ProblemError
 from kernelloop.printing import visible
 
+from ..brief import Brief
+from ..case_names import CaseNames
+from ..ledger import Entry
 from ..wording import draw_text, feedback_of, outcome_of, speedups_of, time_text
 from .guidance import comparison, kernel_lines, profile_lines
 
@@ -27,6 +30,9 @@ class Prompts:
         return self._own_folder is not None and any((self._own_folder / f"{name}.md.j2").is_file() for name in names)
 
     def render(self, name: str, **values: Any) -> str:
+        if isinstance(brief := values.get("brief"), Brief):
+            names = CaseNames(brief.problem)
+            values = {key: _with_case_names(value, names) for key, value in values.items()}
         try:
             return self._jinja.get_template(name).render(values).strip()
         except TemplateError as error:
@@ -44,6 +50,12 @@ class Prompts:
                 self._jinja.get_template(path.relative_to(self._own_folder).as_posix())
             except TemplateSyntaxError as error:
                 raise ProblemError(f"{path}, line {error.lineno}: {error.message}", "bad_template") from None
+
+
+def _with_case_names(value: Any, names: CaseNames) -> Any:
+    if isinstance(value, Entry) and value.verdict:
+        return value.model_copy(update={"verdict": names.in_verdict(value.verdict)})
+    return value
 
 
 def render_file(path: Path, **values: Any) -> str:

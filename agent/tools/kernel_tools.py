@@ -30,7 +30,9 @@ OwnAttempt = Annotated[str | None, Field(description="An attempt. Default: your 
 class Desk(Protocol):
     """Where the tools find problems and attempts. Its faults are `ProblemError`s, which go back to the model."""
 
-    def brief(self, problem: str | None, backend: LanguageName | None, *, compiled: bool) -> Brief: ...
+    def brief(self, problem: str | None, backend: LanguageName | None, *, compiled: bool, full: bool) -> Brief: ...
+
+    def choose_target(self, gpu: str) -> None: ...
 
     def judge(self, problem: str | None, source: str, extras: Extras, parent: str | None) -> AttemptResult: ...
 
@@ -57,13 +59,20 @@ class KernelTools:
         self,
         problem: ProblemName = None,
         backend: Annotated[LanguageName | None, Field(description="The language of the template.")] = None,
-        compiled: Annotated[bool, Field(description="Include torch.compile's kernels. Slow the first time.")] = True,
+        compiled: Annotated[bool, Field(description="Add torch.compile's kernels. Slow the first time.")] = False,
+        full: Annotated[bool, Field(description="Add all the code that it calls, and more similar winners.")] = False,
+        target_gpu: Annotated[
+            str | None,
+            Field(description="Where there is no GPU: one to write for, such as H100, in this call and all later."),
+            UNBOUND,
+        ] = None,
     ) -> str:
-        """The reference and the code it calls, its shapes, profile and random draws, the kernels that torch.compile
-        makes of it, the device, the rules, a candidate template, and what worked on similar problems."""
-        brief = self._desk.brief(problem, backend, compiled=compiled)
-        warnings = "".join(f"\n\nWarning: {warning.message}" for warning in brief.report.warnings)
-        return self._prompts.render("problem.md.j2", brief=brief, room=3) + warnings
+        """The reference, its shapes, profile and random draws, the device, the rules, a candidate template, and what
+        worked on a similar problem."""
+        if target_gpu:
+            self._desk.choose_target(target_gpu)
+        brief = self._desk.brief(problem, backend, compiled=compiled, full=full)
+        return self._prompts.render("read_problem.md.j2", brief=brief, room=3 if full else 1)
 
     def search_knowledge(
         self,

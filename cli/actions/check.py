@@ -9,6 +9,7 @@ from rich.console import Console
 
 from kernelloop.errors import KernelloopError, Unavailable
 
+from ...agent.case_names import CaseNames
 from ...agent.prompts.guidance import comparison
 from ...problems.formats.traces.writing import workloads_of
 from ...problems.source.catalog import read_candidate, resolve_problem
@@ -37,12 +38,12 @@ def judge_and_show(
     score_times: Path | None = None,
 ) -> int:
     """Returns the exit code. A bad flag or file is a verdict too."""
-    attempt_id, score = None, {}
+    attempt_id, score, names = None, {}, None
     try:
         options, source = flags.make_options(**judging), read_candidate(candidate)
         definition = _definition(problem, server) if trace or score_times else None
         times = definition and score_times and read_score_times(score_times, definition)
-        attempt_id, verdict = _judge(problem, source, options, server, parent)
+        attempt_id, verdict, names = _judge(problem, source, options, server, parent)
         score = {"sol_score": score_of(verdict, times)} if times else {}
         if definition and trace:
             append_traces(trace, definition, source, candidate.stem, verdict)
@@ -52,7 +53,7 @@ def judge_and_show(
     if as_json:
         print(json.dumps({**json.loads(verdict.model_dump_json()), "attempt": attempt_id, **score}))
     else:
-        _show(verdict, attempt_id, show_output)
+        _show(names.in_verdict(verdict) if names else verdict, attempt_id, show_output)
         if score.get("sol_score") is not None:
             print(f"Speed-of-light score: {score['sol_score']:.3f}")
     return verdict.exit_code
@@ -64,12 +65,15 @@ def _definition(name: str, server: str | None) -> Problem:
     return problem
 
 
-def _judge(name: str, source: str, options: Options, server: str | None, parent: str | None) -> tuple[str, Verdict]:
+def _judge(
+    name: str, source: str, options: Options, server: str | None, parent: str | None
+) -> tuple[str, Verdict, CaseNames]:
     # A mistake in a file is reported before torch is imported or a server is asked.
     problem = resolve_problem(name, source) if os.path.exists(name) else None  # noqa: PTH110 - takes any length
     with Console(stderr=True).status("Starting") as status, open_gateway(server, device=options.device) as gateway:
+        problem = problem or gateway.find_problem(name)
         attempt = gateway.judge(
-            problem or gateway.find_problem(name),
+            problem,
             source,
             options,
             Details(parent=parent),
@@ -80,7 +84,7 @@ def _judge(name: str, source: str, options: Options, server: str | None, parent:
     assert verdict
     if earlier:
         verdict = verdict.model_copy(update={"feedback": f"{verdict.feedback}\n{comparison(verdict, earlier)}"})
-    return attempt.id, verdict
+    return attempt.id, verdict, CaseNames(problem)
 
 
 def _show(verdict: Verdict, attempt_id: str | None, show_output: bool) -> None:

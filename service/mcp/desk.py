@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,19 +10,26 @@ from typing import Literal, cast
 
 from kernelloop.errors import NotFound, ProblemError
 
-from ...agent.brief import Brief, refuse_unusable_backend
+from ...agent.brief import Brief, refuse_unusable_backend, runs_on_cpu
+from ...agent.case_names import CaseNames
 from ...agent.ledger import Extras
 from ...agent.tools.results import AttemptResult, result_of
 from ...problems.source import catalog
 from ...problems.spec import Problem
+from ...sandbox.devices.targets import find_target
 from ...sandbox.languages import LanguageName
 from ...sandbox.options import Options
+from ...sandbox.verdict import Environment, ProblemReport
 from ..app.direct import DirectGateway
 from ..client.gateway import Client
 from ..gateway import Gateway
 from ..library.exporting import best_attempt
 from ..records.attempts import Attempt, AttemptFilter, Details, ranked
 from ..records.common import Caller
+from .background import in_background
+
+FIRST_WAIT_SECONDS = 5.0
+"""For a reference to run, before a problem is given without its report."""
 
 
 class GatewayDesk:
@@ -30,13 +38,46 @@ class GatewayDesk:
         self._default_problem = problem
         self._latest: dict[str, str] = {}
         self._newest_problem: str | None = None
+        self._reports: dict[tuple[str, bool], Future[ProblemReport]] = {}
+        self._case_names: dict[str, CaseNames] = {}
 
-    def brief(self, problem: str | None, backend: LanguageName | None, *, compiled: bool) -> Brief:
-        found = self.problem(problem)
-        refuse_unusable_backend(backend, self.options, {device.kind for device in self.gateway.devices()})
-        report = self.gateway.describe(found, self.options.model_copy(update={"show_compiled": compiled}))
-        brief = Brief.of(found, report, self.options, backend)
+    def brief(self, problem: str | None, backend: LanguageName | None, *, compiled: bool, full: bool) -> Brief:
+        """Returns in time, with what is known by then. The rest goes on being measured."""
+        deadline, found, devices = time.monotonic() + self.wait_seconds, self.problem(problem), self.gateway.devices()
+        kinds = {device.kind for device in devices}
+        refuse_unusable_backend(backend, self.options, kinds)
+        kind = "cpu" if runs_on_cpu(self.options, kinds) else "cuda"
+        device = next((each for each in devices if each.kind == kind), None)
+        known = device and Environment(device=device.name, **device.model_dump(include={"hardware", "arch"}))
+        report = ProblemReport(environment=known or Environment(device=kind, hardware="Not known yet"))
+        brief = replace(Brief.of(found, report, self.options, backend), lacks="report")
+        # On the CPU, a reference that is sized for a GPU would hold up every build for minutes.
+        if (full or not brief.target) and (report := self._report(found, deadline, is_patient=compiled or full)):
+            brief = Brief.of(found, report, self.options, backend)
+            if compiled and not brief.target:
+                report = self._report(found, deadline, is_patient=True, compiled=True)
+                brief = Brief.of(found, report, self.options, backend) if report else replace(brief, lacks="compiled")
         return replace(brief, memory=self.gateway.memory(found, brief.device_kind))
+
+    def _report(
+        self, problem: Problem, deadline: float, *, is_patient: bool, compiled: bool = False
+    ) -> ProblemReport | None:
+        """None while it is being measured. Whoever asks again means to wait."""
+        key, seconds = (problem.digest, compiled), deadline - time.monotonic()
+        if (pending := self._reports.get(key)) is None:
+            options = self.options.model_copy(update={"show_compiled": compiled})
+            pending = self._reports[key] = in_background(lambda: self.gateway.describe(problem, options))
+            seconds = seconds if is_patient else min(seconds, FIRST_WAIT_SECONDS)
+        if not wait([pending], max(seconds, 0)).done:
+            return None
+        self._reports.pop(key, None)
+        return pending.result()
+
+    def choose_target(self, gpu: str) -> None:
+        try:
+            self.options = self.options.model_copy(update={"target_gpu": find_target(gpu).name})
+        except ValueError as error:
+            raise ProblemError(f"target_gpu cannot be {gpu[:100]!r}: {error}.") from None
 
     def judge(self, problem: str | None, source: str, extras: Extras, parent: str | None) -> AttemptResult:
         deadline = time.monotonic() + self.wait_seconds
@@ -47,6 +88,7 @@ class GatewayDesk:
         options = extras.applied_to(self.options.model_copy(update={"counters_above": best}))
         attempt = self.gateway.submit(found, source, options, Details(parent=parent or self._latest.get(found.digest)))
         self._latest[found.digest], self._newest_problem = attempt.id, attempt.problem_id
+        self._case_names[attempt.problem_id] = CaseNames(found)
         return self.result(self.gateway.wait(attempt.id, max(0, deadline - time.monotonic())))
 
     def attempt(self, problem: str | None, id: str | None, default: Literal["best", "last"]) -> AttemptResult:
@@ -95,5 +137,8 @@ class GatewayDesk:
             result = AttemptResult(id=attempt.id, state=attempt.state, parent=attempt.parent, feedback=feedback)
         else:
             parent = self.gateway.get(attempt.parent).verdict if attempt.parent else None
-            result = result_of(attempt.id, attempt.verdict, attempt.parent, parent)
+            if attempt.problem_id not in self._case_names:
+                self._case_names[attempt.problem_id] = CaseNames(self.gateway.problem(attempt.problem_id))
+            verdict = self._case_names[attempt.problem_id].in_verdict(attempt.verdict)
+            result = result_of(attempt.id, verdict, attempt.parent, parent)
         return result.model_copy(update={"source": attempt.source})

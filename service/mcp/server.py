@@ -20,10 +20,12 @@ from kernelloop.folders import write_folder
 from ...agent.prompts.rendering import Prompts
 from ...agent.tools.kernel_tools import KernelTools, ProblemName
 from ...agent.tools.results import AttemptResult
+from ...optimizer.packaging.kernel_export import ExportOptions
 from ...problems.source import catalog
-from ...sandbox.options import Options
+from ...sandbox.options import Options, Risk
 from ..gateway import Gateway
 from ..library.exporting import files_of
+from .background import in_background
 from .desk import GatewayDesk
 from .results import AddedProblem, Exported, ProblemList
 from .workloads import WorkloadTools
@@ -31,10 +33,12 @@ from .workloads import WorkloadTools
 CALL_SECONDS = 48.0
 """Common clients give up on a call after 60 s."""
 MOST_LISTED = 100
+_NOT_DONE = "This is still being worked on. Make the same call again."
 INSTRUCTIONS = (
-    "kernelloop builds, checks and times kernels that replace a PyTorch reference. Start with read_problem, then send "
-    "candidates to compile_kernel and act on its feedback. A gain is real only if speedup.eager.low is above 1. "
-    "search_knowledge has techniques. Finish with export_attempt. For a whole model, begin with profile_workload."
+    "kernelloop builds, checks and times kernels that replace a PyTorch reference. Start with read_problem, which has "
+    "the rules. Without a GPU, give it a target_gpu. Then send candidates to compile_kernel and act on its feedback. "
+    "A gain is real only if speedup.eager.low is above 1. search_knowledge has techniques. Finish with export_attempt. "
+    "For a whole model, begin with profile_workload."
 )
 
 
@@ -72,10 +76,13 @@ class ClientTools:
         folder: Annotated[str, Field(description="A local folder to write to.")],
         id: Annotated[str | None, Field(description="Default: your best attempt at the problem.")] = None,
         problem: ProblemName = None,
+        accept: Annotated[
+            list[Risk] | None, Field(description="Export in spite of these warnings. Only with the user's consent.")
+        ] = None,
     ) -> Exported:
         """Write a correct kernel, a drop-in module, a test and the evidence to a folder that needs no kernelloop."""
         attempt, target = self._desk.find_attempt(problem, id), Path(folder).expanduser().resolve()
-        files = files_of(self._gateway, attempt, target.name)
+        files = files_of(self._gateway, attempt, target.name, ExportOptions(accept or ()))
         write_folder(files, target)
         return Exported(attempt=attempt.id, folder=str(target), files=sorted(files))
 
@@ -110,30 +117,27 @@ def make_server(
         plain_text = False if tool.__annotations__["return"] is str else None
         reads = ToolAnnotations(read_only_hint=True)
         server.add_tool(_in_time(tool, call_seconds), annotations=reads, structured_output=plain_text)
-    if problem is not None:
+    if problem is not None and not desk.options.target_gpu:
         threading.Thread(target=own.warm_up, daemon=True).start()
     return server
 
 
 def _in_time(tool: Callable[..., Any], seconds: float) -> Callable[..., Awaitable[Any]]:
     """Whatever a tool waits for, its call returns in time, and a fault reaches the agent in words."""
+    unfinished: dict[str, Future[Any]] = {}
 
     @functools.wraps(tool)
     async def call(**arguments: Any) -> Any:
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                future.set_result(tool(**arguments))
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()  # A pool's thread would hold up the exit.
+        # The same call again takes up the work that outlasted the last.
+        key = repr(sorted(arguments.items()))
+        future = unfinished.pop(key, None) or in_background(lambda: tool(**arguments))
         try:
             return await asyncio.wait_for(asyncio.wrap_future(future), seconds)
         except TimeoutError:
-            raise ToolError("This is still being worked on. Make the same call again.") from None
+            unfinished[key] = future
+            if tool.__annotations__["return"] is str:
+                return _NOT_DONE
+            raise ToolError(_NOT_DONE) from None  # Any other answer would have to pass for the tool's result.
         except KernelloopError as error:
             raise ToolError(str(error)) from None
         except ValidationError as error:

@@ -80,6 +80,17 @@ def test_every_call_of_a_turn_is_answered_however_malformed(run, endpoint, direc
     assert "edit_kernel" in tools and not any(f'"{name}":' in tools for name in ("file", "path", "folder", "problem"))
 
 
+def test_a_repeated_candidate_can_be_edited(run, serve_api):
+    endpoint, given = serve_api("openai"), UNFINISHED[1]["kernel_code"]
+    full = endpoint.calls(LOOK_UP, usage=(95_000, 100))
+    repeat = endpoint.calls(("compile_kernel", {"kernel_code": f"{given}  # again"}))
+    edit = endpoint.calls(("edit_kernel", {"old_text": "...  # again", "new_text": "x = 1"}))
+    endpoint.script = [endpoint.calls(UNFINISHED), full, "My notes.", repeat, edit]
+    first, repeated, edited = History(run(endpoint, attempts=3, parallel=1)[1]).tries
+    assert "repeats" in repeated.proposal.skipped and repeated.proposal.conversation != first.proposal.conversation
+    assert (edited.proposal.source.strip(), edited.proposal.parent) == ("class Other: x = 1", first.attempt)
+
+
 def test_no_call_of_a_reply_that_was_cut_off_is_run(run, endpoint):
     endpoint.script = [endpoint.calls(UNFINISHED, cut_off=True), "Nothing."]
     _, entries = run(endpoint, attempts=2)
@@ -168,7 +179,7 @@ def test_conversations_run_side_by_side_and_hear_of_each_others_best(run, serve_
 
 def test_read_problem_shows_what_torch_compile_makes_of_it(run, serve_api, samples):
     endpoint = serve_api("openai")
-    endpoint.script = [endpoint.calls(("read_problem", {})), "Nothing."]
+    endpoint.script = [endpoint.calls(("read_problem", {"compiled": True})), "Nothing."]
     run(endpoint, problem_from_source("double", (samples / "double.py").read_text()), attempts=1)
     assert "cpp_fused" in endpoint.prompts[1] and "folds_weights" in endpoint.prompts[1]
 

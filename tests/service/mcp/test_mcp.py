@@ -27,6 +27,12 @@ async def call(client, tool, *, fails=False, **arguments):
     return result.structured_content or result.content[0].text
 
 
+async def read(client, **arguments):
+    while "The same call again adds" in (text := await call(client, "read_problem", **arguments)):
+        pass
+    return text
+
+
 async def judged(client, **arguments):
     result = await call(client, "compile_kernel", **arguments)
     while result["state"] != "done":
@@ -40,7 +46,7 @@ def test_an_agent_goes_from_a_problem_to_an_export_over_stdio(samples, direct, t
 
     async def session():
         async with Client(server) as client:
-            problem = await call(client, "read_problem")
+            problem = await read(client)
             assert all(part in problem for part in ("detours", "float32[8, 16]", "aten::neg", "class ModelNew"))
 
             wrong = direct.replace("return", "print('look here', x.shape[0])\n        return 1 +")
@@ -102,7 +108,7 @@ def test_an_agent_profiles_a_workload_and_reads_a_targets_problem(gateway, sampl
             while study["state"] == "running":
                 study = await call(client, "wait_for_workload", id=study["id"])
             slow = next(each for each in study["progress"]["profile"]["targets"] if each["name"] == "Slow")
-            assert "class Slow" in await call(client, "read_problem", problem=slow["problem"])
+            assert "class Slow" in (text := await read(client, problem=slow["problem"])) and "call=call" not in text
             await call(client, "export_workload", id=study["id"], folder="fast", fails=True)
             assert not (tmp_path / "fast").exists()
 

@@ -1,0 +1,58 @@
+"""Names the cases of a captured problem by their sizes. The problem itself only numbers them, as in `call=call37`."""
+
+import json
+import re
+from contextlib import suppress
+
+from ..problems.spec import Problem
+from ..sandbox.verdict import Verdict
+
+_NUMBERED = re.compile(r"\bcall=(?:call)?(\d{1,6})\b(, (?=size\d))?")
+_MOST_TENSORS = 4
+_DTYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint"}
+
+
+class CaseNames:
+    def __init__(self, problem: Problem) -> None:
+        stems = (re.fullmatch(r"call(\d+)(?:_args)?\.safetensors", name) for name in problem.files)
+        numbers = [found[1] for found in stems if found] if problem.format == "captured" else []
+        sizes = {number: text for number in numbers if (text := _sizes(problem, number))}
+        texts = list(sizes.values())
+        # Calls of the same sizes differ in something else, such as their layer.
+        self._names = {key: f"{text} (call {key})" if texts.count(text) > 1 else text for key, text in sizes.items()}
+
+    def in_text(self, text: str) -> str:
+        def name(found: re.Match[str]) -> str:
+            sizes = self._names.get(found[1])
+            return found[0] if sizes is None else f"{sizes} resized to " if found[2] else sizes
+
+        return _NUMBERED.sub(name, text)
+
+    def in_verdict(self, verdict: Verdict) -> Verdict:
+        """For showing. Its coverage keeps the problem's own names."""
+        named = {
+            "feedback": self.in_text(verdict.feedback),
+            "warnings": [x.model_copy(update={"message": self.in_text(x.message)}) for x in verdict.warnings],
+            "cases": [x.model_copy(update={"name": self.in_text(x.name)}) for x in verdict.cases],
+        }
+        return verdict.model_copy(update=named)
+
+
+def _sizes(problem: Problem, number: str) -> str:
+    files = (problem.files.get(f"call{number}{part}.safetensors", b"") for part in ("", "_args", "_kwargs"))
+    tensors = [tensor for content in files for tensor in _tensors_in(content)]
+    more = f" and {len(tensors) - _MOST_TENSORS} more" if tensors[_MOST_TENSORS:] else ""
+    return ", ".join(tensors[:_MOST_TENSORS]) + more
+
+
+def _tensors_in(content: bytes) -> list[str]:
+    """A safetensors file opens with the length of its JSON header. Ours name tensors by their order."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        tensors = [header[key] for key in sorted(filter(str.isdecimal, header), key=int)]
+        return [f"{_dtype(each['dtype'])}{[*map(int, each['shape'])]}" for each in tensors if 0 not in each["shape"]]
+    return []
+
+
+def _dtype(code: str) -> str:
+    return re.sub(r"^(BF|[FIU])(?=\d)", lambda found: _DTYPES[found[1]], code[:20]).lower()
