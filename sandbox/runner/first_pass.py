@@ -95,7 +95,9 @@ class _WithoutGpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.cuda:
             return args[0].to(_META)
-        args = [*map(_off_the_gpu, args)] if func is torch.Tensor.to else args
+        if func is torch.Tensor.to:
+            # What has no data cannot move to the CPU either.
+            args = [_META if isinstance(x, torch.device) and args[0].is_meta else _off_the_gpu(x) for x in args]
         return func(*args, **{name: _off_the_gpu(value) for name, value in (kwargs or {}).items()})
 
 

@@ -11,14 +11,30 @@ from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.devices.inventory import matching_devices
 from kernelloop.sandbox.options import Options
 
-NEEDS_HOPPER = {"hopper", "blackwell"}
+NEEDS_HOPPER = {"hopper", "blackwell", "tensor-descriptors"}
+INSTRUCTIONS = {
+    "tensor-descriptors": ["wgmma.mma_async", "cp.async.bulk.tensor"],
+    "convolutions": ["wgmma.mma_async"],
+    "transposed-convolutions": ["wgmma.mma_async"],
+    "triton-coalescing": ["ld.global.v4.b32", "st.global.v4.b32"],
+}
+"""What a page says that its example compiles to, on an H100."""
+EXPECTS = """
+import triton
+def _expecting(run):
+    def launch(*args, **kwargs):
+        ptx = (kernel := run(*args, **kwargs)).asm["ptx"]
+        assert all(each in ptx for each in {}), "An instruction is missing."
+        return kernel
+    return launch
+triton.runtime.JITFunction.run = _expecting(triton.runtime.JITFunction.run)
+"""
 
 
-def verdict_of(evaluator, name, device):
+def verdict_of(evaluator, name, device, more="", **options):
     topic = topics()[name]
-    return evaluator.evaluate(
-        problem_from_source(name, topic.problem), topic.kernel, Options(device=device, stop_after="check")
-    )
+    options = Options(**{"device": device, "stop_after": "check", "backward": name == "backward"} | options)
+    return evaluator.evaluate(problem_from_source(name, topic.problem), topic.kernel + more, options)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +43,17 @@ def verdict_of(evaluator, name, device):
 def test_an_example_is_right_on_the_cpu_or_at_least_builds(evaluator, name):
     verdict = verdict_of(evaluator, name, "cpu")
     assert verdict.status == ("built" if "__global__" in topics()[name].kernel else "correct"), verdict.feedback
+    assert not verdict.risks
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize("name", [name for name, x in topics().items() if "triton.jit" in x.kernel])
+def test_a_triton_example_compiles_for_an_h100_without_spills(evaluator, name):
+    expects = EXPECTS.format(INSTRUCTIONS.get(name, []))
+    verdict = verdict_of(evaluator, name, "cpu", expects, target_gpu="H100", stop_after="build")
+    assert (verdict.status, verdict.code) == ("built", None), verdict.feedback
+    kernels = verdict.builds[0].kernels
+    assert len(kernels) == topics()[name].kernel.count("@triton.jit") and not any(x.spill_bytes for x in kernels)
 
 
 @pytest.mark.gpu
@@ -45,6 +72,11 @@ def test_an_example_is_right_on_a_gpu(evaluator, name):
         ("bank conflict", "occupancy"),
         ("my kernel spills registers", "occupancy"),
         ("softmax over long rows", "reductions"),
+        ("conv2d with max pooling", "convolutions"),
+        ("ConvTranspose3d", "transposed-convolutions"),
+        ("TensorDescriptor", "tensor-descriptors"),
+        ("triton stores not coalesced", "triton-coalescing"),
+        ("fragile_backward", "backward"),
         ("A100", "ampere"),
         ("rng_order", "random-draws"),
         ("`small-batch`", "small-batch"),
