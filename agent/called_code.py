@@ -21,7 +21,8 @@ class CalledCode:
 
 def choose_called(called: list[str], most_characters: int) -> CalledCode:
     """Each text opens with `# MODULE: NAME`. Modules' forward methods come first, and then the shortest."""
-    functions = [_Function(*text.partition("\n")[0][2:].partition(": ")[::2], text) for text in called]
+    headings = (text.partition("\n")[0].removeprefix("# ").partition(": ") for text in called)
+    functions = [_Function(module, name, text) for (module, _, name), text in zip(headings, called, strict=True)]
     chosen, room = set[_Function](), most_characters
     for function in sorted(_of_the_model(functions), key=lambda x: (not x.name.endswith(".forward"), len(x.text))):
         if len(function.text) <= room:

@@ -3,23 +3,32 @@
 import json
 import re
 from contextlib import suppress
+from functools import cached_property
 
+from kernelloop.errors import KernelloopError
+
+from ..problems.blobs import Blob, content_of
 from ..problems.spec import Problem
 from ..sandbox.verdict import Verdict
 
 _NUMBERED = re.compile(r"\bcall=(?:call)?(\d{1,6})\b(, (?=size\d))?")
-_MOST_TENSORS = 4
+_MOST_TENSORS, _LONGEST_HEADER = 4, 2**20
 _DTYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint"}
 
 
 class CaseNames:
     def __init__(self, problem: Problem) -> None:
-        stems = (re.fullmatch(r"call(\d+)(?:_args)?\.safetensors", name) for name in problem.files)
-        numbers = [found[1] for found in stems if found] if problem.format == "captured" else []
-        sizes = {number: text for number in numbers if (text := _sizes(problem, number))}
+        self._problem = problem
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """Read only once a text has such a case, since the files may be on a server."""
+        stems = (re.fullmatch(r"call(\d+)(?:_args)?\.safetensors", name) for name in self._problem.files)
+        numbers = [found[1] for found in stems if found] if self._problem.format == "captured" else []
+        sizes = {number: text for number in numbers if (text := _sizes(self._problem, number))}
         texts = list(sizes.values())
         # Calls of the same sizes differ in something else, such as their layer.
-        self._names = {key: f"{text} (call {key})" if texts.count(text) > 1 else text for key, text in sizes.items()}
+        return {key: f"{text} (call {key})" if texts.count(text) > 1 else text for key, text in sizes.items()}
 
     def in_text(self, text: str) -> str:
         def name(found: re.Match[str]) -> str:
@@ -39,16 +48,21 @@ class CaseNames:
 
 
 def _sizes(problem: Problem, number: str) -> str:
-    files = (problem.files.get(f"call{number}{part}.safetensors", b"") for part in ("", "_args", "_kwargs"))
-    tensors = [tensor for content in files for tensor in _tensors_in(content)]
+    files = (f"call{number}{part}.safetensors" for part in ("", "_args", "_kwargs"))
+    tensors = [tensor for file in files for tensor in _tensors_in(problem, file)]
     more = f" and {len(tensors) - _MOST_TENSORS} more" if tensors[_MOST_TENSORS:] else ""
     return ", ".join(tensors[:_MOST_TENSORS]) + more
 
 
-def _tensors_in(content: bytes) -> list[str]:
+def _tensors_in(problem: Problem, file: str) -> list[str]:
     """A safetensors file opens with the length of its JSON header. Ours name tensors by their order."""
-    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError, KernelloopError):
+        start = b""
+        for chunk in Blob.of(content_of(problem.files, file)).chunks():
+            start += chunk
+            if len(start) >= min(8 + int.from_bytes(start[:8], "little"), _LONGEST_HEADER):
+                break
+        header = json.loads(start[8 : 8 + int.from_bytes(start[:8], "little")])
         tensors = [header[key] for key in sorted(filter(str.isdecimal, header), key=int)]
         return [f"{_dtype(each['dtype'])}{[*map(int, each['shape'])]}" for each in tensors if 0 not in each["shape"]]
     return []

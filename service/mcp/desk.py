@@ -88,7 +88,6 @@ class GatewayDesk:
         options = extras.applied_to(self.options.model_copy(update={"counters_above": best}))
         attempt = self.gateway.submit(found, source, options, Details(parent=parent or self._latest.get(found.digest)))
         self._latest[found.digest], self._newest_problem = attempt.id, attempt.problem_id
-        self._case_names[attempt.problem_id] = CaseNames(found)
         return self.result(self.gateway.wait(attempt.id, max(0, deadline - time.monotonic())))
 
     def attempt(self, problem: str | None, id: str | None, default: Literal["best", "last"]) -> AttemptResult:

@@ -20,6 +20,8 @@ def session(gateway):
 
                 async def call(tool, *, fails=False, **arguments):
                     result = await client.call_tool(tool, {"problem": "relu", **arguments})
+                    while "Make the same call again" in result.content[0].text:  # On a busy machine.
+                        result = await client.call_tool(tool, {"problem": "relu", **arguments})
                     assert bool(result.is_error) == fails, result.content
                     return result.content[0].text
 
