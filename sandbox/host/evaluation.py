@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from kernelloop.errors import InfraError, ProblemError
@@ -31,7 +32,7 @@ from .environment import environment_of
 from .first_pass import run_first_pass
 from .fork_server import ForkServer
 from .judges import AttemptHooks, Judge, write_problem
-from .warm_judges import WarmJudges
+from .warm_judges import JudgeKey, WarmJudges
 
 _OUT_OF_MEMORY = re.compile(r"out.of.memory|ALLOC_FAILED|not fit in memory", re.IGNORECASE)
 _FIRST_PASS = "first-pass"
@@ -62,7 +63,7 @@ class Evaluation:
         self._resources = resources
         self._problem = problem
         self._options = options
-        self._device = devices[0]
+        self._device, self._has_one_device = devices[0], len(devices) == 1
         self._folder = folder
         self._cancel = cancel
         self._on_stage = on_stage
@@ -82,6 +83,7 @@ class Evaluation:
         self._output = ""
         self._candidate_end: Finished | None = None
         self._tidying: threading.Thread | None = None
+        self._starting_judge: threading.Thread | None = None
         self._seconds: dict[str, float] = {}
         self._stage: tuple[Stage, float] | None = None
 
@@ -157,6 +159,9 @@ class Evaluation:
         if not (only_build or has_triton or may_build(source)):
             return None
         self._enter("build")
+        if self._has_one_device and not only_build:
+            start = partial(self._new_judge, early=True)
+            self._starting_judge = self._resources.judges.expect(self._judge_key(), self._device, start)
         staged = write_problem(
             self._problem, self._options.problem_settings(), self._device, self._subfolder("problem")
         )
@@ -237,6 +242,8 @@ class Evaluation:
         self._enter("wait")
         self._await_tidying()
         self._resources.forks.wait_until_ready()
+        while self._starting_judge and self._starting_judge.is_alive() and not self._cancel.is_set():
+            self._starting_judge.join(0.1)
         needs_all_memory = alone and self._device.kind == "cuda"
         self._device = self._lock.acquire_vacant() if needs_all_memory else self._lock.acquire(alone=alone)
         self._alone_since = time.monotonic() if alone else None
@@ -252,11 +259,8 @@ class Evaluation:
 
     def _run_judge(self, source: str | None, *, alone: bool) -> str:
         """In a seat, the result does not wait for the candidate's CUDA context to end. The seat does."""
-        resources, settings = self._resources, self._options.problem_settings()
-        key = (self._problem.digest, settings.model_dump_json(), self._device.name)
-        judge = resources.judges.take(key) or Judge(
-            resources.forks, resources.root, resources.builder.cache, self._problem, settings, self._device
-        )
+        resources, key = self._resources, self._judge_key()
+        judge = resources.judges.take(key) or self._new_judge()
         request = JudgeRequest(
             staged=judge.staged,
             options=self._options,
@@ -287,6 +291,15 @@ class Evaluation:
         if is_alone:
             self._await_tidying()
         return result
+
+    def _judge_key(self) -> JudgeKey:
+        return self._problem.digest, self._options.problem_settings().model_dump_json(), self._device.name
+
+    def _new_judge(self, *, early: bool = False) -> Judge:
+        resources, settings = self._resources, self._options.problem_settings()
+        return Judge(
+            resources.forks, resources.root, resources.builder.cache, self._problem, settings, self._device, early=early
+        )
 
     def _leave_device(self) -> None:
         self._count_time_alone()

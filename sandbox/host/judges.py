@@ -49,6 +49,7 @@ from .fork_server import Child, ForkServer, device_kind_env
 
 _LONGEST_ATTEMPT_SECONDS = 4 * 3600
 _LONGEST_REST_SECONDS = 60
+_EARLY_JUDGE = f"{__package__}.early_judge"
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,17 @@ def await_message(channel: Channel, seconds: float, cancel: threading.Event) -> 
 
 class Judge:
     def __init__(
-        self, forks: ForkServer, root: Path, cache: Cache, problem: Problem, settings: ProblemSettings, device: Device
+        self,
+        forks: ForkServer,
+        root: Path,
+        cache: Cache,
+        problem: Problem,
+        settings: ProblemSettings,
+        device: Device,
+        *,
+        early: bool = False,
     ) -> None:
+        """An `early` one has no attempt yet, and must `open_device` before its first."""
         self._forks = forks
         self._device = device
         self.traits: str | None = None
@@ -119,7 +129,7 @@ class Judge:
         policy = self._policy([])
         # The arena counts as a file. A judge is not timed, and its context is made sooner with one queue of work.
         env = policy.env | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-        self._child = forks.spawn(replace(policy, disk_bytes=None, env=env), "judge")
+        self._child = forks.spawn(replace(policy, disk_bytes=None, env=env), _EARLY_JUDGE if early else "judge")
 
     @property
     def is_whole(self) -> bool:
@@ -127,6 +137,13 @@ class Judge:
         # A cleaner of /tmp may have been here.
         has_files = all((self.staged.folder / name).exists() for name in self.staged.files) and self._libraries.exists()
         return self._fit and has_files and not any(child.process.has_ended() for child in children)
+
+    def open_device(self, cancel: threading.Event) -> None:
+        """If that fails, it is not whole."""
+        with suppress(Cancelled, ChannelClosed, TimeoutError, OSError):
+            self._child.channel.send({"device": self._device.kind})
+            await_message(self._child.channel, _LONGEST_REST_SECONDS, cancel)
+            self._fit = True
 
     def run(self, request: JudgeRequest, hooks: AttemptHooks) -> str:
         """Returns the judge's result as JSON. It must then `rest`, or after an exception be closed."""

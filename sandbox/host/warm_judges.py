@@ -2,12 +2,15 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from kernelloop.capacity import usable_memory
+from kernelloop.errors import KernelloopError
 from kernelloop.settings import warm_problems
 
 from ..devices.inventory import Device
+from ..devices.locks import DeviceLock
 from ..isolation.policy import GIB
 from .judges import AttemptHooks, Judge
 
@@ -41,6 +44,7 @@ class WarmJudges:
         self._tidying: list[threading.Thread] = []
         self._traits: dict[JudgeKey, str] = {}
         self._lock = threading.Lock()
+        self._closed = threading.Event()
 
     def traits(self, key: JudgeKey) -> str | None:
         """They outlast a judge, so that the next needs no audit, and no baseline for a wrong candidate."""
@@ -59,24 +63,58 @@ class WarmJudges:
         chosen.close()
         return None
 
+    def expect(self, key: JudgeKey, device: Device, start: Callable[[], Judge]) -> threading.Thread | None:
+        """An attempt will want a judge after its build. A warm one is now the last to go, or the thread starts one."""
+        with self._lock:
+            if warm := next((each for each in reversed(self._idle) if each.key == key), None):
+                self._idle = [*(each for each in self._idle if each is not warm), warm]
+                return None
+            return self._in_background(self._start_early, key, device, start) if _room(device) else None
+
+    def _start_early(self, key: JudgeKey, device: Device, start: Callable[[], Judge]) -> None:
+        """In a seat, so that it takes no memory from an attempt that has the device alone."""
+        lock = DeviceLock([device], self._closed)
+        # The attempt meets the same fault when it starts a judge itself, and reports it.
+        with suppress(KernelloopError, OSError), ExitStack() as stack:
+            stack.callback(lock.release)
+            lock.acquire(alone=False)
+            if any(each.key == key for each in self._idle):  # An attempt has left one meanwhile.
+                return
+            idle = _Idle(key, start())
+            idle.judge.open_device(self._closed)
+            idle.rested.set()
+            with self._lock:
+                surplus = self._admit(idle, device) if idle.judge.is_whole and not self._closed.is_set() else [idle]
+            for each in surplus:
+                each.close()
+
     def keep(
         self, key: JudgeKey, judge: Judge, device: Device, hooks: AttemptHooks, then: Callable[[], None]
     ) -> threading.Thread:
         """Returns at once. The thread brings the judge to rest, ends those that are too many, and calls `then`."""
-        idle, room = _Idle(key, judge), _room(device)
+        idle = _Idle(key, judge)
         with self._lock:
             if judge.traits and len(judge.traits) <= _LONGEST_TRAITS:
                 self._traits = dict([*self._traits.items(), (key, judge.traits)][-_MOST_TRAITS:])
-            neighbours = [*self._idle_on(device), idle]
-            surplus = neighbours[: max(len(neighbours) - room, 0)]
-            thread = threading.Thread(target=_tidy, args=(idle, hooks, surplus, then), name="rest", daemon=True)
-            thread.start()
-            self._idle = [each for each in (*self._idle, idle) if each not in surplus]
-            self._tidying = [*filter(threading.Thread.is_alive, self._tidying), thread]
+            return self._in_background(_tidy, idle, hooks, self._admit(idle, device), then)
+
+    def _admit(self, idle: _Idle, device: Device) -> list[_Idle]:
+        """Returns those that have to go for it."""
+        neighbours = [*self._idle_on(device), idle]
+        surplus = neighbours[: max(len(neighbours) - _room(device), 0)]
+        self._idle = [each for each in (*self._idle, idle) if each not in surplus]
+        return surplus
+
+    def _in_background(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
+        thread = threading.Thread(target=work, args=arguments, name="judges", daemon=True)
+        thread.start()
+        self._tidying = [*filter(threading.Thread.is_alive, self._tidying), thread]
         return thread
 
     def close(self, device: Device | None = None) -> None:
         """All, or those that hold memory on this device."""
+        if device is None:
+            self._closed.set()
         with self._lock:
             chosen, tidying = (self._idle_on(device), []) if device else (self._idle, self._tidying)
             self._idle = [each for each in self._idle if each not in chosen]

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, exists, func, insert, or_, select, update
@@ -11,13 +11,15 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, exists
 from ...sandbox.options import Stage
 from ..records.common import QueueState
 from ..records.placement import Place
-from .db.schema import jobs
+from .db.schema import attempts, jobs
 
 JobKind = Literal["attempt", "audit"]
 
 SHARED_POOL = ""
 """Jobs for a server's worker. A command that judges in-process keeps its jobs in a pool of its own."""
 LEASE_SECONDS = 30.0
+_LOOK_AHEAD = 128
+"""How many of a submitter's jobs are searched for one whose judge is warm."""
 
 _UNLEASED = {"state": "queued", "stage": None, "worker": None, "lease": None, "lease_until": None}
 
@@ -35,6 +37,23 @@ class QueuedJob:
     priority: int = 0
     fingerprint: str | None = None
     """Equal for attempts that may share a verdict."""
+    submitter: str = ""
+    problem_id: str | None = None
+    """Of an attempt that has just been claimed."""
+    overtook: bool = False
+    """Whether it went before older jobs of its submitter."""
+
+
+class Preference(NamedTuple):
+    """A worker's wish for attempts that find their judge warm."""
+
+    problems: Sequence[str] = ()
+    """Their ids, the likeliest first."""
+    in_order: Collection[tuple[str, int]] = ()
+    """Submitters and priorities whose oldest job must go next all the same."""
+
+
+NO_PREFERENCE = Preference()
 
 
 class NewJob(NamedTuple):
@@ -52,17 +71,29 @@ _TURNS = select(
 )
 _INSERT = insert(jobs)
 _twin = jobs.alias("twin")
-_NEXT = (
+_CLAIMABLE = (
     select(jobs.c.id)
     .where(*_waiting, jobs.c.lane == bindparam("for_lane"), jobs.c.not_before <= bindparam("now"))
     .where(or_(jobs.c.hardware.is_(None), jobs.c.hardware.in_(bindparam("models", expanding=True))))
     .where(jobs.c.rank < bindparam("above_rank"))
     .where(~exists().where(_twin.c.fingerprint == jobs.c.fingerprint, _twin.c.state == "running"))
     .order_by(jobs.c.rank, jobs.c.turn, jobs.c.id)
-    .limit(1)
-    .with_for_update(skip_locked=True)
 )
-_CLAIM = update(jobs).where(jobs.c.id == _NEXT.correlate(None).scalar_subquery()).returning(jobs)
+_CLAIM, _CLAIM_CHOSEN = (
+    update(jobs)
+    .where(jobs.c.id == found.limit(1).with_for_update(skip_locked=True).correlate(None).scalar_subquery())
+    .returning(jobs)
+    for found in (_CLAIMABLE, _CLAIMABLE.where(jobs.c.id == bindparam("chosen")))
+)
+_problem_id = select(attempts.c.problem_id).where(attempts.c.id == jobs.c.id).scalar_subquery().label("problem_id")
+_PROBLEM_OF = select(attempts.c.problem_id).where(attempts.c.id == bindparam("job"))
+_HEAD = _CLAIMABLE.add_columns(jobs.c.submitter, jobs.c.rank, jobs.c.turn, _problem_id).limit(1)
+_SUBMITTERS_NEXT = (
+    _CLAIMABLE.add_columns(_problem_id)
+    .where(jobs.c.submitter == bindparam("who"), jobs.c.rank == bindparam("for_rank"))
+    .where(jobs.c.turn >= bindparam("from_turn"))
+    .limit(_LOOK_AHEAD)
+)
 _leased = (jobs.c.id == bindparam("job")) & (jobs.c.lease == bindparam("held"))
 _UPDATE_LEASED = update(jobs).where(_leased)
 _DELETE_LEASED = delete(jobs).where(_leased)
@@ -92,14 +123,48 @@ def enqueue(connection: Connection, kind: JobKind, new: Sequence[NewJob], who: s
 
 
 def claim(
-    connection: Connection, worker: str, pool: str, lane: str, models: Collection[str], above_priority: int = -1000
+    connection: Connection,
+    worker: str,
+    pool: str,
+    lane: str,
+    models: Collection[str],
+    above_priority: int = -1000,
+    warm: Preference = NO_PREFERENCE,
 ) -> QueuedJob | None:
-    """Lease the lane's next job that can run on one of these models of device. One whose twin runs waits for it."""
+    """Lease the lane's next job that can run on one of these models of device. One whose twin runs waits for it.
+
+    The submitter whose turn it is spends that turn on a `warm` problem, if it can. No other waits longer for that.
+    """
     now = time.time()
     wanted = {"for_pool": pool, "for_lane": lane, "models": list(models), "now": now, "above_rank": -above_priority}
     lease = {"state": "running", "worker": worker, "lease": secrets.token_hex(8), "lease_until": now + LEASE_SECONDS}
+    if warm.problems and (job := _claim_warm(connection, wanted, lease, warm)):
+        return job
     row = connection.execute(_CLAIM, wanted | lease).first()
-    return _job(row) if row else None
+    return replace(_job(row), problem_id=connection.scalar(_PROBLEM_OF, {"job": row.id})) if row else None
+
+
+def _claim_warm(
+    connection: Connection, wanted: dict[str, Any], lease: dict[str, Any], warm: Preference
+) -> QueuedJob | None:
+    """None if the next job should go as it is."""
+    head = connection.execute(_HEAD, wanted).first()
+    if head is None or head.problem_id is None or head.problem_id in warm.problems:
+        return None
+    if (head.submitter, -head.rank) in warm.in_order:
+        return None
+    line = {"who": head.submitter, "for_rank": head.rank, "from_turn": head.turn}
+    waiting = connection.execute(_SUBMITTERS_NEXT, wanted | line).all()
+    chosen = next((each for problem_id in warm.problems for each in waiting if each.problem_id == problem_id), None)
+    if chosen is None:
+        return None
+    if (row := connection.execute(_CLAIM_CHOSEN, wanted | lease | {"chosen": chosen.id}).first()) is None:
+        return None
+    # Those that it passed keep their order, and each moves back one turn. Locked ones are being claimed.
+    passed = [each.id for each in waiting[: waiting.index(chosen)]]
+    free = select(jobs.c.id).where(jobs.c.id.in_(passed), jobs.c.state == "queued").with_for_update(skip_locked=True)
+    connection.execute(update(jobs).where(jobs.c.id.in_(free.correlate(None))).values(turn=jobs.c.turn + 1))
+    return replace(_job(row), problem_id=chosen.problem_id, overtook=True)
 
 
 def renew(connection: Connection, held: Collection[QueuedJob]) -> set[str]:
@@ -167,6 +232,7 @@ def stages(connection: Connection) -> list[Any]:
 
 
 def _job(row: Row[Any]) -> QueuedJob:
+    place = Place(row.lane, row.hardware)
     return QueuedJob(
-        row.id, row.kind, Place(row.lane, row.hardware), row.lease, row.losses, row.retries, -row.rank, row.fingerprint
+        row.id, row.kind, place, row.lease, row.losses, row.retries, -row.rank, row.fingerprint, row.submitter
     )

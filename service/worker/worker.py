@@ -19,6 +19,7 @@ from .device_pool import DevicePool
 from .execution import Executor
 from .presence import Presence
 from .recovery import Stranded, recover_abandoned
+from .warm_problems import WarmProblems
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Worker:
         self._stranded = Stranded(database, self.pool)
         self._presence = Presence(self.id)
         self._held: list[_Held] = []
+        self._warm = {lane: WarmProblems() for lane in ("cuda", "cpu")}
         self._woken, self._draining, self._stopped = threading.Event(), threading.Event(), threading.Event()
         self._renewed_at = self._swept_at = float("-inf")
         self._reported: list[DeviceState] = []
@@ -162,8 +164,9 @@ class Worker:
                     each.cancel.set()
 
     def _fill(self) -> None:
-        for lane in ("cuda", "cpu"):
+        for lane, warm in self._warm.items():
             while not self._holds_suspect() and (job := self._claim(lane)):
+                warm.claimed(job)
                 self._held.append(held := _Held(job))
                 if not self._holds_suspect():
                     self._start(held)
@@ -190,8 +193,9 @@ class Worker:
                 < factor * self._capacity([device for device in devices if device.hardware == model])
             ]
             if len(held) < factor * self._capacity(devices):
+                above, warm = max(least, default=-1000), self._warm[lane].preferred()
                 with self._database.write() as connection:
-                    return queue.claim(connection, self.id, self.pool, lane, models, max(least, default=-1000))
+                    return queue.claim(connection, self.id, self.pool, lane, models, above, warm)
         return None
 
     def _capacity(self, devices: list[DeviceState]) -> int:
@@ -202,6 +206,7 @@ class Worker:
             try:
                 self._executor.run(held.job, held.cancel, held.enter)
             finally:
+                self._warm[held.job.place.lane].ended(held.job)
                 self._held.remove(held)
                 self.wake()
 

@@ -34,9 +34,9 @@ def correct(ratio=2.0, hardware=H100):
     )
 
 
-def claim(gateway, lane="cuda", models=(H100, A100)):
+def claim(gateway, lane="cuda", models=(H100, A100), **more):
     with gateway.service.database.write() as connection:
-        return queue.claim(connection, "worker", queue.SHARED_POOL, lane, models)
+        return queue.claim(connection, "worker", queue.SHARED_POOL, lane, models, **more)
 
 
 def finish(gateway, job, verdict):

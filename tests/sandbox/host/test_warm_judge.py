@@ -6,6 +6,7 @@ import pytest
 from kernelloop.agent.brief import Brief
 from kernelloop.agent.prompts.rendering import Prompts
 from kernelloop.problems.source.catalog import problem_from_source
+from kernelloop.sandbox.compile.builder import Builder
 from kernelloop.sandbox.evaluate import Evaluator
 from kernelloop.sandbox.host.judges import Judge
 from kernelloop.sandbox.options import Options
@@ -37,6 +38,26 @@ def test_a_candidate_cannot_read_the_library_of_the_one_before(evaluator):
     for number in ("1", "2", "1"):
         verdict = evaluator.evaluate(problem, BUILDS.replace("NUMBER", number), options)
         assert f"libraries 1 number {number}" in verdict.output, verdict.feedback
+
+
+def test_a_cold_judge_starts_during_the_build_and_outlasts_a_compile_error(evaluator, device, monkeypatch):
+    problem = problem_from_source("early", f"{CONVOLUTION}# A problem that no judge has had.\n")
+    opened, used, is_open = [], [], threading.Event()
+    open_device, run, build = Judge.open_device, Judge.run, Builder.build
+    monkeypatch.setattr(Judge, "open_device", lambda x, *rest: (open_device(x, *rest), opened.append(x), is_open.set()))
+    monkeypatch.setattr(Judge, "run", lambda x, *rest: used.append(x) or run(x, *rest))
+    monkeypatch.setattr(Builder, "build", lambda *args, **kwargs: is_open.wait(60) and build(*args, **kwargs))
+    options = Options(device=device if device == "cpu" else "cuda:0", stop_after="check")
+    verdicts = [evaluator.evaluate(problem, BUILDS.replace("NUMBER", number), options) for number in ("typo", "1")]
+    assert [verdict.status for verdict in verdicts] == ["compile_error", "correct"]
+    assert len(opened) == 1 and used == opened
+
+
+def test_a_judge_that_dies_during_the_build_costs_no_verdict(evaluator, monkeypatch):
+    problem, open_device = problem_from_source("lost", f"{CONVOLUTION}# Nor this one.\n"), Judge.open_device
+    monkeypatch.setattr(Judge, "open_device", lambda x, *rest: (x._child.process.stop(), open_device(x, *rest)))
+    verdict = evaluator.evaluate(problem, BUILDS.replace("NUMBER", "1"), Options(device="cpu", stop_after="check"))
+    assert verdict.status == "correct", verdict.feedback
 
 
 @pytest.mark.parametrize("allow_tf32", [None, False])

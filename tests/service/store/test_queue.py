@@ -2,6 +2,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.options import Options
 from kernelloop.service.app.changes import Changes
 from kernelloop.service.app.core import Service
@@ -12,6 +13,7 @@ from kernelloop.service.store import queue
 from kernelloop.service.store.db import schema
 from kernelloop.service.store.db.database import Database
 from kernelloop.service.worker.recovery import MAX_LOSSES, recover_abandoned
+from kernelloop.service.worker.warm_problems import MOST_OVERTAKINGS, WarmProblems
 from service_doubles import A100, H100, WRONG, IdleWorker, claim, correct, finish
 from sqlalchemy import event, func, select, update
 
@@ -97,6 +99,60 @@ def test_tokens_take_turns_and_priority_goes_first(gateway):
     order = claim_all(gateway)
     assert (order[0], order[-1]) == (first.id, last.id)
     assert [gateway.summary(each).submitter for each in order[1:8]] == ["trainer", "engineer"] * 3 + ["trainer"]
+
+
+@pytest.fixture
+def send(gateway, problem):
+    """Submits an attempt at each of the problems a, b and c that is named."""
+    for name in "abc":
+        gateway.add_problem(problem_from_source(name, f"{problem.source}\n{name} = 1"))
+
+    def send(who, names, **fields):
+        batch = [Submission(problem=name, source=f"{who} = {at}", **fields) for at, name in enumerate(names)]
+        return acting_as(gateway, who).submit_batch(batch).attempts
+
+    return send
+
+
+def served(gateway):
+    """The attempts in the order in which a worker with one slot does them."""
+    warm, order = WarmProblems(), []
+    while job := claim(gateway, warm=warm.preferred()):
+        warm.claimed(job)
+        finish(gateway, job, WRONG)
+        warm.ended(job)
+        order.append(gateway.summary(job.id))
+    return order
+
+
+def test_a_problems_attempts_are_kept_together_and_in_order(gateway, send):
+    sent = send("trainer", "abcabcabc")
+    assert [each.id for each in served(gateway)] == [each.id for each in sorted(sent, key=lambda each: each.problem)]
+
+
+def test_a_warm_problem_costs_no_other_submitter_a_turn_and_passes_no_priority(gateway, send):
+    send("trainer", "abaaab")
+    send("engineer", "ccc")
+    send("trainer", "a", priority=-1, fresh=True)
+    assert "".join(each.problem for each in served(gateway)) == "acacacabba"
+
+
+def test_a_stream_at_one_problem_does_not_starve_its_submitters_other_attempts(gateway, send):
+    send("trainer", "ab" + "a" * 12)
+    send("engineer", "c" * 14)
+    own = [each.problem for each in served(gateway) if each.submitter == "trainer"]
+    assert own.index("b") == 1 + MOST_OVERTAKINGS
+
+
+def test_workers_that_prefer_problems_claim_each_job_once(gateway, database_url, send):
+    sent = send("trainer", "abc" * 20)
+    rivals = [DirectGateway(Service(Database(database_url), IdleWorker(), Changes()), OWNER) for _ in range(4)]
+    wishes = [queue.Preference([sent[place].problem_id]) for place in (0, 1, 2, 2)]
+    with ThreadPoolExecutor(4) as pool:
+        claimed = [job for jobs in pool.map(lambda x, warm: claim_all(x, warm=warm), rivals, wishes) for job in jobs]
+    for rival in rivals:
+        rival.service.database.close()
+    assert sorted(claimed + claim_all(gateway)) == [each.id for each in sent]
 
 
 def test_jobs_go_to_their_kind_and_model_of_device(gateway):

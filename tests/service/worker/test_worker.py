@@ -4,6 +4,7 @@ import threading
 import time
 
 import pytest
+from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.devices import inventory as devices
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import Environment, Verdict
@@ -53,6 +54,16 @@ def test_only_what_may_be_our_fault_is_tried_again(gateway, verdicts, final):
     with working(gateway, ScriptedPool(lambda *_: left.pop(0))):
         assert gateway.judge("relu", "pass").verdict == final
     assert not left
+
+
+def test_a_worker_goes_on_with_the_problem_that_it_has_warm(gateway, problem):
+    gateway.add_problem(problem_from_source("other", f"{problem.source}\nother = 1"))
+    sent = [gateway.submit(name, f"x = {at}") for at, name in enumerate(["relu", "other"] * 2)]
+    sources, pool = [], ScriptedPool(lambda source, _: sources.append(source) or WRONG)
+    pool.slots = lambda _: 1
+    with working(gateway, pool):
+        eventually(lambda: all(gateway.summary(each.id).status for each in sent))
+    assert sources == ["x = 0", "x = 2", "x = 1", "x = 3"]
 
 
 def test_a_bug_in_the_worker_is_an_infra_error(gateway):
