@@ -8,7 +8,7 @@ from ....problems.task import Case
 from ...times import KernelTime
 from ..context import AttemptContext
 from .bursts import BurstPlan
-from .correction import LAUNCH_BOUND_SECONDS, Credited, Measured, Leeway, credit, held_to_clock, honest_delay
+from .correction import LAUNCH_BOUND_SECONDS, Credited, Leeway, Measured, credit, held_to_clock, honest_delay
 from .floors import Floors
 from .sizing import BURST_SECONDS, BurstSizer, power_of_two
 from .statistics import StoppingRule, TimedTurn, estimate, is_mostly_quiet, race

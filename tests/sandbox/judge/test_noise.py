@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from kernelloop.sandbox.judge.timing.correction import Measured, Leeway, credit, honest_delay
+from kernelloop.sandbox.judge.timing.correction import Leeway, Measured, credit, honest_delay
 from kernelloop.sandbox.judge.timing.statistics import StoppingRule, TimedTurn, estimate, to_speedup, typical_seconds
 
 TICK = 0.004
