@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from fastapi import Request, Response
 
@@ -18,10 +18,11 @@ from ....agent.prompts.rendering import Prompts
 from ....agent.tools.bound import run_call
 from ....agent.tools.kernel_tools import KernelTools
 from ....agent.turns import ToolAnswer, ToolCall
+from ....sandbox.verdict import ProblemReport
 from ...api.context import PathId, PathNumber
 from ...app.direct import DirectGateway
 from ...ledger import all_entries
-from ...records.runs import Step
+from ...records.runs import Run, Step
 from ...store import runs
 from ..page_route import page_router
 from ..rendering import render
@@ -47,7 +48,7 @@ def conversation_page(request: Request, visitor: Visiting, run_id: PathId, numbe
         steps = {step.proposal.number: step for step in runs.steps(connection, run.id)}
     if not members:
         raise NotFound(f"This run has no conversation {number}.")
-    refusals = _last_refusals(visitor.gateway, run.id, number) if _ends_in_calls(members) else {}
+    refusals = _last_refusals(visitor.gateway, run, number) if _ends_in_calls(members) else {}
     turns = [
         (each, steps[each.number], _exchanges(each, members[place + 1 :], steps, refusals))
         for place, each in enumerate(members)
@@ -75,11 +76,12 @@ def _ends_in_calls(members: list[Proposal]) -> bool:
     return bool(last and last.turn and len(last.turn.calls) > sum(each.number > last.number for each in members))
 
 
-def _last_refusals(gateway: DirectGateway, run_id: str, number: int) -> dict[int, ToolAnswer]:
+def _last_refusals(gateway: DirectGateway, run: Run, number: int) -> dict[int, ToolAnswer]:
     """No turn holds the answers to the last calls. They follow from the run's history, as when it is resumed."""
-    history = History(all_entries(gateway.runs, run_id))
+    history = History(all_entries(gateway.runs, run.id))
     thread = next(each for each in threads_of(history) if each.number == number)
-    tools, found = KernelTools(_DeskWithoutProblem(cast(Brief, None), None, history, thread), Prompts()), {}
+    brief = Brief.of(gateway.problem(run.problem_id), ProblemReport(), run.settings.options)
+    tools, found = KernelTools(_DeskWithoutAudit(brief, None, history, thread), Prompts()), {}
     for place, call in enumerate(thread.turns[-1].calls[:MOST_CALLS]):
         try:
             with suppress(MustCompile, MustJudge):
@@ -90,7 +92,7 @@ def _last_refusals(gateway: DirectGateway, run_id: str, number: int) -> dict[int
     return found
 
 
-class _DeskWithoutProblem(RunDesk):
+class _DeskWithoutAudit(RunDesk):
     """A page must not start the audit that describing the problem takes."""
 
     def brief(self, *_: object, **__: object) -> Brief:
