@@ -36,6 +36,8 @@ class RunSettings(BaseModel):
 
     attempts: int | None = Field(default=None, ge=1, le=100_000)
     """The most proposals to make. With no other limit, a model gets 20."""
+    rounds: int | None = Field(default=None, ge=1, le=100_000)
+    """The most of those to ask a model for. The tuner goes on after the last."""
     seconds: float | None = Field(default=None, gt=0)
     """Time for the search. Confirming the winner comes after it."""
     tokens: int | None = Field(default=None, ge=1, le=2**53)

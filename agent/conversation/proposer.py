@@ -45,6 +45,8 @@ class Conversations:
     def plan(self, history: History, underway: Sequence[Plan]) -> Plan | Stop | None:
         if not self._has_tools:
             return self._one_shot.plan(history, underway)
+        if ending := self._asker.last_round(history):
+            return ending
         threads, busy = threads_of(history), {plan.conversation for plan in underway}
         live = [thread for thread in threads if self._is_live(thread)]
         ready: list[tuple[Thread, list[ToolAnswer]]] = []

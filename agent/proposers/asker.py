@@ -32,13 +32,19 @@ class Asker:
         named = self.model.limits.request
         return min(filter(None, [self._room, named and named - min(named // 4, self._cap)]), default=None)
 
+    def last_round(self, history: History) -> Stop | None:
+        rounds = self.settings.rounds
+        if rounds and sum(entry.proposal.origin == "model" for entry in history.tries) >= rounds:
+            return Stop("attempts", f"The model has had its {rounds} round{'s' * (rounds > 1)}.")
+        return None
+
     def ending(self, history: History) -> Stop | None:
         asked = [entry.proposal for entry in history.tries if entry.proposal.origin == "model"]
         self._asked_before = len(asked) if self._asked_before is None else self._asked_before
         latest = asked[self._asked_before :][-MOST_FRUITLESS_REPLIES:]
         if sum(proposal.skipped is not None for proposal in latest) == MOST_FRUITLESS_REPLIES:
             return Stop("plateau", f"The last {MOST_FRUITLESS_REPLIES} replies held no new candidate.")
-        return self._stop
+        return self._stop or self.last_round(history)
 
     def cap_for(self, prompt: Prompt, history: History, underway: Sequence[Plan]) -> int | Stop | None:
         wanted = self.model.limits.cap_for(prompt, self._cap)

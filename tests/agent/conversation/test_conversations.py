@@ -91,6 +91,13 @@ def test_a_repeated_candidate_can_be_edited(run, serve_api):
     assert (edited.proposal.source.strip(), edited.proposal.parent) == ("class Other: x = 1", first.attempt)
 
 
+def test_a_model_gets_no_more_than_its_rounds_however_many_calls_it_makes(run, serve_api):
+    endpoint = serve_api("openai")
+    endpoint.script = [endpoint.calls(*(("compile_kernel", {"kernel_code": f"x = {x}"}) for x in range(3)))]
+    outcome, entries = run(endpoint, rounds=2, parallel=1)
+    assert (len(History(entries).tries), len(endpoint.requests)) == (2, 1) and "2 rounds" in outcome.message
+
+
 def test_no_call_of_a_reply_that_was_cut_off_is_run(run, endpoint):
     endpoint.script = [endpoint.calls(UNFINISHED, cut_off=True), "Nothing."]
     _, entries = run(endpoint, attempts=2)
