@@ -10,9 +10,13 @@ from contextlib import closing
 from pathlib import Path
 
 from kernelloop.optimizer.bench.bench import WorkloadBench
-from kernelloop.optimizer.bench.process import WorkloadFailed
+from kernelloop.optimizer.packaging.package import package_files
+from kernelloop.optimizer.plans import Plan
+from kernelloop.optimizer.records import Recipe
 from kernelloop.problems.source.catalog import resolve_problem
 from kernelloop.sandbox.options import Options
+
+from kernelloop.folders import write_folder
 
 PLANTED = runpy.run_path(str(Path(__file__).parents[1] / "tests/samples/planted_faults.py"))
 
@@ -46,10 +50,10 @@ def main():
             process = bench.accelerated(given.package.resolve(), frozen_weights=False)
             print(bench.counts(process))
             report("the package", bench, process, given.seeds)
-        for mode, process in bench.compiled(["default"] if given.compile else []).items():
-            if isinstance(process, WorkloadFailed):
-                raise process
-            report(f"torch.compile ({mode})", bench, process, given.seeds)
+        if given.compile:
+            recipe = Recipe(plan=Plan(compile_mode="default"), entries=bench.survey.entries)
+            write_folder(package_files([], recipe), folder := bench.folder / "compiled" / "accelerated")
+            report(recipe.plan.name, bench, bench.accelerated(folder, recipe.plan, frozen_weights=False), given.seeds)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,14 @@ def write_folder(files: Mapping[str, bytes], folder: Path) -> None:
         raise ProblemError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from None
 
 
+def remove_folder(folder: Path) -> None:
+    """Only what `write_folder` wrote, and nobody has edited."""
+    write_folder({}, folder)
+    with suppress(OSError):
+        (folder / RECORD).unlink()
+        folder.rmdir()
+
+
 def check_replaceable(folder: Path, names: Iterable[str]) -> None:
     """Raises now what `write_folder` would raise after a long search. `names` are sure to be written."""
     with suppress(OSError):

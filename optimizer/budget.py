@@ -10,10 +10,13 @@ from ..agent.history import History
 from ..agent.run.limits import DEFAULT_MODEL_ATTEMPTS
 from ..agent.settings import RunSettings
 from .records import Decision
+from .workload.messages import Survey
 from .workload.report import WorkloadProfile, WorkloadTarget
 
 LEAST_WORTH = 1.03
 """A gain end to end that is smaller than this cannot be told from noise."""
+_SHARE_FOR_SEARCHES = 0.6
+"""Of the time that is left. The rest is for compiling and racing."""
 _LIMITS = ("attempts", "seconds", "tokens", "dollars")
 
 
@@ -43,8 +46,10 @@ class StudyBudget:
     left: dict[str, float]
 
     @classmethod
-    def of(cls, settings: RunSettings, *, asks_model: bool) -> "StudyBudget":
+    def of(cls, settings: RunSettings, seconds_left: float | None, *, asks_model: bool) -> "StudyBudget":
+        """`seconds_left` are the whole study's."""
         left = {name: value for name in _LIMITS if (value := getattr(settings, name))}
+        left |= {} if seconds_left is None else {"seconds": seconds_left * _SHARE_FOR_SEARCHES}
         return cls(settings, left or ({"attempts": DEFAULT_MODEL_ATTEMPTS} if asks_model else {}))
 
     def portion(self, waiting: Sequence[WorkloadTarget]) -> RunSettings | None:
@@ -60,3 +65,15 @@ class StudyBudget:
         """What a target did not use goes to the next."""
         spent = {"attempts": len(run.tries), "seconds": seconds, "tokens": run.tokens, "dollars": run.dollars}
         self.left = {name: value - spent[name] for name, value in self.left.items()}
+
+
+def rough_seconds(survey: Survey, profile: WorkloadProfile, searches: int, compiled: int, side_by_side: int) -> float:
+    """For the rest of a study without a model, within a factor of three or so. `compiled` counts plans."""
+    graphs = min(sum(len(entry.warm_up) for entry in survey.entries), 6) or 1
+    one_compile = 15 + graphs * (4 + 0.02 * profile.operators / max(survey.calls, 1))
+    one_race = 15 + 40 * survey.seconds
+    return (
+        min(searches, 3) * (45 + one_race)
+        + math.ceil(compiled / side_by_side) * one_compile
+        + (compiled + 1) * one_race
+    )

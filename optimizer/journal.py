@@ -8,7 +8,7 @@ from typing import Any
 from kernelloop.errors import Unavailable
 
 from .backend import StudyBackend
-from .records import Study
+from .records import Decision, Study
 
 _PULSE_SECONDS = 1.0
 _WAITING = ": waiting for the device, which another study or attempt holds"
@@ -27,6 +27,14 @@ class StudyJournal:
     def step(self, text: str) -> None:
         self._on_step(text)
         self.update(step=text)
+
+    def announce(self, text: str) -> None:
+        """A result, and not what the study does next."""
+        self._on_step(text)
+
+    def decide(self, decision: Decision) -> None:
+        self.update(decisions=[*self.progress.decisions, decision])
+        self.announce(f"{decision.target}: {decision.reason}")
 
     def waiting_for_device(self) -> None:
         if not self.progress.step.endswith(_WAITING):

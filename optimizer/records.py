@@ -1,15 +1,18 @@
 """A study is one look at a workload: its profile, and perhaps a search for kernels that make all of it faster."""
 
+from contextlib import suppress
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kernelloop.record import Line, Record, Request
 
 from ..agent.ledger import Outcome
 from ..agent.settings import RunSettings
 from ..sandbox.times import Speedup
+from .plans import Part, Plan, PlanResult
+from .workload.messages import Entry
 from .workload.report import WorkloadProfile
 
 
@@ -22,10 +25,27 @@ class StudySettings(Request):
     """The classes, or names, of the targets to work on. Empty leaves that to the profile."""
     frozen_weights: bool = False
     """The weights will never change, so a kernel may fold them."""
+    eager_only: bool = False
+    """Neither time nor ship `torch.compile`. Unset, it holds if `search.options.baselines` is given without that."""
     resume: bool = False
     """Take up each target's latest run."""
     search: RunSettings = RunSettings()
-    """Its limits are for all targets together."""
+    """Its limits are for all targets together, and its `seconds` for the whole study."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_baselines(cls, given: Any) -> Any:
+        with suppress(KeyError, TypeError):
+            return {"eager_only": "compile" not in given["search"]["options"]["baselines"]} | given
+        return given
+
+
+class Recipe(Record):
+    """With the kept kernels, all that a package is made from."""
+
+    plan: Plan
+    entries: list[Entry] = []
+    compile_cache: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
 
 
 class Decision(Record):
@@ -34,6 +54,7 @@ class Decision(Record):
     target: str
     class_name: str
     kept: bool = False
+    """Its kernel is in the plan that is shipped."""
     reason: str
     run: str | None = None
     attempt: str | None = None
@@ -47,33 +68,50 @@ class Decision(Record):
 
 
 class EndToEnd(Record):
-    """The exported package in a new process, over each baseline."""
+    """The package, over each baseline."""
 
     eager: Speedup
     compile: Speedup | None = None
-    """Over the best mode. Null if `torch.compile` failed, passed its time limit, or was left out."""
+    """Over the fastest plan that is only `torch.compile`. Null if none was timed."""
 
 
 class StudyProgress(Record):
     step: str = "starting"
     """What it is doing now."""
+    run: str | None = None
+    """The search that is underway."""
     profile: WorkloadProfile | None = None
     decisions: list[Decision] = []
+    plans: list[PlanResult] = []
+    plan: str | None = None
+    """The name of the best so far, which is `eager` with no gain."""
+    recipe: Recipe | None = None
     end_to_end: EndToEnd | None = None
     """Null with no gain."""
     compile_mode: str | None = None
+    """That of the peer in `end_to_end`."""
+    sources: dict[Part, Speedup] = {}
+    """The factor that each part of the plan gives."""
     cuda_graphs: Speedup | None = None
-    """What graphs add to the kernels' gain. Null where they are not used."""
+    """Theirs among the `sources`. Null where they are not used."""
+    startup_seconds: float | None = None
+    """For `build` and `accelerate`, in a new process on this machine."""
     seconds_before: float | None = None
     seconds_after: float | None = None
     shares_after: dict[str, float] = {}
-    """By target, with the kernels and without graphs. A target inside a kept one has none."""
+    """By target, for a plan of kernels alone. A target inside a kept one has none."""
     error: float | None = None
     """The outputs' largest error as a share of their size, and below it the bound."""
     error_bound: float | None = None
     notes: list[str] = []
     outcome: Outcome | None = None
     """Set once it has ended."""
+
+    @property
+    def shipped(self) -> Recipe:
+        """A study that was stored before there were plans has its kernels, and perhaps graphs."""
+        kernels = tuple(each.target for each in self.kept)
+        return self.recipe or Recipe(plan=Plan(kernels=kernels, cuda_graphs=self.cuda_graphs is not None))
 
     @property
     def kept(self) -> list[Decision]:

@@ -1,6 +1,7 @@
-"""One study from start to end: profile, search each target that is worth it, keep what pays, and measure the whole."""
+"""One study from start to end: profile, search for kernels while plans compile, race them, and ship the best."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -17,21 +18,22 @@ from ..agent.proposers.library_starters import library_starters
 from ..agent.run.loop import run_loop
 from ..agent.run.observer import Observer
 from ..agent.settings import HostSettings, RunSettings
-from ..problems.formats.captured.format import recording_of
 from ..problems.source.catalog import resolve_problem
 from ..problems.spec import Problem
 from .backend import StudyBackend
 from .bench.bench import WorkloadBench
-from .budget import StudyBudget, is_left_to_gain, targets_to_search
+from .budget import StudyBudget, is_left_to_gain, rough_seconds, targets_to_search
+from .contest import Contest
 from .journal import StudyJournal
 from .packaging.kernel_export import ExportOptions, export_kernel
+from .plans import Plan, compiled_plans, graph_plan
 from .records import Decision, Study
-from .selection import Selection
-from .workload.report import WorkloadTarget
+from .workload.report import WorkloadProfile, WorkloadTarget
 
 log = logging.getLogger(__name__)
 
-_SHARE_WORTH_COMPILING = 0.1
+_LAST_SECONDS = 4.0
+"""Of `--seconds`, for starting and ending the command and its processes."""
 
 
 @dataclass(frozen=True)
@@ -46,60 +48,144 @@ class StudySite:
     """Where the targets' problems stay. Without one, they are stored in the database."""
     host: HostSettings = field(default_factory=HostSettings)
     on_step: Callable[[str], None] = lambda _: None
+    on_best: Callable[[Study], None] = lambda _: None
+    """Called whenever another plan leads, or none does any longer."""
     watch: Callable[[Ledger], AbstractContextManager[Observer]] = lambda _: nullcontext(Observer())
 
 
 def carry_out(backend: StudyBackend, study: Study, workload: Problem, site: StudySite, stop: threading.Event) -> Study:
     """Run a study to its end. An error is recorded as its outcome, not raised."""
     journal, start = StudyJournal(backend, study, stop, site.on_step), time.monotonic()
-    options = study.settings.search.options
+    options, limit = study.settings.search.options, _TimeLimit(study.settings.search.seconds, stop)
     try:
         bench = WorkloadBench(
             workload, options, site.own_folder, site.readable, stop, journal.waiting_for_device, site.models
         )
         with closing(bench):
-            outcome = Outcome(ending="exhausted", message=_Studying(backend, journal, bench, site).run())
+            outcome = _Studying(backend, journal, bench, site, limit).run()
     except Cancelled:
-        outcome = Outcome(ending="stopped", message="It was stopped. Its runs can be resumed.")
+        outcome = _cut_short(limit, "No plan had won yet.")
     except KernelloopError as error:
         outcome = Outcome(ending=ending_for(error.owner), message=str(error))
     except Exception as error:
         log.debug("Study %s failed", study.id, exc_info=True)
         outcome = Outcome(ending="error", message=f"The study failed. {type(error).__name__}: {error}")
-    if journal.progress.end_to_end is None:
-        journal.update(decisions=[each.model_copy(update={"kept": False}) for each in journal.progress.decisions])
+    limit.close()
     journal.update(step="done", outcome=outcome.model_copy(update={"seconds": time.monotonic() - start}))
     return journal.close()
 
 
+class _TimeLimit:
+    """Stops the study when its seconds are used up."""
+
+    def __init__(self, seconds: float | None, stop: threading.Event) -> None:
+        self.is_reached, self._stop = False, stop
+        self._end = seconds and time.monotonic() + max(seconds - _LAST_SECONDS, 0.8 * seconds)
+        self._timer = threading.Timer(min(self.seconds_left or 0, threading.TIMEOUT_MAX), self._reach)
+        self._timer.daemon = True
+        if seconds:
+            self._timer.start()
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self._end - time.monotonic() if self._end else None
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _reach(self) -> None:
+        self.is_reached = not self._stop.is_set()
+        self._stop.set()
+
+
+def _cut_short(limit: _TimeLimit, result: str) -> Outcome:
+    if limit.is_reached:
+        return Outcome(ending="seconds", message=f"Its time was used up. {result}")
+    return Outcome(ending="stopped", message=f"It was stopped. {result} --resume takes up its searches.")
+
+
 class _Studying:
-    def __init__(self, backend: StudyBackend, journal: StudyJournal, bench: WorkloadBench, site: StudySite) -> None:
-        self._backend, self._journal, self._bench, self._site = backend, journal, bench, site
+    def __init__(
+        self, backend: StudyBackend, journal: StudyJournal, bench: WorkloadBench, site: StudySite, limit: _TimeLimit
+    ) -> None:
+        self._backend, self._journal, self._bench, self._site, self._limit = backend, journal, bench, site, limit
         self._settings, self._workload = journal.study.settings, journal.study.workload
         self._asks_model = self._settings.search.model is not None or site.host.command is not None
-        self._selection = Selection(bench, journal)
-        self._searches: list[Outcome] = []
+        self._targets, self._searches = bench.folder / "targets", list[Outcome]()
 
-    def run(self) -> str:
+    def run(self) -> Outcome:
         self._journal.step("profiling the workload, and recording its targets")
-        profile = self._bench.profile(folder := self._bench.folder / "targets", self._settings.only)
+        profile = self._bench.profile(
+            self._targets, self._settings.only, fixed_caches=self._bench.device.kind == "cuda"
+        )
         self._journal.update(profile=profile.model_copy(update={"targets": [*map(self._placed, profile.targets)]}))
-        waiting = targets_to_search(profile, self._settings.only)
+        targets = targets_to_search(profile, self._settings.only)
         if not self._settings.optimize:
-            return f"A run takes {profile.seconds:.3g} s, and is bound by {profile.bound_by}."
+            message = f"A run takes {profile.seconds:.3g} s, and is bound by {profile.bound_by}."
+            return Outcome(ending="exhausted", message=message)
+        contest, unfinished = Contest(self._bench, self._journal, self._site.on_best), "The study failed first."
+        try:
+            self._hold(contest, profile, targets)
+        except Cancelled:
+            unfinished = "The time was used up first." if self._limit.is_reached else "The study was stopped first."
+            standings = contest.standings
+            return _cut_short(self._limit, standings.summary() if standings.best else "No plan had won yet.")
+        finally:
+            contest.close(unfinished)
+        return self._outcome(contest, profile)
+
+    def _hold(self, contest: Contest, profile: WorkloadProfile, targets: list[WorkloadTarget]) -> None:
+        """Graphs come first, since they cost seconds, and kernels are then judged inside them."""
+        device, has_steps = self._bench.device.kind, self._bench.survey.has_steps
+        graphs = graph_plan(device, has_steps=has_steps)
+        compiled = compiled_plans(device, has_steps=has_steps, is_bound_by_launching=profile.bound_by == "launching")
+        compiled = [] if self._settings.eager_only else compiled
+        self._announce(profile, [*filter(None, [graphs]), *compiled], targets)
+        self._journal.update(plan=Plan().name)
+        contest.standings.note(Plan(), "The plain model.", profile.seconds)
         self._journal.step("testing that a faster model could be checked")
         self._bench.require_checkable()
-        budget = StudyBudget.of(self._for_a_model(self._settings.search), asks_model=self._asks_model)
+        for plan in compiled:
+            contest.compile_later(plan)
+        if graphs:
+            contest.try_graphs(graphs)
+        self._search_targets(contest, targets)
+        if compiled:
+            contest.compile_around_kernels()
+        contest.race_compiled(until_all=True)
+        contest.conclude()
+
+    def _announce(self, profile: WorkloadProfile, plans: list[Plan], targets: list[WorkloadTarget]) -> None:
+        searched = [x.name for x in targets if self._has_proposer(self._problem_in(self._targets / x.name))]
+        names = [plan.name for plan in plans] + ([f"kernels for {', '.join(searched)}"] if searched else [])
+        compiled = sum(plan.compile_mode is not None for plan in plans)
+        compiled += bool(compiled and searched)
+        seconds = rough_seconds(self._bench.survey, profile, len(searched), compiled, self._bench.room_for_compiling)
+        minutes = math.ceil(min(seconds, self._limit.seconds_left or math.inf) / 60)
+        beside = ", and the model's own time" if self._asks_model else ""
+        self._journal.announce(f"plans: {'; '.join(names) or 'none'}. That takes about {minutes} min{beside}")
+
+    def _search_targets(self, contest: Contest, waiting: list[WorkloadTarget]) -> None:
+        search = self._for_a_model(self._settings.search)
+        budget = StudyBudget.of(search, self._limit.seconds_left, asks_model=self._asks_model)
         while waiting:
-            decision = self._decide(waiting, self._problem_in(folder / waiting[0].name), budget)
-            self._journal.update(decisions=[*self._journal.progress.decisions, decision])
-            self._site.on_step(f"{decision.target}: {decision.reason}")
-            kept, is_asked_for = self._journal.progress.kept, bool(self._settings.only)
-            waiting = [each for each in waiting[1:] if is_left_to_gain(each, kept, is_asked_for=is_asked_for)]
-        message = self._selection.conclude()
-        if self._journal.progress.end_to_end is None:
-            self._raise_unless_searched(profile.notes if not profile.targets else [])
-        return message
+            self._decide(contest, waiting, budget)
+            contest.race_compiled(until_all=False)
+            kept = [each for each in self._journal.progress.decisions if each.target in contest.kept_kernels]
+            waiting = [x for x in waiting[1:] if is_left_to_gain(x, kept, is_asked_for=bool(self._settings.only))]
+
+    def _outcome(self, contest: Contest, profile: WorkloadProfile) -> Outcome:
+        if contest.standings.best:
+            return Outcome(ending="exhausted", message=contest.standings.summary())
+        self._raise_unless_searched(profile.notes if not profile.targets else [])
+        if any(each.ending == "stopped" for each in self._searches):
+            return Outcome(ending="stopped", message="A search was stopped, and no plan had won. --resume takes it up.")
+        if contest.is_noisy or any(each.ending == "unmeasured" for each in self._searches):
+            message = (
+                "Something gave the right outputs, but the machine was too busy to time it. Try again when it is idle."
+            )
+            return Outcome(ending="unmeasured", message=message)
+        return Outcome(ending="exhausted", message="No gain found: no plan made the whole workload clearly faster.")
 
     def _raise_unless_searched(self, lost_targets: list[str]) -> None:
         """Only a study whose searches reached their ends can say that there is no gain."""
@@ -133,36 +219,36 @@ class _Studying:
         changes = {"accept_warnings": tuple(sorted(accepted)), "baselines": ("eager",)}
         return search.model_copy(update={"options": search.options.model_copy(update=changes)})
 
-    def _decide(self, waiting: list[WorkloadTarget], problem: Problem, budget: StudyBudget) -> Decision:
-        target = waiting[0]
+    def _decide(self, contest: Contest, waiting: list[WorkloadTarget], budget: StudyBudget) -> None:
+        """About the first target that waits."""
+        target, problem = waiting[0], self._problem_in(self._targets / waiting[0].name)
         decision = Decision(target=target.name, class_name=target.class_name, reason="The limits were used up.")
-        if not self._has_proposer(target, problem):
-            return decision.model_copy(update={"reason": "No starter suits it. A model could write one: see --model."})
+        if not self._has_proposer(problem):
+            reason = "No starter suits it. A model could write one: see --model."
+            return self._journal.decide(decision.model_copy(update={"reason": reason}))
         if (settings := budget.portion(waiting)) is None:
-            return decision
+            return self._journal.decide(decision)
         self._journal.step(f"searching for a kernel for {target.name}")
         run, outcome = self._search(problem, settings, budget)
         decision = decision.model_copy(update={"run": run, "reason": outcome.message})
         if outcome.best is None:
-            return decision
+            return self._journal.decide(decision)
         self._journal.step(f"measuring the whole workload with the kernel for {target.name}")
         judged = self._backend.judged_kernel(outcome.best)
-        decision = decision.model_copy(
-            update={"attempt": outcome.best, "alone": (judged.verdict.speedup or {})["eager"]}
-        )
-        return self._selection.consider(decision, export_kernel(judged, ExportOptions(), target.name))
+        facts = {"attempt": outcome.best, "alone": (judged.verdict.speedup or {})["eager"]}
+        return contest.consider(decision.model_copy(update=facts), export_kernel(judged, ExportOptions(), target.name))
 
-    def _has_proposer(self, target: WorkloadTarget, problem: Problem) -> bool:
-        recording = recording_of(problem) or {}
-        is_worth_compiling = not recording.get("takes_objects") and target.share >= _SHARE_WORTH_COMPILING
-        is_asked_for = self._asks_model or self._settings.search.start_from is not None or self._settings.only
-        return bool(is_asked_for or is_worth_compiling or library_starters(problem, self._bench.device.kind))
+    def _has_proposer(self, problem: Problem) -> bool:
+        is_asked_for = self._asks_model or self._settings.search.start_from is not None
+        return bool(is_asked_for or library_starters(problem, self._bench.device.kind))
 
     def _search(self, problem: Problem, settings: RunSettings, budget: StudyBudget) -> tuple[str, Outcome]:
         """Returns the run's id too."""
         ledger, stop = self._backend.open_run(problem, settings, resume=self._settings.resume), self._journal.stop
+        self._journal.update(run=ledger.run_id)
         with self._site.watch(ledger) as observer:
             outcome = run_loop(ledger, stop=stop, host=self._site.host, observer=observer)
+        self._journal.update(run=None)
         if stop.is_set():
             raise Cancelled
         if outcome.result == "failed":

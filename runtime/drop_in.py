@@ -25,6 +25,7 @@ from .guards.snapshot import Snapshot
 from .loading import Kernel
 from .manifest import CallGuard
 from .stand_in import StandIn
+from .tensors.kinds import dtype_name
 from .tensors.tree import clone_tensors
 from .transformers_adapter import is_collecting
 from .turns import LOCK, in_turn, is_on_side_stream
@@ -141,25 +142,27 @@ class DropIn(StandIn):
             return _COLLECTING
         parts = parts_of(args, kwargs, match.layer)
         gradients = self._gradients_wanted(known, parts) if torch.is_grad_enabled() else None
-        autocasts = torch.is_autocast_enabled(self.kernel.manifest["device"])
+        device = self.kernel.manifest["device"]
+        autocast = dtype_name(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
         key = (
             match.guards,
             match.number,
             self._any_shape,
             self._frozen_weights,
             gradients,
-            autocasts,
+            autocast,
             *map(key_of, parts),
         )
         if (kind := self.kernel.matches.get(key)) is None:
             if len(self.kernel.matches) >= _MOST_REMEMBERED:
                 self.kernel.matches.clear()
-            kind = self.kernel.matches[key] = self._match(match, parts, Circumstances(gradients, autocasts), key)
+            now = Circumstances(gradients, autocast == self.kernel.manifest["autocast"])
+            kind = self.kernel.matches[key] = self._match(match, parts, now, key)
         if isinstance(kind, Refusal) or (kind.suits_any_stream and kind.device != _ANY_GPU):
             return kind
         if kind.device == _ANY_GPU:
-            device = next((x.device.index for x in known.snapshot.tensors if x.is_cuda), torch.cuda.current_device())
-            kind = kind._replace(device=device)
+            index = next((x.device.index for x in known.snapshot.tensors if x.is_cuda), torch.cuda.current_device())
+            kind = kind._replace(device=index)
         return matching.SIDE_STREAM if not kind.suits_any_stream and is_on_side_stream(kind.device) else kind
 
     def _match(self, match: ModuleMatch, parts: list[Any], now: Circumstances, key: Any) -> _Kind | Refusal:
@@ -185,7 +188,7 @@ class DropIn(StandIn):
         return all(x.requires_grad for x in given), trainable_of(self.model) + others
 
     def _by_kernel(self, known: _Known, kind: _Kind, orders: Orders, args: Any, kwargs: Any) -> Any:
-        bound, recomputation = known.bound[kind.device], None
+        bound, recomputation, autocasts = known.bound[kind.device], None, self.kernel.manifest["autocast"]
         if kind.with_gradients:
             stateful = self.kernel.manifest["stateful"]
             recomputation = Recomputation(self.model, (args, kwargs), self._generators(kind), stateful=stateful)
@@ -194,7 +197,7 @@ class DropIn(StandIn):
         if bound.state_ties:
             follow(bound.state_ties)
             self._note_own_changes(known)
-        elif not (orders or kwargs or recomputation or known.collected) and kind.suits_any_stream:
+        elif not (orders or kwargs or recomputation or known.collected or autocasts) and kind.suits_any_stream:
             known.is_like_last = likeness_to(args)
             known.call_like_last = functools.partial(in_turn, kind.device, bound.forward)
         output = in_orders(output, orders) if orders else output
@@ -271,3 +274,9 @@ class DropIn(StandIn):
 
     def _generators(self, kind: _Kind) -> list[torch.Generator]:
         return torch_generators(kind.device) if self._guard(kind)["draws"] else []
+
+
+class DropInBetweenGraphs(DropIn):
+    """For a compiled plan's kernel that takes an object, which no operator can. Dynamo ends its graph here."""
+
+    __call__ = torch.compiler.disable(DropIn.__call__)  # pyright: ignore[reportAssignmentType]

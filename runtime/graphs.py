@@ -28,6 +28,8 @@ MOST_GRAPHS = 16
 _MOST_WATCHED = 64
 _QUIET_CALLS = 2
 """So many calls in a row must have left everything as it was. They are also the warm-up."""
+CALLS_UNTIL_REPLAY = _QUIET_CALLS + 3
+"""Watched, captured, compared and replayed."""
 _ALONE_SECONDS = 1.0
 """During a capture, other threads can neither draw on the GPU nor wait for it. So they must be out of the model."""
 

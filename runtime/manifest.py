@@ -63,6 +63,10 @@ class KernelManifest(TypedDict):
     allow_tf32: bool | None
     rng: str | None
     stateful: bool
+    takes_objects: bool
+    """Such as a KV cache. It then runs between Inductor's graphs, and not inside one."""
+    autocast: str | None
+    """The dtype of the autocast that it was verified under."""
     has_test_data: bool
     """Whether `problem/` can make a reference and its inputs."""
     cases: list[list[dict[str, Any]]]
@@ -76,8 +80,36 @@ class KernelManifest(TypedDict):
     guards: list[CallGuard]
 
 
-class PackageManifest(TypedDict):
-    whole_model: bool
-    """Its kernels serve modules inside the model, and not the model itself."""
+class WarmUpCall(TypedDict):
+    arguments: Any
+    """An outline, as `warm_up` writes it."""
+    autocast: dict[str, str]
+    """A dtype by kind of device."""
+
+
+class EntryManifest(TypedDict):
+    """A module that the workload calls from outside the model."""
+
+    path: str
+    class_name: str
+    modules: list[ModuleDescription]
+    """Each state that it was seen in."""
+    forms: list[dict[str, str]]
+    warm_up: list[WarmUpCall]
+
+
+class PlanManifest(TypedDict):
+    """How all that lies around the kernels is run."""
+
+    compile_mode: str | None
+    compile_cache: str | None
+    """The SHA-256 of what the study compiled."""
     cuda_graphs: bool
+    fixed_caches: bool
+    entries: list[EntryManifest]
+
+
+class PackageManifest(TypedDict):
+    plan: PlanManifest | None
+    """For a whole model. Without one, the package's one kernel stands for the model itself."""
     kernels: list[KernelManifest]

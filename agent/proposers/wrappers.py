@@ -10,7 +10,6 @@ from ...problems.formats.captured.format import recording_of
 from ...problems.formats.sizes import source_with_sizes
 from ..brief import Brief
 from ..prompts.rendering import render_file
-from .library_starters import library_starters
 
 _REPLAY = [Path(runtime.__file__).with_name(name) for name in ("turns.py", "replay.py")]
 _MODES: dict[str, dict[str, dict[str, Any]]] = {
@@ -37,18 +36,15 @@ class Wrapper:
 
 
 def wrappers(brief: Brief) -> list[Wrapper]:
-    """Cheapest to try first."""
+    """Cheapest to try first. None for a workload's target: its study tries them on the whole model."""
+    if recording_of(brief.problem):
+        return []
     reference = _copy_of_reference(brief)
 
     def source(**how: Any) -> str:
         return render_file(Path(__file__).with_name("wrapper.py.j2"), brief=brief, reference=reference, **how)
 
     keep_stream = {"fallback_random": True} if brief.report.rng == "stream" else {}
-    if recording := recording_of(brief.problem):
-        # Graphs are tried on the whole model. Dynamo would compile again for each layer of a cache.
-        if recording["takes_objects"] or library_starters(brief.problem, brief.device_kind):
-            return []
-        return [Wrapper("torch.compile default", source(replay=None, options=keep_stream), True)]
     found = []
     if brief.device_kind == "cuda" and not brief.options.backward:
         replay = "\n\n".join(file.read_text(encoding="utf-8") for file in _REPLAY)

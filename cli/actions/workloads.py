@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelloop.errors import ProblemError
-from kernelloop.folders import check_replaceable, write_folder
+from kernelloop.folders import check_replaceable
 
 from ...agent.settings import HostSettings, RunSettings
 from ...optimizer.packaging.package import TOP_FILES
@@ -13,11 +13,10 @@ from ...optimizer.records import Study, StudySettings
 from ...sandbox.options import Options
 from ...service.gateway import Gateway
 from ...service.library.connect import open_gateway
-from ...service.workloads.backend import package_of
-from ...service.workloads.calling import find_workload, run_study, targets_folder
+from ...service.workloads.calling import PackageFolder, find_workload, run_study, targets_folder
 from ..views.run import RunView
 from ..views.study import StudyView, study_as_json
-from .signals import EXIT_CODES, stop_on_signal
+from .signals import stop_on_signal
 
 _FOR_TARGETS = {"rng", "tolerances", "allow_tf32", "allow_reused_outputs"}
 """The settings of a problem that make sense for each target of a workload."""
@@ -62,18 +61,20 @@ def optimize_workload(
     if changed := search.options.problem_settings().model_dump(exclude_defaults=True, exclude=_FOR_TARGETS):
         raise ProblemError(f"A workload sets its own {next(iter(changed))}, in get_model() and run().", "bad_option")
     check_replaceable(folder, TOP_FILES)
+    chosen = {"only": flags.only, "frozen_weights": flags.frozen_weights, "resume": resume}
     settings = StudySettings(
-        optimize=True, only=flags.only, frozen_weights=flags.frozen_weights, resume=resume, search=search
+        optimize=True, eager_only="compile" not in search.options.baselines, search=search, **chosen
     )
     view, (found, site) = StudyView(to_stderr=as_json), find_workload(gateway, workload, flags.allow_read)
     site = replace(site, host=host, on_step=view.step, watch=lambda run: RunView(run, gateway.url, to_stderr=as_json))
+    package = PackageFolder(gateway, folder)
     with stop_on_signal() as stop:
-        study = run_study(gateway, found, settings, site, stop, server)
-    if path := study.progress.end_to_end and folder:
-        try:
-            write_folder(package_of(gateway, study, folder.resolve().name), folder)
-        except ProblemError as error:
-            raise ProblemError(f"{error} Then run: kernelloop export {study.id} FOLDER") from None
+        study = run_study(gateway, found, settings, replace(site, on_best=package.follow), stop, server)
+    try:
+        package.write(study)
+    except ProblemError as error:
+        raise ProblemError(f"{error} Then run: kernelloop export {study.id} FOLDER") from None
+    path = folder if package.is_written else None
     view.show(study, path)
     if as_json:
         print(json.dumps(study_as_json(gateway, study, path)))
@@ -81,4 +82,4 @@ def optimize_workload(
 
 
 def _exit_code(study: Study) -> int:
-    return EXIT_CODES.get(study.progress.outcome.ending, 0) if study.progress.outcome else 3
+    return study.progress.outcome.exit_code if study.progress.outcome else 3

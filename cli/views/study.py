@@ -1,5 +1,6 @@
 """A study of a workload in the terminal, and as JSON."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from rich.table import Table
 
 from ...agent.ledger import Outcome
 from ...optimizer.packaging.package import import_line
-from ...optimizer.records import Study
+from ...optimizer.records import Study, StudyProgress
+from ...optimizer.workload.report import WorkloadProfile
 from ...service.gateway import Gateway
 from ...service.ledger import all_entries
 from .run import run_as_json
@@ -24,20 +26,16 @@ class StudyView:
     def step(self, text: str) -> None:
         clock = "{:>3}:{:02}".format(*divmod(int(time.monotonic() - self._started), 60))
         Console(stderr=True, highlight=False).print(
-            plain(f"{clock} {text[:1].upper()}{text[1:]}", "cyan"), soft_wrap=True
+            plain(f"{clock} {text if text.startswith('torch.') else text[:1].upper() + text[1:]}", "cyan"),
+            soft_wrap=True,
         )
 
     def show(self, study: Study, package: Path | None) -> None:
         progress, profile = study.progress, study.progress.profile
-        kept = {each.target for each in progress.kept}
         if profile:
-            table = Table(
-                "Target", "Share", "Instances", "Calls", "At most", "Kept" * study.settings.optimize, box=None
-            )
-            for each in profile.targets:
-                figures = (f"{each.share:.1%}", str(each.instances), f"{each.calls:,}", f"{each.most_gain:.2f}x")
-                table.add_row(plain(each.name), *figures, "yes" * (each.name in kept))
-            self._console.print("", table, "")
+            self._console.print("", _targets_table(study, profile), "")
+        if progress.plans:
+            self._console.print(_plans_table(progress), "")
         for note in (*(profile.notes if profile else ()), *progress.notes):
             self._say(note, "yellow")
         if outcome := progress.outcome:
@@ -53,6 +51,27 @@ class StudyView:
         self._console.print(plain(text, style), soft_wrap=True)
 
 
+def _targets_table(study: Study, profile: WorkloadProfile) -> Table:
+    kept = {each.target for each in study.progress.kept}
+    table = Table("Target", "Share", "Instances", "Calls", "At most", "Kept" * study.settings.optimize, box=None)
+    for depth, each in profile.nested():
+        figures = (f"{each.share:.1%}", str(each.instances), f"{each.calls:,}", f"{each.most_gain:.2f}x")
+        table.add_row(plain("  " * depth + each.name), *figures, "yes" * (each.name in kept))
+    table.add_row("Outside the model", f"{profile.outside_model:.1%}", style="dim")
+    return table
+
+
+def _plans_table(progress: StudyProgress) -> Table:
+    table = Table("Plan", "One run", "Against eager", "", box=None)
+    for each in sorted(progress.plans, key=lambda each: each.seconds or math.inf):
+        figures = (
+            f"{each.seconds * 1e3:.4g} ms" if each.seconds else "",
+            f"{each.speedup.ratio:.2f}x" if each.speedup else "",
+        )
+        table.add_row(each.name, *figures, plain(each.reason[:300]), style="bold" if each.name == progress.plan else "")
+    return table
+
+
 def study_as_json(gateway: Gateway, study: Study, path: Path | None) -> dict[str, Any]:
     """As for one run, with the attempts and spend of all its runs. `best` is that of the first kept target."""
     progress, outcome = study.progress, study.progress.outcome or Outcome(ending="error", message="")
@@ -62,5 +81,5 @@ def study_as_json(gateway: Gateway, study: Study, path: Path | None) -> dict[str
     for name in ("attempts", "skipped", "tokens", "dollars"):
         whole[name] = sum((part[name] for part in parts.values()), whole[name])
     whole["best"] = next((parts[each.run]["best"] for each in progress.kept if each.run), None)
-    facts = progress.model_dump(mode="json", exclude={"step", "outcome"})
+    facts = progress.model_dump(mode="json", exclude={"step", "outcome", "recipe", "run"})
     return whole | facts | {"kept": [each.class_name for each in progress.kept]}

@@ -5,24 +5,23 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from kernelloop.capacity import usable_cores, usable_memory
 from kernelloop.errors import ProblemError
-from kernelloop.settings import cache_folder
+from kernelloop.settings import CACHE_VARIABLE, cache_folder
 
 from ...problems.formats.workload import ALIAS
-from ...problems.spec import Problem, ProblemSettings
+from ...problems.spec import Problem
 from ...sandbox.compile.builder import Builder
 from ...sandbox.devices.inventory import matching_devices
 from ...sandbox.devices.locks import DeviceLock
 from ...sandbox.host.builds import AttemptBuilds
-from ...sandbox.host.compiled_baseline import CompiledBaseline
 from ...sandbox.host.compiler_caches import plain_files
 from ...sandbox.host.environment import environment_of
 from ...sandbox.host.fork_server import ForkServer
@@ -33,10 +32,13 @@ from ...sandbox.judge.timing.statistics import StoppingRule, TimedTurn, estimate
 from ...sandbox.options import Options
 from ...sandbox.times import Speedup
 from .. import workload as workload_process
+from ..plans import Plan
 from ..workload import messages
 from ..workload.report import WorkloadProfile
+from . import compile_caches
 from .access import files_for_kernels
 from .process import WorkloadFailed, WorkloadProcess, closed_on_failure
+from .time_slices import TimeSlices
 
 EAGER, OURS = "eager", "ours"
 _RULE = StoppingRule(most_rounds=60, margin=0.025, seconds=8.0)
@@ -44,6 +46,9 @@ _WARM_UP_RUNS, _WARM_UP_RUNS_FOR_GRAPHS = 3, 6
 _MANY_RUNS = 100
 _SLOWDOWN = 50
 """How many times as long a run may take while each of its operators is watched, or widened."""
+_COMPILING = 6
+"""A run that compiles gets so many times `--timeout`."""
+_CORES_FOR_A_COMPILE, _RACING_PROCESSES = 3, 5
 _UNCHECKABLE = "A faster model could not be checked."
 _PROCESS_NOISE = 0.01
 """Two processes that run the same code differ by about this much, however long they are timed."""
@@ -95,17 +100,32 @@ class WorkloadBench:
         self._closing.callback(self._forks.close)
         self._builder, self._lock = Builder(cache_folder()), DeviceLock([self.device], cancel)
         self._lock.on_long_wait = on_wait
+        self._slices = TimeSlices(self.device)
+        self._closing.callback(self._slices.close)
         self._survey: messages.Survey | None = None
         self._eager: WorkloadProcess | None = None
 
     def close(self) -> None:
         self._closing.close()
 
-    def profile(self, into: Path, only: Sequence[str] = ()) -> WorkloadProfile:
+    @property
+    def survey(self) -> messages.Survey:
+        """There is one after `profile` or `require_checkable`."""
+        assert self._survey
+        return self._survey
+
+    @property
+    def room_for_compiling(self) -> int:
+        """For how many plans at once the cores and the device's memory suffice."""
+        copies = (self.device.memory_bytes or usable_memory()) // max(self.survey.memory_bytes, 2**30)
+        return max(min(usable_cores() // _CORES_FOR_A_COMPILE, copies - _RACING_PROCESSES), 1)
+
+    def profile(self, into: Path, only: Sequence[str] = (), *, fixed_caches: bool = False) -> WorkloadProfile:
         """Each target's problem is written to a subfolder of `into`."""
+        request = messages.ProfileWorkload(only=[*only], fixed_caches=fixed_caches)
         with self._holding_the_device(), self._start() as process:
             self._take_survey(process)
-            reply = process.ask(messages.ProfileWorkload(only=[*only]), self._slow_patience, runs=_MANY_RUNS)
+            reply = process.ask(request, self._slow_patience, runs=_MANY_RUNS)
         found = _parsed(WorkloadProfile, reply)
         targets = []
         for target in found.targets:
@@ -135,21 +155,54 @@ class WorkloadBench:
             advice = "Its weights, and what it draws on import, must follow from torch's seed."
             raise Uncheckable(f"{_UNCHECKABLE} In another process, {found.fault}. {advice}")
 
-    def accelerated(self, package: Path, *, frozen_weights: bool, cuda_graphs: bool = False) -> WorkloadProcess:
-        """The model with an export applied, as its user would have it. The caller closes it."""
-        with self._holding_the_device():
-            process = self._start(for_kernel=True, package=package, frozen_weights=frozen_weights)
-            return self._warmed_up(process, _WARM_UP_RUNS_FOR_GRAPHS if cuda_graphs else _WARM_UP_RUNS)
+    def accelerated(
+        self,
+        package: Path,
+        plan: Plan | None = None,
+        compile_cache: str | None = None,
+        *,
+        frozen_weights: bool,
+        cancel: threading.Event | None = None,
+    ) -> WorkloadProcess:
+        """The model with a package applied, as its user would have it, and warmed up. The caller closes it.
+
+        It takes the device in slices, so any thread may call this. Until it returns, `cancel` replaces the study's.
+        """
+        plan, folder = plan or Plan(), package.parent / compile_caches.FOLDER
+        if compile_cache:
+            folder.mkdir()
+            with suppress(OSError):
+                shutil.copy(compile_caches.path_of(compile_cache), folder)
+        process = self._spawn(for_kernel=True, package=package)
+        patience = self._patience * (_COMPILING if plan.compile_mode else 1)
+        has_graphs = self.device.kind == "cuda" and plan.parts != ["kernels"]
+        with closed_on_failure(process), self._in_slices(process, cancel or self._cancel):
+            self._open(process, patience, package=package, frozen_weights=frozen_weights)
+            for seed in range(_WARM_UP_RUNS_FOR_GRAPHS if has_graphs else _WARM_UP_RUNS):
+                self._run(process, seed, patience=patience)
+        return process
 
     def check(self, process: WorkloadProcess, seed: int) -> messages.Agreement:
         """One run against the truth. Raises `Uncheckable` where the check cannot tell."""
         with self._holding_the_device():
             return self._check(process, seed)
 
-    def compiled(self, modes: Sequence[str]) -> dict[str, WorkloadProcess | WorkloadFailed]:
-        """Under each mode of `torch.compile`, all compiled at once. What that makes is kept for the next time."""
-        with self._holding_the_device(), ThreadPoolExecutor() as pool:
-            return dict(zip(modes, pool.map(self._compiled, modes), strict=True))
+    def check_cover(self, process: WorkloadProcess, *, compiles: bool) -> messages.Agreement:
+        """On the calls that are never timed. They are made until every kernel and graph has had its first call."""
+        cover, seed = self.survey.short_cover if compiles else self.survey.cover, secrets.randbits(53)
+        if cover.is_empty:
+            return messages.Agreement()
+        with self._in_slices(process, self._cancel):
+            for number in range(_WARM_UP_RUNS_FOR_GRAPHS - 1 if self.device.kind == "cuda" else 1):
+                self._run(process, number, cover, self._patience * (_COMPILING if compiles else 1))
+        with self._holding_the_device():
+            return self._check(process, seed, cover)
+
+    def compile_cache_of(self, process: WorkloadProcess) -> str | None:
+        """Keeps it, and returns its digest."""
+        with self._in_slices(process, self._cancel):
+            process.ask(messages.SendCompileCache(), self._patience)
+        return compile_caches.keep_compile_cache(process.descriptors[0]) if process.descriptors else None
 
     def race(self, ours: WorkloadProcess, others: Mapping[str, WorkloadProcess]) -> Race:
         """In turns with eager and the `others`, on new seeds. Every run of `ours` is checked."""
@@ -179,16 +232,6 @@ class WorkloadBench:
                 dict[str, float], process.ask(messages.TimeTargets(names=[*names]), self._slow_patience, runs=8)
             )
 
-    def _compiled(self, mode: str) -> WorkloadProcess | WorkloadFailed:
-        named = Problem(name=mode, format=mode, entry=self._workload.entry, files=self._workload.files)
-        kept = CompiledBaseline(self._builder.cache, named, ProblemSettings(), self.device)
-        try:
-            process = self._warmed_up(self._start(compile_mode=mode, kept=kept))
-        except WorkloadFailed as failure:
-            return failure
-        self._closing.callback(lambda: (process.close(), kept.save(process.scratch)))
-        return process
-
     @property
     def _slow_patience(self) -> float:
         return self._patience + _SLOWDOWN * (self._survey.seconds if self._survey else 0)
@@ -202,17 +245,23 @@ class WorkloadBench:
 
     def _plain(self) -> WorkloadProcess:
         """The process that is the eager baseline, and checks the others."""
-        self._eager = self._eager or self._warmed_up(self._start())
+        if self._eager is None:
+            with closed_on_failure(process := self._start()):
+                for seed in range(_WARM_UP_RUNS):
+                    self._run(process, seed)
+            self._eager = process
         return self._eager
 
-    def _run(self, process: WorkloadProcess, seed: int) -> float:
-        process.ask(messages.PrepareRun(seed=seed), self._patience)
-        process.ask(messages.RunWorkload(), self._patience)
+    def _run(
+        self, process: WorkloadProcess, seed: int, cover: messages.Cover | None = None, patience: float | None = None
+    ) -> float:
+        process.ask(messages.PrepareRun(seed=seed, cover=cover), self._patience)
+        process.ask(messages.RunWorkload(), patience or self._patience)
         return process.seconds
 
-    def _check(self, process: WorkloadProcess, seed: int) -> messages.Agreement:
+    def _check(self, process: WorkloadProcess, seed: int, cover: messages.Cover | None = None) -> messages.Agreement:
         for each in (self._plain(), process):
-            self._run(each, seed)
+            self._run(each, seed, cover)
         return self._agreement(process, thorough=True)[0]
 
     def _agreement(self, ours: WorkloadProcess, *, thorough: bool = False) -> tuple[messages.Agreement, float]:
@@ -231,11 +280,16 @@ class WorkloadBench:
             raise Uncheckable(f"The check cannot tell right from wrong: {found.cannot_tell}. {advice}")
         return found, late
 
-    def _start(self, kept: CompiledBaseline | None = None, *, for_kernel: bool = False, **how: Any) -> WorkloadProcess:
+    def _start(self, *, for_kernel: bool = False) -> WorkloadProcess:
+        """The plain model. The caller holds the device."""
+        with closed_on_failure(process := self._spawn(for_kernel=for_kernel)):
+            self._open(process, self._patience)
+        return process
+
+    def _spawn(self, *, for_kernel: bool, package: Path | None = None) -> WorkloadProcess:
         scratch, libraries = (Path(tempfile.mkdtemp(prefix=name, dir=self.folder)) for name in ("scratch-", "built-"))
-        if kept:
-            kept.restore(scratch)
-        own = [self._copy, libraries, *([how["package"].parent] if "package" in how else [])]
+        own = [self._copy, libraries, *([package.parent] if package else [])]
+        env = self._env | ({CACHE_VARIABLE: str(package.parent)} if package else {})
         readable = self._readable_by_kernels if for_kernel else self._readable
         policy = device_policy(self.device, scratch, [*own, *readable])
         # A profile leaves the weights of every target in its folder.
@@ -243,24 +297,32 @@ class WorkloadBench:
             policy.disk_bytes if self._survey else None,
             [*map(str, filter(None, [self._own_folder]))],
         )
-        policy = replace(policy, env=policy.env | self._env, disk_bytes=disk_bytes, listable=listable * for_kernel)
-        builds = AttemptBuilds(self._builder, libraries, self._lock, self.device.arch, "fast", self._cancel)
-        process = WorkloadProcess(
-            self._forks.spawn(policy, f"{workload_process.__name__}.main"), scratch, builds, self._cancel
-        )
+        policy = replace(policy, env=policy.env | env, disk_bytes=disk_bytes, listable=listable * for_kernel)
+        child = self._forks.spawn(policy, f"{workload_process.__name__}.main")
+        process = WorkloadProcess(child, scratch, self._builds(libraries, self._lock, self._cancel), self._cancel)
         self._closing.callback(process.close)
+        return process
+
+    def _builds(self, folder: Path, lock: DeviceLock, cancel: threading.Event) -> AttemptBuilds:
+        return AttemptBuilds(self._builder, folder, lock, self.device.arch, "fast", cancel)
+
+    def _open(self, process: WorkloadProcess, patience: float, **how: Any) -> None:
         request = messages.OpenWorkload(
             file=self._file, copy_folder=self._copy, device=self.device.kind, survey=self._survey, **how
         )
-        with closed_on_failure(process):
-            process.ask(request, 3 * self._patience)
-        return process
+        process.startup_seconds = _parsed(float, process.ask(request, 3 * patience))
 
-    def _warmed_up(self, process: WorkloadProcess, runs: int = _WARM_UP_RUNS) -> WorkloadProcess:
-        with closed_on_failure(process):
-            for seed in range(runs):
-                self._run(process, seed)
-        return process
+    @contextmanager
+    def _in_slices(self, process: WorkloadProcess, cancel: threading.Event) -> Iterator[None]:
+        """Its builds get a lock of their own meanwhile, since the study's is another thread's."""
+        own = process.builds, process.cancel
+        process.builds = self._builds(process.builds.folder, DeviceLock([self.device], cancel), cancel)
+        process.cancel = cancel
+        try:
+            with self._slices.sharing(process):
+                yield
+        finally:
+            process.builds, process.cancel = own
 
     @contextmanager
     def _holding_the_device(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,31 +29,35 @@ class WorkloadProcess:
     """It is frozen whenever it has nothing to answer, so that it cannot slow another."""
 
     def __init__(self, child: Child, scratch: Path, builds: AttemptBuilds, cancel: threading.Event) -> None:
-        self._child, self.scratch, self._builds, self._cancel = child, scratch, builds, cancel
+        self._child, self.scratch, self.builds, self.cancel = child, scratch, builds, cancel
+        self._turn, self._is_asked = threading.Lock(), False
+        self._paused_at: float | None = None
+        self._paused_seconds = 0.0
+        self.startup_seconds = 0.0
+        """What it says that `build` and `accelerate` took."""
         self.seconds = 0.0
         """What the last answer took, by the host's clock."""
         self.descriptors: list[int] = []
         """Those that came with it. They are closed at the next request."""
 
     def ask(self, request: ToWorkload, patience: float, descriptors: Sequence[int] = (), *, runs: int = 1) -> Any:
-        """Raises `WorkloadFailed`. `patience` is for each of at most so many `runs`, and builds do not count."""
-        channel, built_before = self._child.channel, self._builds.seconds
+        """Raises `WorkloadFailed`. `patience` is for each of at most so many `runs`. Builds and pauses do not count."""
+        channel = self._child.channel
         self._close_descriptors()
         try:
-            self._set_turn(THAW)
-            start = last_run = time.perf_counter()
+            self._set_asked(True)
+            start, last_run = time.perf_counter(), self._own_clock()
             channel.send(request.to_wire(), descriptors, timeout=patience)
             while True:
-                left = patience + self._builds.seconds - built_before - (time.perf_counter() - last_run)
-                reply = await_message(channel, left, self._cancel)
+                reply = self._next_message(last_run + patience)
                 if "build" in reply:
-                    channel.send(self._builds.answer(reply["build"], self._builds.folder), timeout=patience)
+                    channel.send(self.builds.answer(reply["build"], self.builds.folder), timeout=patience)
                 elif "alive" not in reply:
                     break
                 elif (runs := runs - 1) > 0:
-                    last_run, built_before = time.perf_counter(), self._builds.seconds
+                    last_run = self._own_clock()
             self.seconds, self.descriptors = time.perf_counter() - start, channel.take_descriptors()
-            self._set_turn(FREEZE)
+            self._set_asked(False)
         except TimeoutError:
             self.close()
             raise WorkloadFailed(f"It gave no result in {patience:g} s. --timeout raises that.", "timeout") from None
@@ -63,6 +67,18 @@ class WorkloadProcess:
             raise WorkloadFailed(str(reply.get("failure"))[:4000])
         return reply["done"]
 
+    def pause(self) -> None:
+        """From another thread than the one that asks."""
+        with self._turn, suppress(ChannelClosed, OSError):
+            self._paused_at = self._paused_at or time.perf_counter()
+            self._set_turn()
+
+    def resume(self) -> None:
+        with self._turn, suppress(ChannelClosed, OSError):
+            self._paused_seconds += time.perf_counter() - (self._paused_at or time.perf_counter())
+            self._paused_at = None
+            self._set_turn()
+
     def __enter__(self) -> Self:
         return self
 
@@ -71,14 +87,31 @@ class WorkloadProcess:
 
     def close(self) -> None:
         self._close_descriptors()
-        self._child.stop()
+        with self._turn:
+            self._child.stop()
+
+    def _own_clock(self) -> float:
+        with self._turn:
+            return (self._paused_at or time.perf_counter()) - self._paused_seconds - self.builds.seconds
+
+    def _next_message(self, deadline: float) -> dict[str, Any]:
+        while True:
+            with suppress(TimeoutError):
+                return await_message(self._child.channel, max(deadline - self._own_clock(), 0), self.cancel)
+            if self._own_clock() >= deadline:
+                raise TimeoutError
 
     def _close_descriptors(self) -> None:
         while self.descriptors:
             os.close(self.descriptors.pop())
 
-    def _set_turn(self, command: bytes) -> None:
-        self._child.turns.sendall(command)
+    def _set_asked(self, is_asked: bool) -> None:
+        with self._turn:
+            self._is_asked = is_asked
+            self._set_turn()
+
+    def _set_turn(self) -> None:
+        self._child.turns.sendall(THAW if self._is_asked and self._paused_at is None else FREEZE)
         if not self._child.turns.recv(1):
             raise ChannelClosed
 

@@ -87,6 +87,8 @@ def export_kernel(judged: JudgedKernel, options: ExportOptions, name: str | None
         allow_tf32=settings.allow_tf32,
         rng=settings.rng,
         stateful=bool(verdict.verified and verdict.verified.stateful),
+        takes_objects=bool(recording and recording["takes_objects"]),
+        autocast=recording["autocast"] if recording else None,
         has_test_data=has_test_data,
         cases=[[with_sizes(values, settings.sizes) for values in case] for case in cases],
         bounds={dtype: bound for bound, dtype in bounds},

@@ -14,8 +14,8 @@ from kernelloop.folders import files_under
 
 from ... import runtime
 from ...agent.prompts.rendering import render_file, render_markdown
-from ...runtime.manifest import MANIFEST, PackageManifest
-from ..records import Study
+from ...runtime.manifest import MANIFEST, PackageManifest, PlanManifest
+from ..records import Recipe, Study
 from .guards import call_text
 from .hub_layout import hub_files
 from .kernel_export import ExportOptions, JudgedKernel, KernelExport, export_kernel
@@ -31,25 +31,26 @@ def kernel_package(judged: JudgedKernel, folder_name: str, options: ExportOption
     calls = [(call_text(guard), ", ".join(guard["held"])) for guard in export.manifest["guards"]]
     facts = {"judged": judged, "verdict": judged.verdict, "kernel": export.manifest, "calls": calls}
     readme = _readme("kernel.md.j2", folder_name, **facts)
-    return package_files([export], whole_model=False, cuda_graphs=False) | readme
+    return package_files([export], None) | readme
 
 
 def study_package(study: Study, exports: Sequence[KernelExport], folder_name: str) -> dict[str, bytes]:
     if study.progress.end_to_end is None:
         raise ProblemError(f"Study {study.id} has found no gain, so there is nothing to export.", "no_gain")
-    files = package_files(exports, whole_model=True, cuda_graphs=study.progress.cuda_graphs is not None)
-    return files | _readme("model.md.j2", folder_name, study=study)
+    recipe = study.progress.shipped
+    calls = {export.manifest["name"]: [*map(call_text, export.manifest["guards"])] for export in exports}
+    return package_files(exports, recipe) | _readme("model.md.j2", folder_name, study=study, recipe=recipe, calls=calls)
 
 
-def package_files(exports: Sequence[KernelExport], *, whole_model: bool, cuda_graphs: bool) -> dict[str, bytes]:
-    """All but the README."""
-    manifest = PackageManifest(whole_model=whole_model, cuda_graphs=cuda_graphs, kernels=[x.manifest for x in exports])
+def package_files(exports: Sequence[KernelExport], recipe: Recipe | None) -> dict[str, bytes]:
+    """All but the README. Without a `recipe`, the one kernel stands for the model itself."""
+    manifest = PackageManifest(plan=recipe and _plan_manifest(recipe), kernels=[x.manifest for x in exports])
     files = {f"runtime/{path}": content for path, content in files_under(Path(runtime.__file__).parent).items()}
     files[MANIFEST] = json.dumps(manifest, indent=1).encode()
     test = render_file(_TEMPLATES / "test_kernel.py.j2").encode()
     for export in exports:
         own = export.files | hub_files(export, _TEMPLATES) | {"test_kernel.py": test}
-        if whole_model:
+        if recipe:
             own["__init__.py"] = render_file(_TEMPLATES / "kernel_init.py.j2", layers="layers.py" in own).encode()
         files |= {Path(export.manifest["folder"], path).as_posix(): content for path, content in own.items()}
     init = render_file(_TEMPLATES / "init.py.j2", layers="layers.py" in files)
@@ -75,6 +76,12 @@ def zipped(files: dict[str, bytes], folder: str) -> bytes:
 def package_name(name: str) -> str:
     """A name that Python can import."""
     return re.sub(r"^(?=\d)|^$", "kernel_", re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_"))
+
+
+def _plan_manifest(recipe: Recipe) -> PlanManifest:
+    entries: Any = [entry.model_dump() for entry in recipe.entries]
+    plan = recipe.plan.model_dump(exclude={"kernels"})
+    return PlanManifest(**plan, compile_cache=recipe.compile_cache, entries=entries)
 
 
 def _readme(template: str, folder_name: str, **facts: Any) -> dict[str, bytes]:

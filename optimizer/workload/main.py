@@ -1,11 +1,11 @@
 """A workload's process: it does what the host asks, and sends back plain JSON."""
 
+import functools
 import importlib
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import singledispatchmethod
 from pathlib import Path
@@ -13,12 +13,7 @@ from typing import Any
 
 import torch
 
-from kernelloop.errors import ProblemError
-
-from ...problems.formats.modules import new_module
-from ...problems.formats.workload import ALIAS
-from ...problems.tensors.seeds import seed_all
-from ...runtime.tensors.tree import flatten
+from ...runtime.compiled import saved_compile_cache
 from ...sandbox.compile import intercept
 from ...sandbox.compile.request import BuildReply, BuildRequest
 from ...sandbox.ipc.channel import Channel, ChannelClosed
@@ -27,15 +22,15 @@ from ...sandbox.runner.compilers import allow_autotuning
 from ...sandbox.runtime.heap import LargeBlocks
 from ...sandbox.runtime.torch_setup import open_device, synchronize
 from . import messages
-from .check import WholeModelCheck
+from .entries import FixedCacheTap, installed
 from .failures import failure_text
-from .profiling import profile_model
+from .loaded import LoadedWorkload
+from .profiling import Exercises, profile_model
 from .shares import measure_shares, seconds_of
-from .state import SavedState, generators_in, own_holders, seed_generators
+from .state import SavedState
+from .survey import SEED, take_survey
 from .targets import groups_of
-from .transcript import Around, Outputs, Returned, Transcriber, Transcript, from_bytes, to_bytes, transcript_of
-
-_PROFILE_SEED, _OTHER_SEED = 1, 2
+from .transcript import from_bytes, to_bytes, transcript_of
 
 
 class WorkloadRunner:
@@ -45,7 +40,6 @@ class WorkloadRunner:
         self._channel = channel
         self.folder = self._scratch = Path.cwd()
         self._large_blocks = LargeBlocks()
-        self._state: SavedState | None = None
         self._opened: set[str] = set()
         self.descriptors: list[int] = []
         """To go with the next reply."""
@@ -55,78 +49,66 @@ class WorkloadRunner:
         raise NotImplementedError(request)
 
     @handle.register
-    def _open(self, request: messages.OpenWorkload) -> None:
+    def _open(self, request: messages.OpenWorkload) -> float:
         self._device, self.folder = open_device(request.device), request.file.parent
-        self._own_folders = [self.folder, request.copy_folder]
-        sys.path[:0], sys.argv[:] = map(str, self._own_folders), [str(request.file)]
+        sys.path[:0], sys.argv[:] = [str(self.folder), str(request.copy_folder)], [str(request.file)]
         with suppress(OSError):
             os.chdir(self.folder)
         if request.survey is None:
             sys.addaudithook(self._note_opened)
         intercept.install(self._ask_for_build, load=True)
-        seed_all(0, self._device)
-        self._workload = _import(request.file, request.copy_folder)
-        seed_all(0, self._device)
-        if not isinstance(model := self._workload.get_model(), torch.nn.Module):
-            raise ProblemError(f"get_model() must return an nn.Module, not {type(model).__name__}.")
-        self._model = model.to(self._device)
-        self._groups, self._check = groups_of(model), WholeModelCheck(model, self._device, self._transcribe)
-        self._generators = generators_in(self._holders())
+        self._workload = workload = LoadedWorkload(request.file, request.copy_folder, self._device, self._show_life)
+        self._groups, self._check, start = groups_of(workload.model), workload.new_check(), time.perf_counter()
         if request.package:
             self._accelerate(request.package, request.frozen_weights)
-        if request.compile_mode:
-            # A bundled kernel remembers its folder, and the cache is restored into another.
-            inductor: Any = importlib.import_module("torch._inductor.config")
-            inductor.bundle_triton_into_fx_graph_cache = False
-            model.forward = torch.compile(model.forward, mode=request.compile_mode)
-        if request.survey:
-            self._transcriber = Transcriber(model, request.survey.entries)
-            self._state = SavedState(self._holders(), values=True) if request.survey.restores_state else None
+        seconds = time.perf_counter() - start
+        if survey := request.survey:
+            workload.listen_at([entry.path for entry in survey.entries])
+            workload.state = SavedState(workload.holders(), values=True) if survey.restores_state else None
+        return seconds
 
     @handle.register
-    def _survey(self, _: messages.SurveyWorkload) -> dict[str, Any]:
-        self._transcriber = Transcriber(self._model, [path for group in self._groups for path in group.instances])
-        entries = {step.caller for step in self._transcribe(_OTHER_SEED)[:-1]}
-        self._transcriber.remove()
-        paths = [path for path, _ in self._model.named_modules() if f"model.{path}".rstrip(".") in entries]
-        self._transcriber = Transcriber(self._model, paths)
-        if difference := self._difference_between_runs():
-            self._state = SavedState(self._holders(), values=True)
-            difference = self._difference_between_runs()
-        self._transcriber.remove()
-        obstacle = difference and (
-            f"Two runs with one seed differ: {difference}. Draw all that varies from torch, numpy or `random`, inside "
-            "run(model), and not from a clock or an iterator."
-        )
+    def _take_survey(self, _: messages.SurveyWorkload) -> dict[str, Any]:
+        self._survey = take_survey(self._workload)
         files = {getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]}
         opened = sorted(x for x in self._opened | files if isinstance(x, str) and x.startswith(f"{self.folder}/"))
-        found = {"entries": paths, "restores_state": self._state is not None, "obstacle": obstacle, "opened": opened}
-        return messages.Survey(seconds=self._seconds, **found).model_dump()
+        return self._survey.model_dump() | {"opened": opened}
 
     @handle.register
     def _profile(self, request: messages.ProfileWorkload) -> dict[str, Any]:
-        folder = self._scratch / "targets"
+        workload, survey = self._workload, self._survey
+        run, cover = (functools.partial(workload.run_with, SEED, each) for each in (None, survey.cover))
+        exercises = Exercises(run, timed=run, untimed=[cover])
+        if request.fixed_caches and survey.has_steps:
+            taps = [FixedCacheTap(workload.model.get_submodule(entry.path)) for entry in survey.entries]
+            fixed_run, fixed_cover = (installed(taps)(each) for each in (run, cover))
+            with suppress(Exception):  # Then no plan has fixed caches either.
+                fixed_run(), fixed_cover()  # pyright: ignore[reportUnusedExpression]
+                exercises = Exercises(run, timed=fixed_run, untimed=[fixed_cover, run, cover])
         with torch.no_grad():
-            return profile_model(self._model, self._same_run, self._device, request.only, folder).model_dump()
+            found = profile_model(workload.model, exercises, self._device, request.only, self._scratch / "targets")
+        return found.model_dump()
 
     @handle.register
     def _prepare_run(self, request: messages.PrepareRun) -> None:
-        self._seed, self._last = request.seed, None
-        self._prepare(request.seed)
+        self._prepared, self._last = request, None
+        self._workload.prepare(request.seed)
 
     @handle.register
     def _run_once(self, _: messages.RunWorkload) -> None:
         kept = self._large_blocks.kept() if self._device.type == "cpu" else nullcontext()
-        with kept, self._transcriber.recording() as calls:
-            self._last = calls, self._run()
+        with kept, self._workload.transcriber.recording() as calls:
+            self._last = calls, self._workload.run(self._prepared.cover)
         synchronize(self._device)
 
     @handle.register
     def _send_transcript(self, _: messages.SendTranscript) -> None:
         assert self._last
-        self.descriptors = [libc.memory_file("transcript")]
-        with os.fdopen(self.descriptors[0], "wb", closefd=False) as file:
-            file.write(to_bytes(transcript_of(*self._last)))
+        self._attach(to_bytes(transcript_of(*self._last)))
+
+    @handle.register
+    def _send_compile_cache(self, _: messages.SendCompileCache) -> None:
+        self._attach(saved_compile_cache())
 
     @handle.register
     def _check_transcript(self, request: messages.CheckTranscript) -> dict[str, Any]:
@@ -137,54 +119,25 @@ class WorkloadRunner:
                 got = from_bytes(file.read())
             except Exception:
                 return messages.Agreement(fault="its outputs cannot be read").model_dump()
-        return self._check.compare(got, transcript_of(*self._last), self._seed, thorough=request.thorough).model_dump()
+        check = self._workload.new_check(cover) if (cover := self._prepared.cover) else self._check
+        own = transcript_of(*self._last)
+        return check.compare(got, own, self._prepared.seed, thorough=request.thorough).model_dump()
 
     @handle.register
     def _count(self, _: messages.CountCalls) -> dict[str, Any]:
-        usage = {name: each._asdict() for name, each in self._package.usage_by_target(self._model).items()}
-        return {"targets": usage, "graph_replays": self._package.graph_replays(self._model)}
+        package, model = self._package, self._workload.model
+        usage = {name: each._asdict() for name, each in package.usage_by_target(model).items()}
+        return {
+            "targets": usage,
+            "whole": package.usage(model)._asdict(),
+            "graph_replays": package.graph_replays(model),
+        }
 
     @handle.register
     def _time_targets(self, request: messages.TimeTargets) -> dict[str, float]:
         groups = [group for group in self._groups if group.name in request.names]
-        return measure_shares(groups, self._same_run, self._device, seconds_of(self._same_run, self._device)).of
-
-    def _holders(self) -> list[Any]:
-        return own_holders(self._model, self._workload, self._own_folders)
-
-    def _prepare(self, seed: int) -> None:
-        if self._state:
-            self._state.restore()
-        seed_generators(self._generators, seed)
-        seed_all(seed, self._device)
-
-    def _run(self) -> Any:
-        with torch.no_grad():
-            return self._workload.run(self._model)
-
-    def _same_run(self) -> Any:
-        self._show_life()
-        self._prepare(_PROFILE_SEED)
-        return self._run()
-
-    def _transcribe(
-        self, seed: int, around: Around | None = None, replace: Callable[[int, Returned], Outputs] | None = None
-    ) -> Transcript:
-        self._show_life()
-        self._prepare(seed)
-        with self._transcriber.recording(around, replace) as calls:
-            start, result = time.perf_counter(), self._run()
-        synchronize(self._device)
-        self._seconds = time.perf_counter() - start
-        if not any(isinstance(part, torch.Tensor) or hasattr(part, "__array__") for part in flatten(result)):
-            raise ProblemError("run(model) returns no tensor, so a faster model could not be checked.")
-        return transcript_of(calls, result)
-
-    def _difference_between_runs(self) -> str | None:
-        """With a run on other inputs between them, which may leave something behind."""
-        first = self._transcribe(_PROFILE_SEED)
-        self._transcribe(_OTHER_SEED)
-        return self._check.unrepeatable(first, _PROFILE_SEED, exactly=self._state is None)
+        run = functools.partial(self._workload.run_with, SEED)
+        return measure_shares(groups, run, self._device, seconds_of(run, self._device)).of
 
     def _accelerate(self, package: Path, frozen_weights: bool) -> None:
         if self._device.type == "cpu":
@@ -193,7 +146,12 @@ class WorkloadRunner:
         sys.path.append(str(package.parent))
         self._package = importlib.import_module(package.name)
         self._package.build()
-        self._package.accelerate(self._model, frozen_weights=frozen_weights)
+        self._package.accelerate(self._workload.model, frozen_weights=frozen_weights)
+
+    def _attach(self, content: bytes) -> None:
+        self.descriptors = [libc.memory_file("reply")]
+        with os.fdopen(self.descriptors[0], "wb", closefd=False) as file:
+            file.write(content)
 
     def _note_opened(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(arguments[0], str | os.PathLike):
@@ -206,16 +164,6 @@ class WorkloadRunner:
     def _ask_for_build(self, request: BuildRequest) -> BuildReply:
         self._channel.send({"build": request.model_dump_json()})
         return BuildReply.model_validate_json(self._channel.receive()["reply"])
-
-
-def _import(file: Path, copy_folder: Path) -> Any:
-    """Under its file's name, so that its classes can be saved. Its text is the copy's, whose encoding is settled."""
-    name = file.stem
-    if not name.isidentifier() or name in ("problem", "candidate", *sys.modules, *sys.stdlib_module_names):
-        name = ALIAS
-    module = new_module(name, file)
-    exec(compile((copy_folder / file.name).read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
-    return module
 
 
 def serve(channel: Channel) -> None:

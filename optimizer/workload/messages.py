@@ -1,11 +1,51 @@
 """What the host asks of a workload's process."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from ...sandbox.ipc.messages import Message
+
+
+class Entry(BaseModel):
+    """A module that the workload calls from outside the model. It goes into the manifest as an `EntryManifest`."""
+
+    path: str
+    class_name: str
+    modules: list[dict[str, Any]]
+    forms: list[dict[str, str]]
+    warm_up: list[dict[str, Any]]
+
+
+class Decoding(BaseModel):
+    """How a workload decodes with a transformers model."""
+
+    path: str
+    settings: dict[str, bool | int | float]
+    cache_name: str | None = None
+    """The keyword of the cache in its own loop. None if it calls `generate`."""
+    tensors: list[str] = []
+    """The keywords of the tensors that its loop passes."""
+
+
+class Prompt(BaseModel):
+    batch: int
+    length: int
+    is_padded: bool
+
+
+class Cover(BaseModel):
+    """Calls that are checked, and never timed."""
+
+    has_own: bool = False
+    """The workload's `cover(model)`."""
+    decoding: Decoding | None = None
+    prompts: list[Prompt] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.has_own or self.prompts)
 
 
 class Survey(BaseModel):
@@ -13,8 +53,16 @@ class Survey(BaseModel):
 
     seconds: float = 0.0
     """Of one run."""
-    entries: list[str] = []
-    """The paths of the modules that `run` calls from outside the model."""
+    calls: int = 0
+    """Of the entries, in one run."""
+    entries: list[Entry] = []
+    has_steps: bool = False
+    """It decodes with a growing cache."""
+    cover: Cover = Cover()
+    short_cover: Cover = Cover()
+    """It brings every form of call, with as few sizes as can be, since a compiled plan compiles again for new ones."""
+    memory_bytes: int = 0
+    """About what one process with the model takes on the device."""
     restores_state: bool = False
     """A run changes what the next one gives, so the state is put back before each."""
     obstacle: str | None = None
@@ -28,6 +76,8 @@ class ToWorkload(Message):
 
 
 class OpenWorkload(ToWorkload):
+    """Replies with the seconds that `build` and `accelerate` took."""
+
     file: Path
     copy_folder: Path
     """Holds its files too, for where its own folder cannot be listed."""
@@ -37,7 +87,6 @@ class OpenWorkload(ToWorkload):
     package: Path | None = None
     """An export to accelerate the model with."""
     frozen_weights: bool = False
-    compile_mode: str | None = None
 
 
 class SurveyWorkload(ToWorkload):
@@ -48,12 +97,16 @@ class ProfileWorkload(ToWorkload):
     """Replies with a `WorkloadProfile`, and leaves each target's problem in the scratch folder."""
 
     only: list[str] = []
+    fixed_caches: bool = False
+    """Record each decoding step with a fixed cache too."""
 
 
 class PrepareRun(ToWorkload):
     """All that comes before a run, and is not timed."""
 
     seed: int
+    cover: Cover | None = None
+    """To be made in place of the workload's `run`."""
 
 
 class RunWorkload(ToWorkload):
@@ -62,6 +115,10 @@ class RunWorkload(ToWorkload):
 
 class SendTranscript(ToWorkload):
     """That of the last run comes back as a descriptor."""
+
+
+class SendCompileCache(ToWorkload):
+    """What torch.compile has made comes back as a descriptor."""
 
 
 class CheckTranscript(ToWorkload):
@@ -96,6 +153,7 @@ class Served(BaseModel):
 
 class CallCounts(BaseModel):
     targets: dict[str, Served]
+    whole: Served
     graph_replays: int = 0
 
 

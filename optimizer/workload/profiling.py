@@ -1,14 +1,16 @@
 """Ranks a workload's targets, and writes a problem for each."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from ...problems.tensors.contents import byte_count
 from .recorder import sample_calls, write_target
 from .report import WorkloadProfile, WorkloadTarget
-from .shares import Exercise, Rates, count_work, measure_shares, seconds_of
+from .shares import Exercise, Rates, count_work, find_stacks, measure_shares, seconds_of
 from .targets import ModuleGroup, groups_of
 
 LEAST_SHARE = 0.01
@@ -16,21 +18,30 @@ MOST_TARGETS = 24
 _LARGEST_INSTANCE = 2**30
 
 
+class Exercises(NamedTuple):
+    """Each does the same work whenever it is called."""
+
+    run: Exercise
+    timed: Exercise
+    """The run as a plan will make it. Kernels are timed on its calls."""
+    untimed: Sequence[Exercise]
+
+
 def profile_model(
-    model: torch.nn.Module, run: Exercise, device: torch.device, only: list[str], folder: Path
+    model: torch.nn.Module, exercises: Exercises, device: torch.device, only: list[str], folder: Path
 ) -> WorkloadProfile:
     """Each problem goes into a subfolder of its target's name. With `only`, just those classes get one."""
-    run()
+    (run := exercises.run)()
     seconds, groups = seconds_of(run, device), groups_of(model)
     shares = measure_shares(groups, run, device, seconds)
-    work = count_work(groups, run)
+    work, stacks = count_work(groups, run), find_stacks(groups, run)
     rates = Rates.of(device, work)
     called = sorted((each for each in groups if each.name in shares.of), key=lambda each: -shares.of[each.name])
     named = [each for each in called if {each.name, each.class_name} & set(only)]
     listed = [
         x for at, x in enumerate(called) if x in named or (at < MOST_TARGETS and shares.of[x.name] >= LEAST_SHARE)
     ]
-    written, notes = _write_problems(named if only else listed, run, folder)
+    written, notes = _write_problems(named if only else listed, exercises, device, folder)
 
     def target(group: ModuleGroup) -> WorkloadTarget:
         share = shares.of[group.name]
@@ -44,26 +55,28 @@ def profile_model(
             "most_gain": round(1 / max(1 - share + least, 1e-3), 2),
             "inside": [other.name for other in listed if group.is_inside(other)],
             "share_inside": {name: round(part, 4) for name, part in shares.inside[group.name].items()},
-            "is_stack": group.is_stack,
+            "is_stack": group.name in stacks,
         }
         return WorkloadTarget.model_validate(facts)
 
     targets = [target(each) for each in listed if each.name in written or (only and each not in named)]
-    bound_by = rates.limiter(work, seconds)
-    return WorkloadProfile(seconds=seconds, operators=work.operators, bound_by=bound_by, targets=targets, notes=notes)
+    whole = {"bound_by": rates.limiter(work, seconds, shares.outside), "outside_model": round(shares.outside, 4)}
+    return WorkloadProfile(seconds=seconds, operators=work.operators, targets=targets, notes=notes, **whole)
 
 
-def _write_problems(groups: list[ModuleGroup], run: Exercise, folder: Path) -> tuple[set[str], list[str]]:
+def _write_problems(
+    groups: list[ModuleGroup], exercises: Exercises, device: torch.device, folder: Path
+) -> tuple[set[str], list[str]]:
     """The names of those that have one, and why the others have none."""
     large = [x for x in groups if max(byte_count(one.state_dict()) for one in x.instances.values()) > _LARGEST_INSTANCE]
     notes = [f"{group.name} is left out: one instance has over 1 GiB of weights." for group in large]
     groups = [group for group in groups if group not in large]
-    samples, written = sample_calls(groups, run), set()
+    samples, written = sample_calls(groups, exercises.timed, exercises.untimed), set()
     for group in groups:
         try:
             if not samples[group.name]:
                 raise ValueError("its calls cannot be copied, or differ between two runs with one seed")
-            write_target(group, samples.pop(group.name), folder / group.name)
+            write_target(group, samples.pop(group.name), device, folder / group.name)
             written.add(group.name)
         except Exception as error:
             shutil.rmtree(folder / group.name, ignore_errors=True)

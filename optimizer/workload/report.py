@@ -1,5 +1,6 @@
 """Where a workload's time goes. Stored as JSON, so fields are added and never renamed."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
@@ -8,7 +9,8 @@ from kernelloop.record import Record
 
 from ...sandbox.verdict import Environment
 
-Limiter = Literal["launching", "memory", "arithmetic"]
+Limiter = Literal["launching", "memory", "arithmetic", "the host"]
+"""`the host` is Python, or waiting, that calls none of torch's operators, or lies outside the model."""
 
 
 class WorkloadTarget(Record):
@@ -41,7 +43,25 @@ class WorkloadProfile(Record):
     operators: int
     """How many of torch's one run calls."""
     bound_by: Limiter
+    outside_model: float = 0.0
+    """The share of a run's time that lies in no call of a module. No plan makes it shorter."""
     targets: list[WorkloadTarget]
     """By falling share. Those under 1% are left out."""
     notes: list[str] = []
     environment: Environment | None = None
+
+    def nested(self) -> list[tuple[int, WorkloadTarget]]:
+        """Each target below the innermost one that holds all its instances, with its depth."""
+        depths = {target.name: len(target.inside) for target in self.targets}
+        parents = {
+            x.name: max(
+                (y for y in x.inside if depths.get(y, math.inf) < len(x.inside)), key=depths.__getitem__, default=""
+            )
+            for x in self.targets
+        }
+
+        def below(parent: str, depth: int) -> list[tuple[int, WorkloadTarget]]:
+            children = [target for target in self.targets if parents[target.name] == parent]
+            return [row for child in children for row in [(depth, child), *below(child.name, depth + 1)]]
+
+        return below("", 0)

@@ -38,11 +38,13 @@ class Shares:
     calls: Counter[str]
     inside: dict[str, dict[str, float]]
     """For each target, the part of its share that lies in the calls of each other."""
+    outside: float = 0.0
+    """The share that lies in no call of a module."""
 
 
 def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.device, plain_seconds: float) -> Shares:
     """The marks cost time themselves, which is taken off each span by the number of calls inside it."""
-    spans: list[tuple[str, Any, Any, int, list[str]]] = []
+    spans: list[tuple[str, str, Any, Any, int, list[str]]] = []
     calls, open_calls = Counter[str](), Counter[str]()
     on_gpu = device.type == "cuda"
 
@@ -52,16 +54,15 @@ def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.d
     def between(start: Any, end: Any) -> float:
         return start.elapsed_time(end) / 1e3 if on_gpu else end - start
 
-    def timed(group: ModuleGroup, _: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def timed(group: ModuleGroup, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         open_calls[group.name] += 1
         before, start = calls.total(), mark()
         output = forward(*args, **kwargs)
         end = mark()
         open_calls[group.name] -= 1
         if not open_calls[group.name]:  # One instance may hold another.
-            spans.append(
-                (group.name, start, end, calls.total() - before, [x for x, count in open_calls.items() if count])
-            )
+            around = [name for name, count in open_calls.items() if count]
+            spans.append((group.name, path, start, end, calls.total() - before, around))
         calls[group.name] += 1
         return output
 
@@ -76,11 +77,50 @@ def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.d
     whole = between(first, last)
     each = min(max(whole - plain_seconds, 0) / max(calls.total(), 1), 30e-6 if on_gpu else 4e-6)
     shares, plain = Shares(dict.fromkeys(calls, 0.0), calls, {name: {} for name in calls}), whole - calls.total() * each
-    for name, start, end, marks, around in spans:
+    shares.outside = 1.0
+    for name, path, start, end, marks, around in spans:
         share = max(between(start, end) - marks * each, 0) / plain
-        shares.of[name] = min(shares.of[name] + share, 1.0)
         shares.inside[name] |= {outer: shares.inside[name].get(outer, 0) + share for outer in around}
+        # `generate` calls an encoder by itself. That is still time in the model which holds it.
+        holders = [] if around else [x.name for x in groups if x.name != name and x.holds(path) and x.name in calls]
+        for counted in (name, *holders):
+            shares.of[counted] = min(shares.of[counted] + share, 1.0)
+        shares.outside = max(shares.outside - (0 if around else share), 0.0)
     return shares
+
+
+def find_stacks(groups: Sequence[ModuleGroup], run: Exercise) -> set[str]:
+    """The names of the whole model, and of the groups that hold a row of like layers, which are the better target.
+
+    Experts lie in a list too. But they all get the same tensor, or each some rows of it, or no call.
+    """
+    inputs: dict[str, list[tuple[int, Any]]] = {}
+
+    def note(group: ModuleGroup, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        first = next(iter(_dense([args, kwargs])), None)
+        is_repeated = first is not None and latest.get(path.rpartition(".")[0]) is first
+        latest[path.rpartition(".")[0]] = first
+        inputs.setdefault(path, []).append((is_repeated, None if first is None else first.shape[:1]))
+        return forward(*args, **kwargs)
+
+    latest: dict[str, Any] = {}
+    with intercepted(groups, note):
+        run()
+
+    def is_row(path: str, layers: torch.nn.Module) -> bool:
+        if not isinstance(layers, torch.nn.ModuleList) or len(layers) < 2:
+            return False
+        seen = [inputs.get(f"{path}.{at}", []) for at in range(len(layers))]
+        take_turns = all([x[1] for x in each] == [x[1] for x in seen[0]] for each in seen)
+        is_fed_alike = any(is_repeated for each in seen[1:] for is_repeated, _ in each)
+        return type(layers[0]) is type(layers[-1]) and bool(layers[0]._modules) and take_turns and not is_fed_alike
+
+    firsts = {group.name: next(iter(group.instances.items())) for group in groups}
+    return {
+        x
+        for x, (path, own) in firsts.items()
+        if not path or any(is_row(at, held) for at, held in own.named_modules(prefix=path))
+    }
 
 
 @dataclass
@@ -157,8 +197,11 @@ class Rates:
     def floor(self, byte_count: int, flops: int) -> float:
         return max(byte_count / self.bytes_a_second, flops / self.flops_a_second)
 
-    def limiter(self, work: Work, seconds: float) -> Limiter:
+    def limiter(self, work: Work, seconds: float, outside: float) -> Limiter:
+        """`outside` is the share of the time that lies in no call of a module."""
         memory, arithmetic = self.floor(work.moved_bytes, 0), self.floor(0, work.flops[""])
+        if outside > 0.5 or memory + arithmetic + work.operators * 50e-6 < seconds / 10:
+            return "the host"
         # An operator costs the host some microseconds, so few of them cannot explain a long run.
         if memory + arithmetic < seconds / 2 and work.operators * 50e-6 > seconds:
             return "launching"

@@ -56,28 +56,38 @@ def seed_generators(generators: list[Any], seed: int) -> None:
 class SavedState:
     """What some holders hold now. With `values`, also what is in their tensors and arrays."""
 
-    def __init__(self, holders: list[Any], *, values: bool) -> None:
+    def __init__(self, holders: list[Any], *, values: bool, but: Iterable[torch.Tensor] = ()) -> None:
+        left_out = {*map(id, but)}
         self._saved: list[tuple[Any, Any]] = [
             (each, dict(each) if isinstance(each, dict) else list(each)) for each in holders
         ]
-        self._tensors = [(each, each.detach().clone()) for each in tensors_in(holders) if values]
+        self._tensors = [
+            (each, each.detach().clone()) for each in tensors_in(holders) if values and id(each) not in left_out
+        ]
         arrays = (each for each in items_in(holders) if values and isinstance(each, np.ndarray))
         self._arrays = [(each, each.copy()) for each in arrays if each.flags.writeable]
 
-    def restore(self) -> None:
-        """It touches only what has changed, and tensors without a trace, so that guards and graphs stay valid."""
+    def restore(self) -> bool:
+        """Returns whether anything had changed. Tensors are put back without a trace, so that guards stay valid."""
+        changes = 0
         for holder, saved in self._saved:
             if isinstance(holder, dict):
-                for key in holder.keys() - saved.keys() - _NOT_STATE:
+                added = holder.keys() - saved.keys() - _NOT_STATE
+                replaced = [x for x in saved.keys() - _NOT_STATE if x not in holder or holder[x] is not saved[x]]
+                for key in added:
                     del holder[key]
-                for key in saved.keys() - _NOT_STATE:
-                    if key not in holder or holder[key] is not saved[key]:
-                        holder[key] = saved[key]
+                for key in replaced:
+                    holder[key] = saved[key]
+                changes += len(added) + len(replaced)
             elif isinstance(holder, list | deque) and [*map(id, holder)] != [*map(id, saved)]:
                 holder.clear()
                 holder.extend(saved)
+                changes += 1
         for tensor, before in self._tensors:
             if tensor.shape == before.shape and not same_bits(tensor, before):
                 writable(tensor.data).copy_(writable(before, like=tensor))
+                changes += 1
         for array, before in self._arrays:
+            changes += array.tobytes() != before.tobytes()
             array[...] = before
+        return changes > 0

@@ -26,6 +26,8 @@ class SeenCall(NamedTuple):
     number: int
     """Its place among that instance's calls."""
     sizes: list[int]
+    is_timed: bool = True
+    """False for a call that only has to be served."""
 
 
 @dataclass
@@ -54,6 +56,10 @@ class CallKind:
                 free.append(at)
         return [rule for _, rule in sorted(rules, key=lambda pair: pair[0])]
 
+    @property
+    def timed_calls(self) -> int:
+        return sum(call.is_timed for call in self.calls)
+
     def volume(self, call: SeenCall) -> int:
         """The product of the sizes that vary freely."""
         pairs = zip(call.sizes, self.ranges, strict=True)
@@ -70,6 +76,8 @@ class ModuleGroup:
 
     def __post_init__(self) -> None:
         settings = [settings_in(module) for module in self.instances.values()]
+        self.autocast: str | None = None
+        """The dtype that its first call ran under. Calls under another are not recorded."""
         self.class_name = type(next(iter(self.instances.values()))).__name__
         self.sort_instances([name for name in settings[0] if _numbers_them([each.get(name) for each in settings])])
 
@@ -94,18 +102,15 @@ class ModuleGroup:
 
     @property
     def commonest_kinds(self) -> list[CallKind]:
-        return sorted(self.kinds.values(), key=lambda kind: -len(kind.calls))[:MOST_KINDS]
+        return sorted(self.kinds.values(), key=lambda kind: (-kind.timed_calls, -len(kind.calls)))[:MOST_KINDS]
 
     def is_inside(self, other: "ModuleGroup") -> bool:
         """Whether every instance lies in one of the other's."""
-        starts = tuple(f"{path}." if path else "" for path in other.instances)
-        return self is not other and all(path and path.startswith(starts) for path in self.instances)
+        return self is not other and all(map(other.holds, self.instances))
 
-    @property
-    def is_stack(self) -> bool:
-        """It holds a row of like layers, which are the better target."""
-        lists = (x for x in next(iter(self.instances.values())).modules() if isinstance(x, torch.nn.ModuleList))
-        return "" in self.instances or any(len(x) > 1 and type(x[0]) is type(x[-1]) and x[0]._modules for x in lists)
+    def holds(self, path: str) -> bool:
+        """Whether the module at this path lies in one of its instances."""
+        return bool(path) and path.startswith(tuple(f"{own}." if own else "" for own in self.instances))
 
 
 def _numbers_them(values: list[Any]) -> bool:

@@ -20,7 +20,7 @@ from kernelloop.errors import ProblemError
 
 from ...runtime.stand_in import StandIn
 from ...runtime.tensors.kinds import comparable
-from ...runtime.tensors.tree import attributes, flatten, text_of, with_parts, with_paths
+from ...runtime.tensors.tree import flatten, objects_among, text_of, with_parts, with_paths
 
 Outputs = dict[str, Any]
 """By path: tensors, and a digest of the text of every other leaf."""
@@ -62,8 +62,8 @@ class Transcriber:
         self._taps = [_Tap(model.get_submodule(path), self, f"model.{path}".rstrip(".")).install() for path in entries]
 
     def remove(self) -> None:
-        for tap in self._taps:
-            tap.remove()
+        while self._taps:
+            self._taps.pop().remove()
 
     @contextmanager
     def recording(
@@ -87,8 +87,7 @@ class Transcriber:
         finally:
             self._inside.is_set = False
         # A cache that was passed in is each side's own. A fault in it shows in the later calls.
-        given = tuple(id(each) for each in (*args, *kwargs.values()) if _is_object(each))
-        parts = flatten(output, outside=given)
+        parts = flatten(output, outside=(*map(id, objects_among(args, kwargs)),))
         kept = [part.detach().clone() if isinstance(part, torch.Tensor) else part for part in parts]
         recording.calls.append((tap.name, kept))
         recording.byte_count += sum(x.numel() * x.element_size() for x in kept if isinstance(x, torch.Tensor))
@@ -156,10 +155,6 @@ def from_bytes(data: bytes) -> Transcript:
         )
         for number, (caller, held) in enumerate(outline)
     ]
-
-
-def _is_object(value: Any) -> bool:
-    return not isinstance(value, tuple | list | dict) and bool(attributes(value))
 
 
 def _like(own: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

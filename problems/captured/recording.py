@@ -24,7 +24,8 @@ class Recording(Capture):
 
     def call(self, name: str, **free_sizes: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """New arguments like those of a recorded call, at other sizes if any are given."""
-        call, facts = self.like_example(name), self._facts["calls"][name]
+        facts = self._facts["calls"][name]
+        call, free_sizes = self.like_example(facts.get("like", name)), free_sizes or facts.get("sizes", {})
         if free_sizes:
             ranges = self._facts["kinds"][facts["kind"]]["sizes"]
             call = resized(call, facts["index"], all_sizes(ranges, free_sizes))

@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ..manifest import CallGuard, KernelManifest
+from ..manifest import CallGuard, EntryManifest, KernelManifest
 from .calls import signature_of, size_out_of_range
 from .modules import describe_module, settings_in
 
@@ -51,7 +51,7 @@ class Circumstances(NamedTuple):
 
     gradients: tuple[bool, str] | None
     """Whether every floating-point argument requires one, and which parameters do. None if the call records none."""
-    autocasts: bool
+    has_verified_autocast: bool
 
 
 def warn_once(refusal: Refusal) -> None:
@@ -83,9 +83,24 @@ def match_module(kernel: KernelManifest, model: Any) -> ModuleMatch | Refusal:
         if number in alike and (verified[number]["training"] == own["training"] or "mode" in guard["held"])
     }
     if not guards:
-        mode = "train" if "1" in verified[alike[0]]["training"] else "eval"
-        return Refusal("the module is in another mode than the one that was verified", f"that was {mode} mode")
+        return _other_mode(verified[alike[0]]["training"])
     return ModuleMatch(tuple(guards), next(iter(guards.values())), indices[0] if indices else None)
+
+
+def match_entry(entry: EntryManifest, model: Any) -> Refusal | None:
+    own = describe_module(model)
+    if not (alike := [other for other in entry["modules"] if other["facts"] == own["facts"]]):
+        nearest = min((_differences(own["facts"], other["facts"]) for other in entry["modules"]), key=len, default=[])
+        return Refusal(OTHER_MODULE, "; ".join(nearest[:3]))
+    return None if any(other["training"] == own["training"] for other in alike) else _other_mode(alike[0]["training"])
+
+
+def match_form(entry: EntryManifest, form: dict[str, str]) -> Refusal | None:
+    if form in entry["forms"]:
+        return None
+    nearest = min((_differences(form, other) for other in entry["forms"]), key=len, default=[])
+    advice = "Call the model so in the workload's cover(model)"
+    return Refusal("the model was not verified for such a call", f"{'; '.join(nearest[:3])}. {advice}")
 
 
 def match_call(
@@ -127,9 +142,14 @@ def refusal_of_circumstances(
     if now.gradients is not None and now.gradients != (True, trainable):
         detail = "it was verified with gradients for every floating-point argument and every trainable weight"
         return Refusal("other tensors require gradients than in the verified call", detail)
-    if now.autocasts:
-        return Refusal("autocast was not verified")
+    if not now.has_verified_autocast:
+        return Refusal("autocast is not as it was when the kernel was verified")
     return None
+
+
+def _other_mode(training: str) -> Refusal:
+    mode = "train" if "1" in training else "eval"
+    return Refusal("the module is in another mode than the one that was verified", f"that was {mode} mode")
 
 
 def _differences(own: dict[str, str], verified: dict[str, str]) -> list[str]:

@@ -87,7 +87,10 @@ class Snapshot(Contents):
         self._bindings = [*{(id(x[1]), x[2]): x for code in codes for x in code.bindings}.values()]
 
     def holds(self) -> bool:
-        return super().holds() and [*map(type, self._modules)] == self._classes and bindings_hold(self._bindings)
+        return super().holds() and self.has_its_code()
+
+    def has_its_code(self) -> bool:
+        return [*map(type, self._modules)] == self._classes and bindings_hold(self._bindings)
 
 
 def holders_in(model: Any) -> list[Any]:

@@ -109,6 +109,11 @@ def tensors(value: Any, path: str = "", outside: tuple[int, ...] = ()) -> dict[s
     return {name: leaf for name, leaf in leaves(value, path, outside=outside) if isinstance(leaf, torch.Tensor)}
 
 
+def objects_among(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that hold data of their own, such as a KV cache."""
+    return [x for x in (*args, *kwargs.values()) if not isinstance(x, dict | tuple | list) and attributes(x)]
+
+
 def with_parts(value: Any, parts: Iterator[Any], index: int | None = None) -> Any:
     """Puts other leaves where `flatten` found its own. Objects, dicts and lists are changed in place."""
     part = next(parts)

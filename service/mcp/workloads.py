@@ -38,18 +38,23 @@ class WorkloadTools:
         attempt: Annotated[
             str | None, Field(description="Your attempt at the class in `only`, to try as well.")
         ] = None,
+        seconds: Annotated[float | None, Field(gt=0, description="A limit for the whole study.")] = None,
+        eager_only: Annotated[bool, Field(description="Leave out torch.compile, which takes minutes.")] = False,
     ) -> Study:
-        """Try the library's kernels, and yours, in the whole model, and keep those that make all of it faster."""
+        """Race plans for the whole model, made of torch.compile, CUDA graphs, the library's kernels and yours."""
         source = self._gateway.get(attempt, source=True).source if attempt else None
-        search = RunSettings(options=self._desk.options, start_from=source)
-        return self._start(workload, StudySettings(optimize=True, only=only or [], search=search))
+        search = RunSettings(options=self._desk.options, start_from=source, seconds=seconds)
+        return self._start(
+            workload, StudySettings(optimize=True, only=only or [], eager_only=eager_only, search=search)
+        )
 
     def wait_for_workload(self, id: StudyId) -> Study:
         """Wait for a study to end. If `state` is still `running`, `progress.step` says why: call this again."""
         deadline = time.monotonic() + self._desk.wait_seconds * 0.8
         while (study := self._gateway.studies.get(id)).state == "running" and time.monotonic() < deadline:
             time.sleep(0.3)
-        return study
+        # The recipe is long, and only an export needs it.
+        return study.model_copy(update={"progress": study.progress.model_copy(update={"recipe": None})})
 
     def export_workload(self, id: StudyId, folder: Annotated[str, Field(description="A local folder.")]) -> Exported:
         """Write a package with accelerate(model), which needs no kernelloop."""

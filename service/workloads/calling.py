@@ -4,13 +4,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kernelloop import settings as variables
-from kernelloop.errors import InfraError, ProblemError
-from kernelloop.folders import check_replaceable, write_folder
+from kernelloop.errors import InfraError, KernelloopError, ProblemError
+from kernelloop.folders import check_replaceable, remove_folder, write_folder
 
 from ...agent.run.loop import check_can_run
 from ...agent.settings import HostSettings, RunSettings
@@ -63,18 +64,40 @@ def optimize(
 
     `search` takes that command's settings, such as `model` and `attempts`. The figures are in the result's `progress`.
     """
-    options = Options(device=device, baselines=("eager",) if eager_only else ("eager", "compile"))
     host = HostSettings(search.pop("base_url", None), search.pop("command", None))
-    asked = RunSettings(options=options, **search)
-    settings = StudySettings(optimize=True, only=[*only], frozen_weights=frozen_weights, search=asked)
+    asked = RunSettings(options=Options(device=device), **search)
+    settings = StudySettings(
+        optimize=True, only=[*only], frozen_weights=frozen_weights, eager_only=eager_only, search=asked
+    )
     check_replaceable(Path(out), TOP_FILES)
     with open_gateway(server, warm=True) as gateway:
         found, site = find_workload(gateway, os.fspath(workload), [*map(Path, allow_read)])
-        site = replace(site, on_step=on_step, host=host)
-        study = raise_if_failed(run_study(gateway, found, settings, site, threading.Event(), server))
+        package = PackageFolder(gateway, Path(out))
+        site = replace(site, on_step=on_step, host=host, on_best=package.follow)
+        study = run_study(gateway, found, settings, site, threading.Event(), server)
+        package.write(study)
+    return raise_if_failed(study)
+
+
+@dataclass
+class PackageFolder:
+    """Holds the package of a study's best plan so far."""
+
+    gateway: Gateway
+    folder: Path
+    is_written: bool = False
+
+    def write(self, study: Study) -> None:
         if study.progress.end_to_end:
-            write_folder(package_of(gateway, study, Path(out).resolve().name), Path(out))
-    return study
+            write_folder(package_of(self.gateway, study, self.folder.resolve().name), self.folder)
+        elif self.is_written:
+            remove_folder(self.folder)
+        self.is_written = study.progress.end_to_end is not None
+
+    def follow(self, study: Study) -> None:
+        """While the study goes on. The last write says what went wrong, if it still does."""
+        with suppress(KernelloopError):
+            self.write(study)
 
 
 def find_workload(gateway: Gateway, name_or_path: str, readable: list[Path]) -> tuple[Problem, StudySite]:
@@ -120,7 +143,10 @@ def run_study(
         if study.progress.step != shown:
             site.on_step(shown := study.progress.step)
         time.sleep(0.5)
+        recipe = study.progress.recipe
         study = gateway.studies.stop(study.id) if stop.is_set() else gateway.studies.get(study.id)
+        if study.progress.recipe != recipe:
+            site.on_best(study)
     if study.state == "interrupted":
         raise InfraError("The server stopped during the study. Give the same command with --resume.")
     return study

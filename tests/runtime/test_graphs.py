@@ -16,6 +16,8 @@ import numpy as np
 import pytest
 import torch
 from kernelloop.optimizer.packaging.package import package_files
+from kernelloop.optimizer.plans import Plan
+from kernelloop.optimizer.records import Recipe
 
 from kernelloop.folders import write_folder
 
@@ -25,7 +27,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):
     folder = tmp_path_factory.mktemp("graphs")
-    write_folder(package_files([], whole_model=True, cuda_graphs=True), folder / "only_graphs")
+    write_folder(package_files([], Recipe(plan=Plan(cuda_graphs=True))), folder / "only_graphs")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         return importlib.import_module("only_graphs")

@@ -3,11 +3,12 @@
 import copy
 import functools
 import warnings
+from itertools import pairwise
 
 import torch
 from fast import accelerate, build, restore, usage
 from tiny_chat import chat, get_model
-from transformers import StaticCache
+from transformers import DynamicCache, StaticCache
 
 
 def agree(batch, length):
@@ -49,11 +50,20 @@ with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
     agree(2, 11)
     assert served_in(2, 17) == 3 * 7
 
-    caught.clear()
-    assert served_in(2, 90) == served_in(2, 91) == 0
-    assert [str(each.message).partition("ranges: ")[2] for each in caught] == [
-        "dimension 1 of hidden_states is 90, and it was verified for 5 to 30."
-    ]
+    # Far beyond the recorded sizes, and padded on the left.
+    agree(1, 1)
+    assert [served_in(8, 1), served_in(5, 300)] == [3 * 7] * 2 and served_in(1, 4090) >= 3 * 6, usage(model)
+    for batch, length in [(2, 4), (8, 52)]:
+        before, results = usage(model).kernel_calls, []
+        tokens = torch.randint(128, (batch, length + 3))
+        mask = (torch.arange(length + 3) >= torch.arange(batch)[:, None]).long()
+        for each in (model, reference):
+            cache, ends = DynamicCache(config=each.config), [0, *range(length, length + 4)]
+            calls = (each(tokens[:, a:b], attention_mask=mask[:, :b], past_key_values=cache) for a, b in pairwise(ends))
+            results.append([output.logits[:, -1] for output in calls])
+        torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+    assert usage(model).kernel_calls - before == 3 * 4, usage(model)
+    assert any("dimension 1 of hidden_states is 4090, and it was verified for 1 to" in str(x.message) for x in caught)
     assert not any("forward" in vars(each) for each in restore(model).modules())
 
     # As accelerate's `dispatch_model` leaves each layer.

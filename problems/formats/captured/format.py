@@ -18,13 +18,14 @@ if TYPE_CHECKING:
 
 CAPTURE_MANIFEST = "capture.json"
 _RECORDED = ("class", "parameters", "index_names", "configurations", "kinds", "takes_objects")
+_OPTIONAL = ("indices", "calls", "autocast")
 
 
 def recording_of(problem: Problem) -> dict[str, Any] | None:
     """Its configurations and kinds of call, if it was recorded from a workload."""
     with suppress(KeyError, ValueError, TypeError, RecursionError):
         facts = json.loads(problem.files["recording.json"]) if problem.format == "captured" else {}
-        return {name: facts[name] for name in _RECORDED} | {name: facts.get(name) for name in ("indices", "calls")}
+        return {name: facts[name] for name in _RECORDED} | {name: facts.get(name) for name in _OPTIONAL}
     return None
 
 

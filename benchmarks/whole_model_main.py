@@ -1,0 +1,54 @@
+"""One way to run a workload, for whole_model.py: `eager`, `static`, a mode of torch.compile, or a package's folder.
+
+It prints a line once it is warm, and then the seconds of one run for each seed that it reads.
+"""
+
+import importlib
+import json
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+WARM_UP_RUNS = 6
+
+
+def main() -> None:
+    workload, way, replies = Path(sys.argv[1]), sys.argv[2], os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    sys.path += [str(workload.parent), str(Path(way).parent)]
+    names, device = runpy.run_path(str(workload)), "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    model, start, package = names["get_model"]().to(device), time.perf_counter(), None
+
+    def seconds_of_a_run(seed: int) -> float:
+        torch.manual_seed(seed)
+        begin = time.perf_counter()
+        with torch.no_grad():
+            names["run"](model)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - begin
+
+    if Path(way).is_dir():
+        package = importlib.import_module(Path(way).name)
+        package.accelerate(model)
+        package.build()
+    elif way == "static":
+        model.generation_config.cache_implementation = "static"
+    elif way != "eager":
+        model.forward = torch.compile(model.forward, mode=way)
+    facts = {"start-up": time.perf_counter() - start, "first run": seconds_of_a_run(0)}
+    for seed in range(WARM_UP_RUNS):
+        seconds_of_a_run(seed)
+    usage = package.usage(model)._asdict() if package else {}
+    print(json.dumps({name: round(each, 3) for name, each in facts.items()} | usage), file=replies, flush=True)
+    for line in sys.stdin:
+        print(seconds_of_a_run(int(line)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

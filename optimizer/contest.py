@@ -1,0 +1,289 @@
+"""Races plans on the whole workload. The fastest that gives the same outputs is shipped."""
+
+import functools
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelloop.errors import Cancelled
+from kernelloop.folders import write_folder
+
+from ..agent.wording import ratio_text
+from ..sandbox.times import Speedup
+from .bench.bench import EAGER, OURS, Race, WorkloadBench
+from .bench.process import WorkloadFailed, WorkloadProcess
+from .compiling import CompileQueue
+from .journal import StudyJournal
+from .packaging.kernel_export import KernelExport
+from .packaging.package import package_files
+from .plans import Plan, obstacle_to
+from .records import Decision, Study
+from .standings import Entrant, Standings, beats
+from .workload.messages import CallCounts, Served
+
+_HOPELESS = 2.0
+"""A costlier mode of torch.compile is not expected to make up for this factor."""
+_AS_FAST = 0.97
+_REMINDER_SECONDS = 60
+
+
+class _Heat(NamedTuple):
+    """One entrant's race."""
+
+    race: Race
+    counts: CallCounts
+
+    def gain_over(self, rival: Entrant | None) -> Speedup:
+        return self.race.speedup(OURS, _lane(rival) if rival else EAGER)
+
+
+class Contest:
+    def __init__(self, bench: WorkloadBench, journal: StudyJournal, on_best: Callable[[Study], None]) -> None:
+        self._bench, self._journal, self._settings = bench, journal, journal.study.settings
+        self.standings = Standings(journal, bench.survey.entries, on_best)
+        self._queue, self._numbers = CompileQueue(bench.room_for_compiling), itertools.count()
+        self._exports: dict[str, KernelExport] = {}
+        self._base: Entrant | None = None
+        """What the next kernel is added to: the graphs, if they pay, and the kernels so far."""
+        self._running: list[Entrant] = []
+        self.is_noisy = False
+        """Whether a plan gave the right outputs, and could not be timed."""
+
+    @property
+    def kept_kernels(self) -> Sequence[str]:
+        return self._base.plan.kernels if self._base else ()
+
+    def close(self, reason: str) -> None:
+        """`reason` is for the plans that are still compiling."""
+        for plan in self._queue.plans:
+            self.standings.note(plan, reason)
+        self._queue.close()
+
+    def try_graphs(self, plan: Plan) -> None:
+        self._journal.step(f"trying {plan.name}")
+        entrant = self._entrant(plan)
+        if isinstance(heat := self._run_heat(entrant, []), str):
+            self._report(entrant, heat)
+        else:
+            self._base = entrant if heat.gain_over(None).is_gain else None
+            self._place(entrant, heat)
+        self._close_idle()
+
+    def compile_later(self, plan: Plan, *, first: bool = False) -> None:
+        if obstacle := obstacle_to(plan, self._bench.device.kind, has_steps=self._bench.survey.has_steps):
+            self.standings.note(plan, obstacle)
+        else:
+            self.standings.note(plan, "It is being compiled.")
+            prepare = functools.partial(self._start_in_background, self._write_package(self._entrant(plan)), plan)
+            self._queue.submit(plan, prepare, first=first)
+
+    def compile_around_kernels(self) -> None:
+        if self._base and self._base.plan.kernels:
+            self.compile_later(self._base.plan.model_copy(update={"compile_mode": "default"}), first=True)
+
+    def consider(self, decision: Decision, export: KernelExport) -> None:
+        """Adds a kernel to the others, and records the decision."""
+        self._exports[decision.target], before = export, self._base
+        plan = (before.plan if before else Plan()).model_copy(update={"kernels": (*self.kept_kernels, decision.target)})
+        entrant = self._entrant(plan)
+        if isinstance(heat := self._run_heat(entrant, [before, self.standings.best]), str):
+            self._journal.decide(decision.model_copy(update={"reason": heat}))
+        else:
+            usage = heat.counts.targets.get(decision.target, Served(kernel_calls=0, reference_calls={}))
+            served, gain = usage.kernel_calls / max(_all_calls(usage), 1), heat.gain_over(before)
+            reason = f"The whole run is {'' if gain.is_gain else 'not clearly '}faster with it: {ratio_text(gain)}."
+            if not served:
+                reason = f"It serves no call in the model: {_commonest_cause(usage)}."
+            elif gain.is_gain and (fault := self._cover_fault(entrant)):
+                reason = fault
+            self._journal.decide(decision.model_copy(update={"reason": reason, "gain": gain, "served": served}))
+            self.is_noisy |= bool(served) and gain.too_noisy
+            if entrant.is_covered:
+                self._base = entrant
+                self._place(entrant, heat)
+        self._close_idle()
+
+    def race_compiled(self, *, until_all: bool) -> None:
+        """Those that are ready, or `until_all` are."""
+        reminded_at = -_REMINDER_SECONDS
+        while True:
+            for plan, found in self._queue.take_finished(0.2 if until_all else 0):
+                self._race_prepared(self._entrant(plan), found)
+                reminded_at = -_REMINDER_SECONDS
+            self._drop_hopeless()
+            if not (until_all and self._queue.plans):
+                return
+            if self._journal.stop.is_set():
+                raise Cancelled
+            if time.monotonic() - reminded_at > _REMINDER_SECONDS:
+                reminded_at = time.monotonic()
+                self._journal.step(f"compiling {', '.join(plan.name for plan in self._queue.plans)}")
+
+    def conclude(self) -> None:
+        """The best of many measurements is too good, so the winner is measured again, as its user will start it."""
+        self._note_shares()
+        while best := self.standings.best:
+            self._journal.step(f"measuring the package of {best.plan.name} in a new process")
+            if (fault := self._confirm(best)) is None:
+                break
+            self.standings.withdraw(best, f"When it was measured again: {fault}")
+            self._journal.step(f"{best.plan.name} is withdrawn. {fault}")
+            self._crown_runner_up()
+
+    def _confirm(self, best: Entrant) -> str | None:
+        """Returns what speaks against it."""
+        again, peer = self._entrant(best.plan), self.standings.peer
+        again.compile_cache, again.is_covered = best.compile_cache, True
+        if best is not peer:
+            best.close()
+        if isinstance(heat := self._run_heat(again, [peer], is_final=True), str):
+            return heat
+        over_eager, over_peer = heat.gain_over(None), heat.gain_over(peer) if peer and peer.process else None
+        if not over_eager.is_gain:
+            self.is_noisy |= over_eager.too_noisy
+            return f"It is {ratio_text(over_eager)} against eager."
+        if peer and peer is not best and over_peer and over_peer.ratio < _AS_FAST and _is_gain(peer):
+            return f"It is {ratio_text(over_peer)} against {peer.plan.name}."
+        assert again.process
+        self._journal.update(startup_seconds=again.process.startup_seconds)
+        self.standings.crown(again, over_peer)
+        return None
+
+    def _crown_runner_up(self) -> None:
+        while entrant := self.standings.runner_up():
+            if (fault := self._cover_fault(entrant)) is None:
+                self.standings.crown(entrant)
+                return
+            self.standings.withdraw(entrant, fault)
+
+    def _race_prepared(self, entrant: Entrant, found: WorkloadProcess | WorkloadFailed) -> None:
+        if isinstance(found, WorkloadFailed):
+            self._report(entrant, f"The model fails with it. {str(found)[-600:]}")
+            return
+        self._journal.step(f"racing {entrant.plan.name}")
+        entrant.process = found
+        if isinstance(heat := self._run_heat(entrant, [self.standings.best]), str):
+            self._report(entrant, heat)
+        else:
+            self._place(entrant, heat)
+        self._close_idle()
+
+    def _run_heat(self, entrant: Entrant, rivals: Sequence[Entrant | None], *, is_final: bool = False) -> _Heat | str:
+        """Against eager and the rivals. A text says why it is out."""
+        try:
+            process = entrant.process = entrant.process or self._start(entrant, is_final=is_final)
+            race = self._bench.race(process, {_lane(x): x.process for x in rivals if x and x.process})
+            counts = self._bench.counts(process)
+        except WorkloadFailed as failure:
+            return f"The model fails with it. {failure}"
+        if race.agreement.fault:
+            return f"It changes the model's outputs: {race.agreement.fault}."
+        if entrant.plan.cuda_graphs and not counts.graph_replays:
+            return "No call could be replayed: each waits for the GPU, or changes the model or its arguments."
+        if entrant.plan.compile_mode and (counts.whole.kernel_calls <= 0 or _has_failed_to_compile(counts)):
+            return f"It serves no call: {_commonest_cause(counts.whole)}."
+        entrant.speedup, entrant.seconds, entrant.agreement = (
+            race.speedup(OURS, EAGER),
+            race.seconds(OURS),
+            race.agreement,
+        )
+        self.standings.note(Plan(), "The plain model.", race.seconds(EAGER))
+        return _Heat(race, counts)
+
+    def _place(self, entrant: Entrant, heat: _Heat) -> None:
+        """It takes the lead if it beats the best so far, and is right on the untimed calls too."""
+        best, over_eager = self.standings.best, heat.gain_over(None)
+        gain, rival = heat.gain_over(best), best.plan if best else Plan()
+        self.is_noisy |= over_eager.too_noisy
+        if not (over_eager.is_gain and beats(entrant.plan, rival, gain)):
+            self.standings.record(entrant, f"It is {ratio_text(gain)} against {rival.name}.")
+        elif fault := self._cover_fault(entrant):
+            self._report(entrant, fault)
+            return
+        else:
+            self.standings.record(entrant, "")
+            self.standings.crown(entrant)
+        lead = ", the best so far" if self.standings.best is entrant else ""
+        self._journal.announce(f"{entrant.plan.name}: {ratio_text(over_eager)} against eager{lead}")
+
+    def _cover_fault(self, entrant: Entrant) -> str | None:
+        """Checks it on the calls that are not timed, and keeps what it has then compiled."""
+        if entrant.is_covered:
+            return None
+        compiles = entrant.plan.compile_mode is not None
+        try:
+            process = entrant.process = entrant.process or self._start(entrant)
+            found = self._bench.check_cover(process, compiles=compiles)
+            entrant.compile_cache = self._bench.compile_cache_of(process) if compiles else None
+        except WorkloadFailed as failure:
+            return f"The model fails with it on other calls than those of run(model). {failure}"
+        if found.fault:
+            return f"It changes the model's outputs on other calls than those of run(model): {found.fault}."
+        entrant.is_covered = True
+        return None
+
+    def _drop_hopeless(self) -> None:
+        for plan in self._queue.plans:
+            if (plainer := plan.plainer(self._bench.device.kind)) and self.standings.is_far_behind(plainer, _HOPELESS):
+                self._queue.drop(plan)
+                self.standings.note(plan, f"It was dropped, since {plainer.name} takes over twice as long as the best.")
+
+    def _report(self, entrant: Entrant, reason: str) -> None:
+        self.standings.withdraw(entrant, reason)
+        self._journal.announce(f"{entrant.plan.name}: {reason}")
+
+    def _entrant(self, plan: Plan) -> Entrant:
+        self._running.append(entrant := Entrant(plan, [self._exports[name] for name in plan.kernels]))
+        return entrant
+
+    def _close_idle(self) -> None:
+        """Each process holds a copy of the model."""
+        for entrant in self._running:
+            if entrant not in (self._base, self.standings.best, self.standings.peer):
+                entrant.close()
+
+    def _write_package(self, entrant: Entrant, *, warms_up: bool = False) -> Path:
+        """A trial is warmed up by the run itself, which spares it the compiling for calls that only a winner needs."""
+        entries = [x if warms_up else x.model_copy(update={"warm_up": []}) for x in self._bench.survey.entries]
+        folder = self._bench.folder / f"package{next(self._numbers)}" / "accelerated"
+        write_folder(package_files(entrant.exports, entrant.recipe(entries)), folder)
+        return folder
+
+    def _start(self, entrant: Entrant, *, is_final: bool = False) -> WorkloadProcess:
+        package = self._write_package(entrant, warms_up=is_final)
+        frozen_weights = self._settings.frozen_weights
+        return self._bench.accelerated(package, entrant.plan, entrant.compile_cache, frozen_weights=frozen_weights)
+
+    def _start_in_background(self, package: Path, plan: Plan, cancel: threading.Event) -> WorkloadProcess:
+        return self._bench.accelerated(package, plan, frozen_weights=self._settings.frozen_weights, cancel=cancel)
+
+    def _note_shares(self) -> None:
+        """Inside a graph, a module has no time of its own."""
+        best, profile = self.standings.best, self._journal.progress.profile
+        if best and best.process and profile and best.plan.parts == ["kernels"]:
+            names = [target.name for target in profile.targets if {*best.plan.kernels}.isdisjoint(target.inside)]
+            self._journal.update(shares_after=self._bench.shares(best.process, names))
+
+
+def _lane(rival: Entrant) -> str:
+    return repr(rival.plan)
+
+
+def _is_gain(entrant: Entrant) -> bool:
+    return entrant.speedup is not None and entrant.speedup.is_gain
+
+
+def _all_calls(usage: Served) -> int:
+    return usage.kernel_calls + sum(usage.reference_calls.values())
+
+
+def _commonest_cause(usage: Served) -> str:
+    return next((cause for cause, _ in Counter(usage.reference_calls).most_common(1)), "none reaches it")
+
+
+def _has_failed_to_compile(counts: CallCounts) -> bool:
+    return "torch.compile failed" in counts.whole.reference_calls

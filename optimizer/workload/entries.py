@@ -1,0 +1,120 @@
+"""Notes how a workload calls the model from outside. A package's guards and its warm-up are made from that."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, ClassVar
+
+import torch
+
+from ...runtime.fixed_caches import CachePool, Step, find_step
+from ...runtime.generators import host_state
+from ...runtime.guards.forms import call_form, named_arguments, positional_names
+from ...runtime.guards.modules import describe_module
+from ...runtime.guards.snapshot import Snapshot
+from ...runtime.manifest import WarmUpCall
+from ...runtime.stand_in import StandIn
+from ...runtime.tensors.tree import tensors
+from ...runtime.warm_up import NoOutline, make_call, outline_of_call
+from .messages import Entry
+from .state import SavedState
+from .stretching import Metered
+
+_MOST_STATES, _MOST_FORMS, _MOST_WARM_UP_CALLS = 4, 32, 24
+
+
+class EntryLog(StandIn):
+    """Stands at the `forward` of one such module."""
+
+    _underway: ClassVar[list["EntryLog"]] = []
+
+    def __init__(self, model: torch.nn.Module, path: str) -> None:
+        super().__init__(model.get_submodule(path), None)
+        self._whole, self.path, self.calls = model, path, 0
+        self.forms: list[dict[str, str]] = []
+        self.first_step: Step | None = None
+        self._states: list[Any] = []
+        self._snapshot: Snapshot | None = None
+        self._first_sizes: dict[Any, list[int]] = {}
+        self._outlines: dict[Any, WarmUpCall] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._underway:  # An encoder that the model calls itself is part of that call.
+            return self.reference(*args, **kwargs)
+        self._note(args, kwargs)
+        self._underway.append(self)
+        try:
+            return self.reference(*args, **kwargs)
+        finally:
+            self._underway.pop()
+
+    def _note(self, args: Any, kwargs: dict[str, Any]) -> None:
+        named = named_arguments(positional_names(self.__signature__), args, kwargs)
+        self.calls += 1
+        self.first_step = self.first_step or find_step(named)
+        if len(self._states) < _MOST_STATES and not (self._snapshot and self._snapshot.holds()):
+            self._snapshot = Snapshot(self.model)
+            if (state := describe_module(self.model)) not in self._states:
+                self._states.append(state)
+        if (form := call_form(self.model, named)) not in self.forms and len(self.forms) < _MOST_FORMS:
+            self.forms.append(form)
+        if (news := self._news_in(form, named)) not in self._outlines and len(self._outlines) < _MOST_WARM_UP_CALLS:
+            with suppress(NoOutline):
+                self._outlines[news] = outline_of_call(args, kwargs)
+
+    def for_trial(self) -> "EntryLog":
+        """One that knows the same forms."""
+        other = EntryLog(self._whole, self.path)
+        other.forms = [*self.forms]
+        return other
+
+    def entry(self, warm_up: Iterable[WarmUpCall]) -> Entry:
+        facts = {"modules": self._states, "forms": self.forms, "warm_up": [*warm_up]}
+        return Entry(path=self.path, class_name=type(self.model).__name__, **facts)
+
+    @property
+    def outlines(self) -> list[WarmUpCall]:
+        return [*self._outlines.values()]
+
+    def _news_in(self, form: dict[str, str], named: dict[str, Any]) -> Any:
+        """A call needs new code or a new graph if a size begins to vary, or doubles, or its first tensor's is new."""
+        shapes = [each.shape for each in tensors(named).values()]
+        sizes, kind = [size for shape in shapes for size in shape], (repr(form), *map(len, shapes))
+        first = self._first_sizes.setdefault(kind, sizes)
+        varied = [size.bit_length() * (size != usual) for size, usual in zip(sizes, first, strict=True)]
+        return kind, *shapes[:1], *(max(bits, 8) if bits else 0 for bits in varied)
+
+
+@contextmanager
+def installed(stand_ins: Iterable[StandIn]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for each in stand_ins:
+            each.is_removed = False
+            stack.callback(each.install().remove)
+        yield
+
+
+def harmless_calls(log: EntryLog, holders: list[Any], device: torch.device) -> list[WarmUpCall]:
+    """Those of its outlines that the model takes, and that leave no trace in it or in the workload's modules."""
+    found = []
+    for call in log.outlines:
+        state, drawn = SavedState(holders, values=True, but=log.model.parameters()), host_state([])
+        try:
+            with Metered():
+                make_call(log.model.forward, call, device)
+        except Exception:
+            state.restore()
+        else:
+            found += [] if state.restore() or host_state([]) != drawn else [call]
+    return found
+
+
+class FixedCacheTap(StandIn):
+    """Makes each decoding step as a plan with fixed caches does, so that its modules' calls can be recorded."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model, None)
+        self._pool = CachePool()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        step = find_step(named_arguments(positional_names(self.__signature__), args, kwargs))
+        return self._pool.decode(step, self.reference) if step else self.reference(*args, **kwargs)

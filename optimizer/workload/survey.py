@@ -1,0 +1,110 @@
+"""A few plain runs of a workload: whether it repeats, where and how it calls the model, and what else to try on it."""
+
+from contextlib import ExitStack
+
+import torch
+
+from ...problems.tensors.contents import byte_count
+from .entries import EntryLog, harmless_calls, installed
+from .loaded import LoadedWorkload
+from .messages import Cover, Decoding, Survey
+from .state import SavedState
+from .targets import groups_of
+from .traffic import decoding_of, noting_generate, prompts_for
+
+SEED, _OTHER_SEED = 1, 2
+
+
+def take_survey(workload: LoadedWorkload) -> Survey:
+    own_cover = Cover(has_own=workload.has_cover)
+    workload.listen_at(paths := _called_paths(workload, own_cover))
+    obstacle = _obstacle(workload, None) or (_obstacle(workload, own_cover) if own_cover.has_own else None)
+    workload.transcribe(SEED)
+    seconds, logs = workload.seconds, [EntryLog(workload.model, path) for path in paths]
+    workload.listen_at([])
+    decoding = _log_run(workload, logs)
+    calls, has_steps = sum(log.calls for log in logs), any(log.first_step for log in logs)
+    if own_cover.has_own:
+        _log(workload, logs, own_cover)
+    cover, short_cover = _with_prompts(workload, logs, own_cover, None if obstacle else decoding)
+    holders = workload.holders()
+    warm_ups = [[] if workload.state else harmless_calls(log, holders, workload.device) for log in logs]
+    on_gpu = workload.device.type == "cuda"
+    return Survey(
+        seconds=seconds,
+        calls=calls,
+        entries=[log.entry(warm_up) for log, warm_up in zip(logs, warm_ups, strict=True)],
+        has_steps=has_steps,
+        cover=cover,
+        short_cover=short_cover,
+        restores_state=workload.state is not None,
+        obstacle=obstacle,
+        memory_bytes=torch.cuda.max_memory_reserved() if on_gpu else 2 * byte_count(workload.model.state_dict()),
+    )
+
+
+def _called_paths(workload: LoadedWorkload, cover: Cover) -> list[str]:
+    workload.listen_at([path for group in groups_of(workload.model) for path in group.instances])
+    transcripts = [workload.transcribe(_OTHER_SEED, cover=each) for each in (None, cover)]
+    callers = {step.caller for transcript in transcripts for step in transcript[:-1]}
+    return [path for path, _ in workload.model.named_modules() if f"model.{path}".rstrip(".") in callers]
+
+
+def _obstacle(workload: LoadedWorkload, cover: Cover | None) -> str | None:
+    """Why two runs with one seed differ, even with the state put back."""
+
+    def difference() -> str | None:
+        first = workload.transcribe(SEED, cover=cover)
+        workload.transcribe(_OTHER_SEED)  # It may leave something behind.
+        return workload.new_check(cover).unrepeatable(first, SEED, exactly=workload.state is None)
+
+    if (found := difference()) and workload.state is None:
+        workload.state = SavedState(workload.holders(), values=True)
+        found = difference()
+    return found and (
+        f"Two runs with one seed differ: {found}. Draw all that varies from torch, numpy or `random`, inside "
+        f"{'cover' if cover else 'run'}(model), and not from a clock or an iterator."
+    )
+
+
+def _log(workload: LoadedWorkload, logs: list[EntryLog], cover: Cover | None) -> None:
+    with installed(logs):
+        workload.run_with(SEED, cover)
+
+
+def _log_run(workload: LoadedWorkload, logs: list[EntryLog]) -> Decoding | None:
+    """Returns how it decodes, if it does."""
+    with ExitStack() as stack:
+        generated = {log: stack.enter_context(noting_generate(log.model)) for log in logs}
+        _log(workload, logs, None)
+    steps = ((log, log.first_step) for log in logs if log.first_step)
+    return next((decoding_of(log.path, step, next(iter(generated[log]), None)) for log, step in steps), None)
+
+
+def _with_prompts(
+    workload: LoadedWorkload, logs: list[EntryLog], own: Cover, decoding: Decoding | None
+) -> tuple[Cover, Cover]:
+    """With each of our prompts on which the plain model passes its own check, and with those that bring a new form."""
+    prompts, needed = [], []
+    model = workload.model.get_submodule(decoding.path) if decoding else None
+    for prompt in prompts_for(model, workload.device) if hasattr(model, "config") else ():
+        cover, forms = Cover(decoding=decoding, prompts=[prompt]), sum(len(log.forms) for log in logs)
+        if _is_checkable(workload, [log.path for log in logs], cover):
+            prompts.append(prompt)
+            _log(workload, trial := [log.for_trial() for log in logs], cover)
+            if sum(len(log.forms) for log in trial) > forms:
+                needed.append(prompt)
+                _log(workload, logs, cover)
+    whole, short = (own.model_copy(update={"decoding": decoding, "prompts": each}) for each in (prompts, needed))
+    return whole, short
+
+
+def _is_checkable(workload: LoadedWorkload, paths: list[str], cover: Cover) -> bool:
+    workload.listen_at(paths)
+    try:
+        own = workload.transcribe(SEED, cover=cover)
+        return workload.new_check(cover).compare(own, own, SEED, thorough=True).passes
+    except Exception:
+        return False
+    finally:
+        workload.listen_at([])

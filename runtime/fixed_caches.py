@@ -1,0 +1,179 @@
+"""Makes one step with a growing KV cache into one with a static cache, which a CUDA graph can replay.
+
+The caller's keys and values are copied into fixed buffers before each step, and new tensors are copied out after it. So
+the buffers belong to no conversation, and the caller may read, crop, reorder or copy their cache as before. A growing
+cache copies itself in each step anyway.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from . import transformers_adapter as adapter
+
+SMALLEST_CAPACITY = 256
+MOST_SLOTS = 16
+MOST_BYTES = 2**31
+"""For all slots but the one in use."""
+
+
+class Step(NamedTuple):
+    """A call that adds one token to a cache that already holds some."""
+
+    named: dict[str, Any]
+    cache_name: str
+    mask_name: str
+    caches: adapter.GrowingCaches
+    length: int
+    """Before the step. A sliding window's layer holds only the last of these."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.caches.layers[0].keys.device
+
+
+def find_step(named: dict[str, Any]) -> Step | None:
+    """None for any other call."""
+    name = next((name for name, value in named.items() if adapter.is_cache(value)), None)
+    caches = None if name is None or torch.is_grad_enabled() else adapter.growing_caches(named[name])
+    if name is None or caches is None or named.get("use_cache") is False or named.get("output_attentions"):
+        return None
+    prefix = "decoder_" if caches.cross_layers else ""
+    tokens = next(
+        (named[x] for x in (f"{prefix}input_ids", f"{prefix}inputs_embeds") if named.get(x) is not None), None
+    )
+    lengths = {layer.get_seq_length() for layer in caches.layers}
+    batch, length, mask = caches.layers[0].keys.shape[0], lengths.pop(), named.get(f"{prefix}attention_mask")
+    if lengths or not length or not isinstance(tokens, torch.Tensor) or tokens.shape[:2] != (batch, 1):
+        return None
+    if mask is not None and getattr(mask, "shape", None) != (batch, length + 1):
+        return None
+    if len({layer.keys.device for layer in (*caches.layers, *caches.cross_layers)}) > 1:
+        return None
+    return Step(named, name, f"{prefix}attention_mask", caches, length)
+
+
+@dataclass
+class _Buffer:
+    """Holds all keys and values of one shape, so that one launch copies them."""
+
+    places: list[int]
+    """Theirs among the cache's tensors."""
+    stacked: torch.Tensor
+
+
+class _Slot:
+    """A static cache for one batch size and capacity."""
+
+    def __init__(self, step: Step, tensors: Sequence[torch.Tensor], kinds: Sequence[Any], capacity: int) -> None:
+        self.buffers, self.own_count, fixed = [], 2 * len(step.caches.layers), {}
+        for kind in dict.fromkeys(kinds):
+            places = [at for at, other in enumerate(kinds) if other == kind]
+            batch, heads, length, size = (like := tensors[places[0]]).shape
+            stacked = like.new_zeros(
+                len(places), batch, heads, capacity if places[0] < self.own_count else length, size
+            )
+            self.buffers.append(_Buffer(places, stacked))
+            # Each gets a storage of its own over that memory. torch.compile cannot cope with writes to views of one.
+            fixed |= {at: torch.from_dlpack(part) for at, part in zip(places, stacked, strict=True)}
+        self.lengths = torch.zeros(len(step.caches.layers), 2, dtype=torch.int64, device=step.device)  # Aligned.
+        self.mask = torch.zeros(tensors[0].shape[0], capacity, dtype=torch.bool, device=step.device)
+        lengths = [torch.from_dlpack(row[0]) for row in self.lengths]
+        self.cache = adapter.static_cache(step.caches, [fixed[at] for at in range(len(tensors))], lengths)
+        self.byte_count = sum(each.stacked.nbytes for each in self.buffers)
+
+    def fill(self, step: Step, tensors: Sequence[torch.Tensor]) -> None:
+        for buffer in self.buffers:
+            given = _stacked([tensors[at] for at in buffer.places])
+            if buffer.places[0] >= self.own_count:
+                buffer.stacked.copy_(given)
+                continue
+            # A mask hides the rest, but would not hide another conversation's NaN.
+            start = step.length - given.shape[-2]
+            for unused in (buffer.stacked[..., :start, :], buffer.stacked[..., step.length :, :]):
+                unused.zero_()
+            buffer.stacked[..., start : step.length, :].copy_(given)
+        self.lengths.fill_(step.length)
+        mask = step.named.get(step.mask_name)
+        self.mask[:, : step.length + 1] = True if mask is None else mask
+        self.mask[:, step.length + 1 :] = False
+
+    def hand_back(self, step: Step) -> None:
+        layers, end, new = step.caches.layers, step.length + 1, {}
+        for buffer in (each for each in self.buffers if each.places[0] < self.own_count):
+            start = end - adapter.kept_length(layers[buffer.places[0] // 2], end)
+            kept = buffer.stacked[..., start:end, :].clone(memory_format=torch.contiguous_format)
+            new |= zip(buffer.places, kept.unbind(), strict=True)
+        for at, layer in enumerate(layers):
+            adapter.set_contents(layer, new[2 * at], new[2 * at + 1], end)
+
+
+class CachePool:
+    """The slots of one module. Its steps must take turns."""
+
+    def __init__(self) -> None:
+        self._slots: dict[Any, _Slot] = {}
+
+    @property
+    def byte_count(self) -> int:
+        return sum(slot.byte_count for slot in self._slots.values())
+
+    def decode(self, step: Step, forward: Callable[..., Any]) -> Any:
+        """Calls `forward` with a static cache, and leaves the caller's cache as the plain call would."""
+        tensors = [x for layer in (*step.caches.layers, *step.caches.cross_layers) for x in (layer.keys, layer.values)]
+        slot, own = self._slot_for(step, tensors), step.named[step.cache_name]
+        slot.fill(step, tensors)
+        output = forward(**step.named | {step.cache_name: slot.cache, step.mask_name: slot.mask})
+        slot.hand_back(step)
+        return _with_cache(output, slot.cache, own)
+
+    def _slot_for(self, step: Step, tensors: Sequence[torch.Tensor]) -> _Slot:
+        capacity = max(1 << step.length.bit_length(), SMALLEST_CAPACITY)
+        key = (capacity, step.device, *(kinds := [*_kinds(step, tensors)]))
+        if (slot := self._slots.pop(key, None)) is None:
+            while len(self._slots) >= MOST_SLOTS or self.byte_count > MOST_BYTES:
+                del self._slots[next(iter(self._slots))]
+            with torch.inference_mode(False):
+                slot = _Slot(step, tensors, kinds, capacity)
+        self._slots[key] = slot
+        return slot
+
+
+def _kinds(step: Step, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
+    """Tensors of one kind have one shape in every step."""
+    for at, tensor in enumerate(tensors):
+        batch, heads, length, size = tensor.shape
+        is_own = at < 2 * len(step.caches.layers)
+        yield (
+            is_own,
+            batch,
+            heads,
+            size,
+            tensor.dtype,
+            adapter.window_of(step.caches.layers[at // 2]) if is_own else length,
+        )
+
+
+def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """With no copy, if they still lie as the last step handed them back."""
+    first, storage = tensors[0], tensors[0].untyped_storage()
+    start, end = first.data_ptr(), first.data_ptr() + len(tensors) * first.nbytes
+    is_in_a_row = first.nbytes and [x.data_ptr() for x in tensors] == [*range(start, end, first.nbytes)]
+    is_alike = is_in_a_row and all(x.is_contiguous() and x.shape == first.shape for x in tensors)
+    if is_alike and end <= storage.data_ptr() + storage.nbytes():
+        return first.as_strided((len(tensors), *first.shape), (first.numel(), *first.stride()))
+    return torch.stack(tensors)
+
+
+def _with_cache(output: Any, slots: Any, own: Any) -> Any:
+    """The output, with the caller's cache wherever it has the slot's."""
+    if output is slots:
+        return own
+    if type(output) in (tuple, list):
+        return type(output)(_with_cache(item, slots, own) for item in output)
+    if isinstance(output, dict):
+        for key, item in [*output.items()]:
+            output[key] = _with_cache(item, slots, own)
+    return output

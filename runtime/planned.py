@@ -1,0 +1,100 @@
+"""The outermost stand-in of a plan: decides which calls are compiled, and which decode from a fixed cache."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from .compiled import CompiledForward
+from .fixed_caches import CachePool, find_step
+from .guards.forms import call_form, form_key, named_arguments, positional_names
+from .guards.hooks import foreign_code_in
+from .guards.matching import FOREIGN_CODE, Refusal, is_traced, match_entry, match_form, warn_once
+from .guards.snapshot import Snapshot
+from .manifest import EntryManifest
+from .stand_in import StandIn
+from .turns import LOCK, in_turn
+
+
+class _Known(NamedTuple):
+    """About the module. It is thrown away when the module changes."""
+
+    snapshot: Snapshot
+    refusal: Refusal | None
+    forms: dict[Any, Refusal | None]
+
+
+class PlannedForward(StandIn):
+    """Serves the verified forms of call of a verified module, at any size."""
+
+    def __init__(
+        self, model: torch.nn.Module, package: Path, entry: EntryManifest, compiled: CompiledForward | None,
+        *, fixes_caches: bool,
+    ) -> None:  # fmt: skip
+        super().__init__(model, package)
+        self.entry, self._compiled, self._fixes_caches = entry, compiled, fixes_caches
+        self._start()
+
+    def _start(self) -> None:
+        self.kernel_calls = 0
+        self.reference_calls: Counter[str] = Counter()
+        self._known: _Known | None = None
+        self._names: list[str] | None = None
+        self.pool = CachePool()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known": None, "pool": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_removed or torch.compiler.is_compiling():
+            return self.reference(*args, **kwargs)
+        self._names = self._names or positional_names(self.__signature__)
+        named = named_arguments(self._names, args, kwargs)
+        step = find_step(named) if self._fixes_caches and len(args) <= len(self._names) else None
+        if step is None and self._compiled is None:
+            return self.reference(*args, **kwargs)
+        key = form_key(self.model, named)
+        with LOCK:
+            if refusal := self._refusal(key, named):
+                self.reference_calls[refusal.cause] += 1
+            else:
+                self.kernel_calls += self._compiled is not None
+        if refusal:
+            warn_once(refusal)
+            # A graph that was captured from the compiled code must not answer either.
+            return (self._compiled or self).reference(*args, **kwargs)
+        if self._compiled:
+            self._compiled.form.key = key
+        try:
+            if step is None:
+                return self.reference(*args, **kwargs)
+            with LOCK:
+                return in_turn(step.device.index, self.pool.decode, step, self.reference)
+        finally:
+            if self._compiled:
+                self._compiled.form.key = None
+
+    def _refusal(self, key: Any, named: dict[str, Any]) -> Refusal | None:
+        if is_traced():
+            return Refusal("the call is being traced or transformed")
+        if refusal := (known := self._knowledge()).refusal or (self._compiled and self._compiled.failure):
+            return refusal
+        if key not in known.forms:
+            known.forms[key] = match_form(self.entry, call_form(self.model, named))
+        return known.forms[key]
+
+    def _knowledge(self) -> _Known:
+        if self._known and self._known.snapshot.holds():
+            return self._known
+        if self._known and self._known.snapshot.holds_but_for_tensors() and self._known.snapshot.has_its_code():
+            self._known = self._known._replace(snapshot=Snapshot(self.model))
+        else:
+            foreign = foreign_code_in(self.model, self.previous)
+            refusal = Refusal(FOREIGN_CODE, foreign) if foreign else match_entry(self.entry, self.model)
+            self._known = _Known(Snapshot(self.model), refusal, {})
+        return self._known

@@ -1,0 +1,67 @@
+"""Which plan wins, and where its gain is said to come from."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kernelloop.optimizer.plans import Plan, compiled_plans, sources_of_gain
+from kernelloop.optimizer.records import StudyProgress, StudySettings
+from kernelloop.optimizer.standings import beats
+from kernelloop.sandbox.times import Speedup
+
+GRAPHS, COMPILED = Plan(cuda_graphs=True, fixed_caches=True), Plan(compile_mode="default")
+KERNELS = GRAPHS.model_copy(update={"kernels": ("Layer",)})
+ALL = KERNELS.model_copy(update={"compile_mode": "default"})
+
+
+def times(ratio, margin=1.05):
+    return Speedup(ratio=ratio, low=ratio / margin, high=ratio * margin)
+
+
+def test_a_tie_goes_to_the_simpler_plan():
+    assert beats(ALL, COMPILED, times(1.1)) and not beats(ALL, COMPILED, times(1.04))
+    assert beats(COMPILED, ALL, times(0.995)) and not beats(COMPILED, ALL, times(0.96))
+    assert beats(COMPILED, GRAPHS, times(1.04)) and not beats(COMPILED, GRAPHS, times(1.01))
+
+
+def test_no_gain_is_put_down_to_kernels_that_the_plan_does_not_have():
+    sources = sources_of_gain(GRAPHS, {GRAPHS: times(1.9), KERNELS: times(1.5)})
+    assert {part: each.ratio for part, each in sources.items()} == {"CUDA graphs": 1.9}
+
+
+@given(st.lists(st.floats(0.2, 50), min_size=3, max_size=3))
+def test_the_parts_factors_multiply_to_the_whole(ratios):
+    sources = sources_of_gain(ALL, dict(zip((GRAPHS, KERNELS, ALL), map(times, ratios), strict=True)))
+    assert sources.keys() == {*ALL.parts} and sources["kernels"].ratio == pytest.approx(ratios[1] / ratios[0], 1e-3)
+    assert math.prod(each.ratio for each in sources.values()) == pytest.approx(ratios[2], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("device", "modes"),
+    [("cpu", {"default", "max-autotune"}), ("cuda", {"default", "reduce-overhead", "max-autotune"})],
+)
+def test_each_plain_mode_is_a_plan(device, modes):
+    plans = compiled_plans(device, has_steps=False, is_bound_by_launching=False)
+    assert {plan.compile_mode for plan in plans if plan.is_peer} == modes
+    assert len({plan.name for plan in plans}) == len(plans)
+
+
+@pytest.mark.parametrize(
+    ("given", "eager_only"),
+    [
+        ({}, False),
+        ({"search": {"options": {"device": "cpu"}}}, False),
+        ({"search": {"options": {"baselines": ["eager"]}}}, True),
+        ({"search": {"options": {"baselines": ["eager"]}}, "eager_only": False}, False),
+    ],
+)
+def test_torch_compile_is_raced_unless_a_request_leaves_it_out(given, eager_only):
+    settings = StudySettings.model_validate(given)
+    assert settings.eager_only == StudySettings.model_validate_json(settings.model_dump_json()).eager_only == eager_only
+
+
+def test_a_study_from_before_plans_ships_its_kernels_and_graphs():
+    decisions = [{"target": x, "class_name": x, "kept": x == "A", "reason": ""} for x in "AB"]
+    stored = StudyProgress.model_validate({"decisions": decisions, "cuda_graphs": times(2).model_dump()})
+    assert stored.shipped.plan == Plan(kernels=("A",), cuda_graphs=True)

@@ -1,0 +1,172 @@
+"""A step on a fixed cache must not be told from one on the caller's growing cache, whatever is done with that."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers as hf
+from kernelloop.optimizer.workload.entries import FixedCacheTap
+from kernelloop.runtime import fixed_caches
+from kernelloop.runtime.graph_keys import GraphKeys
+from kernelloop.runtime.stand_in import StandIn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+SIZES = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+DECODERS = {
+    "llama": hf.LlamaConfig(**SIZES, **HEADS, **TOKENS),
+    "mistral, with a window": hf.MistralConfig(**SIZES, **HEADS, **TOKENS, sliding_window=6),
+    "gemma2, with both": hf.Gemma2Config(**SIZES, **HEADS, **TOKENS, head_dim=8, sliding_window=5),
+    "gpt2": hf.GPT2Config(vocab_size=97, n_embd=32, n_layer=2, n_head=4, **TOKENS),
+}
+PAIRS = {
+    "t5": hf.T5Config(vocab_size=97, d_model=32, d_ff=48, d_kv=8, num_layers=2, num_heads=4, decoder_start_token_id=0),
+    "bart": hf.BartConfig(vocab_size=97, d_model=32, encoder_layers=1, decoder_layers=2, forced_eos_token_id=None),
+}
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operators that would make the host wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "equal")
+        return func(*args, **(kwargs or {}))
+
+
+class WhereAGraphWouldBe(StandIn):
+    """Notes the key of each step that has a fixed cache, and whether the step leaves that key as it was."""
+
+    def __init__(self, model):
+        super().__init__(model, None)
+        self.keys, self.changes = [], 0
+
+    def __call__(self, /, *args, **kwargs):
+        if not any(getattr(each, "is_compileable", False) for each in kwargs.values()):
+            return self.reference(*args, **kwargs)
+        self.keys.append(GraphKeys().of(args, kwargs))
+        output = self.reference(*args, **kwargs)
+        self.changes += GraphKeys().of(args, kwargs) != self.keys[-1]
+        return output
+
+
+@pytest.fixture
+def twins(monkeypatch):
+    monkeypatch.setattr(fixed_caches, "SMALLEST_CAPACITY", 16)
+
+    def twins(config):
+        torch.manual_seed(0)
+        auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+        plain = auto.from_config(config).eval()
+        for weight in plain.parameters():
+            weight.data.normal_(0, 0.3)  # Or the context would hardly matter.
+        fixed = copy.deepcopy(plain)
+        graph = WhereAGraphWouldBe(fixed).install()
+        FixedCacheTap(fixed).install()
+        return plain, fixed, graph
+
+    with torch.no_grad():
+        yield twins
+
+
+def agree(twins, use):
+    plain, fixed, graph = twins
+    results = []
+    for model in (plain, fixed):
+        torch.manual_seed(1)
+        results.append([use(model), torch.rand(1)])
+    torch.testing.assert_close(*results, atol=2e-4, rtol=2e-4)
+    assert graph.keys and not graph.changes
+
+
+def contents(cache):
+    return [(layer.keys, layer.values, layer.get_seq_length()) for layer in cache.layers]
+
+
+GENERATING = {
+    "greedy": {},
+    "sampled": {"do_sample": True, "top_k": 20},
+    "beams": {"num_beams": 3},
+}
+
+
+@pytest.mark.parametrize("settings", GENERATING.values(), ids=GENERATING)
+@pytest.mark.parametrize("config", (DECODERS | PAIRS).values(), ids=DECODERS | PAIRS)
+def test_generate_gives_the_same_tokens_from_one_graph_for_each_capacity(twins, config, settings):
+    def generate(model):
+        prompt, mask = torch.randint(3, 97, (2, 9)), torch.tensor([[0] * 4 + [1] * 5, [1] * 9])
+        how = {"min_new_tokens": 20, "max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True}
+        answer = model.generate(prompt, attention_mask=mask, **how, **settings)
+        return answer.sequences, answer.logits
+
+    agree(both := twins(config), generate)
+    assert len(both[2].keys) == 19 and len({*both[2].keys}) == 2
+
+
+@pytest.mark.parametrize("config", DECODERS.values(), ids=DECODERS)
+def test_the_callers_cache_stays_theirs(twins, config):
+    def converse(model):
+        def say(cache, batch=2, count=1):
+            output = model(torch.randint(97, (batch, count)), past_key_values=cache)
+            assert output.past_key_values is cache
+            seen.append((output.logits, contents(cache)))
+
+        one, other, seen = hf.DynamicCache(config=config), hf.DynamicCache(config=config), []
+        say(one, count=2), say(other, count=11), say(one), say(other), say(one)
+        one.crop(-1), say(one)
+        fork = copy.deepcopy(other)
+        say(other), say(fork), say(other, count=3), say(other)
+        other.reorder_cache(torch.tensor([1, 1])), say(other)
+        other.layers[1].values.data.mul_(2), say(other)
+        other.batch_select_indices(torch.tensor([0])), say(other, batch=1)
+        with torch.inference_mode():
+            say(fork), say(fork)
+        say(fork)
+        return seen
+
+    agree(twins(config), converse)
+
+
+def test_one_conversations_nan_does_not_reach_the_next(twins):
+    def converse(model):
+        broken, sound = hf.DynamicCache(), hf.DynamicCache()
+        model(torch.randint(97, (1, 12)), past_key_values=broken)
+        model(torch.randint(97, (1, 3)), past_key_values=sound)
+        broken.layers[0].values.fill_(torch.nan)
+        return [model(torch.ones(1, 1, dtype=torch.long), past_key_values=x).logits for x in (broken, sound)][1]
+
+    agree(twins(DECODERS["llama"]), converse)
+
+
+@pytest.mark.parametrize("config", DECODERS.values(), ids=DECODERS)
+def test_a_step_never_waits_for_the_device(twins, config):
+    _, fixed, _ = twins(config)
+    fixed(torch.randint(97, (2, 7)), past_key_values=(cache := hf.DynamicCache(config=config)))
+    with Waits() as waits:
+        fixed(torch.randint(97, (2, 1)), past_key_values=cache, attention_mask=torch.ones(2, 8, dtype=torch.long))
+    assert waits.count == 0
+
+
+def test_a_cache_of_an_unknown_class_is_left_alone(twins):
+    _, fixed, graph = twins(DECODERS["llama"])
+    cache = type("Mine", (hf.DynamicCache,), {})()
+    for count in (4, 1):
+        fixed(torch.randint(97, (1, count)), past_key_values=cache)
+    assert not graph.keys and cache.get_seq_length() == 5
+
+
+def test_the_pool_is_bounded_and_keeps_no_cache_alive(twins, monkeypatch):
+    monkeypatch.setattr(fixed_caches, "MOST_BYTES", 20_000)
+    _, fixed, _ = twins(DECODERS["llama"])
+    for batch in range(1, 9):
+        cache = hf.DynamicCache()
+        for count in (4, 1):
+            fixed(torch.randint(97, (batch, count)), past_key_values=cache)
+    watched, in_use = weakref.ref(cache.layers[0].keys), 4 * 8 * 2 * 16 * 8 * 4
+    del cache
+    gc.collect()
+    assert watched() is None and in_use <= fixed.forward._pool.byte_count <= 20_000 + in_use

@@ -1,0 +1,185 @@
+"""Studies that race whole plans, and profiles of workloads that once misled."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+import kernelloop
+
+pytestmark = pytest.mark.slow
+
+# No noise hides the gain of a model that waits only when it is not compiled.
+WORKLOAD = """
+import time
+import torch
+
+@torch.compiler.assume_constant_result
+def while_compiling():
+    {while_compiling}
+    return True
+
+class Slow(torch.nn.Module):
+    def forward(self, x):
+        if not (torch.compiler.is_compiling() and while_compiling()):
+            time.sleep(0.02)
+        return x * 2
+
+class Whole(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slow = Slow()
+
+    def forward(self, x, shift=None):
+        return self.slow(x) + torch.rand_like(x) + (0 if shift is None else shift)
+
+def get_model():
+    return Whole()
+
+def run(model):
+    return [model(torch.randn(9, 8)) for _ in range(3)]
+
+def cover(model):
+    model(torch.randn(5, 8), shift=torch.ones(8))
+"""
+QUICK = "class ModelNew(Model):\n    def forward(self, x):\n        return x + x\n"
+USE = """
+import sys; sys.modules["kernelloop"] = None
+import torch, fast, workload
+from torch._dynamo.utils import counters
+
+model, plain = fast.accelerate(workload.get_model()), workload.get_model()
+fast.build()
+built = dict(counters["stats"])
+with torch.no_grad():
+    for call in (workload.run, lambda model: model(torch.ones(5, 8), torch.ones(8))):
+        torch.testing.assert_close(*((torch.manual_seed(0) and call(each), torch.rand(1)) for each in (model, plain)))
+assert dict(counters["stats"]) == built and not fast.usage(model).reference_calls, fast.usage(model)
+assert counters["inductor"]["fxgraph_cache_hit"] and not counters["inductor"]["fxgraph_cache_miss"], counters
+"""
+
+
+def result_of(process):
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    return json.loads(out), err
+
+
+def test_torch_compile_is_shipped_where_it_wins_and_starts_from_what_the_study_compiled(command, write, tmp_path):
+    write("workload.py", WORKLOAD.format(while_compiling="pass"))
+    result, printed = result_of(command("optimize", "workload.py", "--device", "cpu", "--out", "fast", "--json"))
+    plans = {plan["name"]: plan for plan in result["plans"]}
+    assert {"eager", "torch.compile default", "torch.compile max-autotune"} <= plans.keys()
+    assert all(plan["seconds"] and plan["reason"] for plan in plans.values()), plans
+    assert result["plan"].startswith("torch.compile") and plans[result["plan"]]["seconds"] < plans["eager"]["seconds"]
+    assert [*result["sources"]] == ["Inductor"] and result["end_to_end"]["compile"] and result["error_bound"] < 1e-4
+    assert printed.index("Plans: torch.compile default") < printed.index("the best so far") < printed.index("One run")
+    assert "shift is a 1-dimensional Tensor of float32" in (tmp_path / "fast/README.md").read_text()
+    env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    subprocess.run([sys.executable, "-c", USE], cwd=tmp_path, env=env, check=True)
+
+
+def test_the_package_is_written_early_and_the_study_keeps_to_its_seconds(command, write, tmp_path):
+    write("workload.py", WORKLOAD.format(while_compiling="time.sleep(3600)"))
+    flags = ["--only", "Slow", "--from", write("quick.py", QUICK), "--seconds", 75, "--out", "fast", "--json"]
+    process, start = command("optimize", "workload.py", "--device", "cpu", *flags), time.monotonic()
+    while process.poll() is None and not (tmp_path / "fast").exists():
+        time.sleep(0.2)
+    assert process.poll() is None, process.communicate()
+    result, _ = result_of(process)
+    assert (result["ending"], result["plan"], result["kept"]) == ("seconds", "kernels", ["Slow"])
+    late = [plan for plan in result["plans"] if "torch.compile" in plan["name"]]
+    assert late and all((plan["seconds"], plan["reason"]) == (None, "The time was used up first.") for plan in late)
+    assert time.monotonic() - start < 90 and (tmp_path / "fast/manifest.json").exists()
+
+
+def test_a_plan_that_is_wrong_only_on_the_calls_of_cover_is_not_shipped(write, tmp_path):
+    wrong = QUICK.replace(
+        "x + x", "x + x + (len(x) == 5 and 'accelerated' in __import__('sys').modules and self.late())"
+    )
+    wrong += (
+        "\n    def late(self):\n        self.calls = getattr(self, 'calls', 0) + 1\n        return self.calls > 1\n"
+    )
+    path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
+    how = {"device": "cpu", "only": ["Slow"], "eager_only": True, "attempts": 1}
+    study = kernelloop.optimize(path, tmp_path / "fast", start_from=wrong, **how)
+    assert "on other calls than those of run(model)" in study.progress.decisions[0].reason
+    assert (study.progress.plan, (tmp_path / "fast").exists()) == ("eager", False)
+
+
+def test_a_target_under_autocast_is_judged_and_served_under_it(write, tmp_path):
+    source = WORKLOAD.format(while_compiling="pass").replace("x * 2", "x @ x.new_ones(8, 8).triu()")
+    source = source.replace("def run(", "@torch.autocast('cpu')\ndef run(").replace("def cover(", "def unused(")
+    kernel = QUICK.replace("x + x", "x @ x.new_ones(8, 8).triu()")
+    how = {"device": "cpu", "only": ["Slow"], "eager_only": True, "attempts": 1}
+    study = kernelloop.optimize(write("workload.py", source), tmp_path / "fast", start_from=kernel, **how)
+    assert study.progress.plan == "kernels", study.progress.decisions
+    script = """
+import torch, fast, workload
+model = fast.accelerate(workload.get_model())
+with torch.no_grad():
+    workload.run(model)
+    served = fast.usage(model).kernel_calls
+    assert served and model.slow(torch.ones(9, 8)).dtype == torch.float32 and fast.usage(model).kernel_calls == served
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+MISLEADING = """
+import time
+import torch
+from torch import nn
+
+class Expert(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Tanh())
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(Expert() for _ in range(3))
+
+    def forward(self, x, scale):
+        time.sleep(0.002)
+        return scale * sum(expert(x) for expert in self.experts)
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(4))
+
+    def forward(self, x, scale):
+        for block in self.blocks:
+            x = block(x, scale)
+        return x
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = Encoder()
+
+    def forward(self, x):
+        return x + 1
+
+def get_model():
+    return Pair()
+
+def run(model):
+    time.sleep(0.2)
+    return [model(model.encoder(torch.randn(4, 8), scale)) for scale in torch.rand(3).tolist()]
+"""
+
+
+def test_a_profile_nests_its_targets_and_shows_the_time_outside_the_model(command, write):
+    write("work.py", MISLEADING)
+    profile, printed = result_of(command("profile", "work.py", "--device", "cpu", "--json"))
+    targets = {each["name"]: each for each in profile["targets"]}
+    assert targets["Pair"]["share"] >= targets["Encoder"]["share"] >= targets["Block"]["share"] > 0
+    assert profile["bound_by"] == "the host" and profile["outside_model"] + targets["Pair"]["share"] == pytest.approx(
+        1, 0.01
+    )
+    assert targets["Encoder"]["is_stack"] and not targets["Block"]["is_stack"] and targets["Block"]["problem"]
+    assert "\n Pair " in printed and "\n     Block " in printed and "Outside the model" in printed
