@@ -63,7 +63,7 @@ class Contest:
             self.standings.note(plan, reason)
         self._queue.close()
 
-    def try_graphs(self, plan: Plan) -> None:
+    def try_at_once(self, plan: Plan) -> None:
         self._journal.step(f"trying {plan.name}")
         entrant = self._entrant(plan)
         if isinstance(heat := self._run_heat(entrant, []), str):
@@ -74,7 +74,7 @@ class Contest:
         self._close_idle()
 
     def compile_later(self, plan: Plan, *, first: bool = False) -> None:
-        if obstacle := obstacle_to(plan, self._bench.device.kind, has_steps=self._bench.survey.has_steps):
+        if obstacle := obstacle_to(plan, self._bench.device.kind, self._bench.survey):
             self.standings.note(plan, obstacle)
         else:
             self.standings.note(plan, "It is being compiled.")
@@ -143,10 +143,16 @@ class Contest:
         if isinstance(heat := self._run_heat(again, [peer], is_final=True), str):
             return heat
         over_eager, over_peer = heat.gain_over(None), heat.gain_over(peer) if peer and peer.process else None
-        if not over_eager.is_gain:
+        if not self.standings.is_worth_shipping(again):
             self.is_noisy |= over_eager.too_noisy
-            return f"It is {ratio_text(over_eager)} against eager."
-        if peer and peer is not best and over_peer and over_peer.ratio < _AS_FAST and _is_gain(peer):
+            return self._shortfall(again) or f"It is {ratio_text(over_eager)} against eager."
+        if (
+            peer
+            and peer is not best
+            and over_peer
+            and over_peer.ratio < _AS_FAST
+            and self.standings.is_worth_shipping(peer)
+        ):
             return f"It is {ratio_text(over_peer)} against {peer.plan.name}."
         assert again.process
         self._journal.update(startup_seconds=again.process.startup_seconds)
@@ -178,6 +184,7 @@ class Contest:
             process = entrant.process = entrant.process or self._start(entrant, is_final=is_final)
             race = self._bench.race(process, {_lane(x): x.process for x in rivals if x and x.process})
             counts = self._bench.counts(process)
+            entrant.peak_bytes = self._bench.peak_bytes(process) if self._bench.survey.trains else None
         except WorkloadFailed as failure:
             return f"The model fails with it. {failure}"
         if race.agreement.fault:
@@ -191,7 +198,7 @@ class Contest:
             race.seconds(OURS),
             race.agreement,
         )
-        self.standings.note(Plan(), "The plain model.", race.seconds(EAGER))
+        self.standings.note_eager(race.seconds(EAGER))
         return _Heat(race, counts)
 
     def _place(self, entrant: Entrant, heat: _Heat) -> None:
@@ -199,8 +206,10 @@ class Contest:
         best, over_eager = self.standings.best, heat.gain_over(None)
         gain, rival = heat.gain_over(best), best.plan if best else Plan()
         self.is_noisy |= over_eager.too_noisy
-        if not (over_eager.is_gain and beats(entrant.plan, rival, gain)):
-            self.standings.record(entrant, f"It is {ratio_text(gain)} against {rival.name}.")
+        if not (self.standings.is_worth_shipping(entrant) and (best is None or beats(entrant.plan, rival, gain))):
+            self.standings.record(
+                entrant, self._shortfall(entrant) or f"It is {ratio_text(gain)} against {rival.name}."
+            )
         elif fault := self._cover_fault(entrant):
             self._report(entrant, fault)
             return
@@ -209,6 +218,9 @@ class Contest:
             self.standings.crown(entrant)
         lead = ", the best so far" if self.standings.best is entrant else ""
         self._journal.announce(f"{entrant.plan.name}: {ratio_text(over_eager)} against eager{lead}")
+
+    def _shortfall(self, entrant: Entrant) -> str | None:
+        return None if self.standings.fits(entrant.peak_bytes) else f"It takes over {self._settings.memory_gib:g} GiB."
 
     def _cover_fault(self, entrant: Entrant) -> str | None:
         """Checks it on the calls that are not timed, and keeps what it has then compiled."""
@@ -271,10 +283,6 @@ class Contest:
 
 def _lane(rival: Entrant) -> str:
     return repr(rival.plan)
-
-
-def _is_gain(entrant: Entrant) -> bool:
-    return entrant.speedup is not None and entrant.speedup.is_gain
 
 
 def _all_calls(usage: Served) -> int:

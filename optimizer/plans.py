@@ -5,16 +5,17 @@ from typing import Literal, cast
 from kernelloop.record import Record
 
 from ..sandbox.times import Speedup
+from .workload.messages import Survey
 
 CompileMode = Literal["default", "cpp_wrapper", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
-Part = Literal["kernels", "Inductor", "CUDA graphs"]
+Part = Literal["kernels", "loss head", "Inductor", "CUDA graphs"]
 
 _PLAINER_MODES: dict[CompileMode | None, CompileMode] = {
     "cpp_wrapper": "default",
     "max-autotune-no-cudagraphs": "default",
     "max-autotune": "reduce-overhead",
 }
-_WITH_TORCHS_GRAPHS = ("reduce-overhead", "max-autotune")
+_WITH_TORCHS_GRAPHS: tuple[CompileMode, ...] = ("reduce-overhead", "max-autotune")
 
 
 class Plan(Record):
@@ -27,6 +28,8 @@ class Plan(Record):
     """Ours, around each call of the model."""
     fixed_caches: bool = False
     """A step with a growing cache is made with a static one, so that it can be replayed."""
+    loss_head: bool = False
+    """The loss of a training step is made from a few rows of logits at a time."""
 
     def __hash__(self) -> int:
         return hash((*vars(self).values(),))
@@ -40,6 +43,7 @@ class Plan(Record):
     def parts(self) -> list[Part]:
         present: dict[Part, object] = {
             "kernels": self.kernels,
+            "loss head": self.loss_head,
             "Inductor": self.compile_mode,
             "CUDA graphs": self.cuda_graphs,
         }
@@ -53,6 +57,7 @@ class Plan(Record):
     def without(self, part: Part) -> "Plan":
         unset = {
             "kernels": {"kernels": ()},
+            "loss head": {"loss_head": False},
             "Inductor": {"compile_mode": None},
             "CUDA graphs": {"cuda_graphs": False, "fixed_caches": False},
         }
@@ -72,34 +77,40 @@ class PlanResult(Record):
     """Why it won, lost or was not timed, or what it waits for."""
     speedup: Speedup | None = None
     """Over eager, in the same race."""
+    peak_bytes: int | None = None
+    """For training."""
     plan: Plan
 
 
-def graph_plan(device: str, *, has_steps: bool) -> Plan | None:
-    return Plan(cuda_graphs=True, fixed_caches=has_steps) if device == "cuda" else None
+def quick_plan(device: str, survey: Survey) -> Plan | None:
+    """The one that needs neither a compiler nor a search."""
+    if survey.trains:
+        return Plan(loss_head=True) if any(entry.loss_head for entry in survey.entries) else None
+    return Plan(cuda_graphs=True, fixed_caches=survey.has_steps) if device == "cuda" else None
 
 
-def compiled_plans(device: str, *, has_steps: bool, is_bound_by_launching: bool) -> list[Plan]:
+def compiled_plans(device: str, survey: Survey, *, is_bound_by_launching: bool) -> list[Plan]:
     """Those without kernels, by falling gain for their cost."""
-    if (graphs := graph_plan(device, has_steps=has_steps)) is None:
-        modes = ["default", *(["cpp_wrapper"] if is_bound_by_launching else []), "max-autotune"]
-        return [Plan.model_validate({"compile_mode": mode}) for mode in modes]
-    tuned = "max-autotune-no-cudagraphs"
-    return [
-        graphs.model_copy(update={"compile_mode": "default"}),
-        Plan(compile_mode="default"),
-        Plan(compile_mode="reduce-overhead"),
-        graphs.model_copy(update={"compile_mode": tuned}),
-        Plan(compile_mode="max-autotune"),
-        *([Plan(compile_mode=tuned)] if has_steps else []),
-    ]
+    tuned: CompileMode = "max-autotune-no-cudagraphs" if device == "cuda" else "max-autotune"
+    plain: list[CompileMode] = ["default", *(_WITH_TORCHS_GRAPHS if device == "cuda" else [tuned])]
+    if device == "cuda" and (survey.has_steps or survey.trains):
+        plain.append(tuned)
+    if device == "cpu" and is_bound_by_launching:
+        plain.insert(1, "cpp_wrapper")
+    plans = [Plan(compile_mode=mode) for mode in plain]
+    if quick := quick_plan(device, survey):
+        plans.insert(0, quick.model_copy(update={"compile_mode": "default"}))
+        plans += [quick.model_copy(update={"compile_mode": tuned})] if device == "cuda" else []
+    return plans
 
 
-def obstacle_to(plan: Plan, device: str, *, has_steps: bool) -> str | None:
-    """Why it need not be tried."""
-    if device == "cuda" and has_steps and plan.compile_mode in _WITH_TORCHS_GRAPHS:
-        return "torch's own CUDA graphs cannot hold a growing cache."
-    return None
+def obstacle_to(plan: Plan, device: str, survey: Survey) -> str | None:
+    """Why it is not tried."""
+    if device != "cuda" or plan.compile_mode not in _WITH_TORCHS_GRAPHS:
+        return None
+    if survey.trains:
+        return "torch's own CUDA graphs reuse the memory of gradients, which a loop may still hold."
+    return "torch's own CUDA graphs cannot hold a growing cache." if survey.has_steps else None
 
 
 def sources_of_gain(winner: Plan, speedups: dict[Plan, Speedup]) -> dict[Part, Speedup]:

@@ -27,6 +27,8 @@ class StudySettings(Request):
     """The weights will never change, so a kernel may fold them."""
     eager_only: bool = False
     """Neither time nor ship `torch.compile`. Unset, it holds if `search.options.baselines` is given without that."""
+    memory_gib: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """For training: the most GiB that a plan may take at its peak."""
     resume: bool = False
     """Take up each target's latest run."""
     search: RunSettings = RunSettings()

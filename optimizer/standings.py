@@ -1,5 +1,6 @@
 """What is known of each plan, and which one leads. It keeps the study's record up to date."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +27,7 @@ class Entrant:
     """Over eager. Set once its outputs were right and it was timed."""
     seconds: float = 0.0
     agreement: Agreement = field(default_factory=Agreement)
+    peak_bytes: int | None = None
     is_covered: bool = False
     """It has passed the check on the calls that are not timed, too."""
     compile_cache: str | None = None
@@ -56,28 +58,48 @@ class Standings:
         """The fastest plan that is nothing but `torch.compile`."""
         return max((each for each in self.timed.values() if each.plan.is_peer), key=_ratio, default=None)
 
+    @property
+    def eager_fits(self) -> bool:
+        profile = self._journal.progress.profile
+        return self.fits(profile.training.peak_bytes if profile and profile.training else None)
+
+    def fits(self, peak_bytes: int | None) -> bool:
+        return (peak_bytes or 0) <= (self._journal.study.settings.memory_gib or math.inf) * 2**30
+
+    def is_worth_shipping(self, entrant: Entrant) -> bool:
+        """Where the plain model takes too much memory, a slower plan is worth it too."""
+        return bool(entrant.speedup) and self.fits(entrant.peak_bytes) and (_is_gain(entrant) or not self.eager_fits)
+
     def runner_up(self) -> Entrant | None:
-        gains = (each for each in self.timed.values() if each.speedup and each.speedup.is_gain)
-        return max(gains, key=_ratio, default=None)
+        return max(filter(self.is_worth_shipping, self.timed.values()), key=_ratio, default=None)
 
     def is_far_behind(self, plan: Plan, factor: float) -> bool:
-        """False while its time is not known."""
-        return plan in self._speedups and self._speedups[plan].ratio * factor < (_ratio(self.best) if self.best else 1)
+        """False while its time is not known, or while no plan has met the limit on memory."""
+        return (
+            (bool(self.best) or self.eager_fits)
+            and plan in self._speedups
+            and self._speedups[plan].ratio * factor < (_ratio(self.best) if self.best else 1)
+        )
 
-    def note(self, plan: Plan, reason: str, seconds: float | None = None, speedup: Speedup | None = None) -> None:
-        """A plan with more kernels takes the row of the one before it."""
-        rows = {row.name: row for row in self._journal.progress.plans}
-        rows[plan.name] = PlanResult(name=plan.name, seconds=seconds, reason=reason, speedup=speedup, plan=plan)
-        self._journal.update(plans=[*rows.values()])
+    def note(self, plan: Plan, reason: str, entrant: Entrant | None = None) -> None:
+        figures = {x: getattr(entrant, x) for x in ("seconds", "speedup", "peak_bytes") if entrant and entrant.speedup}
+        self._set_row(PlanResult(name=plan.name, reason=reason, plan=plan, **figures))
+
+    def note_eager(self, seconds: float) -> None:
+        profile, plan = self._journal.progress.profile, Plan()
+        peak = profile.training.peak_bytes if profile and profile.training else None
+        self._set_row(
+            PlanResult(name=plan.name, seconds=seconds, reason="The plain model.", peak_bytes=peak, plan=plan)
+        )
 
     def record(self, entrant: Entrant, reason: str) -> None:
         assert entrant.speedup
         self.timed[entrant.plan], self._speedups[entrant.plan] = entrant, entrant.speedup
-        self.note(entrant.plan, reason, entrant.seconds, entrant.speedup)
+        self.note(entrant.plan, reason, entrant)
 
     def withdraw(self, entrant: Entrant, reason: str) -> None:
         self.timed.pop(entrant.plan, None)
-        self.note(entrant.plan, reason, entrant.seconds or None, entrant.speedup)
+        self.note(entrant.plan, reason, entrant)
         if entrant is self.best:
             self.crown(None)
 
@@ -85,7 +107,7 @@ class Standings:
         """Makes it the plan that is shipped. Without `over_peer`, that is taken from their own races."""
         before, self.best = self.best, entrant
         if entrant and before and before is not entrant and before.plan.name != entrant.plan.name:
-            self.note(before.plan, f"{entrant.plan.name} does better.", before.seconds, before.speedup)
+            self.note(before.plan, f"{entrant.plan.name} does better.", before)
         kept = entrant.plan.kernels if entrant else ()
         decisions = [x.model_copy(update={"kept": x.target in kept}) for x in self._journal.progress.decisions]
         figures = self._figures(entrant, over_peer) if entrant else dict.fromkeys(_FIGURES) | {"sources": {}}
@@ -102,7 +124,16 @@ class Standings:
         factors = [f"{speedup.ratio:.2f}x from {part}" for part, speedup in progress.sources.items()]
         apart = f": {', '.join(factors)}" if len(factors) > 1 else ""
         plan = f"Its plan is {progress.plan}{apart}."
+        if self.best and self.best.peak_bytes and progress.profile and (training := progress.profile.training):
+            ours, eagers = self.best.peak_bytes / 2**30, training.peak_bytes / 2**30
+            plan += f" Its peak memory is {ours:.3g} GiB, against {eagers:.3g}."
         return f"The whole workload is {ratio_text(eager)} as fast as eager{over_peer}. {plan}"
+
+    def _set_row(self, row: PlanResult) -> None:
+        """A plan with more kernels takes the row of the one before it."""
+        self._journal.update(
+            plans=[*({each.name: each for each in self._journal.progress.plans} | {row.name: row}).values()]
+        )
 
     def _figures(self, entrant: Entrant, over_peer: Speedup | None) -> dict[str, object]:
         assert entrant.speedup
@@ -130,3 +161,7 @@ _FIGURES = (
 
 def _ratio(entrant: Entrant) -> float:
     return entrant.speedup.ratio if entrant.speedup else 0.0
+
+
+def _is_gain(entrant: Entrant) -> bool:
+    return entrant.speedup is not None and entrant.speedup.is_gain

@@ -26,7 +26,7 @@ from .budget import StudyBudget, is_left_to_gain, rough_seconds, targets_to_sear
 from .contest import Contest
 from .journal import StudyJournal
 from .packaging.kernel_export import ExportOptions, export_kernel
-from .plans import Plan, compiled_plans, graph_plan
+from .plans import Plan, compiled_plans, quick_plan
 from .records import Decision, Study
 from .workload.report import WorkloadProfile, WorkloadTarget
 
@@ -119,7 +119,11 @@ class _Studying:
             self._targets, self._settings.only, fixed_caches=self._bench.device.kind == "cuda"
         )
         self._journal.update(profile=profile.model_copy(update={"targets": [*map(self._placed, profile.targets)]}))
-        targets = targets_to_search(profile, self._settings.only)
+        if profile.training and (self._settings.only or self._asks_model or self._settings.search.start_from):
+            raise ProblemError("No kernel is sought for a workload that trains. Leave out --only, --model and --from.")
+        if self._settings.memory_gib and not profile.training:
+            raise ProblemError("--memory-gib is for a workload that trains.", "bad_option")
+        targets = [] if profile.training else targets_to_search(profile, self._settings.only)
         if not self._settings.optimize:
             message = f"A run takes {profile.seconds:.3g} s, and is bound by {profile.bound_by}."
             return Outcome(ending="exhausted", message=message)
@@ -135,20 +139,20 @@ class _Studying:
         return self._outcome(contest, profile)
 
     def _hold(self, contest: Contest, profile: WorkloadProfile, targets: list[WorkloadTarget]) -> None:
-        """Graphs come first, since they cost seconds, and kernels are then judged inside them."""
-        device, has_steps = self._bench.device.kind, self._bench.survey.has_steps
-        graphs = graph_plan(device, has_steps=has_steps)
-        compiled = compiled_plans(device, has_steps=has_steps, is_bound_by_launching=profile.bound_by == "launching")
+        """The quick plan comes first, since it costs seconds, and kernels are then judged inside its graphs."""
+        device, survey = self._bench.device.kind, self._bench.survey
+        quick = quick_plan(device, survey)
+        compiled = compiled_plans(device, survey, is_bound_by_launching=profile.bound_by == "launching")
         compiled = [] if self._settings.eager_only else compiled
-        self._announce(profile, [*filter(None, [graphs]), *compiled], targets)
+        self._announce(profile, [*filter(None, [quick]), *compiled], targets)
         self._journal.update(plan=Plan().name)
-        contest.standings.note(Plan(), "The plain model.", profile.seconds)
+        contest.standings.note_eager(profile.seconds)
         self._journal.step("testing that a faster model could be checked")
         self._bench.require_checkable()
         for plan in compiled:
             contest.compile_later(plan)
-        if graphs:
-            contest.try_graphs(graphs)
+        if quick:
+            contest.try_at_once(quick)
         self._search_targets(contest, targets)
         if compiled:
             contest.compile_around_kernels()
@@ -178,6 +182,9 @@ class _Studying:
         if contest.standings.best:
             return Outcome(ending="exhausted", message=contest.standings.summary())
         self._raise_unless_searched(profile.notes if not profile.targets else [])
+        if self._settings.memory_gib and not contest.standings.eager_fits:
+            message = f"No plan, nor the plain model, stays within {self._settings.memory_gib:g} GiB."
+            return Outcome(ending="refused", message=message)
         if any(each.ending == "stopped" for each in self._searches):
             return Outcome(ending="stopped", message="A search was stopped, and no plan had won. --resume takes it up.")
         if contest.is_noisy or any(each.ending == "unmeasured" for each in self._searches):

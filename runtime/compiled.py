@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from .generators import torch_generators
+from .gradients import Recomputation
 from .guards.matching import Refusal, warn_once
 from .stand_in import StandIn
 from .tensors.tree import flatten, objects_among, with_parts
@@ -40,7 +42,7 @@ class CompiledForward(StandIn):
         """Its `key` names the form of the call that is underway. Each form has Dynamo's limit of graphs to itself."""
         self._options = _OWN_MODES.get(self.mode) or inductor.list_mode_options(self.mode)
         self._functions: dict[Any, Callable[..., Any]] = {}
-        self._name, self._thread = f"forward_{next(_numbers)}", threading.current_thread()
+        self._number, self._thread = next(_numbers), threading.current_thread()
         if self._options.get(_TORCHS_GRAPHS):
             importlib.import_module("torch._inductor.cudagraph_trees")  # They work only in the thread that does this.
 
@@ -54,9 +56,15 @@ class CompiledForward(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_removed or torch.compiler.is_compiling() or (form := getattr(self.form, "key", None)) is None:
             return self.reference(*args, **kwargs)
-        replays = bool(self._options.get(_TORCHS_GRAPHS)) and threading.current_thread() is self._thread
+        may_replay = threading.current_thread() is self._thread and not torch.is_grad_enabled()
+        replays = may_replay and bool(self._options.get(_TORCHS_GRAPHS))
         if (function := self._functions.get((form, replays))) is None:
-            function = self._functions[form, replays] = self._compile(self._options | {_TORCHS_GRAPHS: replays})
+            function = self._functions[form, replays] = self._compile(self.reference, replays=replays)
+        if torch.is_grad_enabled():
+            # Compiled code has no second derivative.
+            device = next((x.device.index for x in self.model.parameters()), None)
+            recomputation = Recomputation(self.model, (args, kwargs), torch_generators(device), stateful=False)
+            return recomputation.attached_to(function(*args, **kwargs))
         if not replays:
             return function(*args, **kwargs)
         torch.compiler.cudagraph_mark_step_begin()
@@ -65,8 +73,15 @@ class CompiledForward(StandIn):
         parts = flatten(output, outside=(*map(id, objects_among(args, kwargs)),))
         return with_parts(output, (x.clone() if isinstance(x, torch.Tensor) else x for x in parts))
 
-    def _compile(self, options: dict[str, Any]) -> Callable[..., Any]:
-        reference = self.reference
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Another function, in this mode."""
+        if function not in self._functions:
+            self._functions[function] = self._compile(function, replays=False)
+        return self._functions[function]
+
+    def _compile(self, reference: Callable[..., Any], *, replays: bool) -> Callable[..., Any]:
+        # Inductor's own generator would give other numbers than the model does.
+        options = self._options | {_TORCHS_GRAPHS: replays, "fallback_random": True}
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return reference(*args, **kwargs)
@@ -74,10 +89,9 @@ class CompiledForward(StandIn):
         def backend(graph: Any, inputs: list[Any]) -> Any:
             signals = importlib.import_module("torch._dynamo.exc")
             try:
-                # Inductor's own generator would give other numbers than the model does.
-                return importlib.import_module("torch._inductor").compile(
-                    graph, inputs, options | {"fallback_random": True}
-                )
+                # A backward pass that reuses its saved tensors' memory could not be made twice.
+                with importlib.import_module("torch._functorch.config").patch(donated_buffer=False):
+                    return importlib.import_module("torch._inductor").compile(graph, inputs, options)
             except (signals.RestartAnalysis, signals.SkipFrame):
                 raise
             except Exception as error:  # Earlier graphs of this call may have run, so it cannot start again.
@@ -86,7 +100,7 @@ class CompiledForward(StandIn):
                 return graph.forward
 
         # Dynamo keeps graphs by the code object, and what it learned about sizes by its name.
-        code = forward.__code__.replace(co_name=self._name)
+        code = forward.__code__.replace(co_name=f"{reference.__name__}_{self._number}")
         return torch.compile(types.FunctionType(code, globals(), closure=forward.__closure__), backend=backend)
 
 

@@ -38,6 +38,8 @@ class Recomputation:
 
     def attached_to(self, output: Any) -> Any:
         found = {at: x for at, x in enumerate(flatten(output)) if isinstance(x, torch.Tensor) and x.requires_grad}
+        if not found:
+            return output
         self._places, outputs, tensors, self._tensors = [*found], [*found.values()], self._tensors, []
         switched = dict(zip(map(id, outputs), _Switch.apply(self, len(outputs), *outputs, *tensors), strict=True))  # pyright: ignore
         return map_tensors(lambda x: switched.get(id(x), x), output)

@@ -96,6 +96,8 @@ class EntryManifest(TypedDict):
     """Each state that it was seen in."""
     forms: list[dict[str, str]]
     warm_up: list[WarmUpCall]
+    loss_head: dict[str, str] | None
+    """Below it, the paths of the linear layer that feeds its loss (`head`), and of all that comes before (`body`)."""
 
 
 class PlanManifest(TypedDict):
@@ -106,6 +108,7 @@ class PlanManifest(TypedDict):
     """The SHA-256 of what the study compiled."""
     cuda_graphs: bool
     fixed_caches: bool
+    loss_head: bool
     entries: list[EntryManifest]
 
 

@@ -15,8 +15,9 @@ from .guards.hooks import foreign_code_in
 from .guards.matching import Refusal, match_entry, warn_once
 from .guards.modules import code_digest, modules_of
 from .loading import Kernel, open_kernel, placed, read_manifest
+from .loss_head import LossHead
 from .manifest import EntryManifest, PlanManifest
-from .planned import PlannedForward
+from .planned import Parts, PlannedForward
 from .stand_in import stand_ins_of
 from .warm_up import make_call
 
@@ -115,12 +116,14 @@ class Package:
             classes = ", ".join(each["class_name"] for each in plan["entries"])
             warn_once(Refusal("the model has no module that the package is for", classes))
         for module, entry in (entries or {model: None}).items():
+            head, body = _head_and_body(module, entry) if entry and plan["loss_head"] else (None, module)
             mode = entry and plan["compile_mode"]
-            compiled = CompiledForward(module, self._folder, mode).install() if mode else None
+            compiled = CompiledForward(body, self._folder, mode).install() if mode else None
             if plan["cuda_graphs"]:
                 GraphedForward(module, self._folder).install()
-            if entry and (compiled or plan["fixed_caches"]):
-                PlannedForward(module, self._folder, entry, compiled, fixes_caches=plan["fixed_caches"]).install()
+            parts = Parts(compiled, head and LossHead(head, self._folder).install(), plan["fixed_caches"])
+            if entry and any(parts):
+                PlannedForward(module, self._folder, entry, parts).install()
 
     def _warm_up(self, plan: PlanManifest, model: torch.nn.Module) -> None:
         """Only a module as it was verified, whose calls were seen to leave no trace in it."""
@@ -166,6 +169,14 @@ def _entries_in(plan: PlanManifest, model: torch.nn.Module) -> dict[torch.nn.Mod
         if (module := next((x for path, x in paths if path.endswith(entry["path"])), None)) is not None:
             found[module] = entry
     return found
+
+
+def _head_and_body(module: torch.nn.Module, entry: EntryManifest) -> tuple[torch.nn.Module | None, torch.nn.Module]:
+    """With a loss head, only the body is compiled: logits that a graph returns are always computed."""
+    paths, inside = entry["loss_head"], modules_of(module)
+    if paths and {*paths.values()} <= inside.keys():
+        return inside[paths["head"]], inside[paths["body"]]
+    return None, module
 
 
 def _without_graphs(plan: PlanManifest) -> PlanManifest:

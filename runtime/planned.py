@@ -1,4 +1,4 @@
-"""The outermost stand-in of a plan: decides which calls are compiled, and which decode from a fixed cache."""
+"""The outermost stand-in of a plan: decides which calls reach its compiled code, fixed caches and loss head."""
 
 from collections import Counter
 from pathlib import Path
@@ -6,15 +6,25 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .chunked_loss import loss_and_gradient
 from .compiled import CompiledForward
 from .fixed_caches import CachePool, find_step
 from .guards.forms import call_form, form_key, named_arguments, positional_names
 from .guards.hooks import foreign_code_in
 from .guards.matching import FOREIGN_CODE, Refusal, is_traced, match_entry, match_form, warn_once
 from .guards.snapshot import Snapshot
+from .loss_head import LossHead
 from .manifest import EntryManifest
 from .stand_in import StandIn
 from .turns import LOCK, in_turn
+
+
+class Parts(NamedTuple):
+    """What lies beneath it."""
+
+    compiled: CompiledForward | None
+    loss_head: LossHead | None
+    fixes_caches: bool
 
 
 class _Known(NamedTuple):
@@ -28,12 +38,9 @@ class _Known(NamedTuple):
 class PlannedForward(StandIn):
     """Serves the verified forms of call of a verified module, at any size."""
 
-    def __init__(
-        self, model: torch.nn.Module, package: Path, entry: EntryManifest, compiled: CompiledForward | None,
-        *, fixes_caches: bool,
-    ) -> None:  # fmt: skip
+    def __init__(self, model: torch.nn.Module, package: Path, entry: EntryManifest, parts: Parts) -> None:
         super().__init__(model, package)
-        self.entry, self._compiled, self._fixes_caches = entry, compiled, fixes_caches
+        self.entry, (self._compiled, self._loss_head, self._fixes_caches) = entry, parts
         self._start()
 
     def _start(self) -> None:
@@ -41,6 +48,7 @@ class PlannedForward(StandIn):
         self.reference_calls: Counter[str] = Counter()
         self._known: _Known | None = None
         self._names: list[str] | None = None
+        self._without_loss: set[Any] = set()
         self.pool = CachePool()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,28 +64,39 @@ class PlannedForward(StandIn):
         self._names = self._names or positional_names(self.__signature__)
         named = named_arguments(self._names, args, kwargs)
         step = find_step(named) if self._fixes_caches and len(args) <= len(self._names) else None
-        if step is None and self._compiled is None:
+        if step is None and not (self._compiled or self._loss_head):
             return self.reference(*args, **kwargs)
         key = form_key(self.model, named)
         with LOCK:
             if refusal := self._refusal(key, named):
                 self.reference_calls[refusal.cause] += 1
             else:
-                self.kernel_calls += self._compiled is not None
+                self.kernel_calls += bool(self._compiled or self._loss_head)
         if refusal:
             warn_once(refusal)
             # A graph that was captured from the compiled code must not answer either.
-            return (self._compiled or self).reference(*args, **kwargs)
+            beneath = self._compiled if self._compiled and self._compiled.model is self.model else self
+            return beneath.reference(*args, **kwargs)
         if self._compiled:
             self._compiled.form.key = key
         try:
             if step is None:
-                return self.reference(*args, **kwargs)
+                return self._with_loss_head(key, args, kwargs)
             with LOCK:
                 return in_turn(step.device.index, self.pool.decode, step, self.reference)
         finally:
             if self._compiled:
                 self._compiled.form.key = None
+
+    def _with_loss_head(self, key: Any, args: Any, kwargs: Any) -> Any:
+        if self._loss_head is None or key in self._without_loss:
+            return self.reference(*args, **kwargs)
+        chunk_function = self._compiled.compiled(loss_and_gradient) if self._compiled else loss_and_gradient
+        with self._loss_head.fusing(chunk_function) as call:
+            output = self.reference(*args, **kwargs)
+        if not call.fused_losses:  # Then to put the logits off only costs time.
+            self._without_loss.add(key)
+        return output
 
     def _refusal(self, key: Any, named: dict[str, Any]) -> Refusal | None:
         if is_traced():

@@ -20,10 +20,12 @@ from .tensors.tree import attributes
 
 
 class NoOutline(Exception):
-    """The call holds what cannot be made again, or a text that may be private."""
+    """The call trains, or holds what cannot be made again, or a text that may be private."""
 
 
 def outline_of_call(args: Any, kwargs: dict[str, Any]) -> WarmUpCall:
+    if torch.is_grad_enabled():
+        raise NoOutline("a made-up step would leave gradients")
     autocast = {x: dtype_name(torch.get_autocast_dtype(x)) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)}
     return {"arguments": _outline([[*args], kwargs], 0), "autocast": autocast}
 

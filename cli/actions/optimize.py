@@ -56,8 +56,8 @@ def search(
                 return optimize_workload(
                     gateway, problem, settings, host, whole, folder, resume=resume, server=server, as_json=as_json
                 )
-            if whole.only or whole.allow_read:
-                raise ProblemError("--only and --allow-read are for a workload.", "bad_option")
+            if whole.only or whole.allow_read or whole.memory_gib is not None:
+                raise ProblemError("--only, --allow-read and --memory-gib are for a workload.", "bad_option")
             run = run or (_latest_run(gateway, found) if resume else None)
             ledger = _resumed(gateway, run, found, given, options, host) if run else None
             outcome = _carry_out(

@@ -18,7 +18,7 @@ from ..views.run import RunView
 from ..views.study import StudyView, study_as_json
 from .signals import stop_on_signal
 
-_FOR_TARGETS = {"rng", "tolerances", "allow_tf32", "allow_reused_outputs"}
+_FOR_TARGETS = {"rng", "tolerances", "allow_tf32", "allow_reused_outputs", "backward"}
 """The settings of a problem that make sense for each target of a workload."""
 
 
@@ -27,6 +27,7 @@ class WorkloadFlags:
     only: list[str] = field(default_factory=list)
     frozen_weights: bool = False
     allow_read: list[Path] = field(default_factory=list)
+    memory_gib: float | None = None
 
 
 def profile_workload(
@@ -61,7 +62,12 @@ def optimize_workload(
     if changed := search.options.problem_settings().model_dump(exclude_defaults=True, exclude=_FOR_TARGETS):
         raise ProblemError(f"A workload sets its own {next(iter(changed))}, in get_model() and run().", "bad_option")
     check_replaceable(folder, TOP_FILES)
-    chosen = {"only": flags.only, "frozen_weights": flags.frozen_weights, "resume": resume}
+    chosen = {
+        "only": flags.only,
+        "frozen_weights": flags.frozen_weights,
+        "resume": resume,
+        "memory_gib": flags.memory_gib,
+    }
     settings = StudySettings(
         optimize=True, eager_only="compile" not in search.options.baselines, search=search, **chosen
     )

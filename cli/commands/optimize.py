@@ -64,6 +64,9 @@ def optimize(
     effort: Annotated[str | None, _flag(_REQUESTS, "Reasoning effort, such as high.")] = None,
     thinking: Annotated[str | None, _flag(_REQUESTS, "off, or for Anthropic adaptive or a number of tokens.")] = None,
     only: Annotated[list[str] | None, _flag(_WORKLOAD, "Work on this class. May be repeated.", metavar="CLASS")] = None,
+    memory_gib: Annotated[
+        float | None, _flag(_WORKLOAD, "For training: a limit on the peak memory.", metavar="GIB")
+    ] = None,
     allow_read: flags.AllowRead = None,
     rng: flags.Rng = None,
     tolerance: flags.Tolerances = None,
@@ -105,6 +108,6 @@ def optimize(
         "weights": weights,
     }
     host = HostSettings(base_url, command, prompts)
-    whole = WorkloadFlags(only or [], frozen_weights, allow_read or [])
+    whole = WorkloadFlags(only or [], frozen_weights, allow_read or [], memory_gib)
     code = search(problem, given, judging, host, whole, out=out, resume=resume, run=run, server=server, as_json=as_json)
     raise typer.Exit(code)

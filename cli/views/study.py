@@ -34,6 +34,11 @@ class StudyView:
         progress, profile = study.progress, study.progress.profile
         if profile:
             self._console.print("", _targets_table(study, profile), "")
+        if training := profile and profile.training:
+            passes = f"Forward takes {training.forward:.0%}, backward {training.backward:.0%}"
+            self._say(f"{passes} and the optimizer {training.optimizer:.0%}.")
+            holders = ", ".join(f"{name} {_size(size)}" for name, size in training.memory.items())
+            self._say(f"The peak of memory is {_size(training.peak_bytes)}: {holders}.\n")
         if progress.plans:
             self._console.print(_plans_table(progress), "")
         for note in (*(profile.notes if profile else ()), *progress.notes):
@@ -62,14 +67,32 @@ def _targets_table(study: Study, profile: WorkloadProfile) -> Table:
 
 
 def _plans_table(progress: StudyProgress) -> Table:
-    table = Table("Plan", "One run", "Against eager", "", box=None)
+    table = Table(
+        "Plan", "One run", "Against eager", "Peak" * any(each.peak_bytes for each in progress.plans), "", box=None
+    )
     for each in sorted(progress.plans, key=lambda each: each.seconds or math.inf):
         figures = (
             f"{each.seconds * 1e3:.4g} ms" if each.seconds else "",
             f"{each.speedup.ratio:.2f}x" if each.speedup else "",
         )
-        table.add_row(each.name, *figures, plain(each.reason[:300]), style="bold" if each.name == progress.plan else "")
+        table.add_row(
+            each.name,
+            *figures,
+            _size(each.peak_bytes),
+            plain(each.reason[:300]),
+            style="bold" if each.name == progress.plan else "",
+        )
     return table
+
+
+def _size(byte_count: int | None) -> str:
+    return (
+        ""
+        if byte_count is None
+        else f"{byte_count / 2**30:.2f} GiB"
+        if byte_count > 2**27
+        else f"{byte_count / 2**20:.3g} MiB"
+    )
 
 
 def study_as_json(gateway: Gateway, study: Study, path: Path | None) -> dict[str, Any]:

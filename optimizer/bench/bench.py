@@ -60,6 +60,11 @@ class Race:
     agreement: messages.Agreement = field(default_factory=messages.Agreement)
     """The first fault, or else the largest error and the widest bound."""
 
+    def note(self, agreement: messages.Agreement) -> messages.Agreement:
+        widest = {x: max(getattr(agreement, x), getattr(self.agreement, x)) for x in ("error", "bound")}
+        self.agreement = agreement.model_copy(update=widest)
+        return agreement
+
     def speedup(self, name: str, over: str) -> Speedup:
         return to_speedup(estimate(self.turns[over], self.turns[name]), _PROCESS_NOISE)
 
@@ -88,6 +93,7 @@ class WorkloadBench:
         require_confined_files("a workload or a kernel")
         self.device = matching_devices(options.device)[0]
         self._workload, self._patience, self._cancel = workload, options.timeout, cancel
+        self._backward = options.backward
         self._closing = ExitStack()
         self.folder = Path(self._closing.enter_context(tempfile.TemporaryDirectory(prefix="kernelloop-"))).resolve()
         self._copy = self.folder / "workload"
@@ -205,26 +211,34 @@ class WorkloadBench:
         return compile_caches.keep_compile_cache(process.descriptors[0]) if process.descriptors else None
 
     def race(self, ours: WorkloadProcess, others: Mapping[str, WorkloadProcess]) -> Race:
-        """In turns with eager and the `others`, on new seeds. Every run of `ours` is checked."""
+        """In turns with eager and the `others`, on new seeds. Every run of `ours` is checked, unless it trains."""
         with self._holding_the_device():
             processes = {EAGER: self._plain(), OURS: ours, **others}
             found, seeds = Race({name: [] for name in processes}), [secrets.randbits(53)]
+
+            for _ in range(2 * self.survey.trains):
+                if found.note(self._check(ours, secrets.randbits(53))).fault:
+                    return found
 
             def take_turn(name: str) -> TimedTurn:
                 return TimedTurn(self._run(processes[name], seeds[-1]))
 
             for is_settled in race(found.turns, OURS, take_turn, _RULE):
-                agreement, late = self._agreement(ours, thorough=len(seeds) == 1)
-                found.turns[OURS][-1] = TimedTurn(found.turns[OURS][-1].seconds + late)
-                widest = {x: max(getattr(agreement, x), getattr(found.agreement, x)) for x in ("error", "bound")}
-                found.agreement = agreement.model_copy(update=widest)
-                if agreement.fault or (is_settled and len(seeds) >= _RULE.fewest_rounds):
+                if not self.survey.trains:
+                    agreement, late = self._agreement(ours, thorough=len(seeds) == 1)
+                    found.turns[OURS][-1] = TimedTurn(found.turns[OURS][-1].seconds + late)
+                    found.note(agreement)
+                if found.agreement.fault or (is_settled and len(seeds) >= _RULE.fewest_rounds):
                     break
                 seeds.append(secrets.randbits(53))
         return found
 
     def counts(self, process: WorkloadProcess) -> messages.CallCounts:
         return _parsed(messages.CallCounts, process.ask(messages.CountCalls(), self._patience))
+
+    def peak_bytes(self, process: WorkloadProcess) -> int:
+        with self._holding_the_device():
+            return _parsed(int, process.ask(messages.MeasureMemory(), self._slow_patience))
 
     def shares(self, process: WorkloadProcess, names: Sequence[str]) -> dict[str, float]:
         with self._holding_the_device():
@@ -261,7 +275,7 @@ class WorkloadBench:
 
     def _check(self, process: WorkloadProcess, seed: int, cover: messages.Cover | None = None) -> messages.Agreement:
         for each in (self._plain(), process):
-            self._run(each, seed, cover)
+            self._run(each, seed, cover or (messages.Cover(trains=True) if self.survey.trains else None))
         return self._agreement(process, thorough=True)[0]
 
     def _agreement(self, ours: WorkloadProcess, *, thorough: bool = False) -> tuple[messages.Agreement, float]:
@@ -308,7 +322,12 @@ class WorkloadBench:
 
     def _open(self, process: WorkloadProcess, patience: float, **how: Any) -> None:
         request = messages.OpenWorkload(
-            file=self._file, copy_folder=self._copy, device=self.device.kind, survey=self._survey, **how
+            file=self._file,
+            copy_folder=self._copy,
+            device=self.device.kind,
+            survey=self._survey,
+            backward=self._backward,
+            **how,
         )
         process.startup_seconds = _parsed(float, process.ask(request, 3 * patience))
 

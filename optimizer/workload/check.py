@@ -13,6 +13,7 @@ from kernelloop.errors import ProblemError
 
 from ...problems.compare.native import NativeRun, RandomCall
 from ...problems.tensors.seeds import generator_state
+from .backward import BACKWARD
 from .distances import (
     Distance,
     Key,
@@ -143,7 +144,8 @@ class WholeModelCheck:
 
 
 def _gross_error(got: Returned, own: Returned, number: int) -> str | None:
-    for path, tensor in own.outputs.items():
+    """A gradient that is zero but for rounding is unrelated in any two runs."""
+    for path, tensor in own.outputs.items() if own.caller != BACKWARD else ():
         if isinstance(tensor, torch.Tensor) and (off := Distance.of(got.outputs[path], tensor).typical) > _UNRELATED:
             return f"{path} of step {number + 1} is off by {off:.3g} of its size"
     return None

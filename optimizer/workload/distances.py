@@ -8,6 +8,7 @@ import torch
 
 from ...runtime.tensors.compare import form_fault, relative_floor, sample, typical_size
 from ...runtime.tensors.kinds import is_wide_float
+from .backward import BACKWARD
 from .messages import Agreement
 from .transcript import RESULT, Outputs, Returned, Transcript
 
@@ -20,6 +21,9 @@ _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT = 3.0, 4.0
 """Over eager's worst call, and its worst element."""
 _FEW_ELEMENTS, _MARGIN_FOR_FEW = 256, 3.0
 """A few numbers can be right by luck, so they get this many times the margins."""
+_LOST_IN_ROUNDING, _MARGIN_FOR_NOISE = 0.25, 30.0
+"""A gradient that eager misses by this much is mostly rounding, as that of a key's bias, which is truly zero. Such
+noise differs widely between two right runs."""
 
 
 class Distance(NamedTuple):
@@ -97,6 +101,8 @@ def bounds_of(eager: Transcript, truth: Transcript) -> dict[Key, Spread]:
     bounds = {}
     for key, distances in own.items():
         more = _MARGIN_FOR_FEW if counts[key] < _FEW_ELEMENTS else 1
+        if key[0] == BACKWARD and Spread.of(distances).call > _LOST_IN_ROUNDING:
+            more = _MARGIN_FOR_NOISE
         margins = (_MARGIN, _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT)
         parts = zip(margins, Spread.of(distances), floors[key], strict=True)
         bounds[key] = Spread(*(more * max(margin * usual, floor) for margin, usual, floor in parts))
@@ -105,8 +111,9 @@ def bounds_of(eager: Transcript, truth: Transcript) -> dict[Key, Spread]:
 
 def agreement(got: Transcript, truth: Transcript, bounds: dict[Key, Spread]) -> Agreement:
     found = {key: (Spread.of(each), each) for key, each in distances_between(got, truth).items()}
-    error = max((min(spread.overall, 1e30) for spread, _ in found.values()), default=0.0)
-    result = Agreement(error=error, bound=max((min(bounds[key].overall, 1e30) for key in found), default=0.0))
+    telling = [key for key in found if not _is_noise(key, bounds[key])]
+    error = max((min(found[key][0].overall, 1e30) for key in telling), default=0.0)
+    result = Agreement(error=error, bound=max((min(bounds[key].overall, 1e30) for key in telling), default=0.0))
     for (caller, path), (spread, distances) in found.items():
         bound = bounds[caller, path]
         beyond = [at for at, x in enumerate(distances) if x.typical > bound.call or x.worst > bound.element]
@@ -119,10 +126,13 @@ def agreement(got: Transcript, truth: Transcript, bounds: dict[Key, Spread]) -> 
 
 
 def why_it_cannot_tell(truth: Transcript, bounds: dict[Key, Spread]) -> str | None:
-    """Set if some call could return zeros for some output, and pass."""
+    """Set if some call could return zeros for some output, or for over a fifth of the gradients, and pass."""
+    gradients = [_is_noise(key, bound) for key, bound in bounds.items() if key[0] == BACKWARD]
+    if sum(gradients) > max(len(gradients) / 5, 1) or (gradients and all(gradients)):
+        return f"rounding alone decides {sum(gradients)} of the {len(gradients)} gradients"
     for step in truth:
         for path, tensor in _tensors(step.outputs):
-            if (bound := bounds.get((step.caller, path))) is None or not bound.call:
+            if (bound := bounds.get((step.caller, path))) is None or not bound.call or step.caller == BACKWARD:
                 continue
             zeros = Distance.of(torch.zeros_like(tensor), tensor).typical
             if 0 < zeros <= bound.call or not math.isfinite(bound.call):
@@ -131,6 +141,10 @@ def why_it_cannot_tell(truth: Transcript, bounds: dict[Key, Spread]) -> str | No
                     "of its size, which zeros would meet"
                 )
     return None
+
+
+def _is_noise(key: Key, bound: Spread) -> bool:
+    return key[0] == BACKWARD and bound.call >= 1
 
 
 def _tensors(outputs: Outputs) -> Iterator[tuple[str, torch.Tensor]]:

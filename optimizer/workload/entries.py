@@ -67,8 +67,8 @@ class EntryLog(StandIn):
         other.forms = [*self.forms]
         return other
 
-    def entry(self, warm_up: Iterable[WarmUpCall]) -> Entry:
-        facts = {"modules": self._states, "forms": self.forms, "warm_up": [*warm_up]}
+    def entry(self, warm_up: Iterable[WarmUpCall], loss_head: dict[str, str] | None = None) -> Entry:
+        facts = {"modules": self._states, "forms": self.forms, "warm_up": [*warm_up], "loss_head": loss_head}
         return Entry(path=self.path, class_name=type(self.model).__name__, **facts)
 
     @property

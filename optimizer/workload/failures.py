@@ -20,6 +20,8 @@ def _advice(error: BaseException | None) -> str | None:
     if error is None:
         return None
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, RuntimeError) and "does not require grad and does not have a grad_fn" in str(error):
+        return "run(model) is called with gradients off. For a workload that trains, pass --backward."
     if isinstance(error, SystemExit):
         advice = "Put parse_args() and sys.exit() under `if __name__ == '__main__':`."
         return f"{_SANDBOX}, is imported, and gets no arguments. {advice}"

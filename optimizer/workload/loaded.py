@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,17 @@ from .check import WholeModelCheck
 from .messages import Cover
 from .state import SavedState, generators_in, own_holders, seed_generators
 from .traffic import decode
+from .training import as_under_trainer, move_weights
 from .transcript import Around, Outputs, Returned, Transcriber, Transcript, transcript_of
 
 
 class LoadedWorkload:
-    def __init__(self, file: Path, copy_folder: Path, device: torch.device, show_life: Callable[[], None]) -> None:
+    def __init__(
+        self, file: Path, copy_folder: Path, device: torch.device, show_life: Callable[[], None], *, backward: bool
+    ) -> None:
         """`show_life` is called before each run but the timed ones, since the time limit is for one."""
         self.device, self._folders, self._show_life = device, [file.parent, copy_folder], show_life
+        self._backward = backward
         seed_all(0, device)
         self.module = _import(file, copy_folder)
         seed_all(0, device)
@@ -58,19 +63,36 @@ class LoadedWorkload:
 
     def run(self, cover: Cover | None = None) -> Any:
         """With a `cover`, those calls in place of the workload's `run`."""
-        with torch.no_grad():
+        with torch.set_grad_enabled(self._backward):
             if cover is None:
                 return self.module.run(self.model)
-            result = self.module.cover(self.model) if cover.has_own else None
+            results = [self._train(cover.as_trainer)] if cover.trains else []
+            results += [self.module.cover(self.model)] if cover.has_own else []
+        with torch.no_grad():
             for prompt in cover.prompts if cover.decoding else ():
                 assert cover.decoding
                 decode(self.model.get_submodule(cover.decoding.path), cover.decoding, prompt)
-            return result
+        return results
+
+    def _train(self, as_trainer: str | None) -> dict[str, Any]:
+        move_weights(self.model, torch.initial_seed() % 2**62)
+        before = {name: weight.detach().clone() for name, weight in self.model.named_parameters()}
+        with nullcontext() if as_trainer is None else as_under_trainer(self.model.get_submodule(as_trainer)):
+            result = self.module.run(self.model)
+        # The truth may have left some wide.
+        after = {name: weight.detach().to(before[name].dtype) for name, weight in self.model.named_parameters()}
+        return {"result": result, "updates": {x: y - before[x] for x, y in after.items() if not y.equal(before[x])}}
 
     def run_with(self, seed: int, cover: Cover | None = None) -> Any:
         self._show_life()
         self.prepare(seed)
         return self.run(cover)
+
+    def run_on(self, seed: int) -> Any:
+        """From the state that the last run left. To put all weights back would count as the run's time."""
+        self._show_life()
+        seed_all(seed, self.device)
+        return self.run()
 
     def transcribe(
         self,

@@ -30,6 +30,7 @@ from .shares import measure_shares, seconds_of
 from .state import SavedState
 from .survey import SEED, take_survey
 from .targets import groups_of
+from .training import peak_bytes, profile_training
 from .transcript import from_bytes, to_bytes, transcript_of
 
 
@@ -57,12 +58,15 @@ class WorkloadRunner:
         if request.survey is None:
             sys.addaudithook(self._note_opened)
         intercept.install(self._ask_for_build, load=True)
-        self._workload = workload = LoadedWorkload(request.file, request.copy_folder, self._device, self._show_life)
+        self._workload = workload = LoadedWorkload(
+            request.file, request.copy_folder, self._device, self._show_life, backward=request.backward
+        )
         self._groups, self._check, start = groups_of(workload.model), workload.new_check(), time.perf_counter()
         if request.package:
             self._accelerate(request.package, request.frozen_weights)
         seconds = time.perf_counter() - start
         if survey := request.survey:
+            self._survey = survey
             workload.listen_at([entry.path for entry in survey.entries])
             workload.state = SavedState(workload.holders(), values=True) if survey.restores_state else None
         return seconds
@@ -85,6 +89,10 @@ class WorkloadRunner:
             with suppress(Exception):  # Then no plan has fixed caches either.
                 fixed_run(), fixed_cover()  # pyright: ignore[reportUnusedExpression]
                 exercises = Exercises(run, timed=fixed_run, untimed=[fixed_cover, run, cover])
+        if survey.trains:
+            peak, run = self.handle(messages.MeasureMemory()), functools.partial(workload.run_on, SEED)
+            training = profile_training(workload.model, self._groups, run, self._device, peak)
+            return profile_model(workload.model, Exercises(run, run, []), self._device, [], None, training).model_dump()
         with torch.no_grad():
             found = profile_model(workload.model, exercises, self._device, request.only, self._scratch / "targets")
         return found.model_dump()
@@ -97,7 +105,9 @@ class WorkloadRunner:
     @handle.register
     def _run_once(self, _: messages.RunWorkload) -> None:
         kept = self._large_blocks.kept() if self._device.type == "cpu" else nullcontext()
-        with kept, self._workload.transcriber.recording() as calls:
+        # To copy each gradient would cost a training step much of its time. It is checked in runs of its own.
+        is_recorded = self._prepared.cover or not self._survey.trains
+        with kept, self._workload.transcriber.recording() if is_recorded else nullcontext([]) as calls:
             self._last = calls, self._workload.run(self._prepared.cover)
         synchronize(self._device)
 
@@ -132,6 +142,14 @@ class WorkloadRunner:
             "whole": package.usage(model)._asdict(),
             "graph_replays": package.graph_replays(model),
         }
+
+    @handle.register
+    def _peak_bytes(self, _: messages.MeasureMemory) -> int:
+        workload, self._last = self._workload, None
+        workload.prepare(SEED)
+        return peak_bytes(
+            workload.model, workload.run, self._device, workload.state.byte_count if workload.state else 0
+        )
 
     @handle.register
     def _time_targets(self, request: messages.TimeTargets) -> dict[str, float]:

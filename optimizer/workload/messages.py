@@ -16,6 +16,7 @@ class Entry(BaseModel):
     modules: list[dict[str, Any]]
     forms: list[dict[str, str]]
     warm_up: list[dict[str, Any]]
+    loss_head: dict[str, str] | None = None
 
 
 class Decoding(BaseModel):
@@ -42,10 +43,14 @@ class Cover(BaseModel):
     """The workload's `cover(model)`."""
     decoding: Decoding | None = None
     prompts: list[Prompt] = []
+    trains: bool = False
+    """The workload's `run`, from weights that were moved, with every gradient and update in the transcript."""
+    as_trainer: str | None = None
+    """The path of the model that `run` then calls as transformers' `Trainer` does."""
 
     @property
     def is_empty(self) -> bool:
-        return not (self.has_own or self.prompts)
+        return not (self.has_own or self.prompts or self.trains)
 
 
 class Survey(BaseModel):
@@ -56,6 +61,7 @@ class Survey(BaseModel):
     calls: int = 0
     """Of the entries, in one run."""
     entries: list[Entry] = []
+    trains: bool = False
     has_steps: bool = False
     """It decodes with a growing cache."""
     cover: Cover = Cover()
@@ -87,6 +93,8 @@ class OpenWorkload(ToWorkload):
     package: Path | None = None
     """An export to accelerate the model with."""
     frozen_weights: bool = False
+    backward: bool = False
+    """`run` is called with gradients on."""
 
 
 class SurveyWorkload(ToWorkload):
@@ -140,6 +148,10 @@ class Agreement(BaseModel):
     @property
     def passes(self) -> bool:
         return self.fault is None and self.cannot_tell is None
+
+
+class MeasureMemory(ToWorkload):
+    """Replies with the bytes at the peak of one run."""
 
 
 class CountCalls(ToWorkload):

@@ -9,7 +9,7 @@ import torch
 
 from ...problems.tensors.contents import byte_count
 from .recorder import sample_calls, write_target
-from .report import WorkloadProfile, WorkloadTarget
+from .report import TrainingProfile, WorkloadProfile, WorkloadTarget
 from .shares import Exercise, Rates, count_work, find_stacks, measure_shares, seconds_of
 from .targets import ModuleGroup, groups_of
 
@@ -28,9 +28,17 @@ class Exercises(NamedTuple):
 
 
 def profile_model(
-    model: torch.nn.Module, exercises: Exercises, device: torch.device, only: list[str], folder: Path
+    model: torch.nn.Module,
+    exercises: Exercises,
+    device: torch.device,
+    only: list[str],
+    folder: Path | None,
+    training: TrainingProfile | None = None,
 ) -> WorkloadProfile:
-    """Each problem goes into a subfolder of its target's name. With `only`, just those classes get one."""
+    """Each problem goes into a subfolder of its target's name. With `only`, just those classes get one.
+
+    Without a `folder` none does, as for training: no kernel is sought for that.
+    """
     (run := exercises.run)()
     seconds, groups = seconds_of(run, device), groups_of(model)
     shares = measure_shares(groups, run, device, seconds)
@@ -41,7 +49,7 @@ def profile_model(
     listed = [
         x for at, x in enumerate(called) if x in named or (at < MOST_TARGETS and shares.of[x.name] >= LEAST_SHARE)
     ]
-    written, notes = _write_problems(named if only else listed, exercises, device, folder)
+    written, notes = _write_problems(named if only else listed, exercises, device, folder) if folder else (set(), [])
 
     def target(group: ModuleGroup) -> WorkloadTarget:
         share = shares.of[group.name]
@@ -59,8 +67,13 @@ def profile_model(
         }
         return WorkloadTarget.model_validate(facts)
 
-    targets = [target(each) for each in listed if each.name in written or (only and each not in named)]
-    whole = {"bound_by": rates.limiter(work, seconds, shares.outside), "outside_model": round(shares.outside, 4)}
+    targets = [target(each) for each in listed if each.name in written or not folder or (only and each not in named)]
+    outside = max(1 - training.forward - training.backward - training.optimizer, 0) if training else shares.outside
+    whole = {
+        "bound_by": rates.limiter(work, seconds, outside),
+        "outside_model": round(outside, 4),
+        "training": training,
+    }
     return WorkloadProfile(seconds=seconds, operators=work.operators, targets=targets, notes=notes, **whole)
 
 

@@ -37,6 +37,16 @@ class WorkloadTarget(Record):
     """A folder or an id, for `check` and `optimize`."""
 
 
+class TrainingProfile(Record):
+    forward: float
+    """A share of a run's time, as the next two."""
+    backward: float
+    optimizer: float
+    peak_bytes: int
+    memory: dict[str, int]
+    """The bytes of the largest holders. Activations are those that are saved for the backward pass."""
+
+
 class WorkloadProfile(Record):
     seconds: float
     """Of one run."""
@@ -45,6 +55,7 @@ class WorkloadProfile(Record):
     bound_by: Limiter
     outside_model: float = 0.0
     """The share of a run's time that lies in no call of a module. No plan makes it shorter."""
+    training: TrainingProfile | None = None
     targets: list[WorkloadTarget]
     """By falling share. Those under 1% are left out."""
     notes: list[str] = []

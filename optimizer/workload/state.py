@@ -14,7 +14,7 @@ import torch
 from ...problems.tensors.seeds import derive_seed
 from ...runtime.guards.code import reachable_code
 from ...runtime.guards.modules import NOT_SETTINGS
-from ...runtime.guards.snapshot import holders_in, items_in, tensors_in
+from ...runtime.guards.snapshot import TRAINING_STATE, holders_in, items_in, tensors_in
 from ...runtime.tensors.kinds import same_bits
 from ...runtime.tensors.memory import writable
 from ...runtime.tensors.tree import flatten
@@ -33,6 +33,7 @@ def own_holders(model: torch.nn.Module, workload: ModuleType, folders: Iterable[
     found += [vars(sys.modules[name]) for name in own]
     named = [x for name in own for key, x in vars(sys.modules[name]).items() if not key.startswith("__")]
     flatten(named + reachable_code(workload.run).objects, holders=found, depth=_DEEPEST + 1, outside=outside)
+    flatten([each for each in items_in(found) if isinstance(each, TRAINING_STATE)], holders=found, outside=outside)
     return list({id(each): each for each in found}.values())
 
 
@@ -64,8 +65,14 @@ class SavedState:
         self._tensors = [
             (each, each.detach().clone()) for each in tensors_in(holders) if values and id(each) not in left_out
         ]
+        weights = (each for each in tensors_in(holders) if values and each.is_leaf and each.requires_grad)
+        self._gradients = [(each, each.grad if each.grad is None else each.grad.clone()) for each in weights]
         arrays = (each for each in items_in(holders) if values and isinstance(each, np.ndarray))
         self._arrays = [(each, each.copy()) for each in arrays if each.flags.writeable]
+
+    @property
+    def byte_count(self) -> int:
+        return sum(before.nbytes for _, before in self._tensors)
 
     def restore(self) -> bool:
         """Returns whether anything had changed. Tensors are put back without a trace, so that guards stay valid."""
@@ -87,6 +94,8 @@ class SavedState:
             if tensor.shape == before.shape and not same_bits(tensor, before):
                 writable(tensor.data).copy_(writable(before, like=tensor))
                 changes += 1
+        for weight, gradient in self._gradients:
+            weight.grad = gradient if gradient is None else gradient.clone()
         for array, before in self._arrays:
             changes += array.tobytes() != before.tobytes()
             array[...] = before

@@ -1,23 +1,29 @@
 """A few plain runs of a workload: whether it repeats, where and how it calls the model, and what else to try on it."""
 
+import functools
 from contextlib import ExitStack
 
 import torch
 
 from ...problems.tensors.contents import byte_count
+from .backward import BACKWARD
 from .entries import EntryLog, harmless_calls, installed
 from .loaded import LoadedWorkload
 from .messages import Cover, Decoding, Survey
 from .state import SavedState
 from .targets import groups_of
 from .traffic import decoding_of, noting_generate, prompts_for
+from .training import find_loss_head, suits_trainer
 
 SEED, _OTHER_SEED = 1, 2
 
 
 def take_survey(workload: LoadedWorkload) -> Survey:
     own_cover = Cover(has_own=workload.has_cover)
-    workload.listen_at(paths := _called_paths(workload, own_cover))
+    paths, trains = _called_paths(workload, own_cover)
+    workload.listen_at(paths)
+    if trains:
+        workload.state = SavedState(workload.holders(), values=True)
     obstacle = _obstacle(workload, None) or (_obstacle(workload, own_cover) if own_cover.has_own else None)
     workload.transcribe(SEED)
     seconds, logs = workload.seconds, [EntryLog(workload.model, path) for path in paths]
@@ -27,13 +33,18 @@ def take_survey(workload: LoadedWorkload) -> Survey:
     if own_cover.has_own:
         _log(workload, logs, own_cover)
     cover, short_cover = _with_prompts(workload, logs, own_cover, None if obstacle else decoding)
+    if trains:
+        cover = short_cover = _with_trainer(workload, logs, own_cover)
+    run = functools.partial(workload.run_with, SEED)
+    heads = [find_loss_head(log.model, run) if trains else None for log in logs]
     holders = workload.holders()
     warm_ups = [[] if workload.state else harmless_calls(log, holders, workload.device) for log in logs]
     on_gpu = workload.device.type == "cuda"
     return Survey(
         seconds=seconds,
         calls=calls,
-        entries=[log.entry(warm_up) for log, warm_up in zip(logs, warm_ups, strict=True)],
+        entries=[log.entry(*facts) for log, *facts in zip(logs, warm_ups, heads, strict=True)],
+        trains=trains,
         has_steps=has_steps,
         cover=cover,
         short_cover=short_cover,
@@ -43,11 +54,13 @@ def take_survey(workload: LoadedWorkload) -> Survey:
     )
 
 
-def _called_paths(workload: LoadedWorkload, cover: Cover) -> list[str]:
+def _called_paths(workload: LoadedWorkload, cover: Cover) -> tuple[list[str], bool]:
+    """Also whether it trains."""
     workload.listen_at([path for group in groups_of(workload.model) for path in group.instances])
     transcripts = [workload.transcribe(_OTHER_SEED, cover=each) for each in (None, cover)]
     callers = {step.caller for transcript in transcripts for step in transcript[:-1]}
-    return [path for path, _ in workload.model.named_modules() if f"model.{path}".rstrip(".") in callers]
+    paths = [path for path, _ in workload.model.named_modules() if f"model.{path}".rstrip(".") in callers]
+    return paths, BACKWARD in callers
 
 
 def _obstacle(workload: LoadedWorkload, cover: Cover | None) -> str | None:
@@ -74,9 +87,10 @@ def _log(workload: LoadedWorkload, logs: list[EntryLog], cover: Cover | None) ->
 
 def _log_run(workload: LoadedWorkload, logs: list[EntryLog]) -> Decoding | None:
     """Returns how it decodes, if it does."""
-    with ExitStack() as stack:
+    workload.prepare(SEED)
+    with installed(logs), ExitStack() as stack:
         generated = {log: stack.enter_context(noting_generate(log.model)) for log in logs}
-        _log(workload, logs, None)
+        workload.run()
     steps = ((log, log.first_step) for log in logs if log.first_step)
     return next((decoding_of(log.path, step, next(iter(generated[log]), None)) for log, step in steps), None)
 
@@ -97,6 +111,16 @@ def _with_prompts(
                 _log(workload, logs, cover)
     whole, short = (own.model_copy(update={"decoding": decoding, "prompts": each}) for each in (prompts, needed))
     return whole, short
+
+
+def _with_trainer(workload: LoadedWorkload, logs: list[EntryLog], own: Cover) -> Cover:
+    for log in logs:
+        cover = Cover(trains=True, as_trainer=log.path)
+        has_labels = any("labels" in form for form in log.forms)
+        if has_labels and suits_trainer(log.model) and _is_checkable(workload, [each.path for each in logs], cover):
+            _log(workload, logs, cover)
+            return cover.model_copy(update={"has_own": own.has_own})
+    return own
 
 
 def _is_checkable(workload: LoadedWorkload, paths: list[str], cover: Cover) -> bool:

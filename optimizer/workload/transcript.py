@@ -21,6 +21,7 @@ from kernelloop.errors import ProblemError
 from ...runtime.stand_in import StandIn
 from ...runtime.tensors.kinds import comparable
 from ...runtime.tensors.tree import flatten, objects_among, text_of, with_parts, with_paths
+from .backward import BACKWARD, BackwardPass, Followed, around_backward
 
 Outputs = dict[str, Any]
 """By path: tensors, and a digest of the text of every other leaf."""
@@ -34,7 +35,7 @@ _SEPARATOR = "\n"
 
 class Returned(NamedTuple):
     caller: str
-    """Such as `model` or `model.encoder`, or `RESULT` for what the run returned."""
+    """Such as `model` or `model.encoder`, `BACKWARD` for gradients, or `RESULT` for what the run returned."""
     outputs: Outputs
 
 
@@ -51,12 +52,15 @@ class _Recording:
     replace: Callable[[int, Returned], Outputs] | None
     calls: list[tuple[str, list[Any]]] = field(default_factory=list)
     byte_count: int = 0
+    is_in_backward: bool = False
+    """Not by thread: on a GPU, autograd has threads of its own."""
 
 
 class Transcriber:
     """Stands at the `forward` of the modules that a workload calls."""
 
     def __init__(self, model: torch.nn.Module, entries: Iterable[str]) -> None:
+        self._model = model
         self._recording: _Recording | None = None
         self._inside = threading.local()
         self._taps = [_Tap(model.get_submodule(path), self, f"model.{path}".rstrip(".")).install() for path in entries]
@@ -72,32 +76,40 @@ class Transcriber:
         """Gives the calls so far, for `transcript_of`. `replace` gives the outputs to go on with."""
         self._recording = recording = _Recording(around, replace)
         try:
-            yield recording.calls
+            with around_backward(self._model, self._backward):
+                yield recording.calls
         finally:
             self._recording = None
 
-    def call(self, tap: "_Tap", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (recording := self._recording) is None or getattr(self._inside, "is_set", False):
-            return tap.reference(*args, **kwargs)
-        self._inside.is_set = True
+    def call(self, caller: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (recording := self._recording) is None or self._is_nested():
+            return forward(*args, **kwargs)
+        self._inside.is_set, recording.is_in_backward = True, caller == BACKWARD
         try:
-            output = (
-                recording.around(tap.reference, args, kwargs) if recording.around else tap.reference(*args, **kwargs)
-            )
+            output = recording.around(forward, args, kwargs) if recording.around else forward(*args, **kwargs)
         finally:
-            self._inside.is_set = False
+            self._inside.is_set = recording.is_in_backward = False
         # A cache that was passed in is each side's own. A fault in it shows in the later calls.
         parts = flatten(output, outside=(*map(id, objects_among(args, kwargs)),))
         kept = [part.detach().clone() if isinstance(part, torch.Tensor) else part for part in parts]
-        recording.calls.append((tap.name, kept))
+        recording.calls.append((caller, kept))
         recording.byte_count += sum(x.numel() * x.element_size() for x in kept if isinstance(x, torch.Tensor))
         if recording.byte_count > _MOST_BYTES:
             raise ProblemError("The model returns over 16 GiB in one run, and all of it is checked. Make run shorter.")
         if recording.replace is None:
             return output
-        others = recording.replace(len(recording.calls) - 1, Returned(tap.name, outputs_of(kept)))
+        others = recording.replace(len(recording.calls) - 1, Returned(caller, outputs_of(kept)))
         new = (_like(x, others[path]) if torch.is_tensor(x) else x for path, x in with_paths(parts, "output"))
         return with_parts(output, new)
+
+    def _backward(self, own: BackwardPass, args: Any, kwargs: Any) -> Any:
+        """Each side goes on with the same gradients, so that both make the same step."""
+        if self._is_nested():
+            return own.function(*args, **kwargs)
+        return own.finish(self.call(BACKWARD, own, args, kwargs))
+
+    def _is_nested(self) -> bool:
+        return getattr(self._inside, "is_set", False) or bool(self._recording and self._recording.is_in_backward)
 
 
 class _Tap(StandIn):
@@ -108,7 +120,7 @@ class _Tap(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.reference(*args, **kwargs)
-        return self._transcriber.call(self, args, kwargs)
+        return self._transcriber.call(self.name, self.reference, args, kwargs)
 
 
 def transcript_of(calls: list[tuple[str, list[Any]]], result: Any) -> Transcript:
@@ -162,4 +174,6 @@ def _like(own: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     if own.layout != torch.strided or own.dtype == torch.float4_e2m1fn_x2:
         return own
     other = torch.view_as_complex(other) if own.is_complex() else other
-    return torch.empty_like(own, dtype=other.dtype).copy_(other)
+    like = torch.empty_like(own, dtype=other.dtype).copy_(other)
+    followed: Any = Followed.apply(own, like) if own.requires_grad else like
+    return followed

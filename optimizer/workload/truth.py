@@ -12,6 +12,7 @@ from ...runtime.guards.snapshot import holders_in, tensors_in
 from ...runtime.tensors.kinds import same_bits
 from ...runtime.tensors.memory import writable
 from ...runtime.tensors.tree import flatten, map_tensors
+from .backward import BackwardPass, trainable_weights
 from .state import SavedState
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -23,9 +24,12 @@ class _Truth(WidenedRun):
     def __init__(self, random_calls: list[RandomCall], model: torch.nn.Module) -> None:
         half = next((each.dtype for each in model.parameters() if each.dtype in _HALF), None)
         super().__init__(random_calls, dict.fromkeys(_HALF, torch.float32) if half else WIDER)
-        self._narrow = half or torch.float32
+        self._narrow, self.is_in_backward = half or torch.float32, False
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Autograd insists on giving each gradient its tensor's type. What a checkpoint makes again is widened.
+        if self.is_in_backward and op is torch.ops.aten._to_copy.default and not torch.is_grad_enabled():
+            return op(*args, **kwargs)
         try:
             return super().run(op, args, kwargs)
         except (RuntimeError, NotImplementedError) as error:
@@ -44,6 +48,8 @@ class WideCalls:
     def __init__(self, model: torch.nn.Module, random_calls: list[RandomCall], *, all_weights: bool) -> None:
         self._model, self._mode, self._all_weights = model, _Truth(random_calls, model), all_weights
         self._narrow: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._training: dict[torch.Tensor, torch.Tensor] = {}
+        """The weights that are wide until the next backward pass has ended, each with its own values."""
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -53,12 +59,17 @@ class WideCalls:
             with _without_tf32():
                 yield
         finally:
+            self._narrow_training()
             for tensor, narrow in self._narrow.values():
                 tensor.data = narrow
             saved.restore()
 
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A cache stays wide until the run ends. The caller gets its own tensors back in their own type."""
+        if torch.is_grad_enabled() or isinstance(forward, BackwardPass):
+            self._widen_training()
+        if isinstance(forward, BackwardPass):
+            return self._backward(forward, args, kwargs)
         held = [x for x in tensors_in(holders_in(self._model)) if self._all_weights or type(x) is torch.Tensor]
         own = [
             x for x in flatten([*args, *kwargs.values()], depth=1) if torch.is_tensor(x) and id(x) not in self._narrow
@@ -75,10 +86,37 @@ class WideCalls:
             tensor.data = narrow
         return kept
 
+    def _backward(self, own: BackwardPass, args: Any, kwargs: Any) -> Any:
+        """The optimizer then gets the weights in their own type, as on the other side."""
+        self._mode.is_in_backward = True
+        try:
+            with self._mode, torch.no_grad():
+                return own(*args, **kwargs)
+        finally:
+            self._mode.is_in_backward = False
+            self._narrow_training()
+
+    def _widen_training(self) -> None:
+        for weight in trainable_weights(self._model).values():
+            if weight not in self._training:
+                self._training[weight] = self._narrow.pop(id(weight), (weight, weight.data))[1]
+                _set_data(weight, self._mode.widen(self._training[weight]))
+
+    def _narrow_training(self) -> None:
+        while self._training:
+            _set_data(*self._training.popitem())
+
     def _widen_in_place(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
+            if tensor in self._training:
+                continue
             if tensor.layout == torch.strided and (wide := self._mode.widen(data := tensor.data)) is not data:
                 self._narrow[id(tensor)], tensor.data = (tensor, data), wide
+
+
+def _set_data(weight: torch.Tensor, data: torch.Tensor) -> None:
+    gradient, weight.grad, weight.data = weight.grad, None, data
+    weight.grad = gradient if gradient is None else gradient.to(data.dtype)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from .modules import NOT_SETTINGS, codes_of, modules_of
 
 _DEEPEST = 3
 """Reaches the layers of a cache that the model holds, and not all that a reference to a trainer leads to."""
+TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _BATCH = 32
 """So many holders are read at once. One list of all would grow and shrink the heap in every call."""
 _address_of, _version_of = torch.Tensor.data_ptr, operator.attrgetter("_version")
@@ -102,6 +103,8 @@ def holders_in(model: Any) -> list[Any]:
     for module in modules:
         found += [vars(module), module._parameters, module._buffers, module._modules]
         held |= {id(value): value for name, value in vars(module).items() if name not in NOT_SETTINGS}
+    # A model may hold its optimizer, which changes in every step and never in a call.
+    outside += tuple(id(each) for each in held.values() if isinstance(each, TRAINING_STATE))
     flatten([*held.values()], holders=(inner := []), depth=_DEEPEST + 1, outside=outside)
     return list({id(each): each for each in found + inner[1:]}.values())
 

@@ -33,12 +33,13 @@ def profile(
     *,
     out: PathLike | None = None,
     device: str = "auto",
+    backward: bool = False,
     allow_read: Iterable[PathLike] = (),
     server: str | None = None,
     on_step: Callable[[str], None] = lambda _: None,
 ) -> WorkloadProfile:
     """Rank a workload's targets, as `kernelloop profile` does. Each one's problem is written under `out`."""
-    settings = StudySettings(search=RunSettings(options=Options(device=device)))
+    settings = StudySettings(search=RunSettings(options=Options(device=device, backward=backward)))
     with open_gateway(server) as gateway:
         found, site = find_workload(gateway, os.fspath(workload), [*map(Path, allow_read)])
         site = replace(site, on_step=on_step, targets_folder=Path(out or targets_folder(found)))
@@ -55,6 +56,8 @@ def optimize(
     only: Iterable[str] = (),
     frozen_weights: bool = False,
     eager_only: bool = False,
+    backward: bool = False,
+    memory_gib: float | None = None,
     allow_read: Iterable[PathLike] = (),
     server: str | None = None,
     on_step: Callable[[str], None] = lambda _: None,
@@ -65,9 +68,14 @@ def optimize(
     `search` takes that command's settings, such as `model` and `attempts`. The figures are in the result's `progress`.
     """
     host = HostSettings(search.pop("base_url", None), search.pop("command", None))
-    asked = RunSettings(options=Options(device=device), **search)
+    asked = RunSettings(options=Options(device=device, backward=backward), **search)
     settings = StudySettings(
-        optimize=True, only=[*only], frozen_weights=frozen_weights, eager_only=eager_only, search=asked
+        optimize=True,
+        only=[*only],
+        frozen_weights=frozen_weights,
+        eager_only=eager_only,
+        memory_gib=memory_gib,
+        search=asked,
     )
     check_replaceable(Path(out), TOP_FILES)
     with open_gateway(server, warm=True) as gateway:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from kernelloop.optimizer.plans import Plan, compiled_plans, sources_of_gain
 from kernelloop.optimizer.records import StudyProgress, StudySettings
 from kernelloop.optimizer.standings import beats
+from kernelloop.optimizer.workload.messages import Survey
 from kernelloop.sandbox.times import Speedup
 
 GRAPHS, COMPILED = Plan(cuda_graphs=True, fixed_caches=True), Plan(compile_mode="default")
@@ -42,7 +43,7 @@ def test_the_parts_factors_multiply_to_the_whole(ratios):
     [("cpu", {"default", "max-autotune"}), ("cuda", {"default", "reduce-overhead", "max-autotune"})],
 )
 def test_each_plain_mode_is_a_plan(device, modes):
-    plans = compiled_plans(device, has_steps=False, is_bound_by_launching=False)
+    plans = compiled_plans(device, Survey(), is_bound_by_launching=False)
     assert {plan.compile_mode for plan in plans if plan.is_peer} == modes
     assert len({plan.name for plan in plans}) == len(plans)
 

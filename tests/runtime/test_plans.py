@@ -176,6 +176,7 @@ class Holder:
 
 
 @given(arguments)
+@torch.no_grad()
 def test_a_made_up_call_has_the_form_and_sizes_of_the_real_one_and_none_of_its_values(argument):
     text, made = json.dumps(outline_of_call((argument,), {"again": argument})), []
     make_call(lambda *args, **kwargs: made.append(parts_of(args, kwargs, None)), json.loads(text), CPU)
@@ -184,5 +185,5 @@ def test_a_made_up_call_has_the_form_and_sizes_of_the_real_one_and_none_of_its_v
 
 @pytest.mark.parametrize("argument", ["What is my password?", threading.Lock(), SimpleNamespace(callback=print)])
 def test_a_call_with_a_text_or_code_has_no_outline(argument):
-    with pytest.raises(NoOutline):
+    with torch.no_grad(), pytest.raises(NoOutline):
         outline_of_call((argument,), {})

@@ -1,0 +1,193 @@
+"""A loss head that never holds all the logits.
+
+The last linear layer returns logits that are not computed yet. If the model hands them to `cross_entropy`, the loss and
+its gradients are made from a few rows at a time. Any other use of them computes them whole, as the plain layer does.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
+
+from .chunked_loss import Epilogue, LossSettings, chunked_cross_entropy, gradients_through, with_epilogue
+from .stand_in import StandIn
+
+_METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "is_cuda", "requires_grad"}
+_METADATA |= {"is_floating_point", "is_complex"}
+_CASTS, _RESHAPES = {"float", "to", "contiguous"}, {"view", "reshape", "flatten", "__getitem__"}
+_SCALINGS = {"mul": "mul", "__mul__": "mul", "__rmul__": "mul", "div": "div", "__truediv__": "div"}
+_FUSED_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
+"""In fp16, gradients are in range only after the loss has been scaled."""
+
+
+@dataclass
+class HeadCall:
+    """One call of the model, while it is underway."""
+
+    chunk_function: Callable[..., Any]
+    is_open: bool = True
+    fused_losses: int = 0
+
+
+@dataclass(frozen=True)
+class _Source:
+    """All that some logits follow from."""
+
+    call: HeadCall
+    hidden: torch.Tensor
+    weights: tuple[torch.Tensor, torch.Tensor | None]
+    copies: tuple[torch.Tensor, torch.Tensor | None]
+    """The weights as they were, in the type of the product. The caller may read logits after an optimizer's step."""
+    epilogue: Epilogue = ()
+
+    def logits(self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        dtype = self.copies[0].dtype
+        with torch.autocast(hidden.device.type, enabled=False):
+            product = F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+            return with_epilogue(product, self.epilogue)
+
+    def cross_entropy(self, target: Any, weight: Any = None, **given: Any) -> torch.Tensor | None:
+        """None for a loss that is not fused."""
+        is_plain = weight is None and given.pop("size_average", None) is None and given.pop("reduce", None) is None
+        has_indices = type(target) is torch.Tensor and target.dtype == torch.int64
+        if not (is_plain and has_indices and self.hidden.dim() == 2 and target.shape == self.hidden.shape[:1]):
+            return None
+        if given.get("reduction", "mean") not in ("mean", "sum") or not target.numel():
+            return None
+        self.call.fused_losses += 1
+        settings = LossSettings(self.epilogue, **given)
+        loss = chunked_cross_entropy(self.hidden, self.weights, self.copies, target, settings, self.call.chunk_function)
+        return loss if torch.is_autocast_enabled(self.hidden.device.type) else loss.to(self.dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next((value for name, value in reversed(self.epilogue) if name == "to"), self.copies[0].dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.hidden.shape[:-1], self.copies[0].shape[0])
+
+
+class LazyLogits(torch.Tensor):
+    """It has a place in autograd's graph, so that code which never asks torch for its values still gets gradients."""
+
+    source: _Source
+    computed: torch.Tensor | None = None
+
+    def values_now(self) -> torch.Tensor:
+        if self.computed is None:
+            with torch.inference_mode(False), torch.enable_grad():
+                self.computed = _logits(self.source, is_lazy=False)
+        return self.computed
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if (func.__self__.__name__ if name == "__get__" else name) in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        is_lazy = args and isinstance(args[0], cls) and args[0].computed is None and torch.is_grad_enabled()
+        if is_lazy and (found := args[0]._without_values(func, name, args[1:], kwargs)) is not None:
+            return found
+        args, kwargs = tree_map_only(cls, cls.values_now, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
+        args, kwargs = tree_map_only(cls, lambda x: x.values_now().detach(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _without_values(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """None where the values are needed. After the model's call only a cast does without, since views share them."""
+        source = self.source
+        if name in _CASTS and not kwargs and all(isinstance(each, torch.dtype) for each in args):
+            dtype = torch.float32 if name == "float" else next(iter(args), source.dtype)
+            return self if dtype == source.dtype else self._then("to", dtype) if dtype.is_floating_point else None
+        if not source.call.is_open:
+            return None
+        if func is F.cross_entropy:
+            return source.cross_entropy(*args, **kwargs)
+        if name == "tanh" and not (args or kwargs):
+            return self._then("tanh", None)
+        if name in _SCALINGS and not kwargs and type(args[0]) in (int, float):
+            return self._then(_SCALINGS[name], args[0])
+        return self._reshaped(func, args) if name in _RESHAPES and not kwargs else None
+
+    def _then(self, name: str, value: Any) -> torch.Tensor:
+        return _logits(replace(self.source, epilogue=(*self.source.epilogue, (name, value))), is_lazy=True)
+
+    def _reshaped(self, func: Any, args: tuple[Any, ...]) -> torch.Tensor | None:
+        """If it only rearranges whole rows, the same is done to the rows of the layer's input."""
+        given = args[0] if isinstance(args[0] if args else None, tuple | list) else args
+        if not all(isinstance(each, int | slice) or each is Ellipsis for each in given):
+            return None
+        hidden, whole = self.source.hidden, torch.empty(self.source.shape, device="meta")
+        if (shape := (part := func(whole, *args)).shape)[-1:] != whole.shape[-1:] or part.stride(-1) != 1:
+            return None
+        rows = hidden[args[0]] if func.__name__ == "__getitem__" else hidden.reshape(*shape[:-1], hidden.shape[-1])
+        is_alike = rows.shape == (*shape[:-1], hidden.shape[-1])
+        return _logits(replace(self.source, hidden=rows), is_lazy=True) if is_alike else None
+
+
+def _logits(source: _Source, *, is_lazy: bool) -> Any:
+    return _Logits.apply(source, is_lazy, source.hidden, *source.weights)
+
+
+class _Logits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: _Source, is_lazy: bool, *tensors: Any) -> torch.Tensor:
+        ctx.logits = source.logits
+        ctx.save_for_backward(*tensors)
+        if not is_lazy:
+            return source.logits(source.hidden, *source.copies)
+        lazy = torch.Tensor._make_wrapper_subclass(
+            LazyLogits, source.shape, dtype=source.dtype, device=source.hidden.device
+        )
+        lazy.source = source
+        return lazy
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        return None, None, *gradients_through(ctx.logits, ctx.saved_tensors, upstream[0])
+
+
+class LossHead(StandIn):
+    """Stands at an `nn.Linear`. It acts only inside `fusing`, which the guards of the whole model's call decide."""
+
+    def __init__(self, model: torch.nn.Module, package: Path | None) -> None:
+        super().__init__(model, package)
+        self._current = threading.local()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_current": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _current=threading.local())
+
+    @contextmanager
+    def fusing(self, chunk_function: Callable[..., Any]) -> Iterator[HeadCall]:
+        self._current.call = call = HeadCall(chunk_function)
+        try:
+            yield call
+        finally:
+            self._current.call, call.is_open = None, False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (call := getattr(self._current, "call", None)) is None or len(args) != 1:
+            return self.reference(*args, **kwargs)
+        hidden, weights = args[0], (self.model.weight, self.model.bias)
+        autocasts = torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(hidden.device.type) if autocasts else hidden.dtype
+        is_plain = type(hidden) is torch.Tensor and all(type(x) is torch.nn.Parameter for x in weights if x is not None)
+        if not (
+            is_plain and torch.is_grad_enabled() and dtype in _FUSED_DTYPES and (autocasts or dtype == weights[0].dtype)
+        ):
+            return self.reference(hidden)
+        copies: Any = tuple(None if each is None else each.detach().to(dtype, copy=True) for each in weights)
+        return _logits(_Source(call, hidden, weights, copies), is_lazy=True)

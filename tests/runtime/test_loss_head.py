@@ -1,0 +1,172 @@
+"""A loss from a few rows of logits at a time must equal the plain one, and logits that are read must still be right."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernelloop.optimizer.workload.training import find_loss_head, peak_bytes
+from kernelloop.runtime import chunked_loss
+from kernelloop.runtime.chunked_loss import loss_and_gradient
+from kernelloop.runtime.loss_head import LossHead
+from torch import nn
+
+WORDS = 37
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setitem(chunked_loss.CHUNK_ELEMENTS, "cpu", 1)
+
+
+class Language(nn.Module):
+    def __init__(self, cap=None, bias=False, words=WORDS, **loss):
+        super().__init__()
+        self.body = nn.Sequential(nn.Embedding(words, 8), nn.Linear(8, 8), nn.Tanh())
+        self.head, self.cap, self.loss = nn.Linear(8, words, bias), cap, loss
+        self.head.weight = self.body[0].weight
+
+    def forward(self, tokens, labels):
+        logits = self.head(self.body(tokens))
+        if self.cap:
+            logits = torch.tanh(logits / self.cap) * self.cap
+        shifted = logits[..., :-1, :].contiguous().view(-1, logits.size(-1))
+        return F.cross_entropy(shifted, labels[:, 1:].flatten(), **self.loss), logits
+
+
+def both(plain, use, *, fused=1):
+    """What `use` returns and the gradients that it leaves, with the head and without."""
+    fast = copy.deepcopy(plain)
+    head, results = LossHead(fast.head, None).install(), []
+
+    def fusing(*args):
+        with head.fusing(loss_and_gradient) as call:
+            output = fast(*args)
+        assert call.fused_losses == fused
+        return output
+
+    for model, forward in ((plain, plain), (fast, fusing)):
+        torch.manual_seed(0)
+        tokens = torch.randint(WORDS, (3, 21))
+        labels = tokens.where(torch.rand(3, 21) > 0.3, plain.loss.get("ignore_index", -100))
+        results.append(
+            [use(model, lambda f=forward, x=tokens, y=labels: f(x, y)), [x.grad for x in model.parameters()]]
+        )
+    return results
+
+
+def step(model, forward):
+    (3 * (loss := forward()[0])).backward()
+    return loss
+
+
+@settings(max_examples=25)
+@given(
+    cap=st.sampled_from([None, 1.5]),
+    bias=st.booleans(),
+    ignore_index=st.sampled_from([-100, 0]),
+    reduction=st.sampled_from(["mean", "sum"]),
+    label_smoothing=st.sampled_from([0.0, 0.2]),
+    is_frozen=st.booleans(),
+)
+def test_the_loss_and_every_gradient_are_the_plain_ones(is_frozen, **how):
+    model = Language(**how).double()
+    model.head.weight.requires_grad_(not is_frozen)
+    torch.testing.assert_close(*both(model, step))
+
+
+def after_a_step(model, forward):
+    loss, logits = forward()
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=5).step()
+    return logits.float().argmax(-1), logits[0, 1].tolist(), torch.from_numpy(logits.detach().numpy())
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 2 * upstream
+
+
+def twice(model, forward):
+    loss = forward()[0]
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def second_derivative(model, forward):
+    loss, logits = forward()
+    gradients = torch.autograd.grad(loss + logits.square().mean(), [*model.parameters()], create_graph=True)
+    sum(each.square().sum() for each in gradients).backward()
+
+
+def in_place(model, forward):
+    logits = forward()[1]
+    logits[:, 0].mul_(3)
+    logits.sum().backward()
+    return logits + 0
+
+
+def saved(model, forward):
+    torch.save(forward()[1], file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+USES = {
+    "read after a step": after_a_step,
+    "in another loss": lambda _, forward: sum(each.square().mean() for each in forward()).backward(),
+    "in a function of the user's": lambda _, forward: Doubled.apply(forward()[1]).sin().sum().backward(),
+    "two forwards": lambda _, forward: (forward()[0] + forward()[0].square()).backward(),
+    "two backwards": twice,
+    "second derivative": second_derivative,
+    "in place": in_place,
+    "saved": saved,
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_any_use_of_the_outputs_gives_what_the_plain_model_does(use):
+    torch.testing.assert_close(*both(Language(cap=2.0, bias=True).double(), use))
+
+
+def test_under_autocast_it_is_as_near_the_truth_as_eager_is():
+    model = Language()
+    truth = both(copy.deepcopy(model).double(), step)[0]
+    eager, fast = both(model, lambda model, forward: step(model, torch.autocast("cpu")(forward)))
+    assert eager[0].dtype == fast[0].dtype and fast[0].item() == pytest.approx(truth[0].item(), 5e-3)
+    for true, own, ours in zip(truth[1], eager[1], fast[1], strict=True):
+        assert ours.dtype == own.dtype and (ours - true).norm() <= 1.5 * (own - true).norm()
+
+
+@pytest.mark.parametrize("how", [{"weight": torch.rand(WORDS)}, {"reduction": "none"}])
+def test_a_loss_that_is_not_fused_is_still_right(how):
+    torch.testing.assert_close(*both(Language(**how), lambda _, forward: forward()[0].sum().backward(), fused=0))
+
+
+def test_a_batch_with_no_label_has_no_gradient():
+    def unlabelled(model, _):
+        return step(model, lambda: model(torch.ones(2, 5, dtype=torch.long), torch.full((2, 5), -100)))
+
+    with LossHead((model := Language()).head, None).install().fusing(loss_and_gradient) as call:
+        assert unlabelled(model, None).isnan() and call.fused_losses
+    assert not any(each.grad.any() for each in model.parameters())
+
+
+def test_the_head_is_found_and_never_holds_all_logits():
+    model, tokens = Language(cap=2.0, words=2000), torch.randint(2000, (4, 256))
+
+    def run():
+        model(tokens, tokens)[0].backward()
+
+    assert find_loss_head(model, run) == {"head": "head", "body": "body"}
+    assert find_loss_head(model.body, lambda: F.cross_entropy(model.body(tokens)[0], tokens[0] % 8).backward()) is None
+    all_logits, plain = 4 * 256 * 2000 * 4, peak_bytes(model, run, torch.device("cpu"), 0)
+    with LossHead(model.head, None).install().fusing(loss_and_gradient):
+        assert peak_bytes(model, run, torch.device("cpu"), 0) < all_logits / 2 < plain / 4
