@@ -138,21 +138,15 @@ class Contest:
         """Returns what speaks against it."""
         again, peer = self._entrant(best.plan), self.standings.peer
         again.compile_cache, again.is_covered = best.compile_cache, True
-        if best is not peer:
-            best.close()
+        peer = None if peer is best else peer
+        best.close()
         if isinstance(heat := self._run_heat(again, [peer], is_final=True), str):
             return heat
         over_eager, over_peer = heat.gain_over(None), heat.gain_over(peer) if peer and peer.process else None
         if not self.standings.is_worth_shipping(again):
             self.is_noisy |= over_eager.too_noisy
             return self._shortfall(again) or f"It is {ratio_text(over_eager)} against eager."
-        if (
-            peer
-            and peer is not best
-            and over_peer
-            and over_peer.ratio < _AS_FAST
-            and self.standings.is_worth_shipping(peer)
-        ):
+        if peer and over_peer and over_peer.ratio < _AS_FAST and self.standings.is_worth_shipping(peer):
             return f"It is {ratio_text(over_peer)} against {peer.plan.name}."
         assert again.process
         self._journal.update(startup_seconds=again.process.startup_seconds)

@@ -119,7 +119,7 @@ class Standings:
     def summary(self) -> str:
         progress = self._journal.progress
         assert progress.end_to_end
-        eager, peer = progress.end_to_end.eager, progress.end_to_end.compile
+        eager, peer = progress.end_to_end.eager, None if progress.shipped.plan.is_peer else progress.end_to_end.compile
         over_peer = f", and {ratio_text(peer)} against torch.compile ({progress.compile_mode})" if peer else ""
         factors = [f"{speedup.ratio:.2f}x from {part}" for part, speedup in progress.sources.items()]
         apart = f": {', '.join(factors)}" if len(factors) > 1 else ""
@@ -138,7 +138,11 @@ class Standings:
     def _figures(self, entrant: Entrant, over_peer: Speedup | None) -> dict[str, object]:
         assert entrant.speedup
         if (peer := self.peer) and peer.speedup and over_peer is None:
-            over_peer = Speedup(ratio=1, low=1, high=1) if peer is entrant else quotient(entrant.speedup, peer.speedup)
+            over_peer = (
+                Speedup(ratio=1, low=1, high=1)
+                if peer.plan == entrant.plan
+                else quotient(entrant.speedup, peer.speedup)
+            )
         sources = sources_of_gain(entrant.plan, self._speedups | {entrant.plan: entrant.speedup})
         return {
             "recipe": entrant.recipe(self._entries),

@@ -68,7 +68,7 @@ def gradients_through(function: Callable[..., Any], tensors: Sequence[Any], upst
         # On aliases, or a tied weight's gradient would include its path through the input.
         aliases = [each if each is None else each.view_as(each) for each in tensors]
         wanted = [each is not None and each.requires_grad for each in aliases]
-        sources = [each for each, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
+        sources: list[Any] = [each for each, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
         found = iter(torch.autograd.grad(function(*aliases), sources, upstream, create_graph=is_recorded))
     return [next(found) if is_wanted else None for is_wanted in wanted]
 

@@ -78,7 +78,7 @@ class LazyLogits(torch.Tensor):
     """It has a place in autograd's graph, so that code which never asks torch for its values still gets gradients."""
 
     source: _Source
-    computed: torch.Tensor | None = None
+    computed: Any = None
 
     def values_now(self) -> torch.Tensor:
         if self.computed is None:

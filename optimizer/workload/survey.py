@@ -43,7 +43,7 @@ def take_survey(workload: LoadedWorkload) -> Survey:
     return Survey(
         seconds=seconds,
         calls=calls,
-        entries=[log.entry(*facts) for log, *facts in zip(logs, warm_ups, heads, strict=True)],
+        entries=[log.entry(calls, head) for log, calls, head in zip(logs, warm_ups, heads, strict=True)],
         trains=trains,
         has_steps=has_steps,
         cover=cover,

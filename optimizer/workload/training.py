@@ -88,7 +88,7 @@ def peak_bytes(model: torch.nn.Module, run: Callable[[], object], device: torch.
         torch.cuda.reset_peak_memory_stats()
         run()
         return torch.cuda.max_memory_reserved() - own_bytes
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+    with (profiler := torch.autograd.profiler.profile(profile_memory=True)):
         run()
     results: Any = profiler.kineto_results
     changes = sorted((each.start_ns(), each.nbytes()) for each in results.events() if each.name() == "[memory]")

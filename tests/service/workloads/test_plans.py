@@ -55,7 +55,7 @@ model, plain = fast.accelerate(workload.get_model()), workload.get_model()
 fast.build()
 built = dict(counters["stats"])
 with torch.no_grad():
-    for call in (workload.run, lambda model: model(torch.ones(5, 8), torch.ones(8))):
+    for call in (workload.run, lambda model: model(torch.ones(5, 8), shift=torch.ones(8))):
         torch.testing.assert_close(*((torch.manual_seed(0) and call(each), torch.rand(1)) for each in (model, plain)))
 assert dict(counters["stats"]) == built and not fast.usage(model).reference_calls, fast.usage(model)
 assert counters["inductor"]["fxgraph_cache_hit"] and not counters["inductor"]["fxgraph_cache_miss"], counters
@@ -84,7 +84,7 @@ def test_torch_compile_is_shipped_where_it_wins_and_starts_from_what_the_study_c
 
 def test_the_package_is_written_early_and_the_study_keeps_to_its_seconds(command, write, tmp_path):
     write("workload.py", WORKLOAD.format(while_compiling="time.sleep(3600)"))
-    flags = ["--only", "Slow", "--from", write("quick.py", QUICK), "--seconds", 75, "--out", "fast", "--json"]
+    flags = ["--only", "Slow", "--from", write("quick.py", QUICK), "--seconds", 60, "--out", "fast", "--json"]
     process, start = command("optimize", "workload.py", "--device", "cpu", *flags), time.monotonic()
     while process.poll() is None and not (tmp_path / "fast").exists():
         time.sleep(0.2)
@@ -93,7 +93,7 @@ def test_the_package_is_written_early_and_the_study_keeps_to_its_seconds(command
     assert (result["ending"], result["plan"], result["kept"]) == ("seconds", "kernels", ["Slow"])
     late = [plan for plan in result["plans"] if "torch.compile" in plan["name"]]
     assert late and all((plan["seconds"], plan["reason"]) == (None, "The time was used up first.") for plan in late)
-    assert time.monotonic() - start < 90 and (tmp_path / "fast/manifest.json").exists()
+    assert time.monotonic() - start < 75 and (tmp_path / "fast/manifest.json").exists()
 
 
 def test_a_plan_that_is_wrong_only_on_the_calls_of_cover_is_not_shipped(write, tmp_path):

@@ -64,7 +64,13 @@ def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp
 @pytest.mark.slow
 def test_a_kernel_that_is_faster_alone_but_not_in_the_model_is_not_kept(samples, tmp_path):
     study = kernelloop.optimize(
-        samples / "paced.py", tmp_path / "fast", device="cpu", only=["Slow"], start_from=QUICK, attempts=1
+        samples / "paced.py",
+        tmp_path / "fast",
+        device="cpu",
+        only=["Slow"],
+        start_from=QUICK,
+        attempts=1,
+        eager_only=True,
     )
     (decision,) = study.progress.decisions
     assert decision.alone.low > 5 and "not clearly faster" in decision.reason and not decision.kept
