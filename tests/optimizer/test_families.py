@@ -1,0 +1,93 @@
+"""A small model of each family, from its survey to a package that Inductor compiles and the check passes."""
+
+import importlib
+import sys
+import warnings
+
+import pytest
+import torch
+from kernelloop.optimizer.packaging.package import package_files
+from kernelloop.optimizer.plans import Plan
+from kernelloop.optimizer.records import Recipe
+from kernelloop.optimizer.workload.loaded import LoadedWorkload
+from kernelloop.optimizer.workload.messages import Cover
+from kernelloop.optimizer.workload.state import SavedState
+from kernelloop.optimizer.workload.survey import take_survey
+from kernelloop.optimizer.workload.transcript import from_bytes, to_bytes
+
+from kernelloop.folders import write_folder
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def accelerated(samples, tmp_path, monkeypatch):
+    """Returns the plain model, one with a package that has passed the check on its run, and that package."""
+
+    def accelerated(name, **parts):
+        path = samples / name
+        plain, fast = (
+            LoadedWorkload(path, path.parent, torch.device("cpu"), list, backward="train" in name) for _ in "ab"
+        )
+        survey, folder = take_survey(plain), tmp_path / f"fast_{path.stem}"
+        assert survey.obstacle is None
+        write_folder(
+            package_files([], Recipe(plan=Plan(compile_mode="default", **parts), entries=survey.entries)), folder
+        )
+        monkeypatch.syspath_prepend(tmp_path)
+        (package := importlib.import_module(folder.name)).accelerate(fast.model)
+        fast.state = plain.state and SavedState(fast.holders(), values=True)
+        cover = Cover(trains=True) if survey.trains else None
+        for workload in (plain, fast):
+            workload.listen_at([entry.path for entry in survey.entries])
+        for seed in range(2):
+            got = from_bytes(to_bytes(fast.transcribe(seed, cover=cover)))
+            found = plain.new_check(cover).compare(got, plain.transcribe(seed, cover=cover), seed, thorough=True)
+            assert found.passes, found
+        for workload in (plain, fast):
+            workload.listen_at([])
+        served, passed_on = package.usage(fast.model)
+        assert served and not passed_on
+        return plain.model, fast.model, package
+
+    known = {*sys.modules}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Using the reference")
+        yield accelerated
+    for name in {"decoder", "encoder", "experts", "speech", "vision", "diffusion", "tiny_training"} - known:
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("family", ["encoder", "vision", "diffusion", "experts", "speech"])
+def test_a_compiled_package_serves_every_call(accelerated, family):
+    accelerated(f"families/{family}.py", fixed_caches=family == "speech")
+
+
+def test_a_real_decoder_gives_the_same_tokens_for_a_real_text(accelerated):
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    except OSError as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    *models, package = accelerated("families/decoder.py", fixed_caches=True)
+    prompt, before = tokenizer("The river that runs through Paris", return_tensors="pt"), package.usage(models[1])
+    plain, ours = (model.generate(**prompt, min_new_tokens=30, max_new_tokens=30, pad_token_id=0) for model in models)
+    assert ours.equal(plain) and package.usage(models[1]).kernel_calls == before.kernel_calls + 30
+
+
+def test_a_compiled_training_step_keeps_dropouts_stream_and_has_a_second_derivative(accelerated):
+    *models, package = accelerated("tiny_training.py", loss_head=True)
+    models[0].load_state_dict(models[1].state_dict())
+    tokens, before, results = torch.randint(512, (2, 24)), package.usage(models[1]).kernel_calls, []
+    for model in models:
+        torch.manual_seed(0)
+        model.zero_grad()
+        loss = model(input_ids=tokens, attention_mask=(tokens > 99).long(), labels=tokens).loss
+        for _ in range(2):
+            loss.backward(retain_graph=True)
+        gradients = torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+        sum(each.square().sum() for each in gradients).backward()
+        results.append([[each.grad for each in model.parameters()], torch.rand(1)])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+    assert package.usage(models[1]).kernel_calls == before + 1
