@@ -28,7 +28,7 @@ def targets_to_search(profile: WorkloadProfile, only: Sequence[str]) -> list[Wor
         raise ProblemError(" ".join([f"The workload has no target {unknown[0]}. It has {listed}.", *profile.notes]))
     if only:
         return [target for target in profile.targets if target.problem]
-    worthwhile = [target for target in profile.targets if target.most_gain >= LEAST_WORTH]
+    worthwhile = [target for target in profile.targets if target.problem and target.most_gain >= LEAST_WORTH]
     return [target for target in worthwhile if not target.is_stack] or worthwhile
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from kernelloop.errors import Cancelled
 
+from ..sandbox.machine_faults import Killed
 from .bench.process import WorkloadFailed, WorkloadProcess
 from .plans import Plan
 
@@ -45,8 +46,8 @@ class CompileQueue:
         while plan := next((plan for plan, job in self._jobs.items() if job.result.done()), None):
             try:
                 found = self._jobs.pop(plan).result.result()
-            except WorkloadFailed as failure:
-                found = failure
+            except (WorkloadFailed, Killed) as failure:  # A compiler may take all memory.
+                found = WorkloadFailed(str(failure))
             yield plan, found
 
     def drop(self, plan: Plan) -> None:

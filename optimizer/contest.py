@@ -185,7 +185,9 @@ class Contest:
             return f"It changes the model's outputs: {race.agreement.fault}."
         if entrant.plan.cuda_graphs and not counts.graph_replays:
             return "No call could be replayed: each waits for the GPU, or changes the model or its arguments."
-        if entrant.plan.compile_mode and (counts.whole.kernel_calls <= 0 or _has_failed_to_compile(counts)):
+        if (entrant.plan.compile_mode or entrant.plan.loss_head) and (
+            counts.whole.kernel_calls <= 0 or _has_failed_to_compile(counts)
+        ):
             return f"It serves no call: {_commonest_cause(counts.whole)}."
         entrant.speedup, entrant.seconds, entrant.agreement = (
             race.speedup(OURS, EAGER),
@@ -223,7 +225,7 @@ class Contest:
         compiles = entrant.plan.compile_mode is not None
         try:
             process = entrant.process = entrant.process or self._start(entrant)
-            found = self._bench.check_cover(process, compiles=compiles)
+            found = self._bench.check_cover(process, entrant.plan)
             entrant.compile_cache = self._bench.compile_cache_of(process) if compiles else None
         except WorkloadFailed as failure:
             return f"The model fails with it on other calls than those of run(model). {failure}"

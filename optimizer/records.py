@@ -26,7 +26,7 @@ class StudySettings(Request):
     frozen_weights: bool = False
     """The weights will never change, so a kernel may fold them."""
     eager_only: bool = False
-    """Neither time nor ship `torch.compile`. Unset, it holds if `search.options.baselines` is given without that."""
+    """Neither time nor ship `torch.compile`."""
     memory_gib: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """For training: the most GiB that a plan may take at its peak."""
     resume: bool = False
@@ -37,6 +37,7 @@ class StudySettings(Request):
     @model_validator(mode="before")
     @classmethod
     def _follow_baselines(cls, given: Any) -> Any:
+        """To name the baselines, and leave `compile` out, says `eager_only` too."""
         with suppress(KeyError, TypeError):
             return {"eager_only": "compile" not in given["search"]["options"]["baselines"]} | given
         return given

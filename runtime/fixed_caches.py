@@ -6,17 +6,25 @@ cache copies itself in each step anyway.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from . import transformers_adapter as adapter
+from .generators import at_states, torch_generators
+from .tensors.tree import tensors as tensors_by_path
 
 SMALLEST_CAPACITY = 256
 MOST_SLOTS = 16
 MOST_BYTES = 2**31
 """For all slots but the one in use."""
+_TRIALS = 3
+"""A rounding error can flip the choice of an expert, so one step that disagrees does not condemn a slot."""
+_TOLERANCES = {torch.bfloat16: 0.12, torch.float16: 0.03}
+_WIDE_TOLERANCE = 0.01
+"""Of a whole output, as a root mean square. They catch a model that takes the capacity for the length."""
 
 
 class Step(NamedTuple):
@@ -82,9 +90,16 @@ class _Slot:
         self.mask = torch.zeros(tensors[0].shape[0], capacity, dtype=torch.bool, device=step.device)
         lengths = [torch.from_dlpack(row[0]) for row in self.lengths]
         self.cache = adapter.static_cache(step.caches, [fixed[at] for at in range(len(tensors))], lengths)
+        self.trials_left, self.is_checked = _TRIALS, False
         self.byte_count = sum(each.stacked.nbytes for each in self.buffers)
 
-    def fill(self, step: Step, tensors: Sequence[torch.Tensor]) -> None:
+    def call(self, step: Step, tensors: Sequence[torch.Tensor], forward: Callable[..., Any]) -> Any:
+        """It changes nothing of the caller's."""
+        self._fill(step, tensors)
+        others = {name: value for name, value in step.named.items() if name != step.mask_name}
+        return forward(**others | {step.cache_name: self.cache, step.mask_name: self.mask})
+
+    def _fill(self, step: Step, tensors: Sequence[torch.Tensor]) -> None:
         for buffer in self.buffers:
             given = _stacked([tensors[at] for at in buffer.places])
             if buffer.places[0] >= self.own_count:
@@ -120,14 +135,25 @@ class CachePool:
     def byte_count(self) -> int:
         return sum(slot.byte_count for slot in self._slots.values())
 
-    def decode(self, step: Step, forward: Callable[..., Any]) -> Any:
-        """Calls `forward` with a static cache, and leaves the caller's cache as the plain call would."""
+    def decode(self, step: Step, forward: Callable[..., Any], plain: Callable[..., Any] | None = None) -> Any:
+        """Calls `forward` with a static cache, and leaves the caller's cache as the plain call would.
+
+        If there is a `plain` function, it answers until a step in that slot has agreed with it.
+        """
         tensors = [x for layer in (*step.caches.layers, *step.caches.cross_layers) for x in (layer.keys, layer.values)]
         slot, own = self._slot_for(step, tensors), step.named[step.cache_name]
-        slot.fill(step, tensors)
-        output = forward(**step.named | {step.cache_name: slot.cache, step.mask_name: slot.mask})
-        slot.hand_back(step)
-        return _with_cache(output, slot.cache, own)
+        if slot.is_checked or plain is None:
+            output = slot.call(step, tensors, forward)
+            slot.hand_back(step)
+            return _with_cache(output, slot.cache, own)
+        got = None
+        if slot.trials_left:
+            slot.trials_left -= 1
+            with suppress(Exception), at_states(torch_generators(step.device.index)):
+                got = tensors_by_path(slot.call(step, tensors, forward), outside=(id(slot.cache),))
+        output = plain(**step.named)
+        slot.is_checked = got is not None and _agree(got, tensors_by_path(output, outside=(id(own),)), tensors[0].dtype)
+        return output
 
     def _slot_for(self, step: Step, tensors: Sequence[torch.Tensor]) -> _Slot:
         capacity = max(1 << step.length.bit_length(), SMALLEST_CAPACITY)
@@ -165,6 +191,13 @@ def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
     if is_alike and end <= storage.data_ptr() + storage.nbytes():
         return first.as_strided((len(tensors), *first.shape), (first.numel(), *first.stride()))
     return torch.stack(tensors)
+
+
+def _agree(got: dict[str, torch.Tensor], wanted: dict[str, torch.Tensor], dtype: torch.dtype) -> bool:
+    if {path: each.shape for path, each in got.items()} != {path: each.shape for path, each in wanted.items()}:
+        return False
+    pairs = ([side[path].float().nan_to_num(1e4, 1e4, -1e4) for side in (got, wanted)] for path in got)
+    return all((one - other).norm() <= _TOLERANCES.get(dtype, _WIDE_TOLERANCE) * other.norm() for one, other in pairs)
 
 
 def _with_cache(output: Any, slots: Any, own: Any) -> Any:

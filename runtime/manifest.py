@@ -9,8 +9,8 @@ Property = Literal["values", "sizes", "live_weights", "streams", "mode", "gradie
 
 
 class SizeRange(TypedDict):
-    low: int
-    high: int
+    low: float
+    high: float
     sum_of: list[str]
     """The other sizes that it always added up to. If there are any, they decide in place of the range."""
 

@@ -31,6 +31,7 @@ class _Known(NamedTuple):
     """About the module. It is thrown away when the module changes."""
 
     snapshot: Snapshot
+    weights: list[Any]
     refusal: Refusal | None
     forms: dict[Any, Refusal | None]
 
@@ -74,19 +75,23 @@ class PlannedForward(StandIn):
                 self.kernel_calls += bool(self._compiled or self._loss_head)
         if refusal:
             warn_once(refusal)
-            # A graph that was captured from the compiled code must not answer either.
-            beneath = self._compiled if self._compiled and self._compiled.model is self.model else self
-            return beneath.reference(*args, **kwargs)
+            return self._plain(*args, **kwargs)
         if self._compiled:
-            self._compiled.form.key = key
+            # With a mask or without, a step is one call of the compiled code.
+            self._compiled.form.key = key if step is None else (key[1], *sorted(step.named.keys() - {step.mask_name}))
         try:
             if step is None:
                 return self._with_loss_head(key, args, kwargs)
             with LOCK:
-                return in_turn(step.device.index, self.pool.decode, step, self.reference)
+                return in_turn(step.device.index, self.pool.decode, step, self.reference, self._plain)
         finally:
             if self._compiled:
                 self._compiled.form.key = None
+
+    def _plain(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A graph that was captured from the compiled code must not answer either."""
+        beneath = self._compiled if self._compiled and self._compiled.model is self.model else self
+        return beneath.reference(*args, **kwargs)
 
     def _with_loss_head(self, key: Any, args: Any, kwargs: Any) -> Any:
         if self._loss_head is None or key in self._without_loss:
@@ -108,12 +113,20 @@ class PlannedForward(StandIn):
         return known.forms[key]
 
     def _knowledge(self) -> _Known:
-        if self._known and self._known.snapshot.holds():
-            return self._known
-        if self._known and self._known.snapshot.holds_but_for_tensors() and self._known.snapshot.has_its_code():
-            self._known = self._known._replace(snapshot=Snapshot(self.model))
+        if (known := self._known) and known.snapshot.holds():
+            return known
+        snapshot = Snapshot(self.model)
+        weights = [(each.shape, each.dtype, each.device) for each in snapshot.tensors]
+        # A model may replace a buffer in each call, and to describe it again takes long.
+        if (
+            known
+            and known.weights == weights
+            and known.snapshot.holds_but_for_tensors()
+            and known.snapshot.has_its_code()
+        ):
+            self._known = known._replace(snapshot=snapshot)
         else:
             foreign = foreign_code_in(self.model, self.previous)
             refusal = Refusal(FOREIGN_CODE, foreign) if foreign else match_entry(self.entry, self.model)
-            self._known = _Known(Snapshot(self.model), refusal, {})
+            self._known, self.pool = _Known(snapshot, weights, refusal, {}), CachePool()
         return self._known

@@ -111,7 +111,7 @@ class VerifiedCall(Record):
     modules: list[int]
     """Places in `Verified.modules`."""
     form: dict[str, str]
-    sizes: dict[str, int]
+    sizes: dict[str, int | float]
     draws: bool
 
 

@@ -37,7 +37,9 @@ class StudyView:
         if training := profile and profile.training:
             passes = f"Forward takes {training.forward:.0%}, backward {training.backward:.0%}"
             self._say(f"{passes} and the optimizer {training.optimizer:.0%}.")
-            holders = ", ".join(f"{name} {_size(size)}" for name, size in training.memory.items())
+            holders = ", ".join(
+                f"{name} {_size(size)}" for name, size in training.memory.items() if size > training.peak_bytes / 100
+            )
             self._say(f"The peak of memory is {_size(training.peak_bytes)}: {holders}.\n")
         if progress.plans:
             self._console.print(_plans_table(progress), "")

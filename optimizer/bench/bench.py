@@ -193,9 +193,11 @@ class WorkloadBench:
         with self._holding_the_device():
             return self._check(process, seed)
 
-    def check_cover(self, process: WorkloadProcess, *, compiles: bool) -> messages.Agreement:
+    def check_cover(self, process: WorkloadProcess, plan: Plan) -> messages.Agreement:
         """On the calls that are never timed. They are made until every kernel and graph has had its first call."""
-        cover, seed = self.survey.short_cover if compiles else self.survey.cover, secrets.randbits(53)
+        compiles, seed = plan.compile_mode is not None, secrets.randbits(53)
+        # Dynamo guards its own sizes. Whether a fixed cache is right at another length shows only there.
+        cover = self.survey.short_cover if compiles and not plan.fixed_caches else self.survey.cover
         if cover.is_empty:
             return messages.Agreement()
         with self._in_slices(process, self._cancel):

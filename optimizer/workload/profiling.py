@@ -15,7 +15,8 @@ from .targets import ModuleGroup, groups_of
 
 LEAST_SHARE = 0.01
 MOST_TARGETS = 24
-_LARGEST_INSTANCE = 2**30
+_LARGEST_STACK = 2**28
+"""No search takes a stack unless it is asked to, so the weights of a larger one are not written out."""
 
 
 class Exercises(NamedTuple):
@@ -49,7 +50,8 @@ def profile_model(
     listed = [
         x for at, x in enumerate(called) if x in named or (at < MOST_TARGETS and shares.of[x.name] >= LEAST_SHARE)
     ]
-    written, notes = _write_problems(named if only else listed, exercises, device, folder) if folder else (set(), [])
+    wanted = named if only else [x for x in listed if x.name not in stacks or _largest_instance(x) <= _LARGEST_STACK]
+    written, notes = _write_problems(wanted, exercises, device, folder) if folder else (set(), [])
 
     def target(group: ModuleGroup) -> WorkloadTarget:
         share = shares.of[group.name]
@@ -67,7 +69,7 @@ def profile_model(
         }
         return WorkloadTarget.model_validate(facts)
 
-    targets = [target(each) for each in listed if each.name in written or not folder or (only and each not in named)]
+    targets = [target(each) for each in listed if each.name in written or not folder or each not in wanted]
     outside = max(1 - training.forward - training.backward - training.optimizer, 0) if training else shares.outside
     whole = {
         "bound_by": rates.limiter(work, seconds, outside),
@@ -77,13 +79,15 @@ def profile_model(
     return WorkloadProfile(seconds=seconds, operators=work.operators, targets=targets, notes=notes, **whole)
 
 
+def _largest_instance(group: ModuleGroup) -> int:
+    return max(byte_count(each.state_dict()) for each in group.instances.values())
+
+
 def _write_problems(
     groups: list[ModuleGroup], exercises: Exercises, device: torch.device, folder: Path
 ) -> tuple[set[str], list[str]]:
     """The names of those that have one, and why the others have none."""
-    large = [x for x in groups if max(byte_count(one.state_dict()) for one in x.instances.values()) > _LARGEST_INSTANCE]
-    notes = [f"{group.name} is left out: one instance has over 1 GiB of weights." for group in large]
-    groups = [group for group in groups if group not in large]
+    notes = []
     samples, written = sample_calls(groups, exercises.timed, exercises.untimed), set()
     for group in groups:
         try:

@@ -53,7 +53,7 @@ def stretched(ranges: list[Size], cost_at: Callable[[dict[str, int]], Cost | Non
 
     `cost_at` takes free sizes by name, and gives None where the module refuses them.
     """
-    free, lows = _free(ranges), ends_of(ranges)[0]
+    free, lows = {x: rule for x, rule in _free(ranges).items() if type(rule["low"]) is int}, ends_of(ranges)[0]
     for name in free:
         if lows[name] > 1 and cost_at(lows | {name: 1}):
             lows[name] = 1

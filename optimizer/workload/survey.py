@@ -1,7 +1,6 @@
 """A few plain runs of a workload: whether it repeats, where and how it calls the model, and what else to try on it."""
 
 import functools
-from contextlib import ExitStack
 
 import torch
 
@@ -28,7 +27,8 @@ def take_survey(workload: LoadedWorkload) -> Survey:
     workload.transcribe(SEED)
     seconds, logs = workload.seconds, [EntryLog(workload.model, path) for path in paths]
     workload.listen_at([])
-    decoding = _log_run(workload, logs)
+    _log(workload, logs, None)
+    decoding = _decoding(workload, logs)
     calls, has_steps = sum(log.calls for log in logs), any(log.first_step for log in logs)
     if own_cover.has_own:
         _log(workload, logs, own_cover)
@@ -85,14 +85,14 @@ def _log(workload: LoadedWorkload, logs: list[EntryLog], cover: Cover | None) ->
         workload.run_with(SEED, cover)
 
 
-def _log_run(workload: LoadedWorkload, logs: list[EntryLog]) -> Decoding | None:
-    """Returns how it decodes, if it does."""
+def _decoding(workload: LoadedWorkload, logs: list[EntryLog]) -> Decoding | None:
+    """How the run decodes, if it does."""
+    if (log := next((log for log in logs if log.first_step), None)) is None or log.first_step is None:
+        return None
     workload.prepare(SEED)
-    with installed(logs), ExitStack() as stack:
-        generated = {log: stack.enter_context(noting_generate(log.model)) for log in logs}
+    with noting_generate(log.model) as calls:
         workload.run()
-    steps = ((log, log.first_step) for log in logs if log.first_step)
-    return next((decoding_of(log.path, step, next(iter(generated[log]), None)) for log, step in steps), None)
+    return decoding_of(log.path, log.first_step, next(iter(calls), None))
 
 
 def _with_prompts(

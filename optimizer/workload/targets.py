@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...problems.captured.recording import Size
+from ...problems.captured.recording import Size, volume_of
 from ...runtime.guards.hooks import is_foreign
 from ...runtime.guards.modules import facts_of, settings_in
 from ...runtime.stand_in import StandIn
@@ -45,14 +44,14 @@ class CallKind:
         free: list[int] = []
         rules = []
         for at, column in sorted(enumerate(columns), key=lambda pair: max(pair[1])):
-            varies = min(column) < max(column)
+            varies = min(column) < max(column) and type(column[0]) is int
             choices = (*itertools.combinations(free, 1), *itertools.combinations_with_replacement(free, 2))
             sums = (
                 parts for parts in choices if column == tuple(map(sum, zip(*(columns[x] for x in parts), strict=True)))
             )
             sum_of = next(sums, ()) if varies else ()
             rules.append((at, {"low": min(column), "high": max(column), "sum_of": list(sum_of)}))
-            if not sum_of and all(column != columns[other] for other in free):
+            if type(column[0]) is int and not sum_of and all(column != columns[other] for other in free):
                 free.append(at)
         return [rule for _, rule in sorted(rules, key=lambda pair: pair[0])]
 
@@ -63,7 +62,7 @@ class CallKind:
     def volume(self, call: SeenCall) -> int:
         """The product of the sizes that vary freely."""
         pairs = zip(call.sizes, self.ranges, strict=True)
-        return math.prod(max(abs(size), 1) for size, x in pairs if x["low"] < x["high"] and not x["sum_of"])
+        return volume_of(size for size, x in pairs if x["low"] < x["high"] and not x["sum_of"])
 
 
 @dataclass(eq=False)

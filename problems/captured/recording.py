@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +43,20 @@ def draw_sizes(kind: dict[str, Any], rng: random.Random) -> dict[str, int]:
     free = {f"size{at}": x for at, x in enumerate(kind["sizes"]) if x["low"] < x["high"] and not x["sum_of"]}
     for _ in range(20):
         drawn = {
-            name: rng.choice([x["low"], x["high"], *(rng.randint(x["low"], x["high"]) for _ in range(3))])
-            for name, x in free.items()
+            name: rng.choice([x["low"], x["high"], *(_between(x, rng) for _ in range(3))]) for name, x in free.items()
         }
-        if math.prod(max(abs(size), 1) for size in drawn.values()) <= 4 * kind["largest"]:
+        if volume_of(drawn.values()) <= 4 * kind["largest"]:
             return drawn
     return {name: x["low"] for name, x in free.items()}
+
+
+def volume_of(sizes: Iterable[Any]) -> int:
+    """A float has a range too, but does not make a call larger."""
+    return math.prod(max(abs(size), 1) for size in sizes if type(size) is int)
+
+
+def _between(rule: Size, rng: random.Random) -> Any:
+    return (rng.randint if type(rule["low"]) is int else rng.uniform)(rule["low"], rule["high"])
 
 
 def all_sizes(ranges: list[Size], free_sizes: dict[str, int]) -> list[int]:
@@ -62,7 +71,7 @@ def resized(call: Any, index: int | None, sizes: list[int]) -> Any:
     def at_sizes(part: Any) -> Any:
         if isinstance(part, torch.Tensor):
             return made.setdefault(id(part), _at_shape(part, [next(remaining) for _ in part.shape]))
-        return next(remaining) if type(part) is int else part
+        return next(remaining) if type(part) is int or (type(part) is float and math.isfinite(part)) else part
 
     return with_parts(call, iter([*map(at_sizes, flatten(call, index))]), index)
 

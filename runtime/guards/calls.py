@@ -1,6 +1,7 @@
 """Describes a call as its form and its sizes. Calls of one form differ only in their sizes and values."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ _WRITTEN_OUT = {int, float, str}
 class Signature(NamedTuple):
     form: dict[str, str]
     """Each argument by its path, such as `input[0]` or `input['mask']`."""
-    sizes: dict[str, int]
-    """Each integer by its path, and each dimension of a tensor as `PATH#DIMENSION`, in the order of the parts."""
+    sizes: dict[str, Any]
+    """Each number by its path, and each dimension of a tensor as `PATH#DIMENSION`, in the order of the parts."""
 
 
 def parts_of(args: Any, kwargs: dict[str, Any], index: int | None) -> list[Any]:
@@ -35,6 +36,8 @@ def signature_of(parts: list[Any]) -> Signature:
             sizes |= {f"{path}#{dim}": size for dim, size in enumerate(part.shape)}
         elif type(part) is int:
             form[path], sizes[path] = "an integer", part
+        elif type(part) is float and math.isfinite(part):
+            form[path], sizes[path] = "a float", part
         elif type(part) is not tuple:
             form[path] = leaf_form(part)
         elif path != "input" and (part[2] or not part[1]):
@@ -102,7 +105,7 @@ def likeness_to(args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool] | No
     return is_like
 
 
-def size_out_of_range(sizes: dict[str, int], ranges: dict[str, SizeRange]) -> str | None:
+def size_out_of_range(sizes: dict[str, float], ranges: dict[str, SizeRange]) -> str | None:
     """The name of the first such size."""
     free = (x for x, rule in ranges.items() if not rule["sum_of"] and not rule["low"] <= sizes[x] <= rule["high"])
     tied = (x for x, rule in ranges.items() if rule["sum_of"] and sizes[x] != sum(sizes[y] for y in rule["sum_of"]))

@@ -42,7 +42,7 @@ _STUDY = _fields(StudySettings, [name for name in StudySettings.model_fields if 
 _SEARCH = _fields(RunSettings, [name for name in _OF_THE_SEARCH if name not in _STUDY])
 _JUDGING = {
     "device": FormField("device", "string", "auto, cpu, cuda or cuda:N.", []),
-    "eager_only": FormField("eager_only", "boolean", "Leave torch.compile out.", []),
+    "backward": FormField("backward", "boolean", "The workload trains: call it with gradients on.", []),
 }
 FIELDS = [*(_SEARCH | _JUDGING | _STUDY).values()]
 
@@ -51,7 +51,6 @@ def settings_in(fields: Fields) -> StudySettings:
     def given(some: dict[str, FormField]) -> dict[str, object]:
         return {name: field.value(fields[name]) for name, field in some.items() if name in fields}
 
-    baselines = ("eager",) if "eager_only" in fields else RunSettings().options.baselines
-    options = {"device": fields.get("device", "auto").strip(), "baselines": baselines}
+    options = {"device": fields.get("device", "auto").strip(), "backward": "backward" in fields}
     search = given(_SEARCH) | {"options": options}
     return StudySettings.model_validate(given(_STUDY) | {"optimize": "optimize" in fields, "search": search})

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from kernelloop.optimizer.workload.recorder import sample_calls
+from kernelloop.optimizer.workload.stretching import Cost, stretched
 from kernelloop.optimizer.workload.targets import CallKind, SeenCall, groups_of
 from kernelloop.problems.captured.recording import all_sizes, draw_sizes, resized
 from kernelloop.runtime.guards.calls import parts_of, signature_of, size_out_of_range
@@ -101,6 +102,27 @@ def test_a_setting_that_looks_like_an_index_is_one_only_if_the_result_does_not_d
     with torch.no_grad():
         sample_calls(groups, lambda: model(torch.arange(8.0).view(2, 4)))
     assert (shifting.index_names, len(shifting.configurations), layers.index_names) == ([], 2, ["number"])
+
+
+def test_a_float_that_varies_has_a_range_and_one_that_does_not_has_its_value():
+    def call(step, scale=0.5):
+        return parts([(torch.ones(2), step), {"scale": scale}])
+
+    kind = CallKind(0, form_of(call(0.0)), [SeenCall("", 0, sizes_of(call(step))) for step in (0.1, 0.9, 0.4)])
+    wanted = all_sizes(kind.ranges, draw_sizes({"sizes": kind.ranges, "largest": 1}, random.Random(5)))
+    assert sizes_of(parts(resized([(torch.ones(2), 0.1), {"scale": 0.5}], 1, wanted))) == wanted
+    served = [are_in_range(sizes_of(each), kind.ranges) for each in (call(0.77), call(1.0), call(0.4, scale=0.6))]
+    assert served == [True, False, False] and form_of(call(1)) != kind.form
+
+
+def test_ranges_are_widened_as_far_as_the_module_takes_them_and_its_calls_stay_cheap():
+    ranges = [{"low": 3, "high": 9, "sum_of": []} for _ in range(3)] + [{"low": 6, "high": 18, "sum_of": [0, 1]}]
+
+    def cost_at(sizes):
+        return Cost(sizes["size0"] + 1000 * sizes["size1"] ** 2, 0) if 2 <= sizes["size2"] <= 100 else None
+
+    found = [(rule["low"], rule["high"]) for rule in stretched(ranges, cost_at, "cpu")]
+    assert found == [(1, 8192), (1, 256), (3, 64), (2, 8448)]
 
 
 def test_a_view_with_gaps_keeps_them_at_other_sizes():

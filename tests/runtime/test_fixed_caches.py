@@ -151,6 +151,23 @@ def test_a_step_never_waits_for_the_device(twins, config):
     assert waits.count == 0
 
 
+def test_a_model_that_takes_the_capacity_for_the_length_keeps_its_growing_cache(twins):
+    """GPT-Neo cuts its window out of a table by the number of keys. That is right only if they all fit into it."""
+    sizes = {"vocab_size": 97, "hidden_size": 32, "num_layers": 2, "num_heads": 4, "window_size": 16}
+    plain, _, graph = twins(hf.GPTNeoConfig(**sizes, attention_types=[[["local"], 2]]))
+    pool, tokens, results = fixed_caches.CachePool(), torch.randint(97, (1, 30)), []
+
+    def checked(**named):
+        step = fixed_caches.find_step(named)
+        return pool.decode(step, graph, graph.reference) if step else graph.reference(**named)
+
+    for forward in (plain, checked):
+        cache = hf.DynamicCache()
+        results.append([forward(input_ids=x, past_key_values=cache).logits for x in tokens.split(1, dim=1)])
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+    assert len(graph.keys) == 15 + 3
+
+
 def test_a_cache_of_an_unknown_class_is_left_alone(twins):
     _, fixed, graph = twins(DECODERS["llama"])
     cache = type("Mine", (hf.DynamicCache,), {})()

@@ -127,7 +127,7 @@ def test_the_study_form_sets_limits_and_survives_a_wrong_model(client, gateway):
     assert "model: write it as openai/NAME" in page.text and 'value="gpt"' in page.text and 'value="7"' in page.text
     found = settings_in({"optimize": "on", "attempts": "7", "only": "A, B", "frozen_weights": "on", "device": "cpu"})
     assert (found.optimize, found.only, found.frozen_weights) == (True, ["A", "B"], True)
-    assert (found.search.attempts, found.search.options.device) == (7, "cpu")
+    assert (found.search.attempts, found.search.options.device) == (7, "cpu") and not found.eager_only
 
 
 def test_equal_contents_are_one_problem_under_any_version_or_name(client, gateway, problem):

@@ -22,15 +22,15 @@ def test_a_backward_pass_without_the_flag_names_it(command, samples):
 
 def test_a_limit_on_memory_gets_the_loss_head_and_it_works_in_each_loop(command, samples, write, tmp_path):
     source = (samples / "tiny_training.py").read_text().replace("    model.optimizer =", ADAPTED)
-    source = (
-        source.replace("vocab_size=512", "vocab_size=2**15").replace("(2, 24)", "(16, 24)").replace("(2, 1)", "(16, 1)")
+    write(
+        "work.py",
+        source.replace("vocab_size=512", "vocab_size=2**15").replace("range(2)", "range(1)").replace("(2, ", "(8, "),
     )
-    write("work.py", source.replace("range(2)", "range(1)"))
-    flags = ["--device", "cpu", "--backward", "--eager-only", "--memory-gib", 0.1, "--out", "fast", "--json"]
+    flags = ["--device", "cpu", "--backward", "--eager-only", "--memory-gib", 0.06, "--out", "fast", "--json"]
     out, err = command("optimize", "work.py", *flags).communicate()
     result = json.loads(out)
     peaks = {plan["name"]: plan["peak_bytes"] for plan in result["plans"]}
-    assert result["plan"] == "loss head" and peaks["loss head"] < 0.1 * 2**30 < peaks["eager"], err
+    assert result["plan"] == "loss head" and peaks["loss head"] < 0.06 * 2**30 < peaks["eager"], err
     training = result["profile"]["training"]
     assert min(training["forward"], training["backward"], training["optimizer"]) > 0 and "backward" in err
     assert "activations of" in next(iter(training["memory"])) and not result["decisions"]
