@@ -48,8 +48,8 @@ def loss_and_gradient(
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * log_probabilities.mean(-1, keepdim=True)
     is_chosen = torch.arange(classes, device=product.device) == chosen
-    gradient = log_probabilities.exp() - is_chosen.to(logits.dtype) * (1 - smoothing) - smoothing / classes
-    return torch.where(counts, losses, 0).sum(), torch.where(counts, gradient * slope, 0).to(product.dtype)
+    gradient = log_probabilities.exp_().add_(is_chosen, alpha=smoothing - 1).sub_(smoothing / classes).mul_(slope)
+    return torch.where(counts, losses, 0).sum(), gradient.masked_fill_(~counts, 0).to(product.dtype)
 
 
 def chunked_cross_entropy(
