@@ -164,8 +164,12 @@ def _widen(kind: CallKind, trials: dict[str, Trial], calls: dict[str, Any], devi
         facts = facts | {"sizes": wider} if typical.takes_other_sizes(facts | {"sizes": wider}) else facts
     for each, trial in trials.items():
         calls[each]["resizable"] = trial.takes_other_sizes(facts)
-    if facts["sizes"] != kind.ranges:
-        for sizes in ends_of(facts["sizes"]):
+    # Each case costs a verdict seconds, so the smallest and the largest call give way to the new ends.
+    spare = [each for each in trials if each != name and calls[each]["resizable"]]
+    for sizes in ends_of(facts["sizes"]) if facts["sizes"] != kind.ranges else ():
+        if spare:
+            calls[spare.pop(0)]["sizes"] = sizes
+        else:
             calls[f"call{len(calls)}"] = calls[name] | {"weight": 0, "like": name, "sizes": sizes, "resizable": False}
     return facts
 
