@@ -15,7 +15,7 @@ import torch
 
 from ...problems.capture.sources import listing, local_sources
 from ...problems.capture.writer import LONGEST_LISTING, call_text
-from ...problems.captured.recording import RECORDING
+from ...problems.captured.recording import RECORDING, volume_of
 from ...problems.captured.storage import save
 from ...problems.formats.captured.format import CAPTURE_MANIFEST
 from ...problems.task import Inputs
@@ -162,6 +162,7 @@ def _widen(kind: CallKind, trials: dict[str, Trial], calls: dict[str, Any], devi
     if typical.takes_other_sizes(facts):
         wider = stretched(kind.ranges, lambda sizes: typical.cost_at(kind.ranges, sizes), device.type)
         facts = facts | {"sizes": wider} if typical.takes_other_sizes(facts | {"sizes": wider}) else facts
+    facts["largest"] = max(facts["largest"], *(volume_of(end.values()) // 4 for end in ends_of(facts["sizes"])))
     for each, trial in trials.items():
         calls[each]["resizable"] = trial.takes_other_sizes(facts)
     # Each case costs a verdict seconds, so the smallest and the largest call give way to the new ends.

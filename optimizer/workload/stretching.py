@@ -12,6 +12,8 @@ from ...problems.tensors.flops import flops_of
 
 LARGEST_SIZE = 8192
 """Or four times the recorded one, if that is more."""
+_SMALL_SIZE, _LARGEST_SMALL_SIZE = 16, 128
+"""A size that stayed small is a batch or the like, and not a length."""
 _OVER_RECORDED = 4
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "nll_loss")
 
@@ -23,7 +25,7 @@ class Cost(NamedTuple):
     flops: int
 
 
-_AFFORDABLE = {"cpu": Cost(2**26, 10**9), "cuda": Cost(2**32, 10**12)}
+_AFFORDABLE = {"cpu": Cost(2**26, 3 * 10**8), "cuda": Cost(2**32, 10**12)}
 """A verdict makes each call some tens of times, and in fp64."""
 
 
@@ -86,7 +88,8 @@ def _highest(recorded: int, cost_at: Callable[[int], Cost | None], affordable: C
         return recorded
     limits = [max(most, _OVER_RECORDED * own) for most, own in zip(affordable, cost, strict=True)]
     high = recorded
-    while (size := 1 << high.bit_length()) <= max(LARGEST_SIZE, _OVER_RECORDED * recorded):
+    largest = _LARGEST_SMALL_SIZE if recorded <= _SMALL_SIZE else max(LARGEST_SIZE, _OVER_RECORDED * recorded)
+    while (size := 1 << high.bit_length()) <= largest:
         if (cost := cost_at(size)) is None or any(own > most for own, most in zip(cost, limits, strict=True)):
             break
         high = size

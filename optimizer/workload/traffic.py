@@ -22,7 +22,7 @@ _LENGTHS = ("max_length", "min_length", "max_new_tokens", "min_new_tokens", "max
 def prompts_for(model: Any, device: torch.device) -> list[Prompt]:
     """No two sizes are equal, or the recorder would take them to be tied."""
     longest = min(_LONGEST[device.type], getattr(model.config, "max_position_embeddings", 2**31) - _NEW_TOKENS)
-    sizes = [(3, 7, True), (8, 13, True), (1, 1, False), (8, 5, False), (2, longest, False)]
+    sizes = [(3, 7, True), (8, 19, True), (1, 1, False), (8, 5, False), (2, longest, False)]
     return [Prompt(batch=batch, length=length, is_padded=is_padded) for batch, length, is_padded in sizes]
 
 

@@ -56,7 +56,11 @@ def volume_of(sizes: Iterable[Any]) -> int:
 
 
 def _between(rule: Size, rng: random.Random) -> Any:
-    return (rng.randint if type(rule["low"]) is int else rng.uniform)(rule["low"], rule["high"])
+    """Over a wide range, each power of two is as likely."""
+    low, high = rule["low"], rule["high"]
+    if type(low) is not int:
+        return rng.uniform(low, high)
+    return round(low * (high / low) ** rng.random()) if 0 < 16 * low < high else rng.randint(low, high)
 
 
 def all_sizes(ranges: list[Size], free_sizes: dict[str, int]) -> list[int]:

@@ -116,7 +116,7 @@ def test_a_float_that_varies_has_a_range_and_one_that_does_not_has_its_value():
 
 
 def test_ranges_are_widened_as_far_as_the_module_takes_them_and_its_calls_stay_cheap():
-    ranges = [{"low": 3, "high": 9, "sum_of": []} for _ in range(3)] + [{"low": 6, "high": 18, "sum_of": [0, 1]}]
+    ranges = [{"low": 3, "high": 20, "sum_of": []} for _ in range(3)] + [{"low": 6, "high": 40, "sum_of": [0, 1]}]
 
     def cost_at(sizes):
         return Cost(sizes["size0"] + 1000 * sizes["size1"] ** 2, 0) if 2 <= sizes["size2"] <= 100 else None
