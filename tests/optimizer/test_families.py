@@ -26,20 +26,20 @@ def accelerated(samples, tmp_path, monkeypatch):
 
     def accelerated(name, **parts):
         path = samples / name
-        plain, fast = (
-            LoadedWorkload(path, path.parent, torch.device("cpu"), list, backward="train" in name) for _ in "ab"
+        surveyed, plain, fast = (
+            LoadedWorkload(path, path.parent, torch.device("cpu"), list, backward="train" in name) for _ in "abc"
         )
-        survey, folder = take_survey(plain), tmp_path / f"fast_{path.stem}"
+        survey, folder = take_survey(surveyed), tmp_path / f"fast_{path.stem}"
         assert survey.obstacle is None
         write_folder(
             package_files([], Recipe(plan=Plan(compile_mode="default", **parts), entries=survey.entries)), folder
         )
         monkeypatch.syspath_prepend(tmp_path)
         (package := importlib.import_module(folder.name)).accelerate(fast.model)
-        fast.state = plain.state and SavedState(fast.holders(), values=True)
         cover = Cover(trains=True) if survey.trains else None
         for workload in (plain, fast):
             workload.listen_at([entry.path for entry in survey.entries])
+            workload.state = surveyed.state and SavedState(workload.holders(), values=True)
         for seed in range(2):
             got = from_bytes(to_bytes(fast.transcribe(seed, cover=cover)))
             found = plain.new_check(cover).compare(got, plain.transcribe(seed, cover=cover), seed, thorough=True)
