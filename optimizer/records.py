@@ -12,7 +12,7 @@ from ..agent.ledger import Outcome
 from ..agent.settings import RunSettings
 from ..sandbox.times import Speedup
 from .plans import Part, Plan, PlanResult
-from .workload.messages import Entry
+from .workload.messages import EntryPoint
 from .workload.report import WorkloadProfile
 
 
@@ -47,7 +47,7 @@ class Recipe(Record):
     """With the kept kernels, all that a package is made from."""
 
     plan: Plan
-    entries: list[Entry] = []
+    entries: list[EntryPoint] = []
     compile_cache: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
 
 

@@ -11,7 +11,7 @@ from .journal import StudyJournal
 from .packaging.kernel_export import KernelExport
 from .plans import Plan, PlanResult, quotient, sources_of_gain
 from .records import EndToEnd, Recipe, Study
-from .workload.messages import Agreement, Entry
+from .workload.messages import Agreement, EntryPoint
 
 _TIE = 1.02
 """A plan with more parts must be clearly faster. One with as many must be this much faster, and one with fewer may be
@@ -32,7 +32,7 @@ class Entrant:
     """It has passed the check on the calls that are not timed, too."""
     compile_cache: str | None = None
 
-    def recipe(self, entries: Sequence[Entry]) -> Recipe:
+    def recipe(self, entries: Sequence[EntryPoint]) -> Recipe:
         return Recipe(plan=self.plan, entries=[*entries], compile_cache=self.compile_cache)
 
     def close(self) -> None:
@@ -46,7 +46,7 @@ def beats(challenger: Plan, leader: Plan, gain: Speedup) -> bool:
 
 
 class Standings:
-    def __init__(self, journal: StudyJournal, entries: Sequence[Entry], on_best: Callable[[Study], None]) -> None:
+    def __init__(self, journal: StudyJournal, entries: Sequence[EntryPoint], on_best: Callable[[Study], None]) -> None:
         self._journal, self._entries, self._on_best = journal, entries, on_best
         self.timed: dict[Plan, Entrant] = {}
         """Those that may still be shipped, or be the peer."""

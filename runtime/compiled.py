@@ -12,6 +12,7 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -89,9 +90,9 @@ class CompiledForward(StandIn):
         def backend(graph: Any, inputs: list[Any]) -> Any:
             signals = importlib.import_module("torch._dynamo.exc")
             try:
-                # A backward pass that reuses its saved tensors' memory could not be made twice.
-                with importlib.import_module("torch._functorch.config").patch(donated_buffer=False):
+                if not torch.is_grad_enabled():
                     return importlib.import_module("torch._inductor").compile(graph, inputs, options)
+                return _compile_for_training(graph, inputs, options)
             except (signals.RestartAnalysis, signals.SkipFrame):
                 raise
             except Exception as error:  # Earlier graphs of this call may have run, so it cannot start again.
@@ -102,6 +103,27 @@ class CompiledForward(StandIn):
         # Dynamo keeps graphs by the code object, and what it learned about sizes by its name.
         code = forward.__code__.replace(co_name=f"{reference.__name__}_{self._number}")
         return torch.compile(types.FunctionType(code, globals(), closure=forward.__closure__), backend=backend)
+
+
+def _compile_for_training(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """Its backward pass can be made twice, and stays out of a second derivative."""
+    # One that reuses its saved tensors' memory runs only once. torch's switch for that must also be off when it runs.
+    keeps_tensors = patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", lambda *_: [])
+    with keeps_tensors, importlib.import_module("torch.compiler.config").patch(cache_key_tag="keeps saved tensors"):
+        compiled = importlib.import_module("torch._inductor").compile(graph, inputs, options)
+
+    def run(*args: Any) -> Any:
+        outputs = compiled(*args)
+        for node in {each.grad_fn for each in flatten(outputs) if isinstance(each, torch.Tensor) and each.grad_fn}:
+            node.register_hook(_without_zeros)
+        return outputs
+
+    return run
+
+
+def _without_zeros(gradients: tuple[Any, ...], upstream: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Given no gradient, compiled code still returns zeros, and those cannot be differentiated."""
+    return (None,) * len(gradients) if all(each is None for each in upstream) else None
 
 
 def compile_cache_folder() -> Path:

@@ -27,7 +27,7 @@ _WIDE_TOLERANCE = 0.01
 """Of a whole output, as a root mean square. They catch a model that takes the capacity for the length."""
 
 
-class Step(NamedTuple):
+class DecodingStep(NamedTuple):
     """A call that adds one token to a cache that already holds some."""
 
     named: dict[str, Any]
@@ -42,7 +42,7 @@ class Step(NamedTuple):
         return self.caches.layers[0].keys.device
 
 
-def find_step(named: dict[str, Any]) -> Step | None:
+def find_step(named: dict[str, Any]) -> DecodingStep | None:
     """None for any other call."""
     name = next((name for name, value in named.items() if adapter.is_cache(value)), None)
     caches = None if name is None or torch.is_grad_enabled() else adapter.growing_caches(named[name])
@@ -60,7 +60,7 @@ def find_step(named: dict[str, Any]) -> Step | None:
         return None
     if len({layer.keys.device for layer in (*caches.layers, *caches.cross_layers)}) > 1:
         return None
-    return Step(named, name, f"{prefix}attention_mask", caches, length)
+    return DecodingStep(named, name, f"{prefix}attention_mask", caches, length)
 
 
 @dataclass
@@ -75,7 +75,9 @@ class _Buffer:
 class _Slot:
     """A static cache for one batch size and capacity."""
 
-    def __init__(self, step: Step, tensors: Sequence[torch.Tensor], kinds: Sequence[Any], capacity: int) -> None:
+    def __init__(
+        self, step: DecodingStep, tensors: Sequence[torch.Tensor], kinds: Sequence[Any], capacity: int
+    ) -> None:
         self.buffers, self.own_count, fixed = [], 2 * len(step.caches.layers), {}
         for kind in dict.fromkeys(kinds):
             places = [at for at, other in enumerate(kinds) if other == kind]
@@ -93,13 +95,13 @@ class _Slot:
         self.trials_left, self.is_checked = _TRIALS, False
         self.byte_count = sum(each.stacked.nbytes for each in self.buffers)
 
-    def call(self, step: Step, tensors: Sequence[torch.Tensor], forward: Callable[..., Any]) -> Any:
+    def call(self, step: DecodingStep, tensors: Sequence[torch.Tensor], forward: Callable[..., Any]) -> Any:
         """It changes nothing of the caller's."""
         self._fill(step, tensors)
         others = {name: value for name, value in step.named.items() if name != step.mask_name}
         return forward(**others | {step.cache_name: self.cache, step.mask_name: self.mask})
 
-    def _fill(self, step: Step, tensors: Sequence[torch.Tensor]) -> None:
+    def _fill(self, step: DecodingStep, tensors: Sequence[torch.Tensor]) -> None:
         for buffer in self.buffers:
             given = _stacked([tensors[at] for at in buffer.places])
             if buffer.places[0] >= self.own_count:
@@ -115,7 +117,7 @@ class _Slot:
         self.mask[:, : step.length + 1] = True if mask is None else mask
         self.mask[:, step.length + 1 :] = False
 
-    def hand_back(self, step: Step) -> None:
+    def hand_back(self, step: DecodingStep) -> None:
         layers, end, new = step.caches.layers, step.length + 1, {}
         for buffer in (each for each in self.buffers if each.places[0] < self.own_count):
             start = end - adapter.kept_length(layers[buffer.places[0] // 2], end)
@@ -135,7 +137,7 @@ class CachePool:
     def byte_count(self) -> int:
         return sum(slot.byte_count for slot in self._slots.values())
 
-    def decode(self, step: Step, forward: Callable[..., Any], plain: Callable[..., Any] | None = None) -> Any:
+    def decode(self, step: DecodingStep, forward: Callable[..., Any], plain: Callable[..., Any] | None = None) -> Any:
         """Calls `forward` with a static cache, and leaves the caller's cache as the plain call would.
 
         If there is a `plain` function, it answers until a step in that slot has agreed with it.
@@ -155,7 +157,7 @@ class CachePool:
         slot.is_checked = got is not None and _agree(got, tensors_by_path(output, outside=(id(own),)), tensors[0].dtype)
         return output
 
-    def _slot_for(self, step: Step, tensors: Sequence[torch.Tensor]) -> _Slot:
+    def _slot_for(self, step: DecodingStep, tensors: Sequence[torch.Tensor]) -> _Slot:
         capacity = max(1 << step.length.bit_length(), SMALLEST_CAPACITY)
         key = (capacity, step.device, *(kinds := [*_kinds(step, tensors)]))
         if (slot := self._slots.pop(key, None)) is None:
@@ -167,7 +169,7 @@ class CachePool:
         return slot
 
 
-def _kinds(step: Step, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
+def _kinds(step: DecodingStep, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
     """Tensors of one kind have one shape in every step."""
     for at, tensor in enumerate(tensors):
         batch, heads, length, size = tensor.shape

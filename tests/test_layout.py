@@ -100,4 +100,5 @@ def test_only_the_settings_module_reads_our_variables():
         texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
         return any(re.fullmatch(r"KERNELLOOP_[A-Z_]+", str(text)) for text in texts)
 
-    assert [module for module, tree in MODULES.items() if names_one(tree)] == [("settings",)]
+    # A package must find the cache without kernelloop.
+    assert [module for module, tree in MODULES.items() if names_one(tree)] == [("settings",), ("runtime", "compiled")]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ...runtime.fixed_caches import CachePool, Step, find_step
+from ...runtime.fixed_caches import CachePool, DecodingStep, find_step
 from ...runtime.generators import host_state
 from ...runtime.guards.forms import call_form, named_arguments, positional_names
 from ...runtime.guards.modules import describe_module
@@ -15,7 +15,7 @@ from ...runtime.manifest import WarmUpCall
 from ...runtime.stand_in import StandIn
 from ...runtime.tensors.tree import tensors
 from ...runtime.warm_up import NoOutline, make_call, outline_of_call
-from .messages import Entry
+from .messages import EntryPoint
 from .state import SavedState
 from .stretching import Metered
 
@@ -31,7 +31,7 @@ class EntryLog(StandIn):
         super().__init__(model.get_submodule(path), None)
         self._whole, self.path, self.calls = model, path, 0
         self.forms: list[dict[str, str]] = []
-        self.first_step: Step | None = None
+        self.first_step: DecodingStep | None = None
         self._states: list[Any] = []
         self._snapshot: Snapshot | None = None
         self._first_sizes: dict[Any, list[int]] = {}
@@ -67,9 +67,9 @@ class EntryLog(StandIn):
         other.forms = [*self.forms]
         return other
 
-    def entry(self, warm_up: Iterable[WarmUpCall], loss_head: dict[str, str] | None = None) -> Entry:
+    def entry(self, warm_up: Iterable[WarmUpCall], loss_head: dict[str, str] | None = None) -> EntryPoint:
         facts = {"modules": self._states, "forms": self.forms, "warm_up": [*warm_up], "loss_head": loss_head}
-        return Entry(path=self.path, class_name=type(self.model).__name__, **facts)
+        return EntryPoint(path=self.path, class_name=type(self.model).__name__, **facts)
 
     @property
     def outlines(self) -> list[WarmUpCall]:

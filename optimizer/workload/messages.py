@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from ...sandbox.ipc.messages import Message
 
 
-class Entry(BaseModel):
+class EntryPoint(BaseModel):
     """A module that the workload calls from outside the model. It goes into the manifest as an `EntryManifest`."""
 
     path: str
@@ -19,7 +19,7 @@ class Entry(BaseModel):
     loss_head: dict[str, str] | None = None
 
 
-class Decoding(BaseModel):
+class DecodingStyle(BaseModel):
     """How a workload decodes with a transformers model."""
 
     path: str
@@ -30,7 +30,7 @@ class Decoding(BaseModel):
     """The keywords of the tensors that its loop passes."""
 
 
-class Prompt(BaseModel):
+class PromptSize(BaseModel):
     batch: int
     length: int
     is_padded: bool
@@ -41,8 +41,8 @@ class Cover(BaseModel):
 
     has_own: bool = False
     """The workload's `cover(model)`."""
-    decoding: Decoding | None = None
-    prompts: list[Prompt] = []
+    decoding: DecodingStyle | None = None
+    prompts: list[PromptSize] = []
     trains: bool = False
     """The workload's `run`, from weights that were moved, with every gradient and update in the transcript."""
     as_trainer: str | None = None
@@ -60,7 +60,7 @@ class Survey(BaseModel):
     """Of one run."""
     calls: int = 0
     """Of the entries, in one run."""
-    entries: list[Entry] = []
+    entries: list[EntryPoint] = []
     trains: bool = False
     has_steps: bool = False
     """It decodes with a growing cache."""

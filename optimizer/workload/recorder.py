@@ -26,7 +26,7 @@ from ...runtime.tensors.tree import clone_tensors, objects_among
 from ...runtime.transformers_adapter import without_output_hooks
 from .stretching import ends_of, stretched
 from .targets import CallKind, ModuleGroup, SeenCall, intercepted
-from .trials import Trial
+from .trials import CallTrial
 
 _SUPPORT = "recording_support"
 _SOURCE_ROOT = Path(__file__).parents[2]
@@ -58,7 +58,7 @@ def sample_calls(
 
 def _only_numbers(group: ModuleGroup, sample: KeptCall) -> bool:
     """Whether the call gives the same with every other instance's index, once its part of a cache is in that place."""
-    trial = Trial(group, sample.seen.path, sample.call)
+    trial = CallTrial(group, sample.seen.path, sample.call)
     others = ({name: settings_in(each)[name] for name in group.index_names} for each in group.instances.values())
     return all(trial.gives_the_same_as(settings, settings[group.index_names[0]]) for settings in others)
 
@@ -129,7 +129,7 @@ def write_target(group: ModuleGroup, samples: list[KeptCall], device: torch.devi
     for number, kind in enumerate({id(each.kind): each.kind for each in samples}.values()):
         trials = {}
         for sample in (each for each in samples if each.kind is kind):
-            trials[name := f"call{len(calls)}"] = trial = Trial(group, sample.seen.path, sample.call)
+            trials[name := f"call{len(calls)}"] = trial = CallTrial(group, sample.seen.path, sample.call)
             sample.call = trial.without_other_layers()
             keep_integers |= not trial.takes_redrawn()
             save(sample.call, folder / name, definitions)
@@ -154,7 +154,7 @@ def write_target(group: ModuleGroup, samples: list[KeptCall], device: torch.devi
     (folder / CAPTURE_MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
-def _widen(kind: CallKind, trials: dict[str, Trial], calls: dict[str, Any], device: torch.device) -> dict[str, Any]:
+def _widen(kind: CallKind, trials: dict[str, CallTrial], calls: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """Returns the kind's facts with wider ranges. Their ends become calls, which every verdict checks."""
     name, typical = next(iter(trials.items()))
     facts = {"configuration": kind.configuration, "form": kind.form, "sizes": kind.ranges}

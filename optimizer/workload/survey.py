@@ -8,7 +8,7 @@ from ...problems.tensors.contents import byte_count
 from .backward import BACKWARD
 from .entries import EntryLog, harmless_calls, installed
 from .loaded import LoadedWorkload
-from .messages import Cover, Decoding, Survey
+from .messages import Cover, DecodingStyle, Survey
 from .state import SavedState
 from .targets import groups_of
 from .traffic import decoding_of, noting_generate, prompts_for
@@ -85,7 +85,7 @@ def _log(workload: LoadedWorkload, logs: list[EntryLog], cover: Cover | None) ->
         workload.run_with(SEED, cover)
 
 
-def _decoding(workload: LoadedWorkload, logs: list[EntryLog]) -> Decoding | None:
+def _decoding(workload: LoadedWorkload, logs: list[EntryLog]) -> DecodingStyle | None:
     """How the run decodes, if it does."""
     if (log := next((log for log in logs if log.first_step), None)) is None or log.first_step is None:
         return None
@@ -96,7 +96,7 @@ def _decoding(workload: LoadedWorkload, logs: list[EntryLog]) -> Decoding | None
 
 
 def _with_prompts(
-    workload: LoadedWorkload, logs: list[EntryLog], own: Cover, decoding: Decoding | None
+    workload: LoadedWorkload, logs: list[EntryLog], own: Cover, decoding: DecodingStyle | None
 ) -> tuple[Cover, Cover]:
     """With each of our prompts on which the plain model passes its own check, and with those that bring a new form."""
     prompts, needed = [], []

@@ -11,29 +11,29 @@ from typing import Any
 
 import torch
 
-from ...runtime.fixed_caches import SMALLEST_CAPACITY, Step
-from .messages import Decoding, Prompt
+from ...runtime.fixed_caches import SMALLEST_CAPACITY, DecodingStep
+from .messages import DecodingStyle, PromptSize
 
 _NEW_TOKENS = 3
 _LONGEST = {"cpu": SMALLEST_CAPACITY + 9, "cuda": 4096}
 _LENGTHS = ("max_length", "min_length", "max_new_tokens", "min_new_tokens", "max_time")
 
 
-def prompts_for(model: Any, device: torch.device) -> list[Prompt]:
+def prompts_for(model: Any, device: torch.device) -> list[PromptSize]:
     """No two sizes are equal, or the recorder would take them to be tied."""
     longest = min(_LONGEST[device.type], getattr(model.config, "max_position_embeddings", 2**31) - _NEW_TOKENS)
     sizes = [(3, 7, True), (8, 19, True), (1, 1, False), (8, 5, False), (2, longest, False)]
-    return [Prompt(batch=batch, length=length, is_padded=is_padded) for batch, length, is_padded in sizes]
+    return [PromptSize(batch=batch, length=length, is_padded=is_padded) for batch, length, is_padded in sizes]
 
 
-def decoding_of(path: str, step: Step, generate_settings: dict[str, Any] | None) -> Decoding | None:
+def decoding_of(path: str, step: DecodingStep, generate_settings: dict[str, Any] | None) -> DecodingStyle | None:
     """None unless prompts of tokens are all that it needs."""
     if generate_settings is not None:
-        return Decoding(path=path, settings=_plain(generate_settings))
+        return DecodingStyle(path=path, settings=_plain(generate_settings))
     given = {name for name, value in step.named.items() if isinstance(value, torch.Tensor)}
     if "input_ids" not in given or not given <= {"input_ids", "attention_mask", "position_ids"}:
         return None
-    return Decoding(path=path, settings=_plain(step.named), cache_name=step.cache_name, tensors=sorted(given))
+    return DecodingStyle(path=path, settings=_plain(step.named), cache_name=step.cache_name, tensors=sorted(given))
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def noting_generate(model: Any) -> Iterator[list[dict[str, Any]]]:
         del vars(model)["generate"]
 
 
-def decode(model: Any, how: Decoding, prompt: Prompt) -> None:
+def decode(model: Any, how: DecodingStyle, prompt: PromptSize) -> None:
     """Only the model's calls are checked, so nothing is returned."""
     vocabulary, device = model.get_input_embeddings().num_embeddings, model.device
     tokens = torch.randint(vocabulary // 4, vocabulary // 2, (prompt.batch, prompt.length + _NEW_TOKENS), device=device)

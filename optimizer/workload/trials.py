@@ -17,7 +17,7 @@ from .stretching import Cost, Metered, ends_of
 from .targets import ModuleGroup
 
 
-class Trial:
+class CallTrial:
     """One call of one instance."""
 
     def __init__(self, group: ModuleGroup, path: str, call: Any) -> None:

@@ -46,7 +46,14 @@ def form_key(model: torch.nn.Module, named: dict[str, Any]) -> tuple[str | None,
 def _key_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         kind = torch.Tensor if type(value) is torch.nn.Parameter else type(value)
-        return kind, value.dtype, value.dim(), value.device.type, value.requires_grad and torch.is_grad_enabled()
+        # As with a number, whether a count comes as an integer or a float makes no other form.
+        return (
+            kind,
+            value.dtype if value.dim() else None,
+            value.dim(),
+            value.device.type,
+            value.requires_grad and torch.is_grad_enabled(),
+        )
     if isinstance(value, dict):
         return dict, *((repr(key), _key_of(item)) for key, item in value.items())
     if isinstance(value, tuple | list):
@@ -61,4 +68,5 @@ def _text(key: Any) -> str:
         return f"a {key[0].__name__} of ({'; '.join(f'{name} {_text(item)}'.strip() for name, item in key[1:])})"
     kind, dtype, dimensions, device, requires_grad = key
     notes = " that requires a gradient" if requires_grad else ""
-    return f"a {dimensions}-dimensional {kind.__name__} of {dtype_name(dtype)} on {device}{notes}"
+    of = f" of {dtype_name(dtype)}" if dtype else ""
+    return f"a {dimensions}-dimensional {kind.__name__}{of} on {device}{notes}"
