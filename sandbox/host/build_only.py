@@ -65,7 +65,8 @@ class BuildTarget:
         built = [report for report in extensions if report.ok] + self.reports
         if not built:
             feedback = f"Nothing was compiled. {self._why_not(source, failure)}\n{unchecked}"
-            return Verdict(status="built", code="not_compiled", feedback=feedback)
+            has_kernels = any(language.appears_in(source) for language in LANGUAGES.values())
+            return Verdict(status="built", code="not_compiled" if has_kernels else None, feedback=feedback)
         where = f" for {self._label}" if self.reports or any(report.cuda for report in built) else ""
         if self._misses_triton(source) or _compiled_at_launch(source):
             names = ", ".join(kernel.name for kernel in self._record.kernels[:8]) if self._record else ""

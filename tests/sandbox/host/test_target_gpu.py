@@ -91,7 +91,7 @@ def test_what_the_gpu_would_refuse_is_a_compile_error(judge, old, new, target, c
 @pytest.mark.parametrize(
     ("source", "code", "cause"),
     [
-        ("class ModelNew(Model): ...", "not_compiled", "asks for no build"),
+        ("class ModelNew(Model): ...", None, "Nothing was compiled"),
         (CANDIDATE.replace("kernel = square", "kernel = misspelt"), "not_compiled", "misspelt"),
         (CANDIDATE.replace("kernel = square[(1,)](x, out, N=64)", SWALLOWS), "not_compiled", "square failed"),
         (CANDIDATE.replace("return out", "return out * out.sum().item()"), "partly_compiled", "item()"),
