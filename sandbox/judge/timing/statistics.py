@@ -19,7 +19,7 @@ _LEAST_UNSTALLED_SHARE = 0.01
 _COST_OF_STALLS = 0.3
 """Work that is stalled is also slower: threads spin for each other, and caches go cold. By this much of the share."""
 _CLEAR = 0.15
-_SMALL_DOUBT, _BEARABLE_DOUBT = 0.3, 0.45
+_SMALL_DOUBT, _BEARABLE_DOUBT = 0.3, 0.48
 _BUSY_PATIENCE = 10
 
 
@@ -95,7 +95,7 @@ class StoppingRule:
         patience = self._patience(found)
         if found.promises_gain and found.doubt > _SMALL_DOUBT:
             # One turn of the candidate that escapes the stalls can settle it.
-            is_shown = to_speedup(found, 0).low > math.exp(_CLEAR) and found.doubt <= _BEARABLE_DOUBT
+            is_shown = to_speedup(found, 0).low > math.exp(_CLEAR) and found.doubt + found.margin <= _BEARABLE_DOUBT
             precise, patience = False, 3 if is_shown or is_mostly_quiet(baseline) else _BUSY_PATIENCE
         elif found.disturbed:
             # Quiet rounds may yet come.
