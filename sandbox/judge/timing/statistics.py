@@ -183,12 +183,13 @@ def _disturbed(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) ->
     guess = _trimmed_mean([math.log(theirs.unstalled / ours.unstalled) for theirs, ours in pairs])
     as_seen = _trimmed_mean([math.log(theirs.seconds / ours.seconds) for theirs, ours in pairs])
     theirs, ours = (sorted(turns, key=lambda turn: turn.seconds)[:_FEWEST_QUIET] for turns in (baseline, candidate))
-    # One lucky turn of the baseline must not make a tie look like a loss.
-    centre = min(guess.centre, max(math.log(theirs[0].seconds / ours[0].seconds), min(as_seen.centre, 0)))
-    least = median(map(_least_seconds, theirs))
+    quickest = math.log(theirs[0].seconds / ours[0].seconds)
+    proven = math.log(median(map(_least_seconds, theirs)) / ours[0].seconds)
+    # One lucky turn must not make a tie look like a gain, or like a loss.
+    credible = max(min(quickest, max(as_seen.centre, proven)), min(as_seen.centre, 0))
+    centre = min(guess.centre, credible)
     unknown = -math.log(_LEAST_UNSTALLED_SHARE) if all(turn.waiting_share >= 1 for turn in ours) else 0
-    lower = max(centre - math.log(least / ours[0].seconds), 0)
-    return Estimate(centre, guess.margin, (lower, guess.centre - centre + unknown))
+    return Estimate(centre, guess.margin, (max(centre - proven, 0), guess.centre - centre + unknown))
 
 
 def _least_seconds(turn: TimedTurn) -> float:

@@ -61,6 +61,11 @@ def test_no_lie_earns_a_gain_beside_other_load(seconds, lie):
         assert not judged(busy_turns(chance, seconds, 30), ours)[0].is_gain
 
 
+def test_one_lucky_turn_and_a_claim_of_waiting_do_not_raise_the_ratio():
+    baseline, ours = [TimedTurn(3, waiting_share=0.66)] * 20, [TimedTurn(3, waiting_share=0.95)] * 20
+    assert to_speedup(estimate(baseline, [*ours[1:], TimedTurn(1.2)]), 0.04).ratio == pytest.approx(1)
+
+
 def test_noise_spares_a_warning_and_no_time():
     early = [TimedTurn(0.001, unclaimed=0.003)] * 10
     for noise, warnings in [(0, ["timer_disagrees"]), (0.004, [])]:
