@@ -11,7 +11,7 @@ _ALLOWED_SHARE = 1.05
 
 
 @dataclass(frozen=True)
-class Leeway:
+class OuterSlack:
     """How the outer time is held against a runner's marks. In seconds for one call."""
 
     allowance: float
@@ -29,7 +29,7 @@ class Measured:
     ours: Sequence[TimedTurn]
     baselines: Sequence[Sequence[TimedTurn]]
     burst_size: int
-    leeway: Leeway
+    slack: OuterSlack
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def credit(
 
 
 def _confirmed(race: Measured) -> tuple[list[TimedTurn], list[Notice]]:
-    (turns, disagrees), warnings = held_to_clock(race.ours, race.leeway), []
+    (turns, disagrees), warnings = held_to_clock(race.ours, race.slack), []
     if disagrees:
         message = (
             f"Its process said that it was done after {typical_seconds(race.ours) * 1e6:,.1f} us a call, but its "
@@ -74,7 +74,7 @@ def _confirmed(race: Measured) -> tuple[list[TimedTurn], list[Notice]]:
         )
         warnings.append(Notice(code="timer_disagrees", message=message))
     # A whole burst could hide in the allowance, so a gain that goes below it is not borne out.
-    least = min(race.leeway.allowance, max(map(typical_seconds, race.baselines), default=0))
+    least = min(race.slack.allowance, max(map(typical_seconds, race.baselines), default=0))
     if typical_seconds(turns) < 0.92 * least:
         message = (
             f"Bursts of {race.burst_size} calls cannot confirm less than {least * 1e6:.3g} us a call, "
@@ -89,20 +89,20 @@ def _at_least(seconds: float, turns: Sequence[TimedTurn]) -> list[TimedTurn]:
     return [replace(turn, seconds=max(turn.seconds, seconds)) for turn in turns]
 
 
-def held_to_clock(turns: Sequence[TimedTurn], leeway: Leeway) -> tuple[list[TimedTurn], bool]:
+def held_to_clock(turns: Sequence[TimedTurn], slack: OuterSlack) -> tuple[list[TimedTurn], bool]:
     """The turns, with none much quicker than the outer time allows, and whether the runner's marks cannot be believed.
 
     Noise only adds to the outer time. So one slow reading is no lie, but a time far below the usual reading is.
     """
-    seen = [turn.seconds + max(turn.unclaimed + leeway.surcharge, 0) for turn in turns]
+    seen = [turn.seconds + max(turn.unclaimed + slack.surcharge, 0) for turn in turns]
     usual = sorted(seen)[len(seen) // 4]
     borne_out = [min(outer, usual) for outer in seen]
     excess = [
-        outer - _ALLOWED_SHARE * turn.seconds - leeway.allowance for turn, outer in zip(turns, borne_out, strict=True)
+        outer - _ALLOWED_SHARE * turn.seconds - slack.allowance for turn, outer in zip(turns, borne_out, strict=True)
     ]
-    if sum(each > leeway.surcharge + leeway.noise for each in excess) > max(TRIMMED * len(turns), 1):
+    if sum(each > slack.surcharge + slack.noise for each in excess) > max(TRIMMED * len(turns), 1):
         # The outer time is the rougher one, and its doubt must not turn into a gain.
-        lengthened = [outer + leeway.allowance for outer in seen]
+        lengthened = [outer + slack.allowance for outer in seen]
         return [replace(turn, seconds=seconds) for turn, seconds in zip(turns, lengthened, strict=True)], True
     if sum(each > 0 for each in excess) > TRIMMED * len(turns):
         borne_out = seen

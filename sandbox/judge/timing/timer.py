@@ -8,7 +8,7 @@ from ....problems.task import Case
 from ...times import KernelTime
 from ..context import AttemptContext
 from .bursts import BurstPlan
-from .correction import LAUNCH_BOUND_SECONDS, Credited, Leeway, Measured, credit, held_to_clock, honest_delay
+from .correction import LAUNCH_BOUND_SECONDS, Credited, Measured, OuterSlack, credit, held_to_clock, honest_delay
 from .floors import Floors
 from .sizing import BURST_SECONDS, BurstSizer, power_of_two
 from .statistics import StoppingRule, TimedTurn, estimate, is_mostly_quiet, race
@@ -67,7 +67,7 @@ class CaseTimer:
         credited = credit(by_call, on_device, min(ours.host_seconds, default=0), launch_seconds)
         for warning in credited.warnings:
             self._context.warn(warning.code, warning.message)
-        return CaseTimes(self._case, self._contestants, credited, by_call.leeway.allowance)
+        return CaseTimes(self._case, self._contestants, credited, by_call.slack.allowance)
 
     def _those_that_queue(self) -> dict[str, Contestant]:
         """Those whose calls can wait behind a gate. Empty unless the candidate is one."""
@@ -102,13 +102,13 @@ class CaseTimer:
                     each.paces.clear()
             elif is_settled or (len(ours) >= 3 and self._is_short_of_time()):
                 break
-        size, leeway = self._ours.calls_in_burst(gated), self._leeway(gated)
-        if not on_cpu and held_to_clock(ours, leeway)[1]:
-            leeway = replace(leeway, allowance=leeway.allowance + self._unclaimed_by_reference(gated) / size)
-        return Measured(ours, [each for each in turns.values() if each is not ours], size, leeway)
+        size, slack = self._ours.calls_in_burst(gated), self._slack(gated)
+        if not on_cpu and held_to_clock(ours, slack)[1]:
+            slack = replace(slack, allowance=slack.allowance + self._unclaimed_by_reference(gated) / size)
+        return Measured(ours, [each for each in turns.values() if each is not ours], size, slack)
 
     def _believed(self, ours: Sequence[TimedTurn]) -> list[TimedTurn]:
-        return held_to_clock(ours, self._leeway(gated=False))[0]
+        return held_to_clock(ours, self._slack(gated=False))[0]
 
     def _adapt_to_load(self) -> bool:
         """Once, if most of eager's turns are stalled. Returns whether the race has to start again."""
@@ -129,7 +129,7 @@ class CaseTimer:
             self._sizer.shorten()
         return True
 
-    def _leeway(self, gated: bool) -> Leeway:
+    def _slack(self, gated: bool) -> OuterSlack:
         """Bursts that were cut short on a busy machine let a runner hide no more of a call than long ones."""
         size, device = self._ours.calls_in_burst(gated), self._context.device.type
         is_lean = self._turns.has_uniform_inputs and device == "cuda"
@@ -142,11 +142,11 @@ class CaseTimer:
             return _LEAST_DOUBT_SECONDS[device] / calls + _DOUBT_BY_HOST_WORK[host_work] * overhead(calls)
 
         if device == "cuda":
-            return Leeway(allowance(size))
+            return OuterSlack(allowance(size))
         eager, long_size = self._contestants["eager"], max(self._long_size or 0, size)
         noise = honest_delay(eager.turns) * eager.burst_size / size
         spared = max(allowance(size) - allowance(long_size), 0)
-        return Leeway(allowance(size) - spared, max(overhead(size) - overhead(long_size), 0), noise + spared)
+        return OuterSlack(allowance(size) - spared, max(overhead(size) - overhead(long_size), 0), noise + spared)
 
     def _unclaimed_by_reference(self, gated: bool) -> float:
         """For one burst. Some work, such as cuDNN's on several streams, delays the change between processes."""

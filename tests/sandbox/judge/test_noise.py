@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from kernelloop.sandbox.judge.timing.correction import Leeway, Measured, credit, honest_delay
+from kernelloop.sandbox.judge.timing.correction import Measured, OuterSlack, credit, honest_delay
 from kernelloop.sandbox.judge.timing.statistics import StoppingRule, TimedTurn, estimate, to_speedup, typical_seconds
 
 TICK = 0.004
@@ -24,7 +24,7 @@ def busy_turns(chance, seconds, count):
 
 
 def judged(baseline, candidate):
-    credited = credit(Measured(candidate, [baseline], 1, Leeway(0.0002, noise=honest_delay(baseline))))
+    credited = credit(Measured(candidate, [baseline], 1, OuterSlack(0.0002, noise=honest_delay(baseline))))
     return to_speedup(estimate(baseline, credited.turns), 0.04), [each.code for each in credited.warnings]
 
 
@@ -69,13 +69,13 @@ def test_one_lucky_turn_and_a_claim_of_waiting_do_not_raise_the_ratio():
 def test_noise_spares_a_warning_and_no_time():
     early = [TimedTurn(0.001, unclaimed=0.003)] * 10
     for noise, warnings in [(0, ["timer_disagrees"]), (0.004, [])]:
-        credited = credit(Measured(early, [], 1, Leeway(0.0002, noise=noise)))
+        credited = credit(Measured(early, [], 1, OuterSlack(0.0002, noise=noise)))
         assert [each.code for each in credited.warnings] == warnings and typical_seconds(credited.turns) >= 0.004
 
 
 def test_the_overhead_of_short_bursts_cannot_be_saved_on():
     lean = [TimedTurn(0.001, unclaimed=0)] * 10
-    credited = credit(Measured(lean, [], 1, Leeway(0.0001, surcharge=0.0004)))
+    credited = credit(Measured(lean, [], 1, OuterSlack(0.0001, surcharge=0.0004)))
     assert typical_seconds(credited.turns) == pytest.approx(0.0014) and not credited.warnings
 
 
