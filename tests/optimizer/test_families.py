@@ -24,15 +24,16 @@ pytestmark = pytest.mark.slow
 def accelerated(samples, tmp_path, monkeypatch):
     """Returns the plain model, one with a package that has passed the check on its run, and that package."""
 
-    def accelerated(name, **parts):
+    def accelerated(name, device="cpu", compile_mode="default", **parts):
         path = samples / name
         surveyed, plain, fast = (
-            LoadedWorkload(path, path.parent, torch.device("cpu"), list, backward="train" in name) for _ in "abc"
+            LoadedWorkload(path, path.parent, torch.empty(0, device=device).device, list, backward="train" in name)
+            for _ in "abc"
         )
-        survey, folder = take_survey(surveyed), tmp_path / f"fast_{path.stem}"
+        survey, folder = take_survey(surveyed), tmp_path / f"fast_{path.stem}_{device}_{compile_mode}"
         assert survey.obstacle is None
         write_folder(
-            package_files([], Recipe(plan=Plan(compile_mode="default", **parts), entries=survey.entries)), folder
+            package_files([], Recipe(plan=Plan(compile_mode=compile_mode, **parts), entries=survey.entries)), folder
         )
         monkeypatch.syspath_prepend(tmp_path)
         (package := importlib.import_module(folder.name)).accelerate(fast.model)
@@ -40,7 +41,7 @@ def accelerated(samples, tmp_path, monkeypatch):
         for workload in (plain, fast):
             workload.listen_at([entry.path for entry in survey.entries])
             workload.state = surveyed.state and SavedState(workload.holders(), values=True)
-        for seed in range(2):
+        for seed in range(2 if device == "cpu" else 7):
             got = from_bytes(to_bytes(fast.transcribe(seed, cover=cover)))
             found = plain.new_check(cover).compare(got, plain.transcribe(seed, cover=cover), seed, thorough=True)
             assert found.passes, found
@@ -54,13 +55,30 @@ def accelerated(samples, tmp_path, monkeypatch):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Using the reference")
         yield accelerated
-    for name in {"decoder", "encoder", "experts", "speech", "vision", "diffusion", "tiny_training"} - known:
+    for name in {
+        "decoder",
+        "encoder",
+        "experts",
+        "speech",
+        "vision",
+        "diffusion",
+        "tiny_training",
+        "tiny_chat",
+    } - known:
         sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize("family", ["encoder", "vision", "diffusion", "experts", "speech"])
 def test_a_compiled_package_serves_every_call(accelerated, family):
     accelerated(f"families/{family}.py", fixed_caches=family == "speech")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile_mode", [None, "default"])
+@pytest.mark.parametrize("name", ["tiny_chat.py", "families/speech.py"])
+def test_steps_with_a_growing_cache_are_replayed(accelerated, name, compile_mode):
+    _, model, package = accelerated(name, "cuda", compile_mode, cuda_graphs=True, fixed_caches=True)
+    assert package.graph_replays(model) > 12
 
 
 def test_a_real_decoder_gives_the_same_tokens_for_a_real_text(accelerated):
