@@ -14,6 +14,12 @@ OUTSIDE_SIGNALS = (
 )
 """What people, schedulers and the kernel end a process with. Confined code cannot send these to itself."""
 
+OUT_OF_MEMORY, NO_SPACE, TOOL_KILLED = "out_of_memory", "no_space", "tool_killed"
+"""The codes of failures that the machine may have caused."""
+LOW_MEMORY = "low_memory"
+"""The code of the warning that a check was weaker, or left out, for want of memory."""
+
+_NO_MEMORY = re.compile(r"out.of.memory|ALLOC_FAILED|cudaErrorMemoryAllocation", re.IGNORECASE)
 _FULL_DISK = re.compile(r"No space left on device|Disk quota exceeded|No usable temporary directory")
 _SIGNAL_NAMES = "Killed|Terminated|Hangup|Interrupt|Quit|User defined signal [12]"
 _SIGNAL_NUMBERS = "|".join(str(int(number)) for number in OUTSIDE_SIGNALS)
@@ -47,6 +53,25 @@ def tells_of_full_disk(text: str) -> bool:
 def tells_of_killed_tool(text: str) -> bool:
     """In the words of a shell, of ninja or of a compiler's driver."""
     return bool(_KILLED_TOOL.search(text))
+
+
+def code_of_words(text: str) -> str | None:
+    """Drivers, libraries and tools name these faults only in words. They get their code where they are met."""
+    kinds = {NO_SPACE: _FULL_DISK, TOOL_KILLED: _KILLED_TOOL, OUT_OF_MEMORY: _NO_MEMORY}
+    return next((code for code, words in kinds.items() if words.search(text)), None)
+
+
+def code_of_error(error: BaseException) -> str | None:
+    """By its message and that of its cause, and never by the lines of source that a traceback quotes."""
+    errors = [each for each in (error, error.__cause__) if each is not None]
+    return code_of_words("\n".join(f"{type(each).__name__}:\n{_message(each)}" for each in errors))
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
 
 
 def has_room(folder: Path | str, byte_count: int = 2**20) -> bool:

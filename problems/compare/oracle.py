@@ -27,6 +27,7 @@ from .replays import PastCall, Replays
 from .sensitivity import Results, excused_by_rounding, nearby_first_weight, nearby_inputs
 
 _ROOM_TO_COMPARE = 2**31
+_NO_ROOM = "it does not fit in memory"
 _FP64_MEMORY_FACTOR = 8
 """The fp64 run is taken to need this many times the bytes of the native inputs and outputs."""
 _MOST_NEIGHBOURS = 1 / 8
@@ -67,6 +68,11 @@ class Oracle:
         self._has_truth = False
         self._narrow_operators: dict[str, torch.dtype] = {}
 
+    @property
+    def lacked_memory(self) -> bool:
+        """For some call's run in fp64."""
+        return self.fp64_refusal == _NO_ROOM
+
     def prepare_fp64(self) -> None:
         """Before the first native call, so that a stateful model and its fp64 twin start alike."""
         if self._wide_model is None and not self.fp64_refusal:
@@ -85,7 +91,7 @@ class Oracle:
     def run_precise(self, inputs: Inputs, seed: int, native: NativeResult) -> Results | None:
         needed = _FP64_MEMORY_FACTOR * (byte_count(inputs) + byte_count(native.effects.outputs))
         if self.device.type == "cpu" and needed > self.rules.memory_bytes:
-            self.fp64_refusal = "it does not fit in memory"
+            self.fp64_refusal = _NO_ROOM
             return None
         self.prepare_fp64()
         if (model := self._wide_model) is None:
@@ -105,7 +111,7 @@ class Oracle:
         self.remember(inputs, seed, native)
         precise = self.run_precise(inputs, seed, native) or {}
         if self.device.type == "cuda" and precise and _free_bytes() < _ROOM_TO_COMPARE:
-            precise, self.fp64_refusal = {}, "it does not fit in memory"
+            precise, self.fp64_refusal = {}, _NO_ROOM
         self._has_truth, self.strayed = bool(precise), 0.0
         self.weaker_truth = _narrow_note(self._narrow_operators) if precise else self._native_note()
         by_tensor_cores = self._run_rounded(self._rounding_model, inputs, seed, native) if precise else {}
@@ -249,7 +255,7 @@ class Oracle:
         try:
             return step()
         except torch.OutOfMemoryError:
-            self.fp64_refusal = "it does not fit in memory"
+            self.fp64_refusal = _NO_ROOM
         except Exception as error:
             self.fp64_refusal = (str(error).splitlines() or [type(error).__name__])[0][:200]
         return None

@@ -1,7 +1,6 @@
 """One attempt as the worker sees it: build, take the device, hand over to a judge."""
 
 import fcntl
-import re
 import secrets
 import threading
 import time
@@ -10,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from kernelloop.errors import InfraError, ProblemError
 from kernelloop.settings import memory_limit
@@ -23,7 +23,7 @@ from ..ipc.messages import Failure, GpuAccess, JudgeRequest
 from ..isolation.handle import Finished
 from ..isolation.layers import BASE_LAYERS, active_layers, missing_base_layers
 from ..languages import may_build
-from ..machine_faults import DiskFull, has_room, tells_of_full_disk, tells_of_killed_tool
+from ..machine_faults import DiskFull, has_room, tells_of_full_disk
 from ..options import Options, Stage
 from ..verdict import Notice, ProblemReport, Verdict, VerdictError
 from .build_only import BuildTarget
@@ -32,9 +32,10 @@ from .environment import environment_of
 from .first_pass import run_first_pass
 from .fork_server import ForkServer
 from .judges import AttemptHooks, Judge, write_problem
+from .retries import blames_the_machine, may_be_the_machine, ran_short_of_memory
 from .warm_judges import JudgeKey, WarmJudges
 
-_OUT_OF_MEMORY = re.compile(r"out.of.memory|ALLOC_FAILED|not fit in memory", re.IGNORECASE)
+JudgeResult = TypeVar("JudgeResult", Verdict, ProblemReport)
 _FIRST_PASS = "first-pass"
 
 
@@ -90,13 +91,12 @@ class Evaluation:
     def evaluate(self, source: str) -> Verdict:
         with self._minding_the_machine():
             verdict = self._build_ahead(source) or self._check(source)
-            if _may_be_the_machine(verdict):
+            if may_be_the_machine(verdict):
                 self._raise_machine_fault()
-                # Only the candidate says so. If the same happens again, it is its own doing.
-                if tells_of_full_disk(verdict.feedback) or tells_of_killed_tool(verdict.feedback):
-                    verdict = self._check(source) if self._candidate_end else verdict
-                    if _may_be_the_machine(verdict):
-                        self._raise_machine_fault()
+            if blames_the_machine(verdict) and self._candidate_end:
+                verdict = self._check(source)
+                if may_be_the_machine(verdict):
+                    self._raise_machine_fault()
             return verdict
 
     @contextmanager
@@ -119,7 +119,7 @@ class Evaluation:
 
     def _check(self, source: str) -> Verdict:
         self._candidate_end = None
-        verdict = Verdict.model_validate_json(self._judged(source))
+        verdict = self._judged(Verdict, source)
         if verdict.code == "build_failed" and self._builds.any_failed:
             return self._builds.compile_error(source)
         if self._builds.built_cuda and self._device.kind == "cpu":
@@ -133,7 +133,7 @@ class Evaluation:
 
     def describe(self) -> ProblemReport:
         with self._minding_the_machine():
-            report = ProblemReport.model_validate_json(self._judged(None))
+            report = self._judged(ProblemReport, None)
         return report.model_copy(update={"environment": environment_of(self._device)})
 
     def with_record(self, verdict: Verdict) -> Verdict:
@@ -191,17 +191,17 @@ class Evaluation:
             return _refusal(failure)
         return self._target.verdict(source, self._builds.reports, failure)
 
-    def _judged(self, source: str | None) -> str:
+    def _judged(self, kind: type[JudgeResult], source: str | None) -> JudgeResult:
         """Whatever runs out of memory beside other attempts is done again alone. It may have been their doing."""
         if self._device.kind == "cuda":
             try:
-                result = self._ask_judge(source, alone=False)
-                if self._had_it_all or not _OUT_OF_MEMORY.search(result):
+                result = kind.model_validate_json(self._ask_judge(source, alone=False))
+                if self._had_it_all or not ran_short_of_memory(result):
                     return result
             except VerdictError as error:
-                if self._had_it_all or not _OUT_OF_MEMORY.search(f"{error.verdict.code} {error}"):
+                if self._had_it_all or not ran_short_of_memory(error.verdict):
                     raise
-        return self._ask_judge(source, alone=True)
+        return kind.model_validate_json(self._ask_judge(source, alone=True))
 
     def _hold(self, access: GpuAccess, seats: int) -> None:
         self._count_time_alone()
@@ -328,14 +328,6 @@ class Evaluation:
     def _subfolder(self, name: str) -> Path:
         (self._folder / name).mkdir()
         return self._folder / name
-
-
-def _may_be_the_machine(verdict: Verdict) -> bool:
-    """Builds have been looked into by now, and a limit is measured."""
-    return verdict.status in ("runtime_error", "compile_error") and verdict.code not in (
-        "resource_limit",
-        "compile_error",
-    )
 
 
 def _refusal(failure: Failure) -> Verdict:

@@ -10,6 +10,7 @@ import torch
 from kernelloop.errors import InfraError, ProblemError
 
 from ..ipc.tracebacks import own_traceback
+from ..machine_faults import OUT_OF_MEMORY, code_of_error
 from ..verdict import Status, Verdict, VerdictError
 
 
@@ -33,6 +34,7 @@ class ReferenceFailed(ProblemError):
     """A runner that holds the reference failed."""
 
     def __init__(self, rejection: Rejected, code: str, opening: str = "") -> None:
+        code = OUT_OF_MEMORY if rejection.verdict.code == OUT_OF_MEMORY else code
         super().__init__(f"{opening}\n{rejection.verdict.feedback}".strip(), code)
 
 
@@ -47,6 +49,5 @@ def problem_code(folder: Path) -> Iterator[None]:
         message = f"The problem needs the package `{error.name}`, which is not installed where kernelloop runs."
         raise ProblemError(message, "missing_package") from None
     except (Exception, SystemExit) as error:
-        raise ProblemError(
-            f"The problem's own code failed:\n{own_traceback(error, folder)}", "reference_failed"
-        ) from None
+        code = OUT_OF_MEMORY if code_of_error(error) == OUT_OF_MEMORY else "reference_failed"
+        raise ProblemError(f"The problem's own code failed:\n{own_traceback(error, folder)}", code) from None

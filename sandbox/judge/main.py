@@ -9,6 +9,7 @@ from kernelloop.errors import InfraError, KernelloopError
 
 from ..ipc.channel import Channel, ChannelClosed
 from ..ipc.messages import Done, Failed, JudgeRequest, Rested
+from ..machine_faults import OUT_OF_MEMORY, code_of_error
 from ..runtime.torch_setup import release_gpu_cache
 from ..verdict import verdict_for
 from .faults import ReferenceFailed, Rejected
@@ -47,7 +48,7 @@ def _with_owner(error: Exception) -> KernelloopError:
         return error
     if isinstance(error, Rejected):
         return ReferenceFailed(error, "reference_failed")
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or code_of_error(error) == OUT_OF_MEMORY:
         message = "The device has too little free memory to judge this problem. --size can make a problem smaller."
-        return InfraError(message, "out_of_memory")
+        return InfraError(message, OUT_OF_MEMORY)
     return InfraError(f"The judge failed:\n{''.join(traceback.format_exception(error)[-8:])}")

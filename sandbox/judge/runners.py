@@ -26,7 +26,7 @@ from ..ipc.messages import (
 )
 from ..isolation.handle import Finished
 from ..isolation.supervisor import FREEZE, THAW
-from ..machine_faults import Killed
+from ..machine_faults import OUT_OF_MEMORY, Killed, code_of_words
 from .access import POLL_SECONDS, DeviceAccess
 from .faults import Rejected
 
@@ -131,7 +131,8 @@ class RunnerHandle:
         try:
             self.receive()
         except Rejected as rejection:
-            raise InfraError(f"A runner could not start. {rejection.verdict.feedback}") from None
+            code = OUT_OF_MEMORY if rejection.verdict.code == OUT_OF_MEMORY else None
+            raise InfraError(f"A runner could not start. {rejection.verdict.feedback}", code) from None
 
     def parse(self, kind: type[Reply], reply: object) -> Reply:
         try:
@@ -199,8 +200,10 @@ def ended_early(finished: Finished) -> Rejected | Killed:
         return Rejected("runtime_error", "crash", message + said)
     if finished.returncode >= 0:
         message = f"Its process exited with status {finished.returncode} before it returned an output."
-        return Rejected("runtime_error", "early_exit", message + said)
+        return Rejected("runtime_error", code_of_words(last_words) or "early_exit", message + said)
     number = -finished.returncode
     name = signal.Signals(number).name if number < signal.SIGRTMIN else f"signal {number}"
     hint = _SIGNAL_HINTS.get(number, "")  # pyright: ignore
-    return Rejected("runtime_error", "crash", f"It crashed with {name}. {hint}".strip() + said)
+    return Rejected(
+        "runtime_error", code_of_words(last_words) or "crash", f"It crashed with {name}. {hint}".strip() + said
+    )

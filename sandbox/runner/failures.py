@@ -11,6 +11,7 @@ from ..ipc.messages import Failure
 from ..ipc.outputs import UnsupportedValue
 from ..ipc.tracebacks import own_frames, own_traceback
 from ..languages import compile_error_code
+from ..machine_faults import OUT_OF_MEMORY, code_of_error
 
 
 def describe_failure(error: BaseException, folder: Path) -> Failure:
@@ -25,7 +26,7 @@ def describe_failure(error: BaseException, folder: Path) -> Failure:
     if isinstance(error, SyntaxError):
         status, code, advice, path, line = "compile_error", "syntax_error", "", error.filename or "", error.lineno
     elif compiler_code := compile_error_code(error):
-        status, code, advice = "compile_error", compiler_code, ""
+        status, code, advice = "compile_error", code_of_error(error) or compiler_code, ""
     file = str(Path(path).relative_to(folder)) if folder in Path(path).parents else None
     return Failure(status=status, code=code, message=f"{text}\n{advice}".strip(), line=line, file=file)
 
@@ -38,7 +39,7 @@ def _cause(error: BaseException) -> tuple[str, str]:
     if isinstance(error, ModuleNotFoundError):
         return "missing_package", f"The package `{error.name}` is not installed where kernelloop runs."
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return "out_of_memory", ""
+        return OUT_OF_MEMORY, ""
     if isinstance(error, PermissionError):
         return "sandbox_refused", "A candidate has no network, and can write only to its working folder."
     if "illegal memory access" in str(error) or "misaligned address" in str(error):
@@ -46,4 +47,4 @@ def _cause(error: BaseException) -> tuple[str, str]:
         return "illegal_memory_access", advice
     if "too many resources requested for launch" in str(error):
         return "exception", "A block may use 65,536 registers. Use fewer threads, or give the kernel __launch_bounds__."
-    return "exception", ""
+    return code_of_error(error) or "exception", ""

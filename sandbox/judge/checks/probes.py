@@ -9,6 +9,7 @@ import torch
 from kernelloop.errors import ProblemError
 
 from ....problems.task import Case
+from ...machine_faults import LOW_MEMORY
 from ...verdict import CoverageStatus, CoveredProperty
 from ..coverage import CoverageLog
 from ..faults import Rejected
@@ -56,8 +57,8 @@ def probe_cases(pair: ModelPair, coverage: CoverageLog) -> None:
             findings = []
             is_runners = isinstance(error, Rejected) and error.verdict.code == "out_of_memory"
             if is_runners or isinstance(error, torch.OutOfMemoryError):
-                # Beside other attempts, these words have the worker judge it again alone.
                 pair.context.warn("not_probed", f"The probe of {name} ran out of memory, and was left out.")
+                pair.context.warn(LOW_MEMORY, "A probe was left out for want of memory.")
         except torch.AcceleratorError:  # The verdict stands, and this judge retires.
             return pair.context.warn("not_probed", f"The reference failed on the GPU in the probe of {name}.")
         for case, finding in zip(cases, findings, strict=False):

@@ -9,6 +9,7 @@ from ....problems.compare.native import NativeResult
 from ....problems.tensors.contents import input_tensors
 from ....problems.tensors.effects import replacement_of
 from ....runtime.tensors.kinds import as_bits, comparable, same_bits
+from ...machine_faults import LOW_MEMORY
 from ..calls import Answer, Call
 from ..faults import Rejected
 from .base import Contract
@@ -54,6 +55,8 @@ class ValuesContract(Contract):
         targets = self.reference.oracle.targets(call.inputs, call.seed, native, self.reference.case.name)
         self.reference.memory.calls_in_fp64 += 1
         self.weaker_truth = self.reference.oracle.weaker_truth or self.weaker_truth
+        if self.reference.oracle.lacked_memory:
+            self.context.warn(LOW_MEMORY, "The run in fp64 was left out for want of memory.")
         self.reference.memory.bounds = {path: target.bound for path, target in targets.items()}
         if swamped := [path for path, target in targets.items() if target.swamped]:
             remedy = "--no-tf32, or a --tolerance" if native.tf32 else "a higher precision, or a --tolerance"

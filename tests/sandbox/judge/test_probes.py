@@ -169,4 +169,4 @@ def test_a_probe_that_runs_out_of_memory_is_warned_of(judge):
         if x.abs().max() > 50:
             raise torch.OutOfMemoryError("out of memory")
         return x * 2"""
-    assert codes(judge("return x * 2", kernel)) == {"not_probed"}
+    assert codes(judge("return x * 2", kernel)) == {"not_probed", "low_memory"}
