@@ -5,9 +5,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-EXIT_CODES = {"refused": 2, "error": 3, "stopped": 130}
-"""By how a run or a study ended. Any other ending is 0."""
-
 
 @contextmanager
 def stop_on_signal() -> Iterator[threading.Event]:

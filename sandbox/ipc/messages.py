@@ -275,7 +275,7 @@ class BurstReply(BaseModel):
     quickest: int | None = Field(default=None, ge=0)
     """A call that was suspiciously quick."""
     call_seconds: float = Field(default=0, ge=0)
-    """Of its quicker calls. Only for a first guess at the size of a burst."""
+    """In a rehearsal, of its quicker calls. In a timed burst on the CPU, their mean."""
 
 
 class BurstEnd(BaseModel):

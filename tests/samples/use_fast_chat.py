@@ -74,5 +74,5 @@ with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
 
     # As `generate` does by itself for a static cache.
     compiled = torch.compile(accelerate(other := get_model()), backend="eager")
-    compiled(tokens, past_key_values=StaticCache(other.config, 20))
+    compiled(tokens[:2, :17], past_key_values=StaticCache(other.config, 20))
     assert "disable_compile=True" in str(caught[-1].message) and usage(other).reference_calls
