@@ -230,7 +230,7 @@ class DirectGateway(Gateway):
     def memory(self, problem: ProblemRef, device_kind: str) -> Memory:
         reference = self.problem_id(problem)
         with self._database.read() as connection:
-            return recall(connection, problems.find(connection, reference), device_kind)
+            return recall(connection, problems.find(connection, reference), device_kind, self.caller.name)
 
     def devices(self) -> list[DeviceState]:
         return self.service.worker.devices()

@@ -14,9 +14,8 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from ...agent.ledger import Memory, Winner
 from ...sandbox.verdict import CANDIDATE_FAILURES
 from ..records.attempts import AttemptFilter, AttemptSummary
-from ..records.common import OWNER
 from ..records.problems import ProblemSummary
-from ..store import attempts, audits, problems, tokens
+from ..store import attempts, audits, problems
 from ..store.db import schema
 
 MOST_WINNERS, MOST_FAILURES = 3, 6
@@ -26,11 +25,8 @@ _CALLED = re.compile(r"(?<!def )(?<!class )\b[A-Za-z]\w{1,40}(?=\()|(?<= )@(?= )
 _IN_EVERY_PROBLEM = {"super", "randn", "rand", "range", "len", "parameter", "registerbuffer", "model", "ones", "zeros"}
 
 
-def recall(connection: Connection, problem: ProblemSummary, device_kind: str, submitter: str | None = None) -> Memory:
-    """Where the submitter is not known, there is an answer only if nobody but the owner can be asking."""
-    if submitter is None and tokens.listed(connection):
-        return Memory()
-    submitter, row = submitter or OWNER.name, schema.attempts.c
+def recall(connection: Connection, problem: ProblemSummary, device_kind: str, submitter: str) -> Memory:
+    row = schema.attempts.c
     gains = (row.submitter == submitter) & row.board.is_not(None) & (row.low > 1) & ~row.weak_problem
     latest = select(row.problem_id).where(gains).group_by(row.problem_id).order_by(func.max(row.id).desc())
     others = {key: problems.find(connection, key) for key in connection.scalars(latest.limit(_MOST_PROBLEMS)).all()}

@@ -16,7 +16,7 @@ _OPENINGS: dict[Status, str] = {
     "invalid": "It is not a valid candidate for this problem.",
     "problem_error": "The problem is at fault, so the candidate was not judged.",
     "infra_error": "kernelloop could not judge it. That says nothing of the candidate.",
-    "built": "It compiles, but it was not run, so it may still be wrong.",
+    "built": "It was not run, so it may still be wrong.",
 }
 _EVIDENCE = {
     "reported": "not verified: it cannot be replayed",

@@ -34,7 +34,7 @@ def test_memory_holds_only_the_submitters_own_work(gateway, ada_and_bob):
     assert [winner.source for winner in bob.winners] == ["bob = 1"] and not bob.failures
     judged(gateway, correct(9), "owner = 1")
     told = ada_and_bob[1].memory("relu", "cuda").model_dump_json()
-    assert "ada" not in told and "owner" not in told
+    assert "bob = 1" in told and "ada" not in told and "owner" not in told
 
 
 def test_an_agents_best_attempt_is_its_own(gateway, ada_and_bob):
