@@ -12,7 +12,7 @@ from ..history import History
 from ..ledger import Entry
 from ..models.base import ModelReply, Prompt, storable
 from ..proposers.asker import Asker
-from ..proposers.base import Draft, Plan, Proposer, Stop
+from ..proposers.base import Draft, Intent, Proposer, Stop
 from ..proposers.model import RECENT_BY_ROOM
 from ..proposers.replies import NoCandidate, candidate_in, idea_in
 from ..tools.bound import as_text, run_call, specs_of
@@ -42,7 +42,7 @@ class Conversations:
         self._overflowed: set[int] = set()
         self._has_tools = True
 
-    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | Stop | None:
+    def plan(self, history: History, underway: Sequence[Intent]) -> Intent | Stop | None:
         if not self._has_tools:
             return self._one_shot.plan(history, underway)
         if ending := self._asker.last_round(history):
@@ -54,7 +54,7 @@ class Conversations:
         for thread in sorted(live, key=lambda thread: thread.latest.proposal.number):
             if thread.number not in busy:
                 found = self._run_calls(history, thread)
-                if isinstance(found, Plan):
+                if isinstance(found, Intent):
                     return found
                 ready += [] if thread.is_waiting else [(thread, found)]
         if ending := self._asker.ending(history):
@@ -76,7 +76,7 @@ class Conversations:
     def _desk(self, history: History, thread: Thread) -> RunDesk:
         return RunDesk(self._asker.brief, self._compiled, history, thread)
 
-    def _run_calls(self, history: History, thread: Thread) -> list[ToolAnswer] | Plan:
+    def _run_calls(self, history: History, thread: Thread) -> list[ToolAnswer] | Intent:
         """Every call of the last turn gets an answer. A plan is what must happen before one can."""
         desk, sent, answers = self._desk(history, thread), thread.sent, []
         for place, call in enumerate(thread.turns[-1].calls):
@@ -89,11 +89,11 @@ class Conversations:
             except KernelloopError as error:
                 answers.append(ToolAnswer(call=call.id, text=storable(str(error)), is_error=True))
             except MustCompile:
-                return Plan("model", "compiling the reference", self._compile, conversation=thread.number)
+                return Intent("model", "compiling the reference", self._compile, conversation=thread.number)
             except MustJudge as new:
                 draft = Draft(new.source, conversation=thread.number, call=place, extras=new.extras)
                 label = idea_in(thread.latest.proposal.reply or "", 60) or call.name
-                return Plan("model", label, draft, new.parent and new.parent.attempt)
+                return Intent("model", label, draft, new.parent and new.parent.attempt)
         return answers
 
     def _compile(self, give_up: threading.Event) -> None:
@@ -108,8 +108,8 @@ class Conversations:
             work.join(0.1)
 
     def _go_on(
-        self, history: History, underway: Sequence[Plan], thread: Thread, answers: list[ToolAnswer]
-    ) -> Plan | Stop | None:
+        self, history: History, underway: Sequence[Intent], thread: Thread, answers: list[ToolAnswer]
+    ) -> Intent | Stop | None:
         turns, desk, best = thread.turns, self._desk(history, thread), _best(history)
         is_news = best and best.proposal.conversation != thread.number and best.proposal.number != turns[-1].best_told
         failures = thread.failures_in_a_row
@@ -126,7 +126,7 @@ class Conversations:
         turn = Turn(api="", answers=answers, is_summary=is_full, best_told=best.proposal.number if best else 0)
         return self._request(history, underway, thread, prompt, turn)
 
-    def _open(self, history: History, underway: Sequence[Plan], threads: list[Thread]) -> Plan | Stop | None:
+    def _open(self, history: History, underway: Sequence[Intent], threads: list[Thread]) -> Intent | Stop | None:
         taken = [thread.number for thread in threads] + [plan.conversation or 0 for plan in underway]
         thread, best = Thread(max(taken, default=0) + 1), _best(history)
         followed = {each.turns[0].follows for each in threads}
@@ -149,15 +149,15 @@ class Conversations:
         return self._one_shot.plan(history, underway) if isinstance(plan, Stop) and not threads else plan
 
     def _request(
-        self, history: History, underway: Sequence[Plan], thread: Thread, prompt: Prompt, turn: Turn
-    ) -> Plan | Stop | None:
+        self, history: History, underway: Sequence[Intent], thread: Thread, prompt: Prompt, turn: Turn
+    ) -> Intent | Stop | None:
         cap = self._asker.cap_for(prompt, history, underway)
         if not isinstance(cap, int):
             return cap
         label = f"conversation {thread.number}, turn {len(thread.turns) + 1}"
         last = self._desk(history, thread).last_judged
         write = partial(self._write, prompt, cap, thread, turn.model_copy(update={"message": prompt.request}))
-        return Plan("model", label, write, last and last.attempt, (prompt.tokens, cap), thread.number)
+        return Intent("model", label, write, last and last.attempt, (prompt.tokens, cap), thread.number)
 
     def _write(self, prompt: Prompt, cap: int, thread: Thread, turn: Turn, give_up: threading.Event) -> Draft:
         reply = self._asker.ask(prompt, cap, give_up)

@@ -8,7 +8,7 @@ from ..history import History
 from ..models.base import LanguageModel, ModelError, ModelReply, Prompt
 from ..prompts.rendering import Prompts
 from ..settings import REPLY_TOKENS, RunSettings
-from .base import Plan, Stop
+from .base import Intent, Stop
 from .budget import affordable_reply
 
 MOST_FAILED_CALLS = 6
@@ -46,7 +46,7 @@ class Asker:
             return Stop("plateau", f"The last {MOST_FRUITLESS_REPLIES} replies held no new candidate.")
         return self._stop or self.last_round(history)
 
-    def cap_for(self, prompt: Prompt, history: History, underway: Sequence[Plan]) -> int | Stop | None:
+    def cap_for(self, prompt: Prompt, history: History, underway: Sequence[Intent]) -> int | Stop | None:
         wanted = self.model.limits.cap_for(prompt, self._cap)
         return affordable_reply(self.settings, history, underway, prompt.tokens, wanted)
 

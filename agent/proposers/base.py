@@ -29,7 +29,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Intent:
     origin: Origin
     label: str
     write: Draft | Callable[[threading.Event], Draft | None]
@@ -47,7 +47,7 @@ class Stop:
 
 
 class Proposer(Protocol):
-    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | Stop | None:
+    def plan(self, history: History, underway: Sequence[Intent]) -> Intent | Stop | None:
         """Decide quickly what to try next. None means nothing until more verdicts are in.
 
         The decision follows from the history, so a resumed run takes up where it was. `underway` holds the plans

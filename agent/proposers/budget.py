@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from ..history import History
 from ..settings import RunSettings
-from .base import Plan, Stop
+from .base import Intent, Stop
 
 SHORTEST_USEFUL_REPLY = 256
 
 
 def affordable_reply(
-    settings: RunSettings, history: History, underway: Sequence[Plan], prompt_tokens: int, wanted: int
+    settings: RunSettings, history: History, underway: Sequence[Intent], prompt_tokens: int, wanted: int
 ) -> int | Stop | None:
     """The cap for the next reply. None means that it depends on what the requests underway turn out to cost."""
     asked = prompt_tokens + sum(plan.most_tokens[0] for plan in underway)

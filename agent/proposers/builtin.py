@@ -9,7 +9,7 @@ from ...problems.source.catalog import starters
 from ...sandbox.languages import LanguageName, language_of
 from ..brief import Brief
 from ..history import History, needs_judging
-from .base import Draft, Plan
+from .base import Draft, Intent
 from .library_starters import library_starters
 from .wrappers import wrappers
 
@@ -23,10 +23,10 @@ class Given:
         except InvalidCandidate as error:
             raise ProblemError(f"Cannot start from this file. {error}") from None
 
-    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | None:
+    def plan(self, history: History, underway: Sequence[Intent]) -> Intent | None:
         if self._source is None or history.first_with(self._source):
             return None
-        return Plan("user", "your kernel", Draft(self._source))
+        return Intent("user", "your kernel", Draft(self._source))
 
 
 class Starters:
@@ -38,9 +38,9 @@ class Starters:
             and backend in (None, language_of(starter.source, starter.device).name)
         ]
 
-    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | None:
+    def plan(self, history: History, underway: Sequence[Intent]) -> Intent | None:
         untried = next((starter for starter in self._starters if not history.first_with(starter.source)), None)
-        return untried and Plan("starter", untried.name, Draft(untried.source))
+        return untried and Intent("starter", untried.name, Draft(untried.source))
 
 
 class Wrappers:
@@ -50,13 +50,13 @@ class Wrappers:
         self._wrappers = wrappers(brief)
         self._one_at_a_time = brief.device_kind == "cpu"
 
-    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | None:
+    def plan(self, history: History, underway: Sequence[Intent]) -> Intent | None:
         if self._one_at_a_time and any(needs_judging(entry) and not entry.verdict for entry in history.tries):
             return None
         for wrapper in self._wrappers:
             tried = history.first_with(wrapper.source)
             if tried is None:
-                return Plan("builtin", wrapper.label, Draft(wrapper.source))
+                return Intent("builtin", wrapper.label, Draft(wrapper.source))
             if wrapper.compiles and tried.verdict and tried.verdict.status == "timeout":
                 break  # The later modes take longer still.
         return None

@@ -8,7 +8,7 @@ from ..history import History, has_failed
 from ..ledger import Entry
 from ..models.base import Prompt, storable
 from .asker import Asker
-from .base import Draft, Plan, Stop
+from .base import Draft, Intent, Stop
 from .replies import NoCandidate, candidate_in, idea_in
 
 NEW_IDEA_EVERY = 5
@@ -21,7 +21,7 @@ class ModelProposer:
         self._asker = asker
         self._prompts, self._brief, self._settings = asker.prompts, asker.brief, asker.settings
 
-    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | Stop | None:
+    def plan(self, history: History, underway: Sequence[Intent]) -> Intent | Stop | None:
         if ending := self._asker.ending(history):
             return ending
         asked = [entry for entry in history.tries if entry.proposal.origin == "model"]
@@ -36,9 +36,11 @@ class ModelProposer:
         cap = self._asker.cap_for(prompt, history, underway)
         if not isinstance(cap, int):
             return cap
-        return Plan("model", label, partial(self._write, prompt, cap), parent and parent.attempt, (prompt.tokens, cap))
+        return Intent(
+            "model", label, partial(self._write, prompt, cap), parent and parent.attempt, (prompt.tokens, cap)
+        )
 
-    def _to_repair(self, history: History, underway: Sequence[Plan]) -> Entry | None:
+    def _to_repair(self, history: History, underway: Sequence[Intent]) -> Entry | None:
         taken = {plan.parent for plan in underway}
         for entry in reversed(history.tries):
             if not has_failed(entry) or entry.proposal.origin == "tuner" or entry.attempt in taken:
@@ -53,7 +55,7 @@ class ModelProposer:
                 return entry
         return None
 
-    def _to_refine(self, history: History, underway: Sequence[Plan]) -> Entry | None:
+    def _to_refine(self, history: History, underway: Sequence[Intent]) -> Entry | None:
         """The second best gets half as many turns as the best, the third a third, and so on."""
         parents = [entry.proposal.parent for entry in history.tries if entry.proposal.origin == "model"]
         parents += [plan.parent for plan in underway]

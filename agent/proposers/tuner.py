@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..history import History, speedup
-from .base import Draft, Plan
+from .base import Draft, Intent
 from .knobs import Knob, Value, read_knobs, set_knobs
 
 MOST_SETTINGS = 16
@@ -20,7 +20,7 @@ class Tuner:
     def __init__(self, beam: int) -> None:
         self._beam = beam
 
-    def plan(self, history: History, underway: Sequence[Plan]) -> Plan | None:
+    def plan(self, history: History, underway: Sequence[Intent]) -> Intent | None:
         leaders = history.beam(self._beam)
         tuned = [history.untuned(entry).attempt for entry in history.tries if entry.proposal.origin == "tuner"]
         for leader in leaders:
@@ -34,7 +34,7 @@ class Tuner:
                 variant = set_knobs(source, change)
                 if history.first_with(variant) is None:
                     setting = ", ".join(f"{knob.name}={change.get(knob.name, knob.value)}" for knob in knobs)
-                    return Plan("tuner", setting[:120], Draft(variant), leader.attempt)
+                    return Intent("tuner", setting[:120], Draft(variant), leader.attempt)
         return None
 
 

@@ -12,7 +12,7 @@ from ..history import History, is_too_noisy, least_speedup, needs_judging, speed
 from ..ledger import Entry, Ledger, Outcome, ending_for
 from ..models.choose import choose_model
 from ..prompts.rendering import Prompts
-from ..proposers.base import Draft, Plan, Proposer, Stop
+from ..proposers.base import Draft, Intent, Proposer, Stop
 from ..settings import HostSettings, RunSettings
 from ..wording import outcome_of, speedups_of
 from .limits import Limits
@@ -111,7 +111,7 @@ def _fill(bench: Workbench, proposers: Sequence[Proposer], limits: Limits) -> St
             return ending
         answers = (proposer.plan(bench.history, bench.writing) for proposer in proposers)
         plan = next(filter(None, answers), None)
-        if not isinstance(plan, Plan):
+        if not isinstance(plan, Intent):
             return plan
         bench.start(plan)
     return None
@@ -155,7 +155,7 @@ def _confirm(bench: Workbench, contender: Entry, stopped: Callable[[], bool]) ->
     earlier = bench.history.confirmation_of(contender)
     if earlier is None or is_too_noisy(earlier):
         label = f"confirming {contender.proposal.number}"
-        bench.start(Plan("confirmation", label, Draft(contender.proposal.source), contender.attempt))
+        bench.start(Intent("confirmation", label, Draft(contender.proposal.source), contender.attempt))
     elif needs_judging(earlier):
         bench.judge(earlier.proposal)
     while bench.load:

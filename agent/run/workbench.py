@@ -12,7 +12,7 @@ from ...sandbox.options import Options
 from ..history import History, needs_judging, speedup
 from ..ledger import Entry, Ledger, Proposal, Reservation
 from ..models.base import Tokens
-from ..proposers.base import NO_EXTRAS, Draft, Plan
+from ..proposers.base import NO_EXTRAS, Draft, Intent
 from ..wording import outcome_of
 from .observer import Observer
 
@@ -30,7 +30,7 @@ class Workbench:
         self._started = time.monotonic() - self.history.seconds
         self._pool = ThreadPoolExecutor(thread_name_prefix="loop", max_workers=ledger.settings.parallel)
         self._give_up = threading.Event()
-        self._writing: dict[Future[Draft | None], tuple[Plan, str | None]] = {}
+        self._writing: dict[Future[Draft | None], tuple[Intent, str | None]] = {}
         self._judging: set[Future[Entry]] = set()
         for lost in ledger.abandoned():
             self._charge_for(lost)
@@ -40,14 +40,14 @@ class Workbench:
         return time.monotonic() - self._started
 
     @property
-    def writing(self) -> list[Plan]:
+    def writing(self) -> list[Intent]:
         return [plan for plan, _ in self._writing.values()]
 
     @property
     def load(self) -> int:
         return len(self._writing) + len(self._judging)
 
-    def start(self, plan: Plan) -> None:
+    def start(self, plan: Intent) -> None:
         if isinstance(plan.write, Draft):
             self._take(plan, plan.write)
             return
@@ -95,9 +95,9 @@ class Workbench:
         settings = self.ledger.settings
         spent = Tokens(lost.input_tokens, lost.output_tokens) if settings.tokens or settings.dollars else Tokens()
         draft = Draft(skipped="The run was killed while this request was underway.", spent=spent)
-        self._take(Plan("model", lost.label, draft), draft, lost.ticket)
+        self._take(Intent("model", lost.label, draft), draft, lost.ticket)
 
-    def _take(self, plan: Plan, draft: Draft, ticket: str | None = None) -> None:
+    def _take(self, plan: Intent, draft: Draft, ticket: str | None = None) -> None:
         is_plain = plan.origin != "confirmation" and draft.extras == NO_EXTRAS
         earlier = self.history.first_with(draft.source) if draft.source and is_plain else None
         if earlier is not None:

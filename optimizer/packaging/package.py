@@ -14,7 +14,7 @@ from kernelloop.folders import files_under
 
 from ... import runtime
 from ...agent.prompts.rendering import render_file, render_markdown
-from ...runtime.manifest import MANIFEST, PackageManifest, PlanManifest
+from ...runtime.manifest import MANIFEST, CallGuard, PackageManifest, PlanManifest
 from ..records import Recipe, Study
 from .guards import call_text
 from .hub_layout import hub_files
@@ -38,7 +38,7 @@ def study_package(study: Study, exports: Sequence[KernelExport], folder_name: st
     if study.progress.end_to_end is None:
         raise ProblemError(f"Study {study.id} has found no gain, so there is nothing to export.", "no_gain")
     recipe = study.progress.shipped
-    calls = {export.manifest["name"]: [*map(call_text, export.manifest["guards"])] for export in exports}
+    calls = {export.manifest["name"]: [*map(_ranges_text, export.manifest["guards"])] for export in exports}
     return package_files(exports, recipe) | _readme("model.md.j2", folder_name, study=study, recipe=recipe, calls=calls)
 
 
@@ -76,6 +76,12 @@ def zipped(files: dict[str, bytes], folder: str) -> bytes:
 def package_name(name: str) -> str:
     """A name that Python can import."""
     return re.sub(r"^(?=\d)|^$", "kernel_", re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_"))
+
+
+def _ranges_text(guard: CallGuard) -> str:
+    """The arguments whose sizes vary, or all of them if none does."""
+    arguments = re.sub(r"input\['(\w+)'\]", r"\1", call_text(guard)).split("; ")
+    return "; ".join([each for each in arguments if " to " in each] or arguments)
 
 
 def _plan_manifest(recipe: Recipe) -> PlanManifest:
