@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-Tensors = dict[str, torch.Tensor]
+TensorsByPath = dict[str, torch.Tensor]
 _INDEX_TYPES = (torch.int32, torch.int64)
 _MASK_TYPES = (
     torch.bool,
@@ -32,7 +32,9 @@ class Variation(NamedTuple):
     """Whether fresh memory is to hold NaN, so that what a kernel skips shows."""
 
 
-def empty_groups(given: Tensors, again: Tensors, drawn: Tensors, numbers: list[int]) -> Iterator[Variation]:
+def empty_groups(
+    given: TensorsByPath, again: TensorsByPath, drawn: TensorsByPath, numbers: list[int]
+) -> Iterator[Variation]:
     """`again` are another call's inputs, `drawn` those that differ there, and `numbers` the integer arguments."""
     lengths = {size for tensor in given.values() if tensor.is_floating_point() for size in tensor.shape}
     # In a single call, numbers may add up to a length by chance.
@@ -52,7 +54,7 @@ def empty_groups(given: Tensors, again: Tensors, drawn: Tensors, numbers: list[i
             yield Variation(f"when the {which} group has no rows", change, [*divisions], poisoned=True)
 
 
-def other_padding(given: Tensors, drawn: Tensors) -> Iterator[Variation]:
+def other_padding(given: TensorsByPath, drawn: TensorsByPath) -> Iterator[Variation]:
     """A causal mask that is the same in every call is left alone: a kernel may rely on it."""
     masks = {path: kept for path, x in given.items() if (kept := _as_padding_mask(x)) is not None}
     masks = {path: x for path, x in masks.items() if path in drawn or (x.ndim > 1 and not _is_staircase(x))}
