@@ -8,6 +8,7 @@ from functools import cached_property
 from kernelloop.errors import KernelloopError
 
 from ..problems.blobs import Blob, content_of
+from ..problems.formats.captured.format import recording_of
 from ..problems.spec import Problem
 from ..sandbox.verdict import Verdict
 
@@ -25,7 +26,8 @@ class CaseNames:
         """Read only once a text has such a case, since the files may be on a server."""
         stems = (re.fullmatch(r"call(\d+)(?:_args)?\.safetensors", name) for name in self._problem.files)
         numbers = [found[1] for found in stems if found] if self._problem.format == "captured" else []
-        sizes = {number: text for number in numbers if (text := _sizes(self._problem, number))}
+        tensors = {number: _saved_tensors(self._problem, number) for number in numbers} | _resized_calls(self._problem)
+        sizes = {number: _listed(each) for number, each in tensors.items() if each}
         texts = list(sizes.values())
         # Calls of the same sizes differ in something else, such as their layer.
         return {key: f"{text} (call {key})" if texts.count(text) > 1 else text for key, text in sizes.items()}
@@ -47,9 +49,20 @@ class CaseNames:
         return verdict.model_copy(update=named)
 
 
-def _sizes(problem: Problem, number: str) -> str:
+def _saved_tensors(problem: Problem, number: str) -> list[str]:
     files = (f"call{number}{part}.safetensors" for part in ("", "_args", "_kwargs"))
-    tensors = [tensor for file in files for tensor in _tensors_in(problem, file)]
+    return [tensor for file in files for tensor in _tensors_in(problem, file)]
+
+
+def _resized_calls(problem: Problem) -> dict[str, list[str]]:
+    """A recording makes the ends of its ranges from saved calls of other sizes."""
+    with suppress(KeyError, TypeError, AttributeError):
+        calls = (recording_of(problem) or {})["calls"].items()
+        return {name.removeprefix("call"): [*map(str, x["tensors"])] for name, x in calls if "tensors" in x}
+    return {}
+
+
+def _listed(tensors: list[str]) -> str:
     more = f" and {len(tensors) - _MOST_TENSORS} more" if tensors[_MOST_TENSORS:] else ""
     return ", ".join(tensors[:_MOST_TENSORS]) + more
 

@@ -168,10 +168,9 @@ def _widen(kind: CallKind, trials: dict[str, CallTrial], calls: dict[str, Any], 
     # Each case costs a verdict seconds, so the smallest and the largest call give way to the new ends.
     spare = [each for each in trials if each != name and calls[each]["resizable"]]
     for sizes in ends_of(facts["sizes"]) if facts["sizes"] != kind.ranges else ():
-        if spare:
-            calls[spare.pop(0)]["sizes"] = sizes
-        else:
-            calls[f"call{len(calls)}"] = calls[name] | {"weight": 0, "like": name, "sizes": sizes, "resizable": False}
+        own = spare.pop(0) if spare else f"call{len(calls)}"
+        calls.setdefault(own, calls[name] | {"weight": 0, "like": name, "resizable": False})
+        calls[own] |= {"sizes": sizes, "tensors": trials.get(own, typical).tensors_at(facts["sizes"], sizes)}
     return facts
 
 

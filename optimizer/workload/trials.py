@@ -12,7 +12,7 @@ from ...problems.captured.recording import Size, all_sizes, draw_sizes, resized
 from ...problems.captured.redraw import redrawer
 from ...problems.captured.storage import pack, unpack
 from ...runtime.tensors.kinds import same_bits
-from ...runtime.tensors.tree import attributes, clone_tensors, flatten, map_tensors, objects_among, tensors
+from ...runtime.tensors.tree import attributes, clone_tensors, describe, flatten, map_tensors, objects_among, tensors
 from .stretching import Cost, Metered, ends_of
 from .targets import ModuleGroup
 
@@ -56,11 +56,18 @@ class CallTrial:
     def cost_at(self, ranges: list[Size], free_sizes: dict[str, int]) -> Cost | None:
         """None if it fails at those sizes."""
         try:
-            call = resized(clone_tensors(self._call), self.index, all_sizes(ranges, free_sizes))
+            call = self._at(ranges, free_sizes)
         except (RuntimeError, IndexError):
             return None
         meter = Metered()
         return None if self._result(call, meter=meter) is None else meter.cost
+
+    def tensors_at(self, ranges: list[Size], free_sizes: dict[str, int]) -> list[str]:
+        """Such as `float32[1, 4096]`, by which feedback names the call."""
+        return [describe(each) for each in tensors(self._at(ranges, free_sizes)).values() if each.numel()]
+
+    def _at(self, ranges: list[Size], free_sizes: dict[str, int]) -> Any:
+        return resized(clone_tensors(self._call), self.index, all_sizes(ranges, free_sizes))
 
     def _result(
         self, call: Any, settings: dict[str, int] | None = None, index: int | None = None, meter: Metered | None = None

@@ -109,6 +109,7 @@ def test_an_agent_profiles_a_workload_and_reads_a_targets_problem(gateway, sampl
                 study = await call(client, "wait_for_workload", id=study["id"])
             slow = next(each for each in study["progress"]["profile"]["targets"] if each["name"] == "Slow")
             assert "class Slow" in (text := await read(client, problem=slow["problem"])) and "call=call" not in text
+            assert "float32[1, 8]" in text and "float32[128, 8]" in text, "The ends of its range are named too."
             await call(client, "export_workload", id=study["id"], folder="fast", fails=True)
             assert not (tmp_path / "fast").exists()
 
