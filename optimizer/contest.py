@@ -180,6 +180,7 @@ class Contest:
             counts = self._bench.counts(process)
             entrant.peak_bytes = self._bench.peak_bytes(process) if self._bench.survey.trains else None
         except WorkloadFailed as failure:
+            entrant.close()
             return f"The model fails with it. {failure}"
         if race.agreement.fault:
             return f"It changes the model's outputs: {race.agreement.fault}."
