@@ -1,10 +1,13 @@
 """What the proposers choose, given a history."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kernelloop.agent.brief import Brief
 from kernelloop.agent.history import History
+from kernelloop.agent.models.base import TokenLimits
 from kernelloop.agent.prompts.guidance import comparison, profile_lines
 from kernelloop.agent.prompts.rendering import Prompts
 from kernelloop.agent.proposers.asker import Asker
@@ -16,6 +19,7 @@ from kernelloop.agent.settings import RunSettings
 from kernelloop.problems.findings import Draw
 from kernelloop.sandbox import verdict as records
 from kernelloop.sandbox.options import Options
+from kernelloop.sandbox.times import CaseResult, KernelTime, Speedup, Timing
 
 from kernelloop.errors import ProblemError
 
@@ -28,7 +32,10 @@ NOISE = Draw(operator="randn", distribution="normal", shape=[4096], dtype="float
 def proposer(wasteful):
     def proposer(**settings):
         report = records.ProblemReport(environment=GPU, rng="stream", draws=[NOISE])
-        return ModelProposer(Asker(None, RunSettings(**settings), Prompts(), Brief.of(wasteful, report, Options())))
+        never_asked = SimpleNamespace(limits=TokenLimits())
+        return ModelProposer(
+            Asker(never_asked, RunSettings(**settings), Prompts(), Brief.of(wasteful, report, Options()))
+        )
 
     return proposer
 
@@ -112,7 +119,7 @@ def test_the_default_time_ends_only_a_search_that_has_a_gain(entry):
 
 
 def test_a_gain_that_noise_hid_is_measured_again(entry):
-    wide = {"eager": records.Speedup(ratio=19, low=0.4, high=900)}
+    wide = {"eager": Speedup(ratio=19, low=0.4, high=900)}
     hidden = entry(2).model_copy(update={"verdict": records.Verdict(status="correct", feedback="", speedup=wide)})
     assert History([entry(1, 1.01), hidden]).contenders(3) == [hidden]
     assert History([entry(1, 1.01)]).contenders(3) == []
@@ -127,18 +134,16 @@ def test_a_gain_that_noise_hid_is_measured_again(entry):
     ],
 )
 def test_a_floor_is_given_only_with_what_it_assumes(entry, floors, said, unsaid):
-    times = {"candidate": records.Timing(median_us=40, calls=9, samples_us=[40])}
-    case = records.CaseResult(name="a", weight=1, times=times, speedup={}, confirmable_us=1, floor_us=5, **floors)
+    times = {"candidate": Timing(median_us=40, calls=9, samples_us=[40])}
+    case = CaseResult(name="a", weight=1, times=times, speedup={}, confirmable_us=1, floor_us=5, **floors)
     text = "\n".join(profile_lines(entry(1, 2.0).verdict.model_copy(update={"cases": [case], "environment": GPU})))
     assert said in text and unsaid not in text
 
 
 def test_feedback_on_a_correct_kernel_says_where_the_time_goes(entry):
-    kernel = records.KernelTime(name="fused", launches=3, total_us=10, custom=True, counters={"DRAM %": 41.0})
-    times = {"candidate": records.Timing(median_us=40, calls=9, samples_us=[40])}
-    case = records.CaseResult(
-        name="a", weight=1, times=times, speedup={}, confirmable_us=1, floor_us=5, kernels=[kernel]
-    )
+    kernel = KernelTime(name="fused", launches=3, total_us=10, custom=True, counters={"DRAM %": 41.0})
+    times = {"candidate": Timing(median_us=40, calls=9, samples_us=[40])}
+    case = CaseResult(name="a", weight=1, times=times, speedup={}, confirmable_us=1, floor_us=5, kernels=[kernel])
     resources = records.KernelResources(name="fused", registers=255, spill_bytes=96, shared_bytes=512)
     build = records.BuildReport(name="x", ok=True, cuda=True, path="split", seconds=1, kernels=[resources])
     verdict = entry(1, 2.0).verdict.model_copy(update={"cases": [case], "builds": [build], "environment": GPU})
@@ -159,10 +164,8 @@ def test_feedback_on_a_correct_kernel_says_where_the_time_goes(entry):
     ],
 )
 def test_a_correct_kernel_is_told_what_limits_it(entry, call_us, counters, said):
-    kernel = records.KernelTime(name="fused", launches=1, total_us=40, custom=True, counters=counters)
-    times = {"candidate": records.Timing(median_us=call_us, calls=9, samples_us=[call_us])}
-    case = records.CaseResult(
-        name="a", weight=1, times=times, speedup={}, confirmable_us=1, floor_us=5, kernels=[kernel]
-    )
+    kernel = KernelTime(name="fused", launches=1, total_us=40, custom=True, counters=counters)
+    times = {"candidate": Timing(median_us=call_us, calls=9, samples_us=[call_us])}
+    case = CaseResult(name="a", weight=1, times=times, speedup={}, confirmable_us=1, floor_us=5, kernels=[kernel])
     text = "\n".join(profile_lines(entry(1, 2.0).verdict.model_copy(update={"cases": [case], "environment": GPU})))
     assert said in text
