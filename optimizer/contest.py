@@ -146,7 +146,8 @@ class Contest:
         if not self.standings.is_worth_shipping(again):
             self.is_noisy |= over_eager.too_noisy
             return self._shortfall(again) or f"It is {ratio_text(over_eager)} against eager."
-        if peer and over_peer and over_peer.ratio < _AS_FAST and self.standings.is_worth_shipping(peer):
+        is_behind = peer and over_peer and over_peer.ratio < _AS_FAST and self.standings.is_worth_shipping(peer)
+        if peer and over_peer and is_behind and self._cover_fault(peer) is None:
             return f"It is {ratio_text(over_peer)} against {peer.plan.name}."
         assert again.process
         self._journal.update(startup_seconds=again.process.startup_seconds)
