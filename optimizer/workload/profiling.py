@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ...problems.tensors.contents import byte_count
-from .recorder import sample_calls, write_target
+from .matches import ModelMatches, match_operators
+from .recorder import KeptCall, sample_calls, write_target
 from .report import TrainingProfile, WorkloadProfile, WorkloadTarget
 from .shares import Exercise, Rates, count_work, find_stacks, measure_shares, seconds_of
 from .targets import ModuleGroup, groups_of
@@ -51,7 +52,13 @@ def profile_model(
         x for at, x in enumerate(called) if x in named or (at < MOST_TARGETS and shares.of[x.name] >= LEAST_SHARE)
     ]
     wanted = named if only else [x for x in listed if x.name not in stacks or _largest_instance(x) <= _LARGEST_STACK]
-    written, notes = _write_problems(wanted, exercises, device, folder) if folder else (set(), [])
+    found, written, notes = ModelMatches([], [], {}), set[str](), list[str]()
+    if folder:
+        # Whether an operator is counted must not depend on its share of the time, which is noisy.
+        traced = [x for x in called if x in wanted or x.name not in stacks]
+        samples = sample_calls(traced, exercises.timed, exercises.untimed)
+        found = match_operators(traced, samples)
+        written, notes = _write_problems(wanted, samples, found, device, folder)
 
     def target(group: ModuleGroup) -> WorkloadTarget:
         share = shares.of[group.name]
@@ -75,6 +82,8 @@ def profile_model(
         "bound_by": rates.limiter(work, seconds, outside),
         "outside_model": round(outside, 4),
         "training": training,
+        "matches": found.matches,
+        "near_misses": found.near_misses,
     }
     return WorkloadProfile(seconds=seconds, operators=work.operators, targets=targets, notes=notes, **whole)
 
@@ -84,16 +93,19 @@ def _largest_instance(group: ModuleGroup) -> int:
 
 
 def _write_problems(
-    groups: list[ModuleGroup], exercises: Exercises, device: torch.device, folder: Path
+    groups: list[ModuleGroup],
+    samples: dict[str, list[KeptCall]],
+    found: ModelMatches,
+    device: torch.device,
+    folder: Path,
 ) -> tuple[set[str], list[str]]:
     """The names of those that have one, and why the others have none."""
-    notes = []
-    samples, written = sample_calls(groups, exercises.timed, exercises.untimed), set()
+    written, notes = set(), []
     for group in groups:
         try:
             if not samples[group.name]:
                 raise ValueError("its calls cannot be copied, or differ between two runs with one seed")
-            write_target(group, samples.pop(group.name), device, folder / group.name)
+            write_target(group, samples.pop(group.name), found.programs.get(group.name), device, folder / group.name)
             written.add(group.name)
         except Exception as error:
             shutil.rmtree(folder / group.name, ignore_errors=True)

@@ -13,6 +13,7 @@ from typing import Any
 import jinja2
 import torch
 
+from ...ops.matching.records import PROGRAMS_FILE, TargetPrograms
 from ...problems.capture.sources import listing, local_sources
 from ...problems.capture.writer import LONGEST_LISTING, call_text
 from ...problems.captured.recording import RECORDING, volume_of
@@ -117,8 +118,12 @@ def _choose(group: ModuleGroup) -> list[KeptCall]:
     return list(samples.values())
 
 
-def write_target(group: ModuleGroup, samples: list[KeptCall], device: torch.device, folder: Path) -> None:
+def write_target(
+    group: ModuleGroup, samples: list[KeptCall], programs: TargetPrograms | None, device: torch.device, folder: Path
+) -> None:
     folder.mkdir(parents=True)
+    if programs:
+        (folder / PROGRAMS_FILE).write_text(programs.model_dump_json(indent=1), encoding="utf-8")
     stems = {path: f"instance{at}" for at, path in enumerate(dict.fromkeys(each.seen.path for each in samples))}
     definitions: list[Any] = []
     for path, stem in stems.items():

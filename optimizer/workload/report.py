@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 
 from kernelloop.record import Record
 
+from ...ops.matching.records import NearMiss, OperatorMatch
 from ...sandbox.verdict import Environment
 
 Limiter = Literal["launching", "memory", "arithmetic", "the host"]
@@ -58,6 +59,9 @@ class WorkloadProfile(Record):
     training: TrainingProfile | None = None
     targets: list[WorkloadTarget]
     """By falling share. Those under 1% are left out."""
+    matches: list[OperatorMatch] = []
+    """What the kernel library recognises in the modules of one run."""
+    near_misses: list[NearMiss] = []
     notes: list[str] = []
     environment: Environment | None = None
 

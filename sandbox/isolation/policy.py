@@ -124,7 +124,7 @@ def _software_roots() -> list[Path]:
     """The system, the Python environment, our own code and the compilers."""
     sandbox = Path(__file__).resolve().parents[1]
     ours = [
-        *map(sandbox.with_name, ("runtime", "problems", "sandbox", "optimizer")),
+        *map(sandbox.with_name, ("runtime", "ops", "problems", "sandbox", "optimizer")),
         Path(sys.modules["kernelloop"].__path__[0]),
     ]
     # The first entry is the script's folder or the working one: the user's files, not the environment.

@@ -47,14 +47,16 @@ def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp
 
     flags = ["--only", "LlamaDecoderLayer", "--device", "cpu", "--eager-only", "--out", "fast", "--json"]
     result = printed_by(command("optimize", "tiny_chat.py", *flags))
-    assert result["kept"] == ["LlamaDecoderLayer"] and result["best"]["label"] == "decoder layer", result["decisions"]
+    assert result["kept"] == ["LlamaDecoderLayer"] and result["best"]["label"] == "library: attention, linear, norm", (
+        result
+    )
     assert result["end_to_end"]["compile"] is None and result["error"] < result["error_bound"] < 1e-3
     without_kernelloop(tmp_path, (samples / "use_fast_chat.py").read_text())
 
     # The package holds code and its description, and the runtime once.
     files = [path for path in (tmp_path / "fast").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
     assert {path.suffix for path in files} == {".py", ".cpp", ".json", ".md"}
-    assert [path.name for path in files].count("drop_in.py") == 1 and sum(x.stat().st_size for x in files) < 400_000
+    assert [path.name for path in files].count("drop_in.py") == 1 and sum(x.stat().st_size for x in files) < 500_000
     assert not any(b"vocab_size=128" in path.read_bytes() for path in files)
     printed_by(command("export", result["run"], "fast", "--test-data", "--json"))
     script = "import runpy; runpy.run_path('fast/kernels/LlamaDecoderLayer/test_kernel.py', run_name='__main__')"

@@ -1,4 +1,4 @@
-"""The library's kernels against transformers' own modules, with padding and both kinds of cache."""
+"""Each operator's kernels against its reference. The cases are in `samples/operator_cases.py`."""
 
 import os
 import subprocess
@@ -22,17 +22,17 @@ def run(samples):
 
 
 def test_those_for_the_cpu(run):
-    run("check_starters.py", "cpu", "cpu")
+    run("operator_cases.py", "cpu", "cpu")
 
 
 def test_those_for_a_gpu_in_tritons_interpreter(run):
-    run("check_starters.py", "cuda", "cpu", TRITON_INTERPRET="1")
+    run("operator_cases.py", "cuda", "cpu", TRITON_INTERPRET="1")
 
 
 def test_those_for_a_gpu_compile(run):
-    run("compile_starters.py")
+    run("compile_operators.py")
 
 
 @pytest.mark.gpu
 def test_those_for_a_gpu_on_one(run):
-    run("check_starters.py", "cuda", "cuda")
+    run("operator_cases.py", "cuda", "cuda")

@@ -1,4 +1,4 @@
-"""What the Triton kernels share: a quick launch, dependent launch on Hopper, and loads."""
+"""What the Triton kernels share: a quick launch, dependent launch on Hopper, loads and activations."""
 
 # Triton compiles the kernels, and their types are not Python's.
 # pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportOperatorIssue=false
@@ -42,7 +42,7 @@ def prefetch(start, first, count, total):
 
 
 @triton.jit
-def take_turn():
+def wait_for_previous_kernel():
     """Nothing may be loaded or stored before this."""
     gdc_wait()
     gdc_launch_dependents()
@@ -51,3 +51,25 @@ def take_turn():
 @triton.jit
 def load_fp32(pointers, mask):
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def activate(x, KIND: tl.constexpr):
+    """`KIND` is the place in activations.py."""
+    if KIND == 1:
+        x *= tl.sigmoid(x)
+    elif KIND == 2:
+        x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+    elif KIND == 3:
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
+    elif KIND == 4:
+        x = tl.where(x < 0, 0.0, x)
+    elif KIND == 5:
+        x = tl.where(x < 0, 0.0, x * x)
+    elif KIND == 6:
+        x *= tl.sigmoid(1.702 * x)
+    return x
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -1,0 +1,96 @@
+"""Finds routed experts: a module that takes tokens, their experts' numbers and their shares, and holds stacked weights.
+
+Its trace depends on the routing, so it is called again on random tokens, and compared with the reference.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..activations import ACTIVATIONS
+from ..dispatch import FEW_ROWS
+from ..matching.lifting import Lifter
+from ..matching.regions import KERNEL_DTYPES, rows_behind
+from ..matching.steps import Expression, ProgramStep, Recognised, Term
+from ..matching.trace import TracedCall, TracedValue, values_in
+from .reference import ExpertWeights, experts
+
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+"""Of the whole output's norm. SiLU and GELU differ by a tenth."""
+
+
+def match(value: TracedValue, lifter: Lifter) -> Term | None:
+    for call in lifter.trace.calls:
+        is_result = isinstance(call.result, TracedValue) and rows_behind(call.result) is value
+        if is_result and value.number in call.ops and (routed := _routed_arguments(call)):
+            return _step_for(value, call, routed, lifter)
+    return None
+
+
+def _routed_arguments(call: TracedCall) -> list[TracedValue] | None:
+    """The tokens, the chosen experts and their shares."""
+    given = values_in((call.args, call.kwargs))
+    if len(given) != 3 or not any(each.dim() == 3 for each in call.module.parameters()):
+        return None
+    for x, chosen, shares in itertools.permutations(given):
+        is_routing = chosen.tensor.dtype in (torch.int32, torch.int64) and chosen.tensor.shape == shares.tensor.shape
+        is_like_result = x.tensor.dim() == 2 and x.tensor.shape == call.result.tensor.shape
+        if is_routing and is_like_result and chosen.tensor.dim() == 2 and x.tensor.dtype in KERNEL_DTYPES:
+            return [x, chosen, shares]
+    return None
+
+
+def _step_for(value: TracedValue, call: TracedCall, routed: list[TracedValue], lifter: Lifter) -> Term | None:
+    module = type(call.module).__name__
+    if not (found := _fitted(call, routed)):
+        return lifter.refuse("experts", module, "its experts are not gated MLPs without biases, with stacked weights")
+    x, (chosen, shares) = lifter.exact(routed[0]), map(lifter.exact, routed[1:])
+    recognised = [Recognised("routed_experts", call.path, module)]
+    step = ProgramStep("experts", (x, chosen, shares, *found), {}, value.number, recognised, x.shape[0] <= FEW_ROWS)
+    step.requires = f"{lifter.row_count(routed[0])} <= {FEW_ROWS}"
+    return Term(step, "", x.shape, x.dtype)
+
+
+def _fitted(call: TracedCall, routed: list[TracedValue]) -> tuple[ExpertWeights, str | None] | None:
+    """The weights as expressions, and the activation."""
+    x, chosen, shares = (each.tensor[:4] for each in routed)
+    stacks = {f"{call.path}.{name}": weight for name, weight in call.module.named_parameters()}
+    if len(stacks) not in (2, 3) or any(each.dim() != 3 or each.dtype != x.dtype for each in stacks.values()):
+        return None
+    # Activations differ only where their input is about 1.
+    spread = 1.5 / (min(float(each[0].float().std()) for each in stacks.values()) * x.shape[1] ** 0.5 + 1e-30)
+    generator = torch.Generator().manual_seed(0)
+    x = (torch.randn(x.shape, generator=generator, device="cpu") * spread).to(x)
+    shares = (torch.rand(shares.shape, generator=generator, device="cpu") + 0.25).to(shares)
+    given = dict(zip(routed, (x, chosen, shares), strict=True))
+    args, kwargs = [given.get(each, each) for each in call.args], {k: given.get(v, v) for k, v in call.kwargs.items()}
+    with torch.no_grad():
+        wanted = call.module(*args, **kwargs).float()
+        errors = [
+            (float((experts(x.float(), chosen, shares, weights, name) - wanted).norm() / wanted.norm()), paths, name)
+            for paths, weights in _readings(stacks, x.shape[1])
+            for name in ACTIVATIONS
+        ]
+    errors = [each for each in errors if each[0] < _TOLERANCES[x.dtype]]
+    return min(errors, key=lambda each: each[0])[1:] if errors else None
+
+
+def _readings(stacks: dict[str, Any], width: int) -> Iterator[tuple[ExpertWeights, ExpertWeights]]:
+    """Each way to take them as gate, up and down: as expressions, and as tensors."""
+    for is_transposed, order in itertools.product((False, True), itertools.permutations(stacks)):
+        *first, down = [(f"{path}.mT", stacks[path].mT) if is_transposed else (path, stacks[path]) for path in order]
+        inner = down[1].shape[2]
+        pairs = [first]
+        if len(first) == 1:
+            (path, both), halves = first[0], [(0, inner), (inner, 2 * inner)]
+            parts = [(f"{path}[:, {start}:{end}]", both[:, start:end]) for start, end in halves]
+            pairs = [parts, parts[::-1]] if both.shape[1] == 2 * inner else []
+        for gate, up in pairs:
+            is_dense = (
+                all(1 in each.stride()[1:] for _, each in (gate, up, down)) and gate[1].stride() == up[1].stride()
+            )
+            if is_dense and gate[1].shape == up[1].shape == (len(down[1]), inner, width) and down[1].shape[1] == width:
+                paths: Any = [Expression(each[0]) for each in (gate, up, down)]
+                yield ExpertWeights(*paths), ExpertWeights(gate[1], up[1], down[1])

@@ -1,0 +1,147 @@
+"""Linear layers on a GPU. A few rows take one launch, which reads each weight once."""
+
+# Triton compiles the kernels, and their types are not Python's.
+# pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportOperatorIssue=false
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from ..activations import ACTIVATION_NUMBERS
+from ..dispatch import rows_in
+from ..launching import activate, launch, load_fp32, next_power_of_2, overlaps, prefetch, wait_for_previous_kernel
+from ..norm import cuda as norms
+from ..norm.cuda import affine, moments
+from ..norm.reference import Norm, norm_arguments
+from . import reference
+
+_MOST_BLOCKS = 65535
+
+
+@triton.jit
+def gemv(
+    x, weight, bias, n, out_features, norm_weight, norm_bias, eps, offset,
+    K: tl.constexpr, STRIDE_N: tl.constexpr, STRIDE_K: tl.constexpr, NORM: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_ROW: tl.constexpr,
+):  # fmt: skip
+    """One row times the weight's rows `n`."""
+    # An RMS norm's scale is common to the whole row, so it is applied to the sums, and nothing waits for it.
+    SCALES_LAST: tl.constexpr = NORM == 1 and norm_bias is None
+    mean, scale = 0.0, 1.0
+    if NORM != 0 and not SCALES_LAST:
+        whole = tl.arange(0, BLOCK_ROW)
+        mean, scale = moments(load_fp32(x + whole, whole < K), whole < K, eps, K, NORM)
+    sums, squares = tl.zeros([BLOCK_N, BLOCK_K], tl.float32), tl.zeros([BLOCK_K], tl.float32)
+    for start in range(0, K, BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K)
+        row = load_fp32(x + k, k < K)
+        if SCALES_LAST:
+            squares += row * row
+        elif NORM != 0:
+            row = tl.where(k < K, (row - mean) * scale, 0.0)
+        row = affine(row, k, k < K, norm_weight, norm_bias, offset)
+        tile = weight + n[:, None].to(tl.int64) * STRIDE_N + k[None, :].to(tl.int64) * STRIDE_K
+        sums += load_fp32(tile, (n < out_features)[:, None] & (k < K)[None, :]) * row[None, :]
+    result = tl.sum(sums, 1)
+    if SCALES_LAST:
+        result *= tl.rsqrt(tl.sum(squares) / K + eps)
+    if bias is not None:
+        result += load_fp32(bias + n, n < out_features)
+    return result
+
+
+@triton.jit
+def linear_kernel(
+    x, out, w0, w1, w2, b0, b1, b2, norm_weight, norm_bias, residual, counter, eps, offset,
+    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
+    STRIDE_N: tl.constexpr, STRIDE_K: tl.constexpr, NORM: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_ROW: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    # The blocks of one part of a weight are next to each other for all rows, so that they share it in the cache.
+    row, block = tl.program_id(0), tl.program_id(1)
+    x += row * K
+    n = block * BLOCK_N + tl.arange(0, BLOCK_N)
+    second: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N * BLOCK_N
+    third: tl.constexpr = second + (N1 + BLOCK_N - 1) // BLOCK_N * BLOCK_N
+    if OVERLAPS:
+        if STRIDE_N == K:
+            first = block.to(tl.int64) * BLOCK_N
+            if first < second:
+                prefetch(w0, first * K, BLOCK_N * K, N0 * K)
+                if GATED:
+                    prefetch(w1, first * K, BLOCK_N * K, N1 * K)
+            elif first < third:
+                prefetch(w1, (first - second) * K, BLOCK_N * K, N1 * K)
+            else:
+                prefetch(w2, (first - third) * K, BLOCK_N * K, N2 * K)
+        wait_for_previous_kernel()
+    if GATED:
+        gate = gemv(x, w0, b0, n, N0, norm_weight, norm_bias, eps, offset,
+                    K, STRIDE_N, STRIDE_K, NORM, BLOCK_N, BLOCK_K, BLOCK_ROW)  # fmt: skip
+        up = gemv(x, w1, b1, n, N0, norm_weight, norm_bias, eps, offset,
+                  K, STRIDE_N, STRIDE_K, NORM, BLOCK_N, BLOCK_K, BLOCK_ROW)  # fmt: skip
+        result, at, inside = activate(gate, ACTIVATION) * up, row * N0 + n, n < N0
+    else:
+        if block * BLOCK_N < second:
+            result = gemv(x, w0, b0, n, N0, norm_weight, norm_bias, eps, offset,
+                          K, STRIDE_N, STRIDE_K, NORM, BLOCK_N, BLOCK_K, BLOCK_ROW)  # fmt: skip
+            at, inside = n, n < N0
+        elif block * BLOCK_N < third:
+            result = gemv(x, w1, b1, n - second, N1, norm_weight, norm_bias, eps, offset,
+                          K, STRIDE_N, STRIDE_K, NORM, BLOCK_N, BLOCK_K, BLOCK_ROW)  # fmt: skip
+            at, inside = N0 + n - second, n - second < N1
+        else:
+            result = gemv(x, w2, b2, n - third, N2, norm_weight, norm_bias, eps, offset,
+                          K, STRIDE_N, STRIDE_K, NORM, BLOCK_N, BLOCK_K, BLOCK_ROW)  # fmt: skip
+            at, inside = N0 + N1 + n - third, n - third < N2
+        result = activate(result, ACTIVATION)
+        at += row * (N0 + N1 + N2)
+    if residual is not None:
+        result += load_fp32(residual + at, inside)
+    tl.store(out + at, result, inside)
+    if counter is not None:  # noqa: SIM102 (only this test is settled when the kernel is compiled)
+        if row + block == 0:
+            tl.store(counter, tl.load(counter) + 1)
+
+
+def tile_for(out_features: int, in_features: int, is_row_major: bool, block_n: int = 4) -> tuple[int, int]:
+    """`BLOCK_N` and `BLOCK_K`: enough blocks to fill the GPU, and no more than a grid can hold."""
+    if out_features > 4096 or not is_row_major:  # Down a column, 16 neighbours fill a 32-byte sector.
+        block_n, block_k = max(16, next_power_of_2(out_features // (_MOST_BLOCKS - 3) + 1)), 256
+    else:
+        block_k = 8192 // block_n
+    return block_n, min(block_k, next_power_of_2(in_features))
+
+
+def linear(
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    biases: reference.Biases,
+    norm: Norm | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: torch.Tensor | None = None,
+    counter: torch.Tensor | None = None,
+    block_n: int = 4,
+) -> torch.Tensor:
+    """`block_n` is how many output features of a narrow layer one block computes."""
+    if not reference.suits_gemv(x, weights):
+        return reference.linear(x, weights, biases, norm, activation, gated, residual, counter, normalise=norms.norm)
+    sizes, width, strides = [each.shape[0] for each in weights], x.shape[-1], weights[0].stride()
+    written, missing = sizes[:1] if gated else sizes, 3 - len(weights)
+    out = x.new_empty((*x.shape[:-1], sum(written)))
+    residual = None if residual is None else residual.reshape(out.shape).contiguous()
+    kind, norm_weight, norm_bias, eps, offset = norm_arguments(norm)
+    block_n, block_k = tile_for(sum(written), width, strides[1] == 1, block_n)
+    early = overlaps(x.device)
+    launch(
+        linear_kernel, (rows_in(x), sum(-(-size // block_n) for size in written), 1),
+        (x.contiguous(), out, *weights, *[weights[0]] * missing, *biases, *[None] * missing,
+         norm_weight, norm_bias, residual, counter),
+        (),
+        (eps, offset, *sizes, *[0] * missing, width, *strides, kind, ACTIVATION_NUMBERS[activation], gated,
+         block_n, block_k, next_power_of_2(width), early),
+        launch_pdl=early,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,11 @@
+"""The norm on a CPU."""
+
+import torch
+
+from ..cpu_extension import extension
+from .reference import Norm, norm_arguments
+
+
+def norm(x: torch.Tensor, how: Norm, residual: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    total = x if residual is None else x + residual
+    return extension.norm_kernel(total.contiguous(), *norm_arguments(how)), total

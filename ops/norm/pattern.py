@@ -1,0 +1,123 @@
+"""Finds a norm: a value that depends, through a reduction, on one other value of its shape and on up to two vectors."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+
+from ..matching.lifting import Lifter
+from ..matching.regions import (
+    KERNEL_DTYPES,
+    Region,
+    are_close,
+    constants_in,
+    dominators,
+    first_rows,
+    is_pointwise,
+    keeps_rows,
+    random_like,
+    region_above,
+    replay,
+    rows_behind,
+)
+from ..matching.steps import Expression, ProgramStep, Recognised, Term
+from ..matching.trace import TracedOp, TracedValue
+from .reference import Norm, norm
+
+REDUCTIONS = ("mean", "sum", "var", "var_mean", "std", "linalg_vector_norm", "native_layer_norm", "_fused_rms_norm")
+_SCALES = (1e-6, 1e-3, 3.0)
+"""Of the random inputs. An eps shows only in those that are about as small as its root."""
+
+
+class FoundNorm(NamedTuple):
+    input: TracedValue
+    how: Norm
+    """With traced values for its weights."""
+    region: Region
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.weights[0] if self.weights else self.input).tensor.dtype
+
+    @property
+    def weights(self) -> list[Any]:
+        return [each for each in self.how[:2] if each is not None]
+
+    @property
+    def module(self) -> str:
+        return next(op.module for op in self.region.ops if op.name in REDUCTIONS)
+
+    def with_weights(self, convert: Any) -> Norm:
+        weight, bias = (None if each is None else convert(each) for each in self.how[:2])
+        return self.how._replace(weight=weight, bias=bias)
+
+    def as_argument(self) -> Norm:
+        return self.with_weights(lambda weight: Expression(weight.path))
+
+    def recognised(self, lifter: Lifter) -> Recognised:
+        holder = next(call.path for call in lifter.trace.calls if self.region.ops[-1].number in call.ops)
+        place = self.weights[0].path if self.weights else holder
+        return Recognised("layer_norm" if self.how.centered else "rms_norm", place, self.module)
+
+
+def match(value: TracedValue, lifter: Lifter) -> Term | None:
+    if not (found := find_norm(value, lifter)):
+        return None
+    total = rows_behind(found.input)
+    parts = _added_arguments(total)
+    x = lifter.rows(parts[0] if parts else total, found.dtype)
+    keywords = {"residual": lifter.rows(parts[1], found.dtype)} if parts else {}
+    # torch has one kernel for a plain layer norm too.
+    gains = bool(parts) or sum(not keeps_rows(op) for op in found.region.ops) > 1
+    step = ProgramStep("norm", (x, found.as_argument()), keywords, value.number, [found.recognised(lifter)], gains)
+    if parts:
+        lifter.provided[total] = Term(step, "[1]", x.shape, x.dtype)
+    return Term(step, "[0]", x.shape, x.dtype)
+
+
+def find_norm(value: TracedValue, lifter: Lifter) -> FoundNorm | None:
+    """The longest that ends in this value. A layer norm ends in an RMS norm."""
+    regions = []
+    for x in dominators(value, lambda op: is_pointwise(op) or keeps_rows(op) or op.name in REDUCTIONS):
+        region = region_above([value], lambda each, x=x: each is x)
+        is_alike = x.tensor.shape[-1:] == value.tensor.shape[-1:] and x.tensor.numel() == value.tensor.numel() > 1
+        if is_alike and region.has(*REDUCTIONS):
+            regions.append((x, region))
+    for x, region in reversed(regions):
+        if found := _fitted(value, x, region):
+            dtypes = {each.tensor.dtype for each in found.weights} or {x.tensor.dtype}
+            if len(dtypes) == 1 and found.dtype in KERNEL_DTYPES:
+                return found
+            return lifter.refuse("norm", found.module, "its weights are not all fp32, all fp16 or all bf16")
+    if regions and regions[0][1].has("sqrt", "rsqrt", "pow", *REDUCTIONS[2:]):  # A mere sum looks like no norm.
+        module = next(op.module for op in regions[0][1].ops if op.name in REDUCTIONS)
+        lifter.refuse("norm", module, "it is neither an RMS norm nor a layer norm over the last dimension")
+    return None
+
+
+def _fitted(value: TracedValue, x: TracedValue, region: Region) -> FoundNorm | None:
+    weights = [each for each in region.inputs if each is not x]
+    if len(weights) > 2 or not all(_is_vector_for(each, x) for each in weights):
+        return None
+    given = random_like(region.inputs)
+    roles = [*dict.fromkeys(itertools.permutations([*weights, None, None][:2]))]
+    choices = itertools.product(roles, [*constants_in(region.ops), 0.0], (False, True), (0.0, 1.0))
+    left = [FoundNorm(x, Norm(*role, *rest), region) for role, *rest in choices if role[0] or not rest[2]]
+    for scale in _SCALES:
+        if left:
+            rows = (given[x] + 0.5) * scale
+            wanted = first_rows(replay([value], given | {x: rows})[0])
+            left = [y for y in left if are_close(norm(first_rows(rows), y.with_weights(given.get))[0], wanted)]
+    return left[0] if left else None
+
+
+def _is_vector_for(weight: TracedValue, x: TracedValue) -> bool:
+    return weight.path is not None and weight.tensor.shape == x.tensor.shape[-1:] and weight.tensor.is_contiguous()
+
+
+def _added_arguments(total: TracedValue) -> list[TracedValue]:
+    """The two arguments of the module whose sum it is. Any other residual is added by the product before it."""
+    op: TracedOp | None = total.op
+    parts = [rows_behind(each) for each in op.inputs] if op and op.name == "add" and not op.kwargs else []
+    are_arguments = all(x.path and not x.is_fixed and x.tensor.shape == total.tensor.shape for x in parts)
+    return parts if len(parts) == 2 and are_arguments else []

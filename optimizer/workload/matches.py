@@ -1,0 +1,100 @@
+"""Finds the kernel library's operators in a workload's modules, from the calls that they really got."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...ops.matching.programs import LiftedCall, programs_for, recognised_in
+from ...ops.matching.records import NearMiss, OperatorMatch, TargetPrograms
+from ...ops.matching.selection import ObservedCall, call_facts, select_programs
+from ...ops.matching.steps import Recognised
+from ...ops.matching.trace import TraceTooLarge, path_in_module, trace_call
+from ...runtime.tensors.tree import clone_tensors
+from .recorder import KeptCall
+from .targets import ModuleGroup
+
+_FAMILIES = {
+    "rms_norm": "norm",
+    "layer_norm": "norm",
+    "gated_activation": "activation",
+    "decode_attention": "attention",
+    "cross_attention": "attention",
+    "routed_experts": "experts",
+}
+"""What a near miss of each is called."""
+
+
+class ModelMatches(NamedTuple):
+    matches: list[OperatorMatch]
+    near_misses: list[NearMiss]
+    programs: dict[str, TargetPrograms]
+    """By the name of each group for which the library should gain."""
+
+
+def match_operators(groups: Sequence[ModuleGroup], samples: Mapping[str, list[KeptCall]]) -> ModelMatches:
+    """A place that lies in several groups' modules is counted once."""
+    usable, unusable, near_misses, programs = set[Recognised](), dict[Recognised, str](), list[NearMiss](), {}
+    for group in groups:
+        observed = []
+        for sample in _smallest_and_largest(samples[group.name]):
+            facts, lifted = _lift(group, sample)
+            observed.append(ObservedCall(facts, lifted.programs))
+            near_misses += lifted.near_misses
+            for path in (x for x, kind in group.configuration_of.items() if kind == sample.kind.configuration):
+                usable |= {_in_model(x, path) for program in lifted.programs for x in recognised_in(program.steps)}
+                unusable |= {_in_model(each, path): reason for each, reason in lifted.unusable.items()}
+        index = path_in_module(group.index_names[0]) if group.index_names else None
+        if selected := select_programs(observed, index):
+            programs[group.name] = selected
+    counts = Counter(operator for operator, _ in {each[:2] for each in (*usable, *unusable)})
+    matches = [OperatorMatch(operator=name, count=count) for name, count in sorted(counts.items())]
+    return ModelMatches(matches, _worth_telling(near_misses, usable, unusable), programs)
+
+
+def _in_model(recognised: Recognised, instance: str) -> Recognised:
+    return recognised._replace(place=path_in_module(instance) + recognised.place.removeprefix("module"))
+
+
+def _worth_telling(misses: list[NearMiss], usable: set[Recognised], unusable: dict[Recognised, str]) -> list[NearMiss]:
+    """One for each operator and class of module, unless another trace of that class matched."""
+    matched = {(_FAMILIES.get(each.operator, each.operator), each.module) for each in (*usable, *unusable)}
+    told = {(x.operator, x.module): x.reason for x in misses if (x.operator, x.module) not in matched}
+    for each in unusable.keys() - usable:
+        told[each.operator, each.module] = f"it is recognised, but its module cannot be rewritten: {unusable[each]}"
+    return [NearMiss(operator=operator, module=module, reason=why) for (operator, module), why in sorted(told.items())]
+
+
+def _smallest_and_largest(samples: list[KeptCall]) -> list[KeptCall]:
+    """Of each kind of call."""
+    by_kind: dict[int, list[KeptCall]] = {}
+    for sample in sorted(samples, key=lambda each: each.kind.volume(each.seen)):
+        by_kind.setdefault(id(sample.kind), []).append(sample)
+    return [
+        x
+        for calls in by_kind.values()
+        for x in [calls[0], calls[-1]][: 1 + (calls[0].seen.sizes != calls[-1].seen.sizes)]
+    ]
+
+
+def _lift(group: ModuleGroup, sample: KeptCall) -> tuple[dict[str, str | None], LiftedCall]:
+    """The module is a copy that shares its parameters, so that its state does not move."""
+    original, index = group.instances[sample.seen.path], group.index_of[sample.seen.path]
+    facts = call_facts(original, *sample.call, index, group.index_names)
+    if group.autocast:
+        reason = "it runs under autocast, and the kernels take weights of their input's dtype"
+        is_linear = any(each.dim() == 2 for each in original.parameters(recurse=False))
+        return facts, LiftedCall(
+            [], [NearMiss(operator="linear", module=group.class_name, reason=reason)] * is_linear, {}
+        )
+    try:
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            module = copy.deepcopy(original, {id(each): each for each in original.parameters()})
+            return facts, programs_for(trace_call(module, *clone_tensors(sample.call, index=index), index))
+    except (TraceTooLarge, RecursionError):  # The modules inside it are traced by themselves.
+        return facts, LiftedCall([], [], {})
+    except Exception as error:  # The user's module may do anything. Its profile must not be lost to that.
+        reason = f"it cannot be traced: {type(error).__name__}: {str(error)[:200]}"
+        return facts, LiftedCall([], [NearMiss(operator="any", module=group.class_name, reason=reason)], {})

@@ -1,0 +1,140 @@
+"""What the library finds in a small model of each family, and that its programs compute what the modules do."""
+
+import pytest
+import torch
+import transformers
+
+pytestmark = pytest.mark.slow
+
+SIZES = {"vocab_size": 50, "hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 12}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EAGER = {"attn_implementation": "eager"}
+LLAMA = {"decode_attention": 2, "gated_activation": 2, "linear": 15, "rms_norm": 5}
+GPT = {"activation": 2, "decode_attention": 2, "layer_norm": 5, "linear": 9}
+DECODERS = {
+    "Llama": (GROUPED | {"attention_bias": True, "mlp_bias": True}, LLAMA),
+    "Mistral": (GROUPED | {"sliding_window": 6}, LLAMA),
+    "Qwen3": (GROUPED | EAGER, LLAMA | {"rms_norm": 9}),
+    "Gemma2": (GROUPED | EAGER | {"sliding_window": 6, "attn_logit_softcapping": 2.0}, LLAMA | {"rms_norm": 9}),
+    "Phi3": ({"partial_rotary_factor": 0.5}, LLAMA | {"linear": 9}),
+    "Glm": (GROUPED | {"head_dim": 16}, LLAMA | {"linear": 13}),
+    "Granite": (GROUPED | {"residual_multiplier": 0.3, "attention_multiplier": 0.11}, LLAMA),
+    "Cohere": (GROUPED, {"decode_attention": 2, "gated_activation": 2, "layer_norm": 3, "linear": 15}),
+    "GPT2": ({}, GPT),
+    "GPTNeoX": ({"hidden_size": 64}, GPT),
+    "OPT": ({"ffn_dim": 40, "word_embed_proj_dim": 48}, GPT | {"linear": 13}),
+    "Phi": ({}, GPT | {"layer_norm": 3, "linear": 13}),
+    "Qwen3Moe": (
+        GROUPED | EXPERTS | {"num_experts": 4},
+        {"decode_attention": 2, "linear": 11, "rms_norm": 9, "routed_experts": 2},
+    ),
+    "Mixtral": (
+        GROUPED | EXPERTS | {"num_local_experts": 4},
+        {"decode_attention": 2, "linear": 11, "rms_norm": 5, "routed_experts": 2},
+    ),
+}
+
+
+def small(family, kind, **settings):
+    torch.manual_seed(0)
+    return getattr(transformers, family + kind)(getattr(transformers, f"{family}Config")(**settings))
+
+
+def decoder(family, settings):
+    return small(family, "LMHeadModel" if family == "GPT2" else "ForCausalLM", **SIZES | settings)
+
+
+def chat(model, batch=2, prompt=4, steps=2, is_static=False):
+    """With padding. Returns the logits, and what the cache holds."""
+    end = prompt + steps
+    cache = (
+        transformers.StaticCache(model.config, end + 2) if is_static else transformers.DynamicCache(config=model.config)
+    )
+    tokens, padding = torch.arange(batch * end).view(batch, end) % 47 + 3, torch.ones(batch, end, dtype=torch.long)
+    padding[-1, :2] = 0
+    logits = [
+        model(tokens[:, start:stop], attention_mask=padding[:, :stop], past_key_values=cache).logits[:, -1]
+        for start, stop in [(0, prompt), *((at, at + 1) for at in range(prompt, end))]
+    ]
+    return logits, [(x.keys[:, :, 2:], x.values[:, :, 2:], int(x.get_seq_length())) for x in cache.layers]
+
+
+def layer_of(found):
+    return next(name for name in found.programs if name.endswith(("Layer", "Block")) and "Moe" not in name[-8:])
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_a_decoders_layer_becomes_a_program_that_holds_at_other_sizes(match, family):
+    settings, counts = DECODERS[family]
+    found = match(model := decoder(family, settings), chat)
+    assert (found.counts, found.misses) == (counts, {})
+    fused, ran = found.fused(layer_of(found))
+    for sizes in [(3, 5, 4), (1, 3, 1), (9, 8, 1)]:
+        torch.testing.assert_close(chat(fused, *sizes), chat(model, *sizes), atol=1e-4, rtol=1e-4)
+    assert ran.count("attention") == 2 * 6 and ran.count("experts") == 2 * 6 * ("routed_experts" in counts)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "GPT2"])
+def test_a_step_with_a_static_cache_takes_five_launches_a_layer(match, family):
+    model = decoder(family, DECODERS[family][0])
+    found = match(model.to(torch.bfloat16), lambda model: chat(model, is_static=True))
+    *steps, last = found.programs[layer_of(found)].programs[-2].lines
+    assert [line.split("(")[0].split()[-1] for line in steps] == ["linear", "attention", "linear", "linear", "linear"]
+    assert last == "return x4" and "counter=" in steps[2]
+    fused, _ = found.fused(layer_of(found))
+    torch.testing.assert_close(chat(fused, 3, 5, 3, True), chat(model, 3, 5, 3, True), atol=0.15, rtol=0.1)
+
+
+def test_an_encoder_decoder_has_both_kinds_of_attention(match):
+    sizes = {"vocab_size": 50, "d_model": 48, "init_std": 0.2}
+    sizes |= {
+        f"{x}coder_{y}": z for x in ("en", "de") for y, z in {"layers": 2, "attention_heads": 4, "ffn_dim": 40}.items()
+    }
+
+    def translate(model, batch=2, length=5):
+        tokens = torch.arange(batch * length).view(batch, length) + 3
+        padding = (tokens != length + 2).long()
+        settings = {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(tokens, attention_mask=padding, **settings).logits
+
+    found = match(model := small("Bart", "ForConditionalGeneration", **sizes), translate)
+    assert found.counts == {
+        "activation": 4,
+        "cross_attention": 2,
+        "decode_attention": 2,
+        "layer_norm": 12,
+        "linear": 33,
+    }
+    fused, ran = found.fused("BartDecoderLayer")
+    torch.testing.assert_close(translate(fused, 3, 7), translate(model, 3, 7), atol=1e-4, rtol=1e-4)
+    assert ran.count("attention") == 2 * 2 * 3
+
+
+def test_a_bias_by_position_is_a_near_miss_and_the_rest_is_still_fused(match):
+    found = match(model := small("Bloom", "ForCausalLM", **SIZES), chat)
+    assert found.counts == {"activation": 2, "layer_norm": 6, "linear": 9}
+    assert [*found.misses] == [("attention", "BloomAttention")] and "bias by position" in str(found.misses)
+    fused, ran = found.fused("BloomBlock")
+    torch.testing.assert_close(chat(fused, 3, 5), chat(model, 3, 5), atol=1e-4, rtol=1e-4)
+    assert "linear" in ran
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "inputs", "counts"),
+    [
+        ("Bert", SIZES, torch.ones(3, 9, dtype=torch.long), {"activation": 2, "layer_norm": 5, "linear": 13}),
+        (
+            "ViT",
+            SIZES | {"image_size": 16, "patch_size": 4},
+            torch.ones(9, 3, 16, 16),
+            {"activation": 2, "layer_norm": 5, "linear": 13},
+        ),
+        ("ResNet", {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}, torch.ones(2, 3, 32, 32), {}),
+    ],
+)
+def test_large_batches_are_left_to_the_compiler(match, family, settings, inputs, counts):
+    found = match(small(family, "Model", **settings), lambda model: model(inputs))
+    assert found.counts == counts and not any(name.endswith("Layer") for name in found.programs)
+    assert [*found.misses] == [("activation", "Tanh")] * bool(counts)  # The pooler's.

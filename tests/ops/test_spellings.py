@@ -1,0 +1,185 @@
+"""Matching goes by what a module computes: other names and spellings match, and look-alikes do not."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+WIDTH, HEADS, GROUPS, SIZE = 24, 4, 2, 6
+
+
+class Formula(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula, self.g, self.b = formula, nn.Parameter(torch.ones(WIDTH)), nn.Parameter(torch.zeros(WIDTH))
+        self.one, self.two = nn.Linear(WIDTH, 10), nn.Linear(WIDTH, 10, bias=False)
+        self.wide, self.columns = nn.Linear(WIDTH, 2 * WIDTH), nn.Parameter(torch.randn(WIDTH, WIDTH) / 5)
+
+    def forward(self, x):
+        return self.formula(self, x)
+
+
+def rows(model, count=3):
+    return model(torch.randn(2, count, WIDTH, generator=torch.Generator().manual_seed(count)))
+
+
+def mean(x):
+    return x.mean(-1, keepdim=True)
+
+
+def gelu_new(x):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3))))
+
+
+def halves(m, x):
+    up, gate = m.wide(x).chunk(2, -1)
+    return x + up * gate * torch.sigmoid(gate)
+
+
+def in_place(m, x):
+    y = x @ m.columns
+    y += m.b
+    return y.relu_().add_(x)
+
+
+RMS, LAYER, GATED = {"rms_norm": 1}, {"layer_norm": 1}, {"gated_activation": 1, "linear": 2}
+SPELLINGS = {
+    "rsqrt": (lambda m, x: x * torch.rsqrt(mean(x.pow(2)) + 1e-5) * m.g, RMS),
+    "sum and sqrt": (lambda m, x: m.g * x / ((x * x).sum(-1, keepdim=True) / WIDTH + 1e-6).sqrt(), RMS),
+    "one plus": (lambda m, x: (x.double() * (mean(x.double() ** 2) + 1e-6) ** -0.5 * (1 + m.g)).type_as(x), RMS),
+    "built in": (lambda m, x: F.rms_norm(x, [WIDTH], m.g, 1e-6), RMS),
+    "vector norm": (lambda m, x: x / (x.norm(dim=-1, keepdim=True) ** 2 / WIDTH + 1e-6).sqrt(), RMS),
+    "no bias": (lambda m, x: F.layer_norm(x, [WIDTH], m.g), LAYER),
+    "variance": (lambda m, x: (x - mean(x)) / (x.var(-1, False, True) + 1e-12).sqrt() * m.g + m.b, LAYER),
+    "gate second": (lambda m, x: m.one(x) * F.silu(m.two(x)), GATED),
+    "gelu by hand": (lambda m, x: gelu_new(m.one(x)) * m.two(x), GATED),
+    "halves": (halves, GATED | {"linear": 1}),
+    "in place": (in_place, {"activation": 1, "linear": 1}),
+    "einsum": (lambda m, x: F.relu(torch.einsum("btd,de->bte", x, m.columns)) ** 2, {"activation": 1, "linear": 1}),
+}
+LOOK_ALIKES = {
+    "eps outside the root": lambda m, x: x / (mean(x * x).sqrt() + 1e-6) * m.g,
+    "unbiased variance": lambda m, x: (x - mean(x)) / (x.var(-1, keepdim=True) + 1e-5).sqrt() * m.g,
+    "sum for mean": lambda m, x: x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) * m.g,
+    "over the tokens": lambda m, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6) * m.g,
+    "over two dimensions": lambda m, x: F.layer_norm(x, x.shape[1:]),
+    "variance about the mean only": lambda m, x: x * torch.rsqrt(x.var(-1, False, True) + 1e-6) * m.g,
+    "clamped": lambda m, x: x * torch.rsqrt(mean(x * x).clamp(min=1e-6)) * m.g,
+    "another gelu": lambda m, x: (y := m.one(x)) * torch.sigmoid(1.6 * y) * m.two(x),
+    "capped gate": lambda m, x: F.silu(m.one(x).clamp(max=4)) * m.two(x),
+    "leaky": lambda m, x: F.leaky_relu(m.one(x), 0.001),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_formula_matches_however_it_is_spelled(match, name):
+    formula, counts = SPELLINGS[name]
+    found = match(model := Formula(formula), rows)
+    assert (found.counts, found.misses) == (counts, {})
+    if "Formula" in found.programs:  # torch's own layer norm is one kernel already.
+        fused, ran = found.fused("Formula")
+        torch.testing.assert_close(rows(fused, 7), rows(model, 7))
+        assert len(ran) == 1
+    else:
+        assert name == "no bias"
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_look_alike_is_a_near_miss(match, name):
+    found = match(Formula(LOOK_ALIKES[name]), rows)
+    assert found.counts.keys() <= {"linear"} and len(found.misses) == 1
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, x):
+        return x / torch.sqrt(x.square().sum(-1, keepdim=True) / x.shape[-1] + 1e-5) * self.gamma
+
+
+class Stage(nn.Module):
+    """A Llama layer with other names, rotated neighbours, attention by hand, and its cache in and out as tensors."""
+
+    def __init__(self, twist=None):
+        super().__init__()
+        sizes = {"a": GROUPS * SIZE, "b": WIDTH, "c": GROUPS * SIZE, "d": WIDTH, "e": WIDTH, "f": WIDTH, "g": WIDTH}
+        self.maps = nn.ModuleDict({name: nn.Linear(WIDTH, size, bias=False) for name, size in sizes.items()})
+        self.first, self.second, self.twist = Scale(), Scale(), twist
+
+    def forward(self, x, angles, past):
+        def turned(heads):
+            even, odd, (cos, sin) = heads[..., ::2], heads[..., 1::2], angles
+            odd = -odd if self.twist == "mirrored" else odd
+            return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
+
+        y, maps = self.first(x), self.maps
+        v, q, k = (maps[name](y).unflatten(-1, (-1, SIZE)).transpose(1, 2) for name in "abc")
+        keys, values = torch.cat([past[0], turned(k)], 2), torch.cat([past[1], v], 2)
+        shared = [each.repeat_interleave(HEADS // GROUPS, 1) for each in (keys, values)]
+        scores = torch.einsum("bhtd,bhsd->bhts", turned(q), shared[0]) / math.sqrt(SIZE)
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        weights = weights / (weights.sum(-1, keepdim=True) + (self.twist == "a sink"))
+        x = maps["d"](torch.einsum("bhts,bhsd->bthd", weights, shared[1]).flatten(2)) + x
+        gate = maps["f"](y := self.second(x))
+        return (keys, values), x + maps["g"](maps["e"](y) * (gate / (1 + torch.exp(-gate))))
+
+
+def step(model, batch=2, length=5):
+    generator = torch.Generator().manual_seed(length)
+    x, angles = torch.randn(batch, 1, WIDTH, generator=generator), torch.randn(SIZE // 2, generator=generator)
+    return model(
+        x, (angles.cos(), angles.sin()), torch.randn(2, batch, GROUPS, length, SIZE, generator=generator).unbind()
+    )
+
+
+def test_a_hand_written_layer_matches_as_transformers_llama_does(match):
+    found = match(model := Stage(), step)
+    assert found.counts == {"decode_attention": 1, "gated_activation": 1, "linear": 7, "rms_norm": 2}
+    fused, ran = found.fused("Stage")
+    torch.testing.assert_close(step(fused, 3, 11), step(model, 3, 11))
+    assert ran == ["linear", "attention", "linear", "linear", "linear"]
+
+
+@pytest.mark.parametrize(("twist", "reason"), [("mirrored", "rotary embedding"), ("a sink", "softmax")])
+def test_other_attention_is_refused_with_its_reason(match, twist, reason):
+    found = match(Stage(twist), step)
+    assert "decode_attention" not in found.counts and reason in found.misses["attention", "Stage"]
+
+
+def test_a_module_that_changes_its_own_state_gets_no_program(match):
+    def counting(m, x):
+        m.calls += 1
+        return m.one(x)
+
+    (model := Formula(counting)).register_buffer("calls", torch.zeros(()))
+    assert match(model, rows).programs.keys() == {"Linear"}
+
+
+def test_what_lies_beside_an_unknown_operator_is_counted_and_told(match):
+    found = match(Formula(lambda m, x: (m.one(x) * F.silu(m.two(x))).cumsum(1)), rows)
+    assert found.counts == GATED and found.programs.keys() == {"Linear"}
+    assert [*found.misses] == [("gated_activation", "Formula")] and "cumsum" in str(found.misses)
+
+
+def test_instances_with_other_constants_get_their_own_programs(match):
+    model = nn.Sequential(nn.RMSNorm(WIDTH, 1e-6), nn.RMSNorm(WIDTH, 0.5), nn.RMSNorm(WIDTH, 0.5, False))
+    found = match(model, rows)
+    fused, ran = found.fused("RMSNorm")
+    torch.testing.assert_close(rows(fused, 5), rows(model, 5))
+    assert len(found.programs["RMSNorm"].programs) == len(ran) == found.counts["rms_norm"] == 3
+
+
+def test_a_residual_that_is_passed_in_is_added_by_the_norm(match):
+    class AddNorm(Scale):
+        def forward(self, x, residual):
+            total = x.float() + residual.float()
+            return super().forward(total).to(x.dtype), total.to(x.dtype)
+
+    inputs = torch.randn(2, 3, WIDTH, dtype=torch.bfloat16)
+    fused, ran = match(model := AddNorm().bfloat16(), lambda model: model(*inputs)).fused("AddNorm")
+    torch.testing.assert_close(fused(*inputs), model(*inputs), atol=0.03, rtol=0.03)
+    assert ran == ["norm"]
