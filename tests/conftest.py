@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(items):
 
     items.sort(key=lambda item: {"service": 0, "problems": 1}.get(folder(item).partition("/")[0], 2))
     for item in items:
-        compiles = folder(item) == "sandbox/compile" or item.path.name == "test_families.py"
+        compiles = folder(item) in ("sandbox/compile", "ops") or item.path.name == "test_families.py"
         item.add_marker(pytest.mark.xdist_group("compilers" if compiles else "judges"))
         needs_compiler = item.get_closest_marker("nvcc") or folder(item) == "sandbox/include"
         judges = "gateway" in item.fixturenames and not folder(item).startswith("service")

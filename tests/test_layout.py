@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from kernelloop.cli.main import COMMANDS, module_of
+from kernelloop.ops.table import files_for
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["runtime", "ops", "problems", "sandbox", "agent", "optimizer", "migrations", "service", "cli"]
@@ -56,9 +57,14 @@ def test_no_imports_run_in_a_circle_between_files_or_folders():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-@pytest.mark.parametrize("folder", ["runtime", "ops"])
-def test_what_is_copied_into_packages_imports_nothing_else_of_ours(folder):
-    assert {other[0] for module in MODULES if module[0] == folder for other in imports_of(module)} == {folder}
+def test_the_runtime_imports_nothing_else_of_ours():
+    assert {other[0] for module in MODULES if module[0] == "runtime" for other in imports_of(module)} == {"runtime"}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_kernels_that_are_shipped_import_only_each_other(device):
+    shipped = {module_name(ROOT / "ops" / name) for name in files_for(device) if name.endswith(".py")}
+    assert len(shipped) > 10 and {other for module in shipped for other in imports_of(module)} <= shipped
 
 
 def test_a_type_name_stands_for_one_thing():
@@ -84,7 +90,6 @@ def imported_by(modules):
 @pytest.mark.slow
 def test_only_judges_and_runners_import_torch():
     free = [module for module in MODULES if module[0] in ("agent", "service", "cli") or "__init__" in module[1:]]
-    free.remove(("ops", "cuda", "__init__"))
     names = [".".join(module).removesuffix(".__init__") for module in free if not module[-1].startswith("cluster")]
     assert "torch" not in imported_by([*names, "sandbox.evaluate"])
 

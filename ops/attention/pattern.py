@@ -10,7 +10,7 @@ import torch
 from ..dispatch import rows_in
 from ..linear.pattern import WeightProduct, product_at, projection
 from ..matching.lifting import Lifter, term_like
-from ..matching.regions import Region, are_close, constants_in, random_like, region_above, replay, rows_behind
+from ..matching.regions import Subgraph, are_close, constants_in, random_like, region_above, replay, rows_behind
 from ..matching.steps import Expression, ProgramStep, Recognised, Term
 from ..matching.trace import TracedOp, TracedValue
 from ..norm.pattern import REDUCTIONS, FoundNorm, find_norm
@@ -66,7 +66,7 @@ def match(value: TracedValue, lifter: Lifter) -> Term | None:
         return lifter.refuse("attention", products[0].module, str(reason))
 
 
-def _back_to_products(*roots: TracedValue) -> Region:
+def _back_to_products(*roots: TracedValue) -> Subgraph:
     return region_above(roots, lambda each: each.op and (each.op.name in ("linear", "mm", "addmm") or product_at(each)))
 
 
@@ -95,7 +95,7 @@ def _cache_behind(value: TracedValue) -> _CacheUse | None:
     return _CacheUse(value, after or value) if value.path and value.tensor.dim() == 4 else None
 
 
-def _roles_in(region: Region, query: TracedValue, keys: _CacheUse, values: _CacheUse, lifter: Lifter) -> _Roles:
+def _roles_in(region: Subgraph, query: TracedValue, keys: _CacheUse, values: _CacheUse, lifter: Lifter) -> _Roles:
     products = [found for each in region.inputs if (found := product_at(each))]
     of_query, of_keys = _back_to_products(query), _back_to_products(keys.after)
     norms = [_norm_in(each, lifter) for each in (of_query, of_keys)]
@@ -132,7 +132,7 @@ def _has_rows(value: TracedValue, batch: int, *, is_mask: bool = False) -> bool:
     return is_of_its_kind and tensor.dim() > 0 and rows_in(tensor) in (1, batch)
 
 
-def _norm_in(region: Region, lifter: Lifter) -> FoundNorm | None:
+def _norm_in(region: Subgraph, lifter: Lifter) -> FoundNorm | None:
     if not region.has(*REDUCTIONS):
         return None
     noted = len(lifter.near_misses)
@@ -142,7 +142,7 @@ def _norm_in(region: Region, lifter: Lifter) -> FoundNorm | None:
     return found
 
 
-def _fitted(value: TracedValue, region: Region, roles: _Roles) -> AttentionSpec:
+def _fitted(value: TracedValue, region: Subgraph, roles: _Roles) -> AttentionSpec:
     """Its `rotary` holds traced values, and it has no norms."""
     cache = roles.keys.before.tensor
     (_, groups, capacity, size), heads = cache.shape, value.tensor.shape[-1] // cache.shape[-1]
@@ -207,7 +207,7 @@ def _rotaries(tables: list[Any], size: int) -> list[Rotary | None]:
     ]
 
 
-def _scalings(region: Region, size: int) -> list[tuple[float, float]]:
+def _scalings(region: Subgraph, size: int) -> list[tuple[float, float]]:
     """The scales and soft caps that the region's constants could make."""
     ops = [op for op in region.ops if op.name.removesuffix("_") in ("mul", "div", "sdpa", "full", "lift_fresh", "pow")]
     constants = constants_in(ops)

@@ -49,6 +49,7 @@ def _step_for(value: TracedValue, call: TracedCall, routed: list[TracedValue], l
     x, (chosen, shares) = lifter.exact(routed[0]), map(lifter.exact, routed[1:])
     recognised = [Recognised("routed_experts", call.path, module)]
     step = ProgramStep("experts", (x, chosen, shares, *found), {}, value.number, recognised, x.shape[0] <= FEW_ROWS)
+    step.covers = call.ops
     step.requires = f"{lifter.row_count(routed[0])} <= {FEW_ROWS}"
     return Term(step, "", x.shape, x.dtype)
 

@@ -129,7 +129,8 @@ class Lifter:
 
     def _by_call(self, value: TracedValue, call: TracedCall) -> Term:
         if call not in self.called:
-            self.called[call] = ProgramStep(call.path, *self.exactly((call.args, call.kwargs)), call.ops[-1])
+            args, kwargs = self.exactly((call.args, call.kwargs))
+            self.called[call] = ProgramStep(call.path, args, kwargs, call.ops[-1], covers=call.ops)
         found = tree_map(lambda x: x is value, call.result)
         return term_like(value, self.called[call], next(path for path, is_it in leaves(found, "") if is_it))
 

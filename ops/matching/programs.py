@@ -56,9 +56,11 @@ def _program(lifter: Lifter) -> LiftedProgram:
     result = lifter.exactly(lifter.trace.calls[-1].result)
     steps = _steps_behind(result)
     names = {step: f"x{number}" for number, step in enumerate(steps)}
-    for call, step in lifter.called.items():
-        if step in names and any(other is not step and other.number in call.ops for other in steps):
-            raise Unexplained("a part of a module would run twice")
+    if any(other is not step and other.number in step.covers for step in steps for other in steps):
+        raise Unexplained("a part of a module would run twice")
+    for op in lifter.trace.ops:
+        if op.is_unrepeatable and not any(op.number in step.covers for step in steps):
+            raise Unexplained(f"it draws random numbers or may branch on a tensor's values, with {op.name}")
     lines = [*_step_lines(steps, names), *_change_lines(lifter, names), f"return {code_for(result, names)}"]
     requires = [*dict.fromkeys(step.requires for step in steps if step.requires)]
     return LiftedProgram(FusedProgram(lines=lines, requires=requires), steps)

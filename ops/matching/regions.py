@@ -19,7 +19,7 @@ _TOLERANCE = 1e-5
 """It admits constants written with six digits, and tells GELU from its tanh form."""
 
 
-class Region(NamedTuple):
+class Subgraph(NamedTuple):
     ops: list[TracedOp]
     """In the order in which they ran."""
     inputs: list[TracedValue]
@@ -28,7 +28,7 @@ class Region(NamedTuple):
         return any(op.name in names for op in self.ops)
 
 
-def region_above(roots: Iterable[TracedValue], stops: Callable[[TracedValue], Any]) -> Region:
+def region_above(roots: Iterable[TracedValue], stops: Callable[[TracedValue], Any]) -> Subgraph:
     """All that the roots are computed from, back to the values at which it `stops`, and to the call's own."""
     ops, inputs, waiting = set[TracedOp](), set[TracedValue](), [*roots]
     while waiting:
@@ -37,7 +37,7 @@ def region_above(roots: Iterable[TracedValue], stops: Callable[[TracedValue], An
         elif value.op not in ops:
             ops.add(value.op)
             waiting += value.op.inputs
-    return Region(sorted(ops, key=lambda op: op.number), sorted(inputs, key=lambda x: (x.number, x.path or "")))
+    return Subgraph(sorted(ops, key=lambda op: op.number), sorted(inputs, key=lambda x: (x.number, x.path or "")))
 
 
 def dominators(root: TracedValue, passes: Callable[[TracedOp], bool]) -> Iterator[TracedValue]:

@@ -1,6 +1,5 @@
 """The steps of a program, and how they are written as Python."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -41,6 +40,8 @@ class ProgramStep:
     """Whether it should beat what it replaces, at the traced sizes."""
     requires: str | None = None
     """A condition on the call's sizes, under which alone it is right or quick."""
+    covers: range = range(0)
+    """The traced operators of a module's call that it stands for as a whole, whatever branches that takes."""
     counter: str | None = None
     """A tensor to add one to, after this step."""
     takes_counter: bool = False
@@ -75,10 +76,8 @@ def code_for(value: Any, names: Mapping[ProgramStep, str]) -> str:
         return (names[value.step] if value.step else "") + value.suffix
     if isinstance(value, Expression):
         return str(value)
-    if type(value) is float and not math.isfinite(value):
-        return f"float('{value}')"
-    if value is None or type(value) in (bool, int, float, str, torch.dtype, torch.memory_format):
-        return repr(value)
+    if type(value) in (type(None), bool, int, float, str, torch.dtype, torch.memory_format):
+        return f"float('{value}')" if repr(value) in ("inf", "-inf", "nan") else repr(value)
     if type(value) is dict:
         return "{" + ", ".join(f"{code_for(x, names)}: {code_for(y, names)}" for x, y in value.items()) + "}"
     if type(value) in (list, tuple):

@@ -18,6 +18,8 @@ from ...runtime.tensors.tree import flatten, with_paths
 _MOST_OPS, _MOST_BYTES = 3000, 2**31
 _KEPT_WHOLE = {F.linear: "linear", F.scaled_dot_product_attention: "sdpa"}
 """What these become in ATen depends on the device, the dtype and the sizes."""
+_HOST_READS = ("tolist", "numpy", "__array__")
+"""These hand a tensor's values to Python without any ATen operator."""
 
 
 class TraceTooLarge(Exception):
@@ -58,6 +60,14 @@ class TracedOp:
     @functools.cached_property
     def inputs(self) -> list[TracedValue]:
         return values_in((self.args, self.kwargs))
+
+    @property
+    def is_unrepeatable(self) -> bool:
+        """Whether it draws random numbers, or gives Python something of a tensor's values to branch on."""
+        tags = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape)
+        is_masked = any(each.tensor.dtype == torch.bool for each in self.inputs[1:])
+        is_tagged = any(tag in getattr(self.function, "tags", ()) for tag in tags)
+        return not self.outputs or (is_masked if self.name == "index" else is_tagged)
 
 
 @dataclass(eq=False)
@@ -156,7 +166,7 @@ class _OpRecorder(TorchDispatchMode):
 
     def watch(self, module: torch.nn.Module, path: str) -> list[Any]:
         def enter(_: Any, args: Any, kwargs: Any) -> None:
-            self._open.append(TracedCall(path, module, *self.traced((args, kwargs)), range(len(self.ops), 0)))
+            self._open.append(TracedCall(path, module, self.traced(args), self.traced(kwargs), range(len(self.ops), 0)))
 
         def leave(_: Any, args: Any, result: Any) -> None:
             call = self._open.pop()
@@ -176,7 +186,7 @@ class _OpRecorder(TorchDispatchMode):
         given = (args, kwargs) if name == "lift_fresh" else self.traced((args, kwargs))  # That one makes a constant.
         targets = [each for each in tree_leaves(written) if isinstance(each, torch.Tensor)]
         running = type(self._open[-1].module).__name__ if self._open else ""
-        op = TracedOp(function, name, *given, len(self.ops), running, self.traced(targets))
+        op = TracedOp(function, name, given[0], given[1], len(self.ops), running, self.traced(targets))
         self._is_inside_op = True
         try:
             for target in targets:
@@ -222,7 +232,7 @@ class _WholeFunctions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.einsum and (operands := _as_linear(*args)):
             func, args = F.linear, operands
-        if name := _KEPT_WHOLE.get(func):
+        if name := _KEPT_WHOLE.get(func) or (getattr(func, "__name__", None) in _HOST_READS and "read_by_host"):
             return self._recorder.record(func, name, args, kwargs or {}, [])
         return func(*args, **(kwargs or {}))
 

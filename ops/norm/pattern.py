@@ -8,7 +8,7 @@ import torch
 from ..matching.lifting import Lifter
 from ..matching.regions import (
     KERNEL_DTYPES,
-    Region,
+    Subgraph,
     are_close,
     constants_in,
     dominators,
@@ -33,7 +33,7 @@ class FoundNorm(NamedTuple):
     input: TracedValue
     how: Norm
     """With traced values for its weights."""
-    region: Region
+    region: Subgraph
 
     @property
     def dtype(self) -> torch.dtype:
@@ -95,7 +95,7 @@ def find_norm(value: TracedValue, lifter: Lifter) -> FoundNorm | None:
     return None
 
 
-def _fitted(value: TracedValue, x: TracedValue, region: Region) -> FoundNorm | None:
+def _fitted(value: TracedValue, x: TracedValue, region: Subgraph) -> FoundNorm | None:
     weights = [each for each in region.inputs if each is not x]
     if len(weights) > 2 or not all(_is_vector_for(each, x) for each in weights):
         return None

@@ -9,7 +9,7 @@ import torch
 
 from ...ops.matching.programs import LiftedCall, programs_for, recognised_in
 from ...ops.matching.records import NearMiss, OperatorMatch, TargetPrograms
-from ...ops.matching.selection import ObservedCall, call_facts, select_programs
+from ...ops.matching.selection import CallFacts, ObservedCall, call_facts, select_programs
 from ...ops.matching.steps import Recognised
 from ...ops.matching.trace import TraceTooLarge, path_in_module, trace_call
 from ...runtime.tensors.tree import clone_tensors
@@ -79,10 +79,11 @@ def _smallest_and_largest(samples: list[KeptCall]) -> list[KeptCall]:
     ]
 
 
-def _lift(group: ModuleGroup, sample: KeptCall) -> tuple[dict[str, str | None], LiftedCall]:
+def _lift(group: ModuleGroup, sample: KeptCall) -> tuple[CallFacts, LiftedCall]:
     """The module is a copy that shares its parameters, so that its state does not move."""
     original, index = group.instances[sample.seen.path], group.index_of[sample.seen.path]
-    facts = call_facts(original, *sample.call, index, group.index_names)
+    args, kwargs = sample.call
+    facts = call_facts(original, args, kwargs, index, group.index_names)
     if group.autocast:
         reason = "it runs under autocast, and the kernels take weights of their input's dtype"
         is_linear = any(each.dim() == 2 for each in original.parameters(recurse=False))
@@ -92,7 +93,8 @@ def _lift(group: ModuleGroup, sample: KeptCall) -> tuple[dict[str, str | None], 
     try:
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             module = copy.deepcopy(original, {id(each): each for each in original.parameters()})
-            return facts, programs_for(trace_call(module, *clone_tensors(sample.call, index=index), index))
+            args, kwargs = clone_tensors(sample.call, index=index)
+            return facts, programs_for(trace_call(module, args, kwargs, index))
     except (TraceTooLarge, RecursionError):  # The modules inside it are traced by themselves.
         return facts, LiftedCall([], [], {})
     except Exception as error:  # The user's module may do anything. Its profile must not be lost to that.

@@ -159,6 +159,20 @@ def test_a_module_that_changes_its_own_state_gets_no_program(match):
     assert match(model, rows).programs.keys() == {"Linear"}
 
 
+@pytest.mark.parametrize(
+    "is_rare",
+    [
+        lambda x: x.isinf().any(),
+        lambda x: x.max().tolist() > 99,
+        lambda x: len(x[x > 99]),
+        lambda x: torch.rand(1) is None,
+    ],
+)
+def test_a_branch_that_the_trace_did_not_take_or_a_random_draw_is_never_dropped(match, is_rare):
+    found = match(Formula(lambda m, x: m.two(x) if is_rare(x) else m.one(x)), rows)
+    assert found.programs.keys() == {"Linear"}
+
+
 def test_what_lies_beside_an_unknown_operator_is_counted_and_told(match):
     found = match(Formula(lambda m, x: (m.one(x) * F.silu(m.two(x))).cumsum(1)), rows)
     assert found.counts == GATED and found.programs.keys() == {"Linear"}
