@@ -1,15 +1,14 @@
 """Which targets are searched, and with how much of the limits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kernelloop.errors import ProblemError
 
-from ..agent.history import History
 from ..agent.run.limits import DEFAULT_MODEL_ATTEMPTS
 from ..agent.settings import RunSettings
-from .records import Decision
+from .records import Decision, TargetSearch
 from .workload.messages import Survey
 from .workload.report import WorkloadProfile, WorkloadTarget
 
@@ -46,11 +45,16 @@ class StudyBudget:
     left: dict[str, float]
 
     @classmethod
-    def of(cls, settings: RunSettings, seconds_left: float | None, *, asks_model: bool) -> "StudyBudget":
-        """`seconds_left` are the whole study's."""
+    def of(
+        cls, settings: RunSettings, seconds_left: float | None, earlier: Iterable[TargetSearch], *, asks_model: bool
+    ) -> "StudyBudget":
+        """`seconds_left` are the whole study's. `earlier` are its searches from before it was interrupted."""
         left = {name: value for name in _LIMITS if (value := getattr(settings, name))}
-        left |= {} if seconds_left is None else {"seconds": seconds_left * _SHARE_FOR_SEARCHES}
-        return cls(settings, left or ({"attempts": DEFAULT_MODEL_ATTEMPTS} if asks_model else {}))
+        budget = cls(settings, left or ({"attempts": DEFAULT_MODEL_ATTEMPTS} if asks_model else {}))
+        for search in earlier:
+            budget.charge(search)
+        budget.left |= {} if seconds_left is None else {"seconds": seconds_left * _SHARE_FOR_SEARCHES}
+        return budget
 
     def portion(self, waiting: Sequence[WorkloadTarget]) -> RunSettings | None:
         """For the first of those that wait, by its share of their time. None once a limit is used up."""
@@ -61,10 +65,18 @@ class StudyBudget:
         counts = {name: max(round(limits[name]), 1) for name in ("attempts", "tokens") if name in limits}
         return self.settings.model_copy(update=limits | counts)
 
-    def charge(self, run: History, seconds: float) -> None:
+    def charge(self, search: TargetSearch) -> None:
         """What a target did not use goes to the next."""
-        spent = {"attempts": len(run.tries), "seconds": seconds, "tokens": run.tokens, "dollars": run.dollars}
-        self.left = {name: value - spent[name] for name, value in self.left.items()}
+        self.left = {name: value - _spent(search)[name] for name, value in self.left.items()}
+
+    def refund(self, search: TargetSearch) -> None:
+        """Before a run goes on, since its limits count what it has spent so far."""
+        self.left = {name: value + _spent(search)[name] for name, value in self.left.items()}
+
+
+def _spent(search: TargetSearch) -> dict[str, float]:
+    seconds = search.outcome.seconds if search.outcome else 0
+    return {"attempts": search.attempts, "seconds": seconds, "tokens": search.tokens, "dollars": search.dollars}
 
 
 def rough_seconds(survey: Survey, profile: WorkloadProfile, searches: int, compiled: int, side_by_side: int) -> float:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from kernelloop.errors import Cancelled
 
 from ..sandbox.machine_faults import Killed
-from .bench.process import WorkloadFailed, WorkloadProcess
+from .bench.process import WorkloadFailed
+from .bench.protocol import PlanProcess
 from .plans import Plan
 
-Prepare = Callable[[threading.Event], WorkloadProcess]
+Prepare = Callable[[threading.Event], PlanProcess]
 """Starts a plan's process and warms it up, unless the event is set."""
 
 
@@ -20,7 +21,7 @@ Prepare = Callable[[threading.Event], WorkloadProcess]
 class _Job:
     prepare: Prepare
     cancel: threading.Event = field(default_factory=threading.Event)
-    result: Future[WorkloadProcess] = field(default_factory=Future)
+    result: Future[PlanProcess] = field(default_factory=Future)
 
 
 class CompileQueue:
@@ -40,7 +41,7 @@ class CompileQueue:
             self._waiting.insert(0 if first else len(self._waiting), job)
         self._pool.submit(self._work_on_next)
 
-    def take_finished(self, seconds: float = 0) -> Iterator[tuple[Plan, WorkloadProcess | WorkloadFailed]]:
+    def take_finished(self, seconds: float = 0) -> Iterator[tuple[Plan, PlanProcess | WorkloadFailed]]:
         """Waits so long for the first. The caller closes each process."""
         wait([job.result for job in self._jobs.values()], seconds, FIRST_COMPLETED)
         while plan := next((plan for plan, job in self._jobs.items() if job.result.done()), None):
@@ -70,6 +71,6 @@ class CompileQueue:
             job.result.set_exception(error)
 
 
-def _close_result(result: Future[WorkloadProcess]) -> None:
+def _close_result(result: Future[PlanProcess]) -> None:
     with suppress(BaseException):
         result.result().close()

@@ -5,23 +5,24 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelloop.errors import Cancelled
 from kernelloop.folders import write_folder
 
 from ..agent.wording import ratio_text
 from ..sandbox.times import Speedup
-from .bench.bench import EAGER, OURS, Race, WorkloadBench
-from .bench.process import WorkloadFailed, WorkloadProcess
+from .bench.bench import EAGER, OURS, Race
+from .bench.process import WorkloadFailed
+from .bench.protocol import Bench, PlanProcess
 from .compiling import CompileQueue
 from .journal import StudyJournal
 from .packaging.kernel_export import KernelExport
 from .packaging.package import package_files
 from .plans import Plan, obstacle_to
-from .records import Decision, Study
+from .records import BEING_COMPILED, Decision, Study
 from .standings import Entrant, Standings, beats
 from .workload.messages import CallCounts, Served
 
@@ -42,20 +43,37 @@ class _Heat(NamedTuple):
 
 
 class Contest:
-    def __init__(self, bench: WorkloadBench, journal: StudyJournal, on_best: Callable[[Study], None]) -> None:
+    def __init__(self, bench: Bench[Any], journal: StudyJournal, on_best: Callable[[Study], None]) -> None:
         self._bench, self._journal, self._settings = bench, journal, journal.study.settings
         self.standings = Standings(journal, bench.survey.entries, on_best)
         self._queue, self._numbers = CompileQueue(bench.room_for_compiling), itertools.count()
         self._exports: dict[str, KernelExport] = {}
-        self._base: Entrant | None = None
-        """What the next kernel is added to: the graphs, if they pay, and the kernels so far."""
         self._running: list[Entrant] = []
-        self.is_noisy = False
+        earlier = [*(x.speedup for x in journal.progress.trials), *(x.gain for x in journal.progress.decisions)]
+        self.is_noisy = any(each.too_noisy for each in earlier if each)
         """Whether a plan gave the right outputs, and could not be timed."""
 
     @property
     def kept_kernels(self) -> Sequence[str]:
-        return self._base.plan.kernels if self._base else ()
+        return base.plan.kernels if (base := self.standings.base) else ()
+
+    def take_up(self, exports: Mapping[str, KernelExport]) -> None:
+        """Go on from the stored trials, whose kernels are `exports`. Later plans race the leaders, so those start."""
+        standings = self.standings
+        self._exports |= exports
+        standings.restore(exports)
+        self._running += standings.timed.values()
+        while True:
+            if standings.best is None:
+                self._crown_runner_up()
+            leader = next((x for x in (standings.base, standings.best, standings.peer) if x and not x.process), None)
+            if leader is None:
+                return
+            self._journal.step(f"starting {leader.plan.name} again")
+            try:
+                leader.process = self._start(leader)
+            except WorkloadFailed as failure:
+                self._report(leader, f"The model fails with it. {failure}")
 
     def close(self, reason: str) -> None:
         """`reason` is for the plans that are still compiling."""
@@ -64,30 +82,33 @@ class Contest:
         self._queue.close()
 
     def try_at_once(self, plan: Plan) -> None:
+        if self.standings.has_tried(plan):
+            return
         self._journal.step(f"trying {plan.name}")
         entrant = self._entrant(plan)
         if isinstance(heat := self._run_heat(entrant, []), str):
             self._report(entrant, heat)
         else:
-            self._base = entrant if heat.gain_over(None).is_gain else None
             self._place(entrant, heat)
         self._close_idle()
 
     def compile_later(self, plan: Plan, *, first: bool = False) -> None:
+        if self.standings.has_tried(plan):
+            return
         if obstacle := obstacle_to(plan, self._bench.device.kind, self._bench.survey):
             self.standings.note(plan, obstacle)
         else:
-            self.standings.note(plan, "It is being compiled.")
+            self.standings.note(plan, BEING_COMPILED)
             prepare = functools.partial(self._start_in_background, self._write_package(self._entrant(plan)), plan)
             self._queue.submit(plan, prepare, first=first)
 
     def compile_around_kernels(self) -> None:
-        if self._base and self._base.plan.kernels:
-            self.compile_later(self._base.plan.model_copy(update={"compile_mode": "default"}), first=True)
+        if (base := self.standings.base) and base.plan.kernels:
+            self.compile_later(base.plan.model_copy(update={"compile_mode": "default"}), first=True)
 
     def consider(self, decision: Decision, export: KernelExport) -> None:
         """Adds a kernel to the others, and records the decision."""
-        self._exports[decision.target], before = export, self._base
+        self._exports[decision.target], before = export, self.standings.base
         plan = (before.plan if before else Plan()).model_copy(update={"kernels": (*self.kept_kernels, decision.target)})
         entrant = self._entrant(plan)
         if isinstance(heat := self._run_heat(entrant, [before, self.standings.best]), str):
@@ -100,11 +121,11 @@ class Contest:
                 reason = f"It serves no call in the model: {_commonest_cause(usage)}."
             elif gain.is_gain and (fault := self._cover_fault(entrant)):
                 reason = fault
-            self._journal.decide(decision.model_copy(update={"reason": reason, "gain": gain, "served": served}))
             self.is_noisy |= bool(served) and gain.too_noisy
-            if entrant.is_covered:
-                self._base = entrant
-                self._place(entrant, heat)
+            with self._journal.at_once():
+                self._journal.decide(decision.model_copy(update={"reason": reason, "gain": gain, "served": served}))
+                if entrant.is_covered:
+                    self._place(entrant, heat)
         self._close_idle()
 
     def race_compiled(self, *, until_all: bool) -> None:
@@ -161,7 +182,7 @@ class Contest:
                 return
             self.standings.withdraw(entrant, fault)
 
-    def _race_prepared(self, entrant: Entrant, found: WorkloadProcess | WorkloadFailed) -> None:
+    def _race_prepared(self, entrant: Entrant, found: PlanProcess | WorkloadFailed) -> None:
         if isinstance(found, WorkloadFailed):
             self._report(entrant, f"The model fails with it. {str(found)[-600:]}")
             return
@@ -212,8 +233,9 @@ class Contest:
             self._report(entrant, fault)
             return
         else:
-            self.standings.record(entrant, "")
-            self.standings.crown(entrant)
+            with self._journal.at_once():
+                self.standings.record(entrant, "")
+                self.standings.crown(entrant)
         lead = ", the best so far" if self.standings.best is entrant else ""
         self._journal.announce(f"{entrant.plan.name}: {ratio_text(over_eager)} against eager{lead}")
 
@@ -253,7 +275,7 @@ class Contest:
     def _close_idle(self) -> None:
         """Each process holds a copy of the model."""
         for entrant in self._running:
-            if entrant not in (self._base, self.standings.best, self.standings.peer):
+            if entrant not in (self.standings.base, self.standings.best, self.standings.peer):
                 entrant.close()
 
     def _write_package(self, entrant: Entrant, *, warms_up: bool = False) -> Path:
@@ -263,12 +285,12 @@ class Contest:
         write_folder(package_files(entrant.exports, entrant.recipe(entries)), folder)
         return folder
 
-    def _start(self, entrant: Entrant, *, is_final: bool = False) -> WorkloadProcess:
+    def _start(self, entrant: Entrant, *, is_final: bool = False) -> PlanProcess:
         package = self._write_package(entrant, warms_up=is_final)
         frozen_weights = self._settings.frozen_weights
         return self._bench.accelerated(package, entrant.plan, entrant.compile_cache, frozen_weights=frozen_weights)
 
-    def _start_in_background(self, package: Path, plan: Plan, cancel: threading.Event) -> WorkloadProcess:
+    def _start_in_background(self, package: Path, plan: Plan, cancel: threading.Event) -> PlanProcess:
         return self._bench.accelerated(package, plan, frozen_weights=self._settings.frozen_weights, cancel=cancel)
 
     def _note_shares(self) -> None:

@@ -1,11 +1,12 @@
 """A study's progress: stored as it changes, and often enough to show that it is alive."""
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from kernelloop.errors import Unavailable
+from kernelloop.errors import Refused, Unavailable
 
 from .backend import StudyBackend
 from .records import Decision, Study
@@ -19,10 +20,20 @@ class StudyJournal:
         self, backend: StudyBackend, study: Study, stop: threading.Event, on_step: Callable[[str], None]
     ) -> None:
         """`stop` is set when someone asks the study to stop."""
-        self.study, self.progress, self.stop = study, study.progress, stop
-        self._backend, self._on_step = backend, on_step
-        self._saving, self._closed = threading.Lock(), threading.Event()
+        self.progress, self.stop = study.progress, stop
+        self._stored, self._backend, self._on_step = study, backend, on_step
+        self._started = time.monotonic() - study.progress.seconds_used
+        self._saving, self._closed, self._is_gathering = threading.RLock(), threading.Event(), False
         threading.Thread(target=self._pulse, daemon=True).start()
+
+    @property
+    def study(self) -> Study:
+        return self._stored.model_copy(update={"progress": self.progress})
+
+    @property
+    def seconds(self) -> float:
+        """How long the study has been going, pauses left out."""
+        return time.monotonic() - self._started
 
     def step(self, text: str) -> None:
         self._on_step(text)
@@ -44,22 +55,40 @@ class StudyJournal:
         self.update(notes=[*self.progress.notes, text])
 
     def update(self, **changes: Any) -> None:
-        self.progress = self.progress.model_copy(update=changes)
-        with suppress(Unavailable):  # The next pulse tries again.
-            self._save()
+        with self._saving:
+            self.progress = self.progress.model_copy(update=changes)
+            if not self._is_gathering:
+                with suppress(Unavailable):  # The next pulse tries again.
+                    self._save()
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """Store the changes of a short block in one write, so that a kill leaves all of them or none."""
+        with self._saving:
+            was_gathering, self._is_gathering = self._is_gathering, True
+            try:
+                yield
+            finally:
+                self._is_gathering = was_gathering
+            self.update()
 
     def close(self) -> Study:
-        self._closed.set()
-        self._save()
-        return self.study
+        with self._saving:
+            self._closed.set()
+            self._save()
+        return self._stored
 
     def _pulse(self) -> None:
         while not self._closed.wait(_PULSE_SECONDS):
-            with suppress(Unavailable):
-                self._save()
+            try:
+                with self._saving, suppress(Unavailable):
+                    if not self._closed.is_set():
+                        self._save()
+            except Refused:  # It was deleted, or resumed elsewhere, while this process was silent.
+                return self.stop.set()
 
     def _save(self) -> None:
-        with self._saving:
-            self.study = self._backend.save(self.study.id, self.progress)
-        if self.study.state == "stopping":
+        self.progress = self.progress.model_copy(update={"seconds_used": int(self.seconds)})
+        self._stored = self._backend.save(self._stored.id, self.progress)
+        if self._stored.state == "stopping":
             self.stop.set()

@@ -1,28 +1,30 @@
 """What is known of each plan, and which one leads. It keeps the study's record up to date."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..agent.wording import ratio_text
 from ..sandbox.times import Speedup
-from .bench.process import WorkloadProcess
+from .bench.protocol import PlanProcess
 from .journal import StudyJournal
 from .packaging.kernel_export import KernelExport
 from .plans import Plan, PlanResult, quotient, sources_of_gain
-from .records import EndToEnd, Recipe, Study
+from .records import EndToEnd, Recipe, Study, Trial
 from .workload.messages import Agreement, EntryPoint
 
 _TIE = 1.02
 """A plan with more parts must be clearly faster. One with as many must be this much faster, and one with fewer may be
 half of that slower."""
+_MEASURED = ("speedup", "seconds", "agreement", "peak_bytes", "is_covered", "compile_cache")
+"""What a `Trial` keeps of an `Entrant`."""
 
 
 @dataclass(eq=False)
 class Entrant:
     plan: Plan
     exports: Sequence[KernelExport] = ()
-    process: WorkloadProcess | None = None
+    process: PlanProcess | None = None
     speedup: Speedup | None = None
     """Over eager. Set once its outputs were right and it was timed."""
     seconds: float = 0.0
@@ -52,6 +54,25 @@ class Standings:
         """Those that may still be shipped, or be the peer."""
         self.best: Entrant | None = None
         self._speedups: dict[Plan, Speedup] = {}
+
+    def restore(self, exports: Mapping[str, KernelExport]) -> None:
+        """From the stored trials. `exports` are by target. No entrant has a process yet."""
+        progress = self._journal.progress
+        self._speedups = {trial.plan: trial.speedup for trial in progress.trials if trial.speedup}
+        for trial in progress.trials:
+            if not trial.is_out:
+                kernels = [exports[name] for name in trial.plan.kernels]
+                self.timed[trial.plan] = Entrant(trial.plan, kernels, **{x: getattr(trial, x) for x in _MEASURED})
+        self.best = self.timed.get(progress.recipe.plan) if progress.recipe else None
+
+    def has_tried(self, plan: Plan) -> bool:
+        return any(trial.plan == plan for trial in self._journal.progress.trials)
+
+    @property
+    def base(self) -> Entrant | None:
+        """What the next kernel is added to: the graphs, if they pay, and the kernels so far."""
+        uncompiled = (x for x in self.timed.values() if not x.plan.compile_mode and (x.plan.kernels or _is_gain(x)))
+        return max(uncompiled, key=lambda each: len(each.plan.kernels), default=None)
 
     @property
     def peer(self) -> Entrant | None:
@@ -95,13 +116,14 @@ class Standings:
     def record(self, entrant: Entrant, reason: str) -> None:
         assert entrant.speedup
         self.timed[entrant.plan], self._speedups[entrant.plan] = entrant, entrant.speedup
-        self.note(entrant.plan, reason, entrant)
+        self._keep_trial(entrant, reason)
 
     def withdraw(self, entrant: Entrant, reason: str) -> None:
         self.timed.pop(entrant.plan, None)
-        self.note(entrant.plan, reason, entrant)
-        if entrant is self.best:
-            self.crown(None)
+        with self._journal.at_once():
+            self._keep_trial(entrant, reason)
+            if entrant is self.best:
+                self.crown(None)
 
     def crown(self, entrant: Entrant | None, over_peer: Speedup | None = None) -> None:
         """Makes it the plan that is shipped. Without `over_peer`, that is taken from their own races."""
@@ -111,9 +133,10 @@ class Standings:
         kept = entrant.plan.kernels if entrant else ()
         decisions = [x.model_copy(update={"kept": x.target in kept}) for x in self._journal.progress.decisions]
         figures = self._figures(entrant, over_peer) if entrant else dict.fromkeys(_FIGURES) | {"sources": {}}
-        self._journal.update(decisions=decisions, plan=(entrant.plan if entrant else Plan()).name, **figures)
-        if entrant:
-            self.record(entrant, "It is the fastest that passes the check.")
+        with self._journal.at_once():
+            self._journal.update(decisions=decisions, plan=(entrant.plan if entrant else Plan()).name, **figures)
+            if entrant:
+                self.record(entrant, "It is the fastest that passes the check.")
         self._on_best(self._journal.study)
 
     def summary(self) -> str:
@@ -128,6 +151,13 @@ class Standings:
             ours, eagers = self.best.peak_bytes / 2**30, training.peak_bytes / 2**30
             plan += f" Its peak memory is {ours:.3g} GiB, against {eagers:.3g}."
         return f"The whole workload is {ratio_text(eager)} as fast as eager{over_peer}. {plan}"
+
+    def _keep_trial(self, entrant: Entrant, reason: str) -> None:
+        measured = {name: getattr(entrant, name) for name in _MEASURED} | {"speedup": self._speedups.get(entrant.plan)}
+        trial = Trial.model_validate(measured | {"plan": entrant.plan, "is_out": entrant.plan not in self.timed})
+        with self._journal.at_once():
+            self._journal.update(trials=[*(x for x in self._journal.progress.trials if x.plan != trial.plan), trial])
+            self.note(entrant.plan, reason, entrant)
 
     def _set_row(self, row: PlanResult) -> None:
         """A plan with more kernels takes the row of the one before it."""

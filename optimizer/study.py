@@ -8,26 +8,25 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from kernelloop.errors import Cancelled, InfraError, KernelloopError, ProblemError
 from kernelloop.folders import FolderInUse, files_under, free_name, write_folder
 
-from ..agent.history import History
 from ..agent.ledger import Ledger, Outcome, ending_for
 from ..agent.proposers.library_starters import library_starters
-from ..agent.run.loop import run_loop
 from ..agent.run.observer import Observer
 from ..agent.settings import HostSettings, RunSettings
 from ..problems.source.catalog import resolve_problem
 from ..problems.spec import Problem
 from .backend import StudyBackend
-from .bench.bench import WorkloadBench
+from .bench.protocol import Bench
 from .budget import StudyBudget, is_left_to_gain, rough_seconds, targets_to_search
 from .contest import Contest
 from .journal import StudyJournal
-from .packaging.kernel_export import ExportOptions, export_kernel
+from .packaging.kernel_export import ExportOptions, KernelExport, export_kernel
 from .plans import Plan, compiled_plans, quick_plan
-from .records import Decision, Study
+from .records import Decision, Study, TargetSearch
 from .workload.report import WorkloadProfile, WorkloadTarget
 
 log = logging.getLogger(__name__)
@@ -42,8 +41,6 @@ class StudySite:
 
     own_folder: Path | None = None
     readable: Sequence[Path] = ()
-    models: Sequence[str] | None = None
-    """The only Hugging Face models that the workload may read. None, for the owner's own, is all of them."""
     targets_folder: Path | None = None
     """Where the targets' problems stay. Without one, they are stored in the database."""
     host: HostSettings = field(default_factory=HostSettings)
@@ -54,33 +51,31 @@ class StudySite:
 
 
 def carry_out(backend: StudyBackend, study: Study, workload: Problem, site: StudySite, stop: threading.Event) -> Study:
-    """Run a study to its end. An error is recorded as its outcome, not raised."""
-    journal, start = StudyJournal(backend, study, stop, site.on_step), time.monotonic()
-    options, limit = study.settings.search.options, _TimeLimit(study.settings.search.seconds, stop)
+    """Run a study from where its progress stands to its end. An error is recorded as its outcome, not raised."""
+    journal, search = StudyJournal(backend, study, stop, site.on_step), study.settings.search
+    limit = _TimeLimit(search.seconds, study.progress.seconds_used, stop)
     try:
-        bench = WorkloadBench(
-            workload, options, site.own_folder, site.readable, stop, journal.waiting_for_device, site.models
-        )
-        with closing(bench):
+        with closing(backend.open_bench(workload, search.options, stop, journal.waiting_for_device)) as bench:
             outcome = _Studying(backend, journal, bench, site, limit).run()
     except Cancelled:
-        outcome = _cut_short(limit, "No plan had won yet.")
+        leader = journal.progress.recipe
+        outcome = _cut_short(limit, f"Its best plan is {leader.plan.name}." if leader else "No plan had won yet.")
     except KernelloopError as error:
         outcome = Outcome(ending=ending_for(error.owner), message=str(error))
     except Exception as error:
         log.debug("Study %s failed", study.id, exc_info=True)
         outcome = Outcome(ending="error", message=f"The study failed. {type(error).__name__}: {error}")
     limit.close()
-    journal.update(step="done", outcome=outcome.model_copy(update={"seconds": time.monotonic() - start}))
+    journal.update(step="done", run=None, outcome=outcome.model_copy(update={"seconds": journal.seconds}))
     return journal.close()
 
 
 class _TimeLimit:
     """Stops the study when its seconds are used up."""
 
-    def __init__(self, seconds: float | None, stop: threading.Event) -> None:
+    def __init__(self, seconds: float | None, used: float, stop: threading.Event) -> None:
         self.is_reached, self._stop = False, stop
-        self._end = seconds and time.monotonic() + max(seconds - _LAST_SECONDS, 0.8 * seconds)
+        self._end = seconds and time.monotonic() + max(seconds - _LAST_SECONDS, 0.8 * seconds) - used
         self._timer = threading.Timer(min(self.seconds_left or 0, threading.TIMEOUT_MAX), self._reach)
         self._timer.daemon = True
         if seconds:
@@ -101,35 +96,29 @@ class _TimeLimit:
 def _cut_short(limit: _TimeLimit, result: str) -> Outcome:
     if limit.is_reached:
         return Outcome(ending="seconds", message=f"Its time was used up. {result}")
-    return Outcome(ending="stopped", message=f"It was stopped. {result} --resume takes up its searches.")
+    return Outcome(ending="stopped", message=f"It was stopped. {result}")
 
 
 class _Studying:
     def __init__(
-        self, backend: StudyBackend, journal: StudyJournal, bench: WorkloadBench, site: StudySite, limit: _TimeLimit
+        self, backend: StudyBackend, journal: StudyJournal, bench: Bench[Any], site: StudySite, limit: _TimeLimit
     ) -> None:
         self._backend, self._journal, self._bench, self._site, self._limit = backend, journal, bench, site, limit
         self._settings, self._workload = journal.study.settings, journal.study.workload
         self._asks_model = self._settings.search.model is not None or site.host.command is not None
-        self._targets, self._searches = bench.folder / "targets", list[Outcome]()
+        self._targets = bench.folder / "targets"
 
     def run(self) -> Outcome:
-        self._journal.step("profiling the workload, and recording its targets")
-        profile = self._bench.profile(
-            self._targets, self._settings.only, fixed_caches=self._bench.device.kind == "cuda"
-        )
-        self._journal.update(profile=profile.model_copy(update={"targets": [*map(self._placed, profile.targets)]}))
-        if profile.training and (self._settings.only or self._asks_model or self._settings.search.start_from):
-            raise ProblemError("No kernel is sought for a workload that trains. Leave out --only, --model and --from.")
-        if self._settings.memory_gib and not profile.training:
-            raise ProblemError("--memory-gib is for a workload that trains.", "bad_option")
-        targets = [] if profile.training else targets_to_search(profile, self._settings.only)
+        if (profile := self._journal.progress.profile) and self._journal.progress.chosen is not None:
+            self._record_again(self._undecided(profile))
+        else:
+            profile = self._profile()
         if not self._settings.optimize:
             message = f"A run takes {profile.seconds:.3g} s, and is bound by {profile.bound_by}."
             return Outcome(ending="exhausted", message=message)
         contest, unfinished = Contest(self._bench, self._journal, self._site.on_best), "The study failed first."
         try:
-            self._hold(contest, profile, targets)
+            self._hold(contest, profile, self._undecided(profile))
         except Cancelled:
             unfinished = "The time was used up first." if self._limit.is_reached else "The study was stopped first."
             standings = contest.standings
@@ -138,17 +127,57 @@ class _Studying:
             contest.close(unfinished)
         return self._outcome(contest, profile)
 
+    def _profile(self) -> WorkloadProfile:
+        """Also chooses the targets."""
+        self._journal.step("profiling the workload, and recording its targets")
+        profile = self._record(self._settings.only)
+        self._journal.update(profile=profile.model_copy(update={"targets": [*map(self._placed, profile.targets)]}))
+        if profile.training and (self._settings.only or self._asks_model or self._settings.search.start_from):
+            raise ProblemError("No kernel is sought for a workload that trains. Leave out --only, --model and --from.")
+        if self._settings.memory_gib and not profile.training:
+            raise ProblemError("--memory-gib is for a workload that trains.", "bad_option")
+        targets = [] if profile.training else targets_to_search(profile, self._settings.only)
+        self._journal.update(chosen=[target.name for target in targets])
+        return profile
+
+    def _record(self, only: Sequence[str]) -> WorkloadProfile:
+        return self._bench.profile(self._targets, only, fixed_caches=self._bench.device.kind == "cuda")
+
+    def _record_again(self, undecided: list[WorkloadTarget]) -> None:
+        """A recording is stored with its run, so only targets that have none yet need another."""
+        self._journal.step("loading the workload, to go on from where it was")
+        if names := [target.name for target in undecided if target.name not in self._journal.progress.searches]:
+            self._record(names)
+        self._bench.take_survey()
+
+    def _undecided(self, profile: WorkloadProfile) -> list[WorkloadTarget]:
+        left = {*(self._journal.progress.chosen or ())} - {each.target for each in self._journal.progress.decisions}
+        return [target for target in profile.targets if target.name in left]
+
+    def _exports_in_trials(self) -> dict[str, KernelExport]:
+        progress = self._journal.progress
+        names = {name for trial in progress.trials if not trial.is_out for name in trial.plan.kernels}
+        return {
+            each.target: export_kernel(self._backend.judged_kernel(each.attempt), ExportOptions(), each.target)
+            for each in progress.decisions
+            if each.attempt and each.target in names
+        }
+
     def _hold(self, contest: Contest, profile: WorkloadProfile, targets: list[WorkloadTarget]) -> None:
         """The quick plan comes first, since it costs seconds, and kernels are then judged inside its graphs."""
         device, survey = self._bench.device.kind, self._bench.survey
         quick = quick_plan(device, survey)
         compiled = compiled_plans(device, survey, is_bound_by_launching=profile.bound_by == "launching")
         compiled = [] if self._settings.eager_only else compiled
-        self._announce(profile, [*filter(None, [quick]), *compiled], targets)
-        self._journal.update(plan=Plan().name)
-        contest.standings.note_eager(profile.seconds)
+        untried = [plan for plan in (quick, *compiled) if plan and not contest.standings.has_tried(plan)]
+        self._announce(profile, untried, targets)
+        if self._journal.progress.plan is None:
+            with self._journal.at_once():
+                self._journal.update(plan=Plan().name)
+                contest.standings.note_eager(profile.seconds)
         self._journal.step("testing that a faster model could be checked")
         self._bench.require_checkable()
+        contest.take_up(self._exports_in_trials())
         for plan in compiled:
             contest.compile_later(plan)
         if quick:
@@ -160,7 +189,7 @@ class _Studying:
         contest.conclude()
 
     def _announce(self, profile: WorkloadProfile, plans: list[Plan], targets: list[WorkloadTarget]) -> None:
-        searched = [x.name for x in targets if self._has_proposer(self._problem_in(self._targets / x.name))]
+        searched = [x.name for x in targets if self._obstacle_to_search(x) is None]
         names = [plan.name for plan in plans] + ([f"kernels for {', '.join(searched)}"] if searched else [])
         compiled = sum(plan.compile_mode is not None for plan in plans)
         compiled += bool(compiled and searched)
@@ -170,13 +199,22 @@ class _Studying:
         self._journal.announce(f"plans: {'; '.join(names) or 'none'}. That takes about {minutes} min{beside}")
 
     def _search_targets(self, contest: Contest, waiting: list[WorkloadTarget]) -> None:
-        search = self._for_a_model(self._settings.search)
-        budget = StudyBudget.of(search, self._limit.seconds_left, asks_model=self._asks_model)
-        while waiting:
+        search, earlier = self._for_a_model(self._settings.search), self._journal.progress.searches.values()
+        budget = StudyBudget.of(search, self._limit.seconds_left, earlier, asks_model=self._asks_model)
+        while waiting := self._left_to_gain(contest, waiting):
             self._decide(contest, waiting, budget)
             contest.race_compiled(until_all=False)
-            kept = [each for each in self._journal.progress.decisions if each.target in contest.kept_kernels]
-            waiting = [x for x in waiting[1:] if is_left_to_gain(x, kept, is_asked_for=bool(self._settings.only))]
+            waiting = waiting[1:]
+
+    def _left_to_gain(self, contest: Contest, waiting: list[WorkloadTarget]) -> list[WorkloadTarget]:
+        kept = [each for each in self._journal.progress.decisions if each.target in contest.kept_kernels]
+        return [x for x in waiting if is_left_to_gain(x, kept, is_asked_for=bool(self._settings.only))]
+
+    @property
+    def _endings(self) -> list[Outcome]:
+        """Of the runs of the targets that are decided."""
+        progress = self._journal.progress
+        return [found for x in progress.decisions if x.run and (found := progress.searches[x.target].outcome)]
 
     def _outcome(self, contest: Contest, profile: WorkloadProfile) -> Outcome:
         if contest.standings.best:
@@ -185,9 +223,9 @@ class _Studying:
         if self._settings.memory_gib and not contest.standings.eager_fits:
             message = f"No plan, nor the plain model, stays within {self._settings.memory_gib:g} GiB."
             return Outcome(ending="refused", message=message)
-        if any(each.ending == "stopped" for each in self._searches):
-            return Outcome(ending="stopped", message="A search was stopped, and no plan had won. --resume takes it up.")
-        if contest.is_noisy or any(each.ending == "unmeasured" for each in self._searches):
+        if any(each.ending == "stopped" for each in self._endings):
+            return Outcome(ending="stopped", message="A search was stopped, and no plan had won.")
+        if contest.is_noisy or any(each.ending == "unmeasured" for each in self._endings):
             message = (
                 "Something gave the right outputs, but the machine was too busy to time it. Try again when it is idle."
             )
@@ -196,7 +234,7 @@ class _Studying:
 
     def _raise_unless_searched(self, lost_targets: list[str]) -> None:
         """Only a study whose searches reached their ends can say that there is no gain."""
-        if failed := next((each for each in self._searches if each.result == "failed"), None):
+        if failed := next((each for each in self._endings if each.result == "failed"), None):
             raise (ProblemError if failed.ending == "refused" else InfraError)(f"A search failed. {failed.message}")
         if lost_targets:
             raise ProblemError(" ".join(["No module of the workload could be recorded.", *lost_targets]))
@@ -228,15 +266,18 @@ class _Studying:
 
     def _decide(self, contest: Contest, waiting: list[WorkloadTarget], budget: StudyBudget) -> None:
         """About the first target that waits."""
-        target, problem = waiting[0], self._problem_in(self._targets / waiting[0].name)
+        target = waiting[0]
         decision = Decision(target=target.name, class_name=target.class_name, reason="The limits were used up.")
-        if not self._has_proposer(problem):
-            reason = "No starter suits it. A model could write one: see --model."
+        if reason := self._obstacle_to_search(target):
             return self._journal.decide(decision.model_copy(update={"reason": reason}))
+        if earlier := self._journal.progress.searches.get(target.name):
+            budget.refund(earlier)
         if (settings := budget.portion(waiting)) is None:
             return self._journal.decide(decision)
         self._journal.step(f"searching for a kernel for {target.name}")
-        run, outcome = self._search(problem, settings, budget)
+        budget.charge(search := self._search(target, settings))
+        run, outcome = search.run, search.outcome
+        assert outcome
         decision = decision.model_copy(update={"run": run, "reason": outcome.message})
         if outcome.best is None:
             return self._journal.decide(decision)
@@ -245,21 +286,27 @@ class _Studying:
         facts = {"attempt": outcome.best, "alone": (judged.verdict.speedup or {})["eager"]}
         return contest.consider(decision.model_copy(update=facts), export_kernel(judged, ExportOptions(), target.name))
 
-    def _has_proposer(self, problem: Problem) -> bool:
+    def _obstacle_to_search(self, target: WorkloadTarget) -> str | None:
+        if target.name in self._journal.progress.searches:
+            return None
+        if not (folder := self._targets / target.name).exists():
+            return "It could not be recorded again when the study went on."
         is_asked_for = self._asks_model or self._settings.search.start_from is not None
-        return bool(is_asked_for or library_starters(problem, self._bench.device.kind))
+        if is_asked_for or library_starters(self._problem_in(folder), self._bench.device.kind):
+            return None
+        return "No starter suits it. A model could write one: see --model."
 
-    def _search(self, problem: Problem, settings: RunSettings, budget: StudyBudget) -> tuple[str, Outcome]:
-        """Returns the run's id too."""
-        ledger, stop = self._backend.open_run(problem, settings, resume=self._settings.resume), self._journal.stop
-        self._journal.update(run=ledger.run_id)
-        with self._site.watch(ledger) as observer:
-            outcome = run_loop(ledger, stop=stop, host=self._site.host, observer=observer)
-        self._journal.update(run=None)
-        if stop.is_set():
+    def _search(self, target: WorkloadTarget, settings: RunSettings) -> TargetSearch:
+        """The run is on record before it spends anything, so a study that is killed never starts a second."""
+        journal, name = self._journal, target.name
+        search = journal.progress.searches.get(name) or TargetSearch(
+            run=self._backend.create_run(self._problem_in(self._targets / name), settings)
+        )
+        journal.update(run=search.run, searches=journal.progress.searches | {name: search})
+        search = self._backend.search(search.run, settings, journal.stop)
+        journal.update(run=None, searches=journal.progress.searches | {name: search})
+        if journal.stop.is_set():
             raise Cancelled
-        if outcome.result == "failed":
-            self._journal.note(f"{problem.name}: {outcome.message}")
-        budget.charge(History(ledger.entries()), outcome.seconds)
-        self._searches.append(outcome)
-        return ledger.run_id, outcome
+        if search.outcome and search.outcome.result == "failed":
+            journal.note(f"The search for {name} failed. {search.outcome.message}")
+        return search

@@ -17,6 +17,8 @@ from ...service.ledger import all_entries
 from .run import run_as_json
 from .verdict import plain
 
+_NOT_FOR_JSON = {"step", "outcome", "recipe", "run", "chosen", "searches", "trials", "seconds_used", "resumed_at"}
+
 
 class StudyView:
     def __init__(self, *, to_stderr: bool) -> None:
@@ -48,6 +50,8 @@ class StudyView:
         if outcome := progress.outcome:
             console = Console(stderr=True, highlight=False) if outcome.result == "failed" else self._console
             console.print(plain(outcome.message, "bold red" if outcome.result == "failed" else "bold"), soft_wrap=True)
+        if study.can_resume and study.settings.optimize and progress.chosen is not None:
+            self._say("The same command with --resume goes on from here.")
         if package:
             self._say(f"Wrote {package}. With {package.absolute().parent} on Python's path:", "bold green")
             self._say(f"    {import_line(package.resolve().name)}\n    model = accelerate(model)")
@@ -106,5 +110,5 @@ def study_as_json(gateway: Gateway, study: Study, path: Path | None) -> dict[str
     for name in ("attempts", "skipped", "tokens", "dollars"):
         whole[name] = sum((part[name] for part in parts.values()), whole[name])
     whole["best"] = next((parts[each.run]["best"] for each in progress.kept if each.run), None)
-    facts = progress.model_dump(mode="json", exclude={"step", "outcome", "recipe", "run"})
+    facts = progress.model_dump(mode="json", exclude=_NOT_FOR_JSON)
     return whole | facts | {"kept": [each.class_name for each in progress.kept]}

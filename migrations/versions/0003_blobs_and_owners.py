@@ -1,6 +1,7 @@
-"""Moves problems' data files out of the database into the blob folder, and gives each problem an owner."""
+"""Moves data files out of the database into the blob folder, gives each problem an owner, and each run its study."""
 
 import hashlib
+import json
 import os
 import secrets
 from pathlib import Path, PurePosixPath
@@ -25,6 +26,7 @@ def upgrade() -> None:
     _move_files(context.config.attributes["blob_root"](folder_id))
     op.drop_table("problem_files")
     _give_owners()
+    _link_runs_to_studies()
 
 
 def _create_tables() -> None:
@@ -112,3 +114,13 @@ def _give_owners() -> None:
         recorded_by = (each.submitter for each in studies if problem.version is None and problem.id in each.progress)
         owner = next(recorded_by, None) or owners.get(problem.id, "owner")
         _run("INSERT INTO problem_owners VALUES (:id, :owner)", id=problem.id, owner=owner)
+
+
+def _link_runs_to_studies() -> None:
+    op.add_column("runs", sa.Column("study", _ID))
+    is_set = sa.text("study IS NOT NULL")
+    op.create_index("ix_runs_study", "runs", ["study"], sqlite_where=is_set, postgresql_where=is_set)
+    for study in _run("SELECT id, progress FROM studies").all():
+        for decision in json.loads(study.progress).get("decisions", []):
+            if run := decision.get("run"):
+                _run("UPDATE runs SET study = :study WHERE id = :run", study=study.id, run=run)

@@ -94,8 +94,8 @@ class WorkloadBench:
         self.device = matching_devices(options.device)[0]
         self._workload, self._patience, self._cancel = workload, options.timeout, cancel
         self._backward = options.backward
-        self._closing = ExitStack()
-        self.folder = Path(self._closing.enter_context(tempfile.TemporaryDirectory(prefix="kernelloop-"))).resolve()
+        self.closing = ExitStack()
+        self.folder = Path(self.closing.enter_context(tempfile.TemporaryDirectory(prefix="kernelloop-"))).resolve()
         self._copy = self.folder / "workload"
         workload.write_to(self._copy)
         (self._copy / f"{ALIAS}.py").write_text(workload.source, encoding="utf-8")
@@ -103,20 +103,20 @@ class WorkloadBench:
         self._readable, self._env = users_folders([*filter(None, [own_folder]), *readable], models)
         self._readable_by_kernels, self._own_folder = users_folders(readable, models)[0], own_folder
         self._forks = ForkServer(self.device.kind, self.folder, warm=False)
-        self._closing.callback(self._forks.close)
+        self.closing.callback(self._forks.close)
         self._builder, self._lock = Builder(cache_folder()), DeviceLock([self.device], cancel)
         self._lock.on_long_wait = on_wait
         self._slices = TimeSlices(self.device)
-        self._closing.callback(self._slices.close)
+        self.closing.callback(self._slices.close)
         self._survey: messages.Survey | None = None
         self._eager: WorkloadProcess | None = None
 
     def close(self) -> None:
-        self._closing.close()
+        self.closing.close()
 
     @property
     def survey(self) -> messages.Survey:
-        """There is one after `profile` or `require_checkable`."""
+        """There is one after `take_survey`, `profile` or `require_checkable`."""
         assert self._survey
         return self._survey
 
@@ -126,11 +126,17 @@ class WorkloadBench:
         copies = (self.device.memory_bytes or usable_memory()) // max(self.survey.memory_bytes, 2**30)
         return max(min(usable_cores() // _CORES_FOR_A_COMPILE, copies - _RACING_PROCESSES), 1)
 
+    def take_survey(self) -> None:
+        """Learn what a few plain runs show of the workload, unless that is known."""
+        if self._survey is None:
+            with self._holding_the_device(), self._start() as process:
+                self._survey_with(process)
+
     def profile(self, into: Path, only: Sequence[str] = (), *, fixed_caches: bool = False) -> WorkloadProfile:
         """Each target's problem is written to a subfolder of `into`."""
         request = messages.ProfileWorkload(only=[*only], fixed_caches=fixed_caches)
         with self._holding_the_device(), self._start() as process:
-            self._take_survey(process)
+            self._survey_with(process)
             reply = process.ask(request, self._slow_patience, runs=_MANY_RUNS)
         found = _parsed(WorkloadProfile, reply)
         targets = []
@@ -145,13 +151,10 @@ class WorkloadBench:
 
     def require_checkable(self) -> None:
         """Raises `Uncheckable` unless the plain model passes its own check, in a process such as a kernel gets."""
+        self.take_survey()
+        if self.survey.obstacle:
+            raise Uncheckable(f"{_UNCHECKABLE} {self.survey.obstacle}")
         with self._holding_the_device():
-            if self._survey is None:
-                with self._start() as process:
-                    self._take_survey(process)
-            assert self._survey
-            if self._survey.obstacle:
-                raise Uncheckable(f"{_UNCHECKABLE} {self._survey.obstacle}")
             try:
                 with self._start(for_kernel=True) as plain:
                     found = self._check(plain, secrets.randbits(53))
@@ -252,7 +255,7 @@ class WorkloadBench:
     def _slow_patience(self) -> float:
         return self._patience + _SLOWDOWN * (self._survey.seconds if self._survey else 0)
 
-    def _take_survey(self, process: WorkloadProcess) -> None:
+    def _survey_with(self, process: WorkloadProcess) -> None:
         reply = process.ask(messages.SurveyWorkload(), self._patience, runs=_MANY_RUNS)
         self._survey = survey = _parsed(messages.Survey, reply)
         if self._own_folder:
@@ -316,7 +319,7 @@ class WorkloadBench:
         policy = replace(policy, env=policy.env | env, disk_bytes=disk_bytes, listable=listable * for_kernel)
         child = self._forks.spawn(policy, f"{workload_process.__name__}.main")
         process = WorkloadProcess(child, scratch, self._builds(libraries, self._lock, self._cancel), self._cancel)
-        self._closing.callback(process.close)
+        self.closing.callback(process.close)
         return process
 
     def _builds(self, folder: Path, lock: DeviceLock, cancel: threading.Event) -> AttemptBuilds:

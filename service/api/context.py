@@ -13,7 +13,6 @@ from ..app.core import Service
 from ..app.direct import DirectGateway
 from ..app.hosting import RunHost
 from ..records.common import Caller
-from ..workloads.hosting import StudyHost
 
 MAX_WAIT_SECONDS = 300
 
@@ -23,7 +22,6 @@ class Server:
     service: Service
     access: Access
     host: RunHost
-    studies: StudyHost = field(default_factory=StudyHost)
     draining: threading.Event = field(default_factory=threading.Event)
     closing: threading.Event = field(default_factory=threading.Event)
     """Set when the server is about to exit: waits and streams return what they have."""

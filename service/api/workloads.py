@@ -9,7 +9,7 @@ from ..records.common import Page
 from ..records.problems import Deleted
 from ..workloads.backend import package_of
 from .bodies import StudyRequest, zip_download
-from .context import Acting, Cursor, DryRun, IdempotencyKey, Limit, PathId, Wait, server_of
+from .context import Acting, Cursor, DryRun, IdempotencyKey, Limit, PathId, Wait
 from .waiting import EVENT_STREAM, event_stream, wait_until
 
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
@@ -18,13 +18,11 @@ router = APIRouter(prefix="/v1/workloads", tags=["workloads"])
 
 
 @router.post("", status_code=202)
-def start_study(body: StudyRequest, request: Request, gateway: Acting, idempotency_key: IdempotencyKey = None) -> Study:
-    """Profile a workload on the server's machine, and with `optimize` make it faster."""
+def start_study(body: StudyRequest, gateway: Acting, idempotency_key: IdempotencyKey = None) -> Study:
+    """Profile a workload on one of the server's devices, and with `optimize` make it faster."""
     workload = gateway.problem_id(body.workload if isinstance(body.workload, str) else body.workload.problem(gateway))
     settings = StudySettings(**{name: getattr(body, name) for name in StudySettings.model_fields})
-    if body.hosted:
-        return server_of(request).studies.start(gateway, workload, settings, idempotency_key)
-    return gateway.studies.create(workload, settings, key=idempotency_key)
+    return gateway.studies.create(workload, settings, hosted=body.hosted, key=idempotency_key)
 
 
 @router.get("")
@@ -53,6 +51,12 @@ async def follow_study(id: PathId, request: Request, gateway: Acting) -> Streami
 @router.post("/{id}/stop")
 def stop_study(id: PathId, gateway: Acting) -> Study:
     return gateway.studies.stop(id)
+
+
+@router.post("/{id}/resume")
+def resume_study(id: PathId, gateway: Acting) -> Study:
+    """Go on in the server with a study that was cut short, with its own settings. With a `model`, it takes an admin."""
+    return gateway.studies.resume(id)
 
 
 @router.get("/{id}/export", response_class=Response, responses={200: {"content": {"application/zip": _BYTES}}})

@@ -13,12 +13,13 @@ from sqlalchemy import Connection
 
 from kernelloop.errors import InvalidCandidate, Refused
 
+from ...agent.settings import RunSettings
 from ...problems.source.candidates import settled_candidate
 from ...problems.spec import Problem
 from ...sandbox.options import resolve_options
 from ..records.attempts import AttemptSummary, Submission
 from ..records.common import Caller, DeviceState, Role
-from ..records.placement import find_place
+from ..records.placement import Place, find_place
 from ..records.problems import ProblemSummary, refuse_data
 from ..store import blobs, intake, problems, queue
 from ..store.db.database import Database
@@ -78,6 +79,11 @@ class Service:
         self._make_room(connection, len(new))
         return intake.add(connection, new, caller.name, self.worker.pool)
 
+    def enqueue_study(self, connection: Connection, study_id: str, place: Place, who: str) -> None:
+        """Part of the caller's transaction."""
+        self._make_room(connection, 1)
+        queue.enqueue(connection, "study", [queue.NewJob(study_id, place, 0)], who, queue.STUDY_POOL)
+
     def once(self, caller: Caller, key: str | None, request: object, act: Callable[[Connection], str]) -> str:
         """Do `act` in a transaction and return the id that it makes, unless `key` has been used for this before."""
         digest = "" if key is None else request_digest(request)
@@ -130,6 +136,15 @@ def require(caller: Caller, role: Role, to: str, *, unless_by: str | None = None
     """`unless_by` names the submitter, who needs no more than the right to submit."""
     if not caller.may("submit" if unless_by == caller.name else role):
         raise Refused(f"It takes a token with the role {role} to {to}.", "forbidden", 403)
+
+
+def check_can_host(caller: Caller, settings: RunSettings) -> None:
+    """For a search in the server, whose model's endpoint and key come from its environment."""
+    from ...agent.run.loop import check_can_run
+
+    if settings.model is not None:
+        require(caller, "admin", "spend the server's model key")
+    check_can_run(settings)
 
 
 def may_use(connection: Connection, caller: Caller, problem: ProblemSummary) -> bool:

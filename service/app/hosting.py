@@ -11,12 +11,14 @@ from ..ledger import RunLedger
 from ..records.common import Caller
 from ..records.runs import Run
 from ..store import runs, tokens
-from .core import Service, require
+from .core import Service, check_can_host
 from .direct import DirectGateway
 
 log = logging.getLogger(__name__)
 
 MAX_HOSTED = 32
+RUNS_TO_HOST = "runs-to-host"
+"""Announced as a change when a study has handed a run over, so that it starts at once."""
 
 
 class RunHost:
@@ -24,7 +26,7 @@ class RunHost:
         self._service = service
         self._lock = threading.Lock()
         self._live: set[str] = set()
-        self._closed = threading.Event()
+        self._closed, self._woken = threading.Event(), threading.Event()
         threading.Thread(target=self._keep, name="run-host", daemon=True).start()
 
     def start(
@@ -40,44 +42,48 @@ class RunHost:
 
     def resume(self, caller: Caller, run_id: str) -> Run:
         """A run that is going, or has reached its end, is left as it is."""
-        book = DirectGateway(self._service, caller).runs
-        if not (run := book.get(run_id)).can_resume:
+        gateway = DirectGateway(self._service, caller)
+        if not (run := gateway.runs.get(run_id)).can_resume:
             return run
         if run.asked_a_command:
             message = "This run asked a command, which is not stored. Give it to `kernelloop optimize --resume` again."
             raise Refused(message, "needs_command", 409)
+        if run.study and (study := gateway.studies.get(run.study)).progress.has_work_left:
+            raise Refused(f"This run is a part of study {study.id}, which takes it up.", "part_of_study", 409)
         self._admit(caller, run.settings)
-        run = book.reopen(run_id, None, hosted=True)
+        run = gateway.runs.reopen(run_id, None, hosted=True)
         self._launch(run_id)
         return run
 
     def close(self) -> None:
         self._closed.set()
+        self._woken.set()
         with contextlib.suppress(Unavailable), self._service.database.write() as connection:
             for run_id in list(self._live):
                 runs.hand_over(connection, run_id)
 
     def _admit(self, caller: Caller, settings: RunSettings) -> None:
-        from ...agent.run.loop import check_can_run
-
-        if settings.model is not None:
-            require(caller, "admin", "spend the server's model key")
-        check_can_run(settings)
+        check_can_host(caller, settings)
         if len(self._live) >= MAX_HOSTED:
             raise Refused(f"The server hosts at most {MAX_HOSTED} runs at once.", "too_many_runs", 429, 30)
 
     def _keep(self) -> None:
-        while not self._closed.is_set():
-            try:
-                with self._service.database.write() as connection:
-                    for run_id in list(self._live):
-                        runs.touch(connection, run_id)
-                    orphans = runs.take_over_hosted(connection)
-                for run_id in orphans:
-                    self._launch(run_id)
-            except Unavailable as error:
-                log.warning("%s", error)
-            self._closed.wait(runs.SILENT_SECONDS / 4)
+        with self._service.changes.listening(RUNS_TO_HOST, self._woken.set):
+            while not self._closed.is_set():
+                self._woken.clear()
+                try:
+                    self._take_over()
+                except Unavailable as error:
+                    log.warning("%s", error)
+                self._woken.wait(runs.SILENT_SECONDS / 4)
+
+    def _take_over(self) -> None:
+        with self._service.database.write() as connection:
+            for run_id in list(self._live):
+                runs.touch(connection, run_id)
+            orphans = runs.take_over_hosted(connection)
+        for run_id in orphans:
+            self._launch(run_id)
 
     def _launch(self, run_id: str) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ class RemoteStudies:
         self._http = http
 
     def create(self, workload: str, settings: StudySettings, *, hosted: bool = False) -> Study:
-        """With `hosted`, the server runs the workload, on its own machine."""
+        """With `hosted`, a worker of the server's runs the workload."""
         body = settings.model_dump(exclude_unset=True) | {"workload": workload, "hosted": hosted}
         return self._http.post(Study, "/v1/workloads", body, key=secrets.token_hex(16))
 

@@ -14,7 +14,7 @@ from ...agent.wording import BASELINE_NAMES
 from ...problems.rng.patterns import call_text
 from ..api.context import server_of
 from ..records.runs import Step
-from . import charts, wording
+from . import charts, study_form, wording
 from .editions import Editions
 
 
@@ -63,5 +63,7 @@ _TEMPLATES.filters |= {
     "evidence": wording.evidence,
     "run_tone": wording.run_tone,
     "state_text": wording.state_text,
+    "study_tone": wording.study_tone,
     "tone": wording.tone,
+    "without_flags": study_form.without_flags,
 }

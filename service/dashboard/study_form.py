@@ -1,56 +1,98 @@
 """The form that starts a study. Its fields, their limits and their help come from the settings' own records."""
 
+import re
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
 
 from ...agent.settings import RunSettings
 from ...optimizer.records import StudySettings
+from ...sandbox.options import Options
 from .forms import Fields
 
-_NOT_FIELDS = ("optimize", "resume", "search")
-_OF_THE_SEARCH = ("model", "attempts", "seconds", "tokens", "dollars", "input_price", "output_price", "backend")
 _LIMITS = ("attempts", "seconds", "tokens", "dollars")
+_LABELS = {name: f"Most {name}" for name in _LIMITS} | {"memory_gib": "Memory in GiB", "allow_tf32": "Allow TF32"}
+_HELP = {"backward": "The workload trains: call it with gradients on."}
+_FLAGS = {"from": "start_from", "accept": "accept_warnings"}
+"""Those whose field has another name."""
 
 
 class FormField(NamedTuple):
     name: str
-    kind: Literal["boolean", "integer", "number", "string", "array"]
+    kind: Literal["checkbox", "choice", "integer", "number", "line", "words", "source"]
     help: str
-    choices: list[str]
+    choices: Sequence[str] = ()
 
     @property
     def label(self) -> str:
-        return f"Most {self.name}" if self.name in _LIMITS else self.name.replace("_", " ").capitalize()
+        return _LABELS.get(self.name) or self.name.replace("_", " ").capitalize()
 
     def value(self, text: str) -> object:
-        return text.replace(",", " ").split() if self.kind == "array" else text.strip()
+        if self.kind == "source":
+            return text.replace("\r\n", "\n")
+        return text.replace(",", " ").split() if self.kind == "words" else text.strip()
+
+    def text(self, value: object) -> str:
+        """What `value` reads back."""
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return ", ".join(value) if isinstance(value, list | tuple) else str(value).removesuffix(".0")
 
 
-def _described(name: str, schema: dict[str, Any]) -> FormField | None:
-    """None for a setting that no plain field can hold."""
+def _described(name: str, schema: dict[str, Any]) -> FormField:
     plain = schema.get("anyOf", [schema])[0]
-    if plain.get("type") not in ("boolean", "integer", "number", "string", "array") or schema.get("default") is True:
-        return None
-    return FormField(name, plain["type"], schema.get("description", "").replace("`", ""), plain.get("enum", []))
+    described = _HELP.get(name) or " ".join(schema.get("description", "").replace("`", "").split())
+    if plain["type"] == "boolean" and schema.get("default") is False:
+        return FormField(name, "checkbox", described)
+    if choices := ["yes", "no"] if plain["type"] == "boolean" else plain.get("enum"):
+        return FormField(name, "choice", described, choices)
+    kinds: dict[str, Any] = {"string": "source" if name == "start_from" else "line", "array": "words"}
+    return FormField(name, kinds.get(plain["type"], plain["type"]), described)
 
 
-def _fields(model: Any, names: list[str]) -> dict[str, FormField]:
+def _fields(model: type[BaseModel], names: Sequence[str]) -> list[FormField]:
     schemas = model.model_json_schema()["properties"]
-    return {name: field for name in names if (field := _described(name, schemas[name]))}
+    return [_described(name, schemas[name]) for name in names]
 
 
-_STUDY = _fields(StudySettings, [name for name in StudySettings.model_fields if name not in _NOT_FIELDS])
-_SEARCH = _fields(RunSettings, [name for name in _OF_THE_SEARCH if name not in _STUDY])
-_JUDGING = {
-    "device": FormField("device", "string", "auto, cpu, cuda or cuda:N.", []),
-    "backward": FormField("backward", "boolean", "The workload trains: call it with gradients on.", []),
-}
-FIELDS = [*(_SEARCH | _JUDGING | _STUDY).values()]
+_STUDY = _fields(StudySettings, [x for x in StudySettings.model_fields if x not in ("optimize", "resume", "search")])
+_SEARCH = _fields(RunSettings, [name for name in RunSettings.model_fields if name != "options"])
+_JUDGING = _fields(
+    Options,
+    [
+        *("device", "backward", "timeout", "rank", "rng", "accept_warnings"),
+        *("allow_tf32", "allow_reused_outputs", "require_custom_kernel", "counters"),
+    ],
+)
+_ALL = {field.name: field for field in (*_STUDY, *_JUDGING, *_SEARCH)}
+_USUAL = ("model", *_LIMITS, "input_price", "output_price", "backend", "device", "backward")
+USUAL_FIELDS = [*(_ALL[name] for name in _USUAL), *_STUDY]
+FURTHER_FIELDS = [field for field in _ALL.values() if field not in USUAL_FIELDS]
 
 
 def settings_in(fields: Fields) -> StudySettings:
-    def given(some: dict[str, FormField]) -> dict[str, object]:
-        return {name: field.value(fields[name]) for name, field in some.items() if name in fields}
+    def given(some: list[FormField]) -> dict[str, object]:
+        return {field.name: field.value(fields[field.name]) for field in some if field.name in fields}
 
-    options = {"device": fields.get("device", "auto").strip(), "backward": "backward" in fields}
-    search = given(_SEARCH) | {"options": options}
+    search = given(_SEARCH) | {"options": given(_JUDGING)}
     return StudySettings.model_validate(given(_STUDY) | {"optimize": "optimize" in fields, "search": search})
+
+
+def fields_of(settings: StudySettings) -> Fields:
+    """The form as it would be filled in for these settings."""
+    parts = (settings, settings.search, settings.search.options)
+    values = {name: value for part in parts for name, value in part.model_dump(exclude_defaults=True).items()}
+    return {name: field.text(values[name]) for name, field in _ALL.items() if name in values}
+
+
+def without_flags(message: str) -> str:
+    """Advice for the command line, in the words of the form."""
+
+    def label(flag: re.Match[str]) -> str:
+        field = _ALL.get(_FLAGS.get(flag[2], flag[2].replace("-", "_")))
+        return f"{'tick ' * bool(flag[1])}the setting “{field.label}”" if field else flag[0]
+
+    message = re.sub(r"--allow-read .* lets it read more\.", "Add the files that it needs to the workload.", message)
+    message = re.sub(r"(pass )?(?<![\w-])--([a-z][a-z0-9-]*)", label, message)
+    return re.sub(r"(^|\. )the setting “", r"\1The setting “", message)

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from ...optimizer.records import Study
 from ...sandbox.verdict import CANDIDATE_FAILURES, Status
 from ..records.attempts import Attempt, AttemptSummary
 from ..records.runs import Run
@@ -71,6 +72,11 @@ def run_tone(run: Run) -> str:
     if run.result in ("failed", "interrupted", "winner withdrawn"):
         return "bad"
     return "neutral" if run.outcome else "busy"
+
+
+def study_tone(study: Study) -> str:
+    tones = {"faster": "good", "failed": "bad", "interrupted": "warn", "unmeasured": "warn"}
+    return tones.get(study.result, "neutral" if study.state == "done" else "busy")
 
 
 def evidence(attempt: AttemptSummary) -> str:

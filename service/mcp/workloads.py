@@ -11,8 +11,7 @@ from kernelloop.folders import write_folder
 from ...agent.settings import RunSettings
 from ...optimizer.records import Study, StudySettings
 from ..workloads.backend import package_of
-from ..workloads.calling import find_workload
-from ..workloads.hosting import StudyHost
+from ..workloads.calling import find_workload, start_in_background
 from .desk import GatewayDesk
 from .results import Exported
 
@@ -25,7 +24,6 @@ StudyId = Annotated[str, Field(description="From profile_workload or optimize_wo
 class WorkloadTools:
     def __init__(self, desk: GatewayDesk, *, is_elsewhere: bool) -> None:
         self._desk, self._gateway, self._is_elsewhere = desk, desk.gateway, is_elsewhere
-        self._host = StudyHost()
 
     def profile_workload(self, workload: WorkloadName) -> Study:
         """Rank a whole model's modules by their share of its time. Each target's `problem` works in the other tools."""
@@ -66,5 +64,5 @@ class WorkloadTools:
         found, site = find_workload(self._gateway, workload, [])
         study = self._gateway.studies.create(self._gateway.problem_id(found), settings, hosted=self._is_elsewhere)
         if not self._is_elsewhere:
-            self._host.launch(self._gateway, study, site)
+            start_in_background(self._gateway, study, site)
         return self.wait_for_workload(study.id)

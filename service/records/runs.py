@@ -20,6 +20,8 @@ class Run(Record):
     """All its attempts run on this model of device."""
     hosted: bool
     """Whether the loop runs in the server, and not in a client."""
+    study: str | None = None
+    """The study whose search it is."""
     settings: RunSettings
     outcome: Outcome | None = None
     proposals: int

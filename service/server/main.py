@@ -28,9 +28,8 @@ from ..app.hosting import RunHost
 from ..discovery import advertise
 from ..store.db.database import Database
 from ..store.tokens import new_token
-from ..worker.supervisor import Supervisor
-from ..workloads.hosting import StudyHost
 from .app import create_app
+from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -58,14 +57,12 @@ def serve(settings: ServeSettings, on_ready: Callable[[str, str], None]) -> None
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(settings, token))
         database = stack.enter_context(contextlib.closing(Database()))
-        worker = stack.enter_context(contextlib.closing(Supervisor(database, changes, settings.slots, settings.ray)))
+        worker = Supervisor(database, changes, settings.slots, settings.ray, settings.shared_models)
+        stack.callback(worker.close)
         worker.start()
         service = Service(database, worker, changes, settings.max_queue)
         host = stack.enter_context(contextlib.closing(RunHost(service)))
-        server = Server(
-            service, Access(database, [token, local_token], settings.rate), host, StudyHost(settings.shared_models)
-        )
-        stack.callback(server.studies.close)
+        server = Server(service, Access(database, [token, local_token], settings.rate), host)
         web = _Web(server, worker, settings.drain_seconds)
         # uvicorn raises the signal again once it has stopped, which must not cut the clean-up short.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -19,7 +19,8 @@ from .db.schema import attempts, audits, jobs, problem_blobs, problem_contents, 
 from .runs import SILENT_SECONDS
 from .upkeep import remove_attempts
 
-_STUDIES = select(studies, problems.c.name.label("workload")).join_from(studies, problems)
+_HAS_JOB = exists().where(jobs.c.id == studies.c.id).label("has_job")
+_STUDIES = select(studies, problems.c.name.label("workload"), _HAS_JOB).join_from(studies, problems)
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def carry_out(connection: Connection, going: Deletion) -> None:
     run_ids = select(runs.c.id).where(runs.c.problem_id.in_(going.problems))
     target = schema.idempotency_keys.c.target
     connection.execute(delete(schema.idempotency_keys).where(target.in_(run_ids) | target.in_(going.studies)))
+    connection.execute(update(runs).where(runs.c.study.in_(going.studies)).values(study=None))
     connection.execute(delete(studies).where(studies.c.id.in_(going.studies)))
     remove_attempts(connection, attempts.c.problem_id.in_(going.problems))
     connection.execute(delete(runs).where(runs.c.problem_id.in_(going.problems)))
@@ -132,6 +134,8 @@ def _targets(connection: Connection, going: Sequence[Row[Any]]) -> list[str]:
 
 
 def _may_be_running(study: Row[Any]) -> bool:
+    if study.hosted:
+        return study.has_job
     is_silent = study.seen_at < time.time() - SILENT_SECONDS
     return not is_silent and StudyProgress.model_validate_json(study.progress).outcome is None
 

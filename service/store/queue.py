@@ -1,4 +1,4 @@
-"""The queue: one row for each unfinished attempt or audit. Only the holder of a job's lease can end it."""
+"""The queue: one row for each unfinished attempt, audit or hosted study. Only a lease's holder can end its job."""
 
 import secrets
 import time
@@ -13,10 +13,12 @@ from ..records.common import QueueState
 from ..records.placement import Place
 from .db.schema import attempts, jobs
 
-JobKind = Literal["attempt", "audit"]
+JobKind = Literal["attempt", "audit", "study"]
 
 SHARED_POOL = ""
 """Jobs for a server's worker. A command that judges in-process keeps its jobs in a pool of its own."""
+STUDY_POOL = "studies"
+"""Also for a server's worker. A study waits for its own attempts, so it must never take one of their slots."""
 LEASE_SECONDS = 30.0
 _LOOK_AHEAD = 128
 """How many of a submitter's jobs are searched for one whose judge is warm."""

@@ -8,12 +8,13 @@ from sqlalchemy import ColumnElement, Connection, insert, select, update
 
 from kernelloop.errors import InfraError
 
+from ...agent.ledger import Outcome
 from ...sandbox.verdict import ProblemReport, Verdict, verdict_for
 from ..records.attempts import Attempt, Technique
 from ..records.evidence import compare, evidence_level
 from ..records.ids import derived_id
 from . import attempts as reading
-from . import audits, queue
+from . import audits, queue, studies
 from .db.database import insert_new
 from .db.schema import attempts, boards, jobs, problems, techniques, verdicts
 
@@ -49,6 +50,8 @@ def record_failure(connection: Connection, job_id: str, kind: queue.JobKind, cod
     error = InfraError(message, code)
     if kind == "audit":
         audits.record(connection, job_id, ProblemReport.of_failure(error))
+    elif kind == "study":
+        studies.end(connection, job_id, Outcome(ending="error", message=message))
     else:
         record_verdict(connection, job_id, verdict_for(error), [])
 

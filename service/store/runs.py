@@ -69,6 +69,11 @@ def page(
     return Page[Run](items=items, next=items[-1].id if len(rows) > limit else None)
 
 
+def of_study(connection: Connection, study_id: str) -> list[Run]:
+    rows = connection.execute(_RUNS.where(runs.c.study == study_id).order_by(runs.c.id)).all()
+    return [_run(connection, row) for row in rows]
+
+
 def reopen(connection: Connection, run_id: str, settings: RunSettings | None, *, hosted: bool = False) -> None:
     values = {"outcome": None, "finished_at": None, "stop_requested": False, "hosted": hosted}
     _change(connection, run_id, **values, **({"settings": settings.model_dump_json()} if settings else {}))

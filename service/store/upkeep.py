@@ -24,7 +24,7 @@ def prune(database: Database, before: float) -> int:
     """Remove what ended before then, and return the number of attempts.
 
     The leader of each leaderboard stays, with its verifications. A run goes whole or stays whole, and one
-    that a study needs for its export stays.
+    that a study needs, for its export or to go on, stays.
     """
     removed = 0
     blobs.collect(database)
@@ -59,8 +59,12 @@ def _old_runs(connection: Connection, before: float) -> Select[Any]:
 
 
 def _runs_of_studies(connection: Connection) -> list[str]:
-    progresses = map(StudyProgress.model_validate_json, connection.scalars(select(studies.c.progress)))
-    return [decision.run for progress in progresses for decision in progress.kept if decision.run]
+    """Those of kept kernels, and all of a study that may go on."""
+    needed: list[str] = []
+    for progress in map(StudyProgress.model_validate_json, connection.scalars(select(studies.c.progress))):
+        needed += [decision.run for decision in progress.kept if decision.run]
+        needed += [search.run for search in progress.searches.values()] if progress.has_work_left else []
+    return needed
 
 
 def remove_attempts(connection: Connection, which: ColumnElement[bool]) -> int:

@@ -27,6 +27,7 @@ from ...sandbox.options import Stage
 from ...sandbox.verdict import ProblemReport, Verdict, verdict_for
 from ..records.common import DeviceState
 from ..records.placement import Place
+from .cluster_bench import RemoteBench
 from .cluster_node import DeviceActor, version
 from .device_pool import Assignment, DeviceLost
 
@@ -100,6 +101,19 @@ class RayPool:
         with self._using(self._able(assignment)) as member:
             _send_data(member, assignment.problem, threading.Event())
             return ray.get(member.actor.describe.remote(assignment.problem, assignment.options))  # pyright: ignore
+
+    def open_bench(
+        self, assignment: Assignment, models: Sequence[str], stop: threading.Event, on_wait: Callable[[], None]
+    ) -> RemoteBench:
+        bench_id = secrets.token_hex(8)
+        with contextlib.ExitStack() as using:
+            member = using.enter_context(self._using(self._able(assignment)))
+            if not _send_data(member, assignment.problem, stop):
+                raise Cancelled
+            ray.get(member.actor.open_bench.remote(bench_id, assignment.problem, assignment.options, [*models]))
+            bench = RemoteBench(member.actor, bench_id, assignment.id, stop, on_wait)
+            bench.closing.push(using.pop_all())
+        return bench
 
     def close(self) -> None:
         self._closed.set()

@@ -6,6 +6,8 @@ import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 from kernelloop.capacity import usable_cores
 from kernelloop.settings import cache_folder
@@ -19,6 +21,7 @@ from ..records.common import DeviceState
 from ..records.placement import Place
 from .device_pool import Assignment
 from .machine import MachinePool
+from .node_benches import NodeBench
 from .node_blobs import NodeBlobs
 
 
@@ -43,6 +46,7 @@ class DeviceActor:
         self._device_pool = MachinePool(warm=True)
         self._device_pool.warm_up()
         self._cancels: dict[str, threading.Event] = {}
+        self._benches: dict[str, NodeBench] = {}
         self._builds = threading.Semaphore(max(1, usable_cores() // 2))
 
     def device(self) -> DeviceState | None:
@@ -82,6 +86,16 @@ class DeviceActor:
 
     def describe(self, problem: Problem, options: Options) -> ProblemReport:
         return self._device_pool.describe(self._assignment("audit", problem, options))
+
+    def open_bench(self, bench_id: str, workload: Problem, options: Options, models: list[str]) -> None:
+        assignment = self._assignment(bench_id, workload, options)
+        self._benches[bench_id] = NodeBench(partial(self._device_pool.open_bench, assignment, models))
+
+    def ask_bench(self, bench_id: str, name: str, *arguments: Any) -> Any:
+        return self._benches[bench_id].ask(name, *arguments)
+
+    def close_bench(self, bench_id: str) -> None:
+        self._benches.pop(bench_id).ask("close")
 
     def cancel(self, call: str) -> None:
         """It may overtake the call that it cancels."""

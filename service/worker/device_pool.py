@@ -3,13 +3,16 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...problems.spec import Problem
 from ...sandbox.options import Options, Stage
 from ...sandbox.verdict import ProblemReport, Verdict
 from ..records.common import DeviceState
 from ..records.placement import Place
+
+if TYPE_CHECKING:
+    from ...optimizer.bench.protocol import Bench
 
 
 @dataclass(frozen=True)
@@ -43,5 +46,11 @@ class DevicePool(Protocol):
     ) -> Verdict: ...
 
     def describe(self, assignment: Assignment) -> ProblemReport: ...
+
+    def open_bench(
+        self, assignment: Assignment, models: Sequence[str], stop: threading.Event, on_wait: Callable[[], None]
+    ) -> "Bench[Any]":
+        """For a study, on one device until it is closed. The workload can read only its own files and `models`."""
+        ...
 
     def close(self) -> None: ...

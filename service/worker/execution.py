@@ -10,10 +10,11 @@ from sqlalchemy import Connection
 
 from kernelloop.errors import FaultOwner, Unavailable
 
+from ...optimizer.records import StudyProgress
 from ...problems.spec import Problem
 from ...sandbox.options import Stage
 from ..records.techniques import find_techniques
-from ..store import attempts, audits, problems, queue, results
+from ..store import attempts, audits, problems, queue, results, studies
 from ..store.db.database import Database
 from ..store.queue import QueuedJob
 from .device_pool import Assignment, DeviceLost, DevicePool
@@ -28,13 +29,18 @@ _KEPT_PROBLEMS = 64
 
 FinalWrite = Callable[[Connection], list[str] | None]
 """It may return the ids of other jobs that it ended."""
+RunStudy = Callable[[QueuedJob, threading.Event], StudyProgress]
+"""Takes a leased study to its end, unless the event is set. It stores all progress but the last."""
 
 
 class Executor:
-    def __init__(self, database: Database, device_pool: DevicePool, on_change: Callable[[str], None]) -> None:
+    def __init__(
+        self, database: Database, device_pool: DevicePool, on_change: Callable[[str], None], run_study: RunStudy | None
+    ) -> None:
         self._database = database
         self._device_pool = device_pool
         self._on_change = on_change
+        self._run_study = run_study
         self._problem = functools.lru_cache(_KEPT_PROBLEMS)(self._load_problem)
 
     def run(self, job: QueuedJob, cancel: threading.Event, on_stage: Callable[[Stage], None]) -> None:
@@ -55,6 +61,8 @@ class Executor:
 
     def _work(self, job: QueuedJob, cancel: threading.Event, on_stage: Callable[[Stage], None]) -> FinalWrite:
         try:
+            if job.kind == "study":
+                return self._study(job, cancel)
             return self._audit(job) if job.kind == "audit" else self._judge(job, cancel, on_stage)
         except Unavailable:
             return lambda connection: queue.put_back(connection, job)
@@ -97,6 +105,19 @@ class Executor:
         if _is_worth_retrying(report.error_owner, code) and (retry := _retry(job, code)):
             return retry
         return _complete(job, lambda connection: audits.record(connection, job.id, report))
+
+    def _study(self, job: QueuedJob, cancel: threading.Event) -> FinalWrite:
+        assert self._run_study
+        progress = self._run_study(job, cancel)
+        if cancel.is_set():
+            return lambda connection: queue.put_back(connection, job)
+        assert progress.outcome
+        log.info("study=%s ending=%s", job.id, progress.outcome.ending)
+        # A search that failed has had retries of its own.
+        if progress.outcome.ending == "error" and not progress.cut_short and (retry := _retry(job)):
+            log.warning("study=%s is tried again: %s", job.id, progress.outcome.message)
+            return retry
+        return _complete(job, lambda connection: studies.save(connection, job.id, progress))
 
     def _show(self, job: QueuedJob, stage: Stage) -> None:
         with contextlib.suppress(Unavailable), self._database.write() as connection:

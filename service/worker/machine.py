@@ -19,6 +19,7 @@ from ..records.common import DeviceState
 from .device_pool import Assignment, DeviceLost
 
 if TYPE_CHECKING:
+    from ...optimizer.bench.bench import WorkloadBench
     from ...sandbox.evaluate import Evaluator
 
 log = logging.getLogger(__name__)
@@ -80,12 +81,23 @@ class MachinePool:
         with self._placed(assignment) as options:
             return self.evaluator().describe(assignment.problem, options)
 
+    def open_bench(
+        self, assignment: Assignment, models: Sequence[str], stop: threading.Event, on_wait: Callable[[], None]
+    ) -> "WorkloadBench":
+        from ...optimizer.bench.bench import WorkloadBench
+
+        with contextlib.ExitStack() as using:
+            options = using.enter_context(self._placed(assignment, always_named=True))
+            bench = WorkloadBench(assignment.problem, options, None, [], stop, on_wait, models)
+            bench.closing.push(using.pop_all())
+        return bench
+
     def close(self) -> None:
         if self._evaluator is not None:
             self._evaluator.close()
 
     @contextlib.contextmanager
-    def _placed(self, assignment: Assignment) -> Iterator[Options]:
+    def _placed(self, assignment: Assignment, *, always_named: bool = False) -> Iterator[Options]:
         """The evaluator picks whichever GPU comes free first, so one is named only when some will not do."""
         options = assignment.options
         of_kind = [device for device in self.devices() if device.kind == assignment.place.lane]
@@ -98,7 +110,7 @@ class MachinePool:
             self._busy[name] += 1
         try:
             any_will_do = len(usable) == len(of_kind) and len({device.arch for device in of_kind}) == 1
-            yield options if any_will_do else options.model_copy(update={"device": name})
+            yield options if any_will_do and not always_named else options.model_copy(update={"device": name})
         finally:
             with self._lock:
                 self._busy[name] -= 1

@@ -56,7 +56,7 @@ class Stranded:
     def sweep(self, own_devices: Sequence[DeviceState]) -> list[str]:
         with self._database.read() as connection:
             wanted = queue.places_wanted(connection, self._pool)
-            others = workers.shared_devices(connection) if self._pool == queue.SHARED_POOL else []
+            others = workers.shared_devices(connection) if self._pool in (queue.SHARED_POOL, queue.STUDY_POOL) else []
         healthy = [device for device in (*own_devices, *others) if device.fault is None]
         now = time.monotonic()
         self._since = {place: self._since.get(place, now) for place in wanted if not any(map(place.has, healthy))}

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ from ..store import queue, workers
 from ..store.db.database import Database
 from ..store.queue import QueuedJob
 from .device_pool import DevicePool
-from .execution import Executor
+from .execution import Executor, RunStudy
 from .presence import Presence
 from .recovery import Stranded, recover_abandoned
 from .warm_problems import WarmProblems
@@ -28,6 +29,8 @@ _SWEEP_SECONDS = 5.0
 _URGENT_WAIT_SECONDS, _SEEMS_TO_HANG_SECONDS = 1.0, 3.0
 _SUSPECT_LOSSES = 2
 """A job that was there for this many deaths runs alone, so that the next one is not blamed on its neighbours."""
+_STUDIES_FOR_A_DEVICE = 2
+"""Each holds several copies of its model there."""
 
 
 @dataclass(eq=False)
@@ -54,19 +57,26 @@ class Worker:
         *,
         shared: bool,
         slots: int | None = None,
+        run_study: RunStudy | None = None,
     ) -> None:
-        """A `shared` worker serves everyone's jobs, and any other only those that are put in its own pool."""
+        """A `shared` worker serves everyone's jobs, and any other only those that are put in its own pool.
+
+        Only one with `run_study` takes studies.
+        """
         self.id = new_id()
         self.pool = queue.SHARED_POOL if shared else self.id
         self.ticked_at = time.monotonic()
         self._database, self._device_pool, self._on_change, self._slots = database, device_pool, on_change, slots
-        self._executor = Executor(database, device_pool, on_change)
-        self._stranded = Stranded(database, self.pool)
+        self._executor = Executor(database, device_pool, on_change, run_study)
+        self._takes_studies = run_study is not None and slots != 0
+        self._stranded = [Stranded(database, self.pool), *([Stranded(database, queue.STUDY_POOL)] if run_study else [])]
         self._presence = Presence(self.id)
         self._held: list[_Held] = []
+        self._studies: list[_Held] = []
+        """Held too, but in no slot: they wait for the jobs that are."""
         self._warm = {lane: WarmProblems() for lane in ("cuda", "cpu")}
         self._woken, self._draining, self._stopped = threading.Event(), threading.Event(), threading.Event()
-        self._renewed_at = self._swept_at = float("-inf")
+        self._renewed_at = self._swept_at = self._sought_studies_at = float("-inf")
         self._reported: list[DeviceState] = []
         self._report()
         self._thread = threading.Thread(target=self._serve, name="dispatch", daemon=True)
@@ -79,23 +89,24 @@ class Worker:
         self._woken.set()
 
     def drain(self) -> None:
-        """Claim no more."""
+        """Claim no more. Studies go back in the queue, since their searches would wait for ever."""
         self._draining.set()
+        self.wake()
 
     @property
     def is_idle(self) -> bool:
-        return not self._held
+        return not (self._held or self._studies)
 
     def close(self) -> None:
         """Stop what is running and put it back in the queue, at no cost to it."""
         self._stopped.set()
         self.wake()
         self._thread.join()
-        held, deadline = list(self._held), time.monotonic() + 10
+        held, deadline = [*self._held, *self._studies], time.monotonic() + 10
         for each in held:
             each.cancel.set()
         for each in held:
-            if each.thread and each.job.kind == "attempt":
+            if each.thread and each.job.kind != "audit":
                 each.thread.join(max(0, deadline - time.monotonic()))
         with contextlib.suppress(Unavailable), self._database.write() as connection:
             for each in held:
@@ -112,6 +123,7 @@ class Worker:
                 self._sweep()
                 self._make_way()
                 self._fill()
+                self._tend_studies()
             except Unavailable as error:
                 log.warning("%s", error)
                 self._stopped.wait(_TICK_SECONDS)
@@ -123,7 +135,7 @@ class Worker:
 
     def _renew(self) -> None:
         """This is also how a cancelled job is noticed."""
-        held = list(self._held)
+        held = [*self._held, *self._studies]
         if not held or time.monotonic() - self._renewed_at < _TICK_SECONDS / 2:
             return
         with self._database.write() as connection:
@@ -140,7 +152,8 @@ class Worker:
         if due or self.devices() != self._reported:
             self._report()
         if due:
-            for job_id in (*recover_abandoned(self._database), *self._stranded.sweep(self._reported)):
+            stranded = [job_id for each in self._stranded for job_id in each.sweep(self._reported)]
+            for job_id in (*recover_abandoned(self._database), *stranded):
                 self._on_change(job_id)
             self._swept_at = time.monotonic()
 
@@ -172,6 +185,26 @@ class Worker:
                     self._start(held)
         if len(held_now := list(self._held)) == 1 and held_now[0].thread is None:
             self._start(held_now[0])
+
+    def _tend_studies(self) -> None:
+        """They are rare, so they are not sought in every round."""
+        if self._draining.is_set():
+            for each in list(self._studies):
+                each.cancel.set()
+        elif self._takes_studies and time.monotonic() - self._sought_studies_at >= _TICK_SECONDS / 2:
+            self._sought_studies_at = time.monotonic()
+            for lane in self._warm:
+                while job := self._claim_study(lane):
+                    self._studies.append(held := _Held(job))
+                    self._start(held)
+
+    def _claim_study(self, lane: str) -> QueuedJob | None:
+        devices = Counter(x.hardware for x in self._reported if x.kind == lane and x.fault is None)
+        held = Counter(each.job.place.hardware for each in list(self._studies))
+        if not (models := [model for model in devices if held[model] < _STUDIES_FOR_A_DEVICE * devices[model]]):
+            return None
+        with self._database.write() as connection:
+            return queue.claim(connection, self.id, queue.STUDY_POOL, lane, models)
 
     def _holds_suspect(self) -> bool:
         return self._device_pool.shares_fate and any(each.job.losses >= _SUSPECT_LOSSES for each in list(self._held))
@@ -206,8 +239,11 @@ class Worker:
             try:
                 self._executor.run(held.job, held.cancel, held.enter)
             finally:
-                self._warm[held.job.place.lane].ended(held.job)
-                self._held.remove(held)
+                if held.job.kind == "study":
+                    self._studies.remove(held)
+                else:
+                    self._warm[held.job.place.lane].ended(held.job)
+                    self._held.remove(held)
                 self.wake()
 
         held.thread = threading.Thread(target=run, name=f"job-{held.job.id}", daemon=True)

@@ -13,6 +13,7 @@ from kernelloop import settings as variables
 from kernelloop.errors import InfraError, KernelloopError, ProblemError
 from kernelloop.folders import check_replaceable, remove_folder, write_folder
 
+from ...agent.ledger import Outcome
 from ...agent.run.loop import check_can_run
 from ...agent.settings import HostSettings, RunSettings
 from ...optimizer.packaging.package import TOP_FILES, package_name
@@ -139,24 +140,44 @@ def run_study(
     server: str | None,
 ) -> Study:
     if not is_elsewhere(server):
-        check_can_run(settings.search, site.host)
-        study = gateway.studies.create(gateway.problem_id(workload), settings)
-        return carry_out(GatewayBackend(gateway), study, workload, site, stop)
+        study = _recorded(gateway, workload, settings, site.host)
+        return carry_out(GatewayBackend(gateway, site), study, workload, site, stop)
     if site.readable or site.host != HostSettings():
         raise ProblemError(
             "The server runs the workload, so it takes no --allow-read, --base-url, --command or --prompts."
         )
     study, shown = gateway.studies.create(gateway.problem_id(workload), settings, hosted=True), None
     while study.state not in ("done", "interrupted"):
-        if study.progress.step != shown:
-            site.on_step(shown := study.progress.step)
+        if (step := f"waiting for {study.waits_for}" if study.waits_for else study.progress.step) != shown:
+            site.on_step(shown := step)
         time.sleep(0.5)
         recipe = study.progress.recipe
         study = gateway.studies.stop(study.id) if stop.is_set() else gateway.studies.get(study.id)
         if study.progress.recipe != recipe:
             site.on_best(study)
-    if study.state == "interrupted":
-        raise InfraError("The server stopped during the study. Give the same command with --resume.")
+    return study
+
+
+def start_in_background(gateway: Gateway, study: Study, site: StudySite) -> None:
+    """Carry out a recorded study in a thread of this process, which can read the user's own folders."""
+    arguments = (GatewayBackend(gateway, site), study, gateway.problem(study.problem_id), site, threading.Event())
+    threading.Thread(target=carry_out, args=arguments, daemon=True).start()
+
+
+def _recorded(gateway: Gateway, workload: Problem, settings: StudySettings, host: HostSettings) -> Study:
+    """A resumed study has settings of its own, so those are checked once they are known."""
+    if settings.search.model or not settings.resume:
+        check_can_run(settings.search, host)
+    study = gateway.studies.create(gateway.problem_id(workload), settings)
+    if not settings.resume:
+        return study
+    try:
+        check_can_run(study.settings.search, host)
+        if not host.command and any(gateway.runs.get(x.run).asked_a_command for x in study.progress.searches.values()):
+            raise ProblemError(f"Study {study.id} asked a command, and commands are not stored. Give --command again.")
+    except ProblemError as error:
+        gateway.studies.save(study.id, study.progress.ended(Outcome(ending="refused", message=str(error))))
+        raise
     return study
 
 

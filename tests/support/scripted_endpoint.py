@@ -138,7 +138,7 @@ def _messages_events(text, calls, cut_off, refusal, usage):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.body = body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         with server.lock:
             step = server.script[min(len(server.requests), len(server.script) - 1)]
             server.requests.append(body | {"path": self.path, "headers": self.headers})

@@ -23,7 +23,7 @@ def overview(request: Request, visitor: Visiting) -> Response:
         stages = queue.stages(connection)
     jobs, on_device = Counter[str](), Counter[str]()
     for each in stages:
-        jobs[each.state if each.kind == "attempt" else "audits"] += each.jobs
+        jobs[each.state if each.kind == "attempt" else each.kind] += each.jobs
         on_device[each.lane] += each.jobs * (each.state == "running" and each.stage not in ("build", "wait"))
     devices, editions = gateway.devices(), Editions(gateway.service.database)
     current = [each for each in leaders if editions.of(each.problem_id).is_newest]

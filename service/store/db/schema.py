@@ -138,7 +138,9 @@ runs = Table(
     Column("finished_at", Double),
     Column("outcome", Text),
     Column("settings", Text, nullable=False),
+    Column("study", Id),
     Index(None, "finished_at"),
+    _index_where_set("study"),
 )
 
 # Attempts that may be ranked together: one problem, with the same settings, on one model of device, by one checker.

@@ -4,6 +4,7 @@ import zipfile
 
 import pytest
 from service_harness import PROBLEM, candidate
+from tiny_studies import workload_source
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -125,3 +126,20 @@ def test_a_fill_on_a_constant_problem_is_marked_and_does_not_lead(page, server):
     page.goto("/")
     expect(page.locator("#leaders td", has_text="constant")).to_have_count(0)
     expect(page.locator("#leaders")).to_contain_text("could pass them: constant")
+
+
+def test_a_workload_that_raises_shows_its_cause_and_next_steps_at_both_widths(page, server):
+    source = "import torch\nget_model = torch.nn.Tanh\ndef run(model):\n    model(torch.ones(2)).sum().backward()\n"
+    workload = server.http.post("/v1/problems", json={"name": "raises", "source": workload_source() + source}).json()
+    page.goto(f"/problems/{workload['id']}")
+    page.get_by_label("Most attempts").fill("7")
+    page.get_by_role("button", name="Optimize").click()
+    expect(page.locator("#standing pre")).to_contain_text("tick the setting “Backward”", timeout=PATIENCE_MS)
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        expect(page.get_by_role("link", name="Edit the workload")).to_be_in_viewport(ratio=1)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.get_by_role("link", name="Try other settings").click()
+    expect(page.get_by_label("Most attempts")).to_have_value("7")
+    page.get_by_text("More settings").click()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -8,6 +8,7 @@ from kernelloop.sandbox.options import Options
 from kernelloop.service.client.gateway import Client
 from kernelloop.service.records.attempts import Details, Submission
 from service_harness import PROBLEM, TOKEN, RayCluster, candidate, eventually
+from tiny_studies import RIGHT_REPLY, model_env, package_fault, study_request
 
 from kernelloop.capacity import usable_cores
 from kernelloop.errors import Refused
@@ -19,9 +20,9 @@ CUDA = (Path(__file__).parents[2] / "samples/relu_cuda.py").read_text()
 
 
 @contextlib.contextmanager
-def serving_on(start_server, problem, *nodes):
+def serving_on(start_server, problem, *nodes, env=None):
     with contextlib.closing(RayCluster(*nodes)) as cluster:
-        server = start_server("--ray", cluster.address, env=cluster.env)
+        server = start_server("--ray", cluster.address, env=cluster.env | (env or {}))
         with contextlib.closing(server), Client(server.url, TOKEN) as client:
             client.add_problem(problem)
             yield cluster, server, client
@@ -54,6 +55,22 @@ def test_three_nodes_judge_a_batch_and_lose_one_midway(start_server, problem, tm
         assert [attempt.status for attempt in client.wait_batch(batch.id, 600).attempts] == expected
         assert "was lost" in server.output
         eventually(lambda: len(client.devices()) == 2)
+
+
+def test_a_study_runs_on_a_node_with_its_records_in_postgresql(start_server, problem, postgresql, serve_api, tmp_path):
+    endpoint = serve_api("openai")
+    (scratch := tmp_path / "node").mkdir()
+    node = {"env": {"CUDA_VISIBLE_DEVICES": "", "OPENAI_API_KEY": "", "TMPDIR": str(scratch)}, "num_cpus": CORES}
+    env = model_env(endpoint) | {"KERNELLOOP_DATABASE_URL": postgresql.new_database()}
+    endpoint.script, body = [RIGHT_REPLY], study_request() | {"only": ["First"]}
+    body["search"]["attempts"] = 1
+    with serving_on(start_server, problem, node, env=env) as (_, server, client):
+        study = server.http.post("/v1/workloads", json=body).json()["id"]
+        eventually(lambda: [*scratch.glob("kernelloop-*/workload")])
+        server.http.get(f"/v1/workloads/{study}", params={"wait": 190})
+        ended = client.studies.get(study)
+        assert (ended.result, len(endpoint.requests)) == ("faster", 1), ended.progress
+        assert not package_fault(server, study, tmp_path) and not [*scratch.glob("kernelloop-*/workload")]
 
 
 @pytest.mark.nvcc

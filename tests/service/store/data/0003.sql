@@ -185,10 +185,11 @@ CREATE TABLE runs (
 	finished_at DOUBLE,
 	outcome TEXT,
 	settings TEXT NOT NULL,
+	study TEXT,
 	CONSTRAINT pk_runs PRIMARY KEY (id),
 	CONSTRAINT fk_runs_problem_id FOREIGN KEY(problem_id) REFERENCES problems (id)
 );
-INSERT INTO "runs" VALUES('1map2by9x95s773s','477ed8dbbaf5dd03fcc2','NVIDIA H100 80GB','owner',0,0,1.79818449951770544048e+09,1.79818449951770544048e+09,1.79818449956316089629e+09,'{"ending":"attempts","message":"No gain found.","best":null,"seconds":0.0}','{"options":{"rng":null,"tolerances":{},"allow_tf32":null,"precision":null,"sizes":{},"backward":false,"candidate_class":"ModelNew","device":"auto","timeout":180.0,"seed":null,"baselines":["eager","compile"],"build":"fast","stop_after":null,"require_custom_kernel":false,"sanitize":false,"counters":false},"model":null,"backend":null,"start_from":null,"attempts":null,"seconds":null,"tokens":null,"dollars":null,"target":null,"plateau":null,"parallel":3,"beam":3,"repairs":2,"input_price":null,"output_price":null,"reply_tokens":16000,"reply_tokens_field":null,"prompt_tokens":24000,"reply_seconds":900.0,"temperature":null,"effort":null}');
+INSERT INTO "runs" VALUES('1map2by9x95s773s','477ed8dbbaf5dd03fcc2','NVIDIA H100 80GB','owner',0,0,1.79818449951770544048e+09,1.79818449951770544048e+09,1.79818449956316089629e+09,'{"ending":"attempts","message":"No gain found.","best":null,"seconds":0.0}','{"options":{"rng":null,"tolerances":{},"allow_tf32":null,"precision":null,"sizes":{},"backward":false,"candidate_class":"ModelNew","device":"auto","timeout":180.0,"seed":null,"baselines":["eager","compile"],"build":"fast","stop_after":null,"require_custom_kernel":false,"sanitize":false,"counters":false},"model":null,"backend":null,"start_from":null,"attempts":null,"seconds":null,"tokens":null,"dollars":null,"target":null,"plateau":null,"parallel":3,"beam":3,"repairs":2,"input_price":null,"output_price":null,"reply_tokens":16000,"reply_tokens_field":null,"prompt_tokens":24000,"reply_seconds":900.0,"temperature":null,"effort":null}',NULL);
 CREATE TABLE sources (
 	digest TEXT NOT NULL,
 	content BLOB NOT NULL,
@@ -254,6 +255,7 @@ CREATE INDEX ix_jobs_state ON jobs (state, id);
 CREATE INDEX ix_jobs_submitter ON jobs (submitter, lane, rank, turn);
 CREATE INDEX ix_audits_problem_digest ON audits (problem_digest);
 CREATE INDEX ix_runs_finished_at ON runs (finished_at);
+CREATE INDEX ix_runs_study ON runs (study) WHERE study IS NOT NULL;
 CREATE INDEX ix_attempts_batch ON attempts (batch, id) WHERE batch IS NOT NULL;
 CREATE INDEX ix_attempts_board ON attempts (board, low) WHERE board IS NOT NULL;
 CREATE INDEX ix_attempts_id ON attempts (id) WHERE finished_at IS NOT NULL;

@@ -17,9 +17,10 @@ from kernelloop.errors import ProblemError, Unavailable
 from ...sandbox.isolation.handle import is_readable
 from ..logs import start_logging
 from ..store.db.database import Database
-from .device_pool import DevicePool
-from .machine import MachinePool
-from .worker import Worker
+from ..worker.device_pool import DevicePool
+from ..worker.machine import MachinePool
+from ..worker.worker import Worker
+from ..workloads.hosted import HostedStudies
 
 
 def main() -> None:
@@ -27,6 +28,7 @@ def main() -> None:
     parser.add_argument("descriptor", type=int)
     parser.add_argument("--slots", type=int)
     parser.add_argument("--ray")
+    parser.add_argument("--share-model", action="append", default=[])
     arguments = parser.parse_args()
     link = socket.socket(fileno=arguments.descriptor)
     link.set_inheritable(False)
@@ -39,7 +41,8 @@ def main() -> None:
     start_logging("worker")
     try:
         device_pool = _device_pool(arguments.ray, warm_up=arguments.slots != 0)
-        worker = Worker(Database(), device_pool, send, shared=True, slots=arguments.slots)
+        studies = HostedStudies(database := Database(), device_pool, arguments.share_model, send)
+        worker = Worker(database, device_pool, send, shared=True, slots=arguments.slots, run_study=studies.carry_out)
     except (Unavailable, ProblemError) as error:
         send(f"!{' '.join(str(error).split())}")
         sys.exit(1)
@@ -56,7 +59,7 @@ def _device_pool(ray_address: str | None, *, warm_up: bool) -> DevicePool:
             device_pool.warm_up()
         return device_pool
     try:
-        from .cluster import RayPool
+        from ..worker.cluster import RayPool
     except ModuleNotFoundError as error:
         raise Unavailable(f"--ray needs {error.name}: pip install ray", "missing_package") from None
     return RayPool(ray_address)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 
 from kernelloop import settings
 from kernelloop.errors import Unavailable
@@ -28,10 +29,13 @@ _SECRETS = (settings.TOKEN_VARIABLE, "OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 class Supervisor:
     pool = queue.SHARED_POOL
 
-    def __init__(self, database: Database, changes: Changes, slots: int | None, ray: str | None) -> None:
+    def __init__(
+        self, database: Database, changes: Changes, slots: int | None, ray: str | None, shared_models: Sequence[str]
+    ) -> None:
         self.restarts = 0
         self._database, self._changes = database, changes
         self._flags = [f"--{name}={value}" for name, value in (("slots", slots), ("ray", ray)) if value is not None]
+        self._flags += [f"--share-model={name}" for name in shared_models]
         self._link: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._failure: str | None = None
@@ -103,7 +107,7 @@ class Supervisor:
         ours, theirs = socket.socketpair()
         environment = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         environment[settings.DATABASE_VARIABLE] = self._database.url.render_as_string(hide_password=False)
-        command = [sys.executable, "-P", "-m", f"{__package__}.process", str(theirs.fileno()), *self._flags]
+        command = [sys.executable, "-P", "-m", f"{__package__}.worker_process", str(theirs.fileno()), *self._flags]
         with ours, theirs:
             # In a session of its own, so that Ctrl-C reaches the server alone.
             self._process = process = subprocess.Popen(

@@ -1,0 +1,102 @@
+"""A study's page tells its endings apart, and offers a next step for each."""
+
+import html
+import re
+
+import pytest
+from fastapi.testclient import TestClient
+from kernelloop.agent.ledger import Outcome, Proposal
+from kernelloop.agent.settings import RunSettings
+from kernelloop.optimizer.records import Decision, StudyProgress, StudySettings, TargetSearch
+from kernelloop.optimizer.workload.report import WorkloadProfile, WorkloadTarget
+from kernelloop.problems.source.catalog import problem_from_source
+from kernelloop.sandbox.options import Options
+from kernelloop.service.dashboard.study_form import fields_of, settings_in
+from service_harness import TOKEN
+from tiny_studies import KERNEL, workload_source
+
+SETTINGS = StudySettings(optimize=True, search=RunSettings(model="openai/mine", attempts=7))
+TARGETS = [
+    WorkloadTarget(name=name, class_name=name, instances=1, calls=1, share=0.3, most_gain=1.4)
+    for name in ("First", "Second", "Third")
+]
+PROFILE = WorkloadProfile(seconds=0.02, operators=2, bound_by="the host", targets=TARGETS)
+RAISED = (
+    "problem.py:9, in run\n    loss.backward()\nRuntimeError: no grad\nFor a workload that trains, pass --backward."
+)
+
+
+@pytest.fixture
+def client(app, gateway, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-test")
+    gateway.add_problem(problem_from_source("tiny", workload_source()))
+    return TestClient(app, headers={"Authorization": f"Bearer {TOKEN}"})
+
+
+def stored_study(gateway, ending, message="", search=None):
+    """With one run, whose ending is `search`."""
+    study, run = gateway.studies.create("tiny", SETTINGS).id, gateway.runs.create("relu", SETTINGS.search).id
+    gateway.runs.save(run, Proposal(number=1, origin="model", label="try", input_tokens=1200, output_tokens=34))
+    progress = StudyProgress(profile=PROFILE, chosen=["First", "Second"], run=run, step="searching for a kernel")
+    gateway.studies.save(study, progress := progress.model_copy(update={"searches": {"First": TargetSearch(run=run)}}))
+    if search:
+        gateway.runs.finish(run, outcome := Outcome(ending=search, message="It needs --accept narrow_domain to win."))
+        decision = Decision(target="First", class_name="First", run=run, reason=outcome.message)
+        searches = {"First": TargetSearch(run=run, outcome=outcome)}
+        progress = progress.model_copy(update={"searches": searches, "decisions": [decision]})
+    gateway.studies.save(study, progress.ended(Outcome(ending=ending, message=message)) if ending else progress)
+    return study, run
+
+
+def text_of(page):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page.text)).split())
+
+
+@pytest.mark.parametrize(
+    ("ending", "message", "search", "badge", "words", "steps"),
+    [
+        ("refused", "A search failed. 401.", "refused", "failed", "Once the cause is gone", ["Resume"]),
+        ("refused", RAISED, None, "failed", "tick the setting “Backward”", ["Edit the workload", "Resume"]),
+        ("error", "Its node was lost.", None, "failed", "says nothing of the workload", ["Resume"]),
+        ("stopped", "A search was stopped.", "stopped", "stopped", "The study ended before its turn", ["Resume"]),
+        ("unmeasured", "Too busy.", "unmeasured", "unmeasured", "When the machine is quieter", ["Resume"]),
+        ("seconds", "Its time was used up.", "stopped", "out of time", "the same time again", ["Resume"]),
+        (None, "", None, "interrupted", "went silent while searching", ["Resume"]),
+        ("exhausted", "No gain found.", "attempts", "no gain", "Higher limits", []),
+    ],
+)
+def test_each_ending_has_its_own_words_and_next_steps(
+    client, gateway, monkeypatch, ending, message, search, badge, words, steps
+):
+    study, _ = stored_study(gateway, ending, message, search)
+    monkeypatch.setattr("kernelloop.service.store.runs.SILENT_SECONDS", -1)
+    page = client.get(f"/workloads/{study}")
+    standing = re.search(r'id="standing">.*?</section>', page.text, re.DOTALL)[0]
+    assert f">{badge}</span>" in page.text and words in text_of(page) and "--" not in text_of(page)
+    assert re.findall(r'class="(?:button|primary|")[^>]*>([^<]+)<', standing) == [*steps, "Try other settings"]
+    client.post(f"/workloads/{study}/resume")
+    assert (gateway.studies.get(study).result, gateway.studies.get(study).settings) == (
+        "queued" if steps else badge,
+        SETTINGS,
+    )
+
+
+def test_a_study_and_its_live_run_lead_to_each_other(client, gateway):
+    study, run = stored_study(gateway, None)
+    page = client.get(f"/workloads/{study}")
+    assert f'<a href="/runs/{run}">Watch its run' in page.text and "1,234 tokens openai/mine" in text_of(page)
+    assert re.search("First.*is being sought.*Second.*waits for its turn.*Third.*Too little", text_of(page))
+    gateway.runs.finish(run, Outcome(ending="stopped", message=""))
+    page = client.get(f"/runs/{run}")
+    assert f'href="/workloads/{study}"' in page.text and "terminal" not in page.text and ">Resume<" not in page.text
+    assert client.post(f"/v1/runs/{run}/resume").json()["error"]["code"] == "part_of_study"
+
+
+def test_the_form_is_filled_in_again_with_a_studys_settings(client, gateway):
+    options = Options(device="cpu", timeout=30, allow_tf32=False, accept_warnings=("narrow_domain",), backward=True)
+    search = RunSettings(options=options, start_from=KERNEL, memory=False, tools=True, plateau=4, temperature=0.5)
+    settings = StudySettings(optimize=True, only=["A", "B"], eager_only=True, memory_gib=2, search=search)
+    assert settings_in({**fields_of(settings), "optimize": "on"}) == settings
+    page = client.get(f"/workloads/{gateway.studies.create('tiny', settings).id}/again").text
+    assert all(f'name="{name}"' in page for name in {*RunSettings.model_fields, *fields_of(settings)} - {"options"})
+    assert all(each in page for each in ("<details open>", 'value="A, B"', 'name="eager_only" checked', "return x + x"))
