@@ -63,7 +63,7 @@ class Recipe(Record):
     compile_cache: CacheDigest | None = None
 
 
-class Trial(Record):
+class PlanTrial(Record):
     """A plan that has been tried to its end. A study that goes on does not race it again."""
 
     plan: Plan
@@ -129,7 +129,7 @@ class StudyProgress(Record):
     searches: dict[str, TargetSearch] = {}
     """By target."""
     decisions: list[Decision] = []
-    trials: list[Trial] = []
+    trials: list[PlanTrial] = []
     plans: list[PlanResult] = []
     plan: str | None = None
     """The name of the best so far, which is `eager` with no gain."""

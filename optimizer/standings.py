@@ -10,14 +10,14 @@ from .bench.protocol import PlanProcess
 from .journal import StudyJournal
 from .packaging.kernel_export import KernelExport
 from .plans import Plan, PlanResult, quotient, sources_of_gain
-from .records import EndToEnd, Recipe, Study, Trial
+from .records import EndToEnd, PlanTrial, Recipe, Study
 from .workload.messages import Agreement, EntryPoint
 
 _TIE = 1.02
 """A plan with more parts must be clearly faster. One with as many must be this much faster, and one with fewer may be
 half of that slower."""
 _MEASURED = ("speedup", "seconds", "agreement", "peak_bytes", "is_covered", "compile_cache")
-"""What a `Trial` keeps of an `Entrant`."""
+"""What a `PlanTrial` keeps of an `Entrant`."""
 
 
 @dataclass(eq=False)
@@ -154,7 +154,7 @@ class Standings:
 
     def _keep_trial(self, entrant: Entrant, reason: str) -> None:
         measured = {name: getattr(entrant, name) for name in _MEASURED} | {"speedup": self._speedups.get(entrant.plan)}
-        trial = Trial.model_validate(measured | {"plan": entrant.plan, "is_out": entrant.plan not in self.timed})
+        trial = PlanTrial.model_validate(measured | {"plan": entrant.plan, "is_out": entrant.plan not in self.timed})
         with self._journal.at_once():
             self._journal.update(trials=[*(x for x in self._journal.progress.trials if x.plan != trial.plan), trial])
             self.note(entrant.plan, reason, entrant)

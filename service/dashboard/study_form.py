@@ -12,8 +12,10 @@ from ...sandbox.options import Options
 from .forms import Fields
 
 _LIMITS = ("attempts", "seconds", "tokens", "dollars")
-_LABELS = {name: f"Most {name}" for name in _LIMITS} | {"memory_gib": "Memory in GiB", "allow_tf32": "Allow TF32"}
+_LABELS = {name: f"Most {name}" for name in _LIMITS}
+_LABELS |= {"memory_gib": "Memory in GiB", "allow_tf32": "Allow TF32", "api": "API", "rng": "RNG"}
 _HELP = {"backward": "The workload trains: call it with gradients on."}
+_FLAG = r"(pass )?(?<!\S)--([a-z][a-z0-9-]*)"
 _FLAGS = {"from": "start_from", "accept": "accept_warnings"}
 """Those whose field has another name."""
 
@@ -87,12 +89,13 @@ def fields_of(settings: StudySettings) -> Fields:
 
 
 def without_flags(message: str) -> str:
-    """Advice for the command line, in the words of the form."""
+    """Advice for the command line, in the words of the form. The indented source in a traceback stays as it is."""
 
     def label(flag: re.Match[str]) -> str:
         field = _ALL.get(_FLAGS.get(flag[2], flag[2].replace("-", "_")))
         return f"{'tick ' * bool(flag[1])}the setting “{field.label}”" if field else flag[0]
 
     message = re.sub(r"--allow-read .* lets it read more\.", "Add the files that it needs to the workload.", message)
-    message = re.sub(r"(pass )?(?<![\w-])--([a-z][a-z0-9-]*)", label, message)
+    lines = (x if x.startswith(" ") else re.sub(_FLAG, label, x) for x in message.split("\n"))
+    message = "\n".join(lines)
     return re.sub(r"(^|\. )the setting “", r"\1The setting “", message)

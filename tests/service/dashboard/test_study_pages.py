@@ -11,7 +11,7 @@ from kernelloop.optimizer.records import Decision, StudyProgress, StudySettings,
 from kernelloop.optimizer.workload.report import WorkloadProfile, WorkloadTarget
 from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.options import Options
-from kernelloop.service.dashboard.study_form import fields_of, settings_in
+from kernelloop.service.dashboard.study_form import fields_of, settings_in, without_flags
 from service_harness import TOKEN
 from tiny_studies import KERNEL, workload_source
 
@@ -79,6 +79,12 @@ def test_each_ending_has_its_own_words_and_next_steps(
         "queued" if steps else badge,
         SETTINGS,
     )
+
+
+def test_advice_names_the_forms_settings_and_leaves_the_users_code_alone():
+    code = "    run('train --model big')\nKeyError: '--model'\n"
+    told = without_flags(f"{code}It gave no result. --timeout raises that. --allow-read /data lets it read more.")
+    assert told.startswith(f"{code}It gave no result. The setting “Timeout” raises that. Add the files")
 
 
 def test_a_study_and_its_live_run_lead_to_each_other(client, gateway):

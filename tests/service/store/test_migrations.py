@@ -155,12 +155,13 @@ def test_a_released_database_keeps_its_leaderboard_and_its_weights_move_out(revi
         insert("runs", id="second", problem_id="mine1", submitter="bob", created_at=2, **run)
         progress = '{"decisions": [{"target": "A", "class_name": "A", "reason": "", "run": "first"}]}'
         study = {"hosted": True, "stop_requested": False, "seen_at": 1, "settings": "{}", "progress": progress}
-        insert("studies", id="old", problem_id="mine1", submitter="ann", created_at=3, **study)
+        if has_studies := revision != "0001":
+            insert("studies", id="old", problem_id="mine1", submitter="ann", created_at=3, **study)
     with LocalGateway(database_url=database_url, device_pool=ScriptedPool(lambda *_: WRONG)) as gateway:
         assert gateway.leaderboard("relu")[0].ratio == 3
         assert [dict(gateway.problem(f"mine@{number}").files) for number in (1, 2)] == files
-        assert [gateway.runs.get(name).study for name in ("first", "second")] == ["old", None]
-        assert (gateway.studies.get("old").state, gateway.studies.get("old").can_resume) == ("interrupted", True)
+        assert [gateway.runs.get(name).study for name in ("first", "second")] == ["old" if has_studies else None, None]
+        assert [(x.state, x.can_resume) for x in gateway.studies.page().items] == [("interrupted", True)] * has_studies
         database = gateway.service.database
         assert sorted(path.stat().st_size for path in database.blobs.root.iterdir()) == [0, len(weights)]
         assert not database.is_sqlite or Path(str(database)).stat().st_size < len(weights) / 2
