@@ -1,9 +1,10 @@
 """Puts attempts with known verdicts through a server, while its processes are killed and its disk is filled.
 
-    python benchmarks/soak.py [--attempts 2000] [--seed 1]
+    python benchmarks/soak.py [--attempts 2000] [--studies 20] [--seed 1]
 
 The server's database, cache and scratch folders are on one small disk of its own. Only what descends from it is killed.
 Exits with 1 if an attempt is lost or ends with a wrong verdict. An `infra_error` is no verdict, and is counted apart.
+Then `soak_studies.py` does the like for studies.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from kernelloop.sandbox.options import Options
 from kernelloop.service.client.gateway import Client
 from service_harness import PROBLEM, TOKEN, Served, candidate, fill, sandboxed
 from simulated_machine import on_machine
+from soak_studies import soak_studies
 
 from kernelloop.errors import Unavailable
 
@@ -133,20 +135,29 @@ def soak(count, seed, folder):
     return list(zip(kinds, judged, strict=True)), count - kept
 
 
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--attempts", type=int, default=2000)
-    parser.add_argument("--seed", type=int, default=1)
-    arguments, start = parser.parse_args(), time.monotonic()
+def soak_attempts(count, seed):
+    """Prints what happened, and returns whether all was well."""
+    start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        judged, lost = soak(arguments.attempts, arguments.seed, Path(folder))
+        judged, lost = soak(count, seed, Path(folder))
     unjudged = [attempt.code for _, attempt in judged if attempt.status == "infra_error"]
     wrong = [(kind, attempt) for kind, attempt in judged if attempt.status not in (KINDS[kind][1], "infra_error")]
     for kind, attempt in wrong:
         print(f"{kind}: {attempt.status} ({attempt.code})\n{attempt.verdict.feedback}")
     print(f"{len(judged)} attempts in {time.monotonic() - start:.0f} s: {lost} lost, {len(wrong)} wrong")
     print(f"Without a verdict after every retry: {dict(collections.Counter(unjudged))}")
-    sys.exit(bool(lost or wrong))
+    return not (lost or wrong)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--attempts", type=int, default=2000)
+    parser.add_argument("--studies", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    parts = [(soak_attempts, arguments.attempts), (soak_studies, arguments.studies)]
+    passed = [part(count, arguments.seed) for part, count in parts if count]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":
