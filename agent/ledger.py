@@ -203,20 +203,3 @@ class Ledger(Protocol):
         ...
 
     def finish(self, outcome: Outcome) -> None: ...
-
-
-class Runs(Protocol):
-    """Where ledgers come from."""
-
-    def start_run(self, problem: Problem, settings: RunSettings) -> Ledger: ...
-
-    def resume_run(self, run_id: str, settings: RunSettings | None = None) -> Ledger:
-        """Reopen a run, with new settings if given, and clear its outcome and any request to stop.
-
-        Raises `ProblemError` if there is no such run.
-        """
-        ...
-
-    def latest_run(self, problem: Problem) -> str | None:
-        """The id of the caller's newest run on a problem with this digest."""
-        ...

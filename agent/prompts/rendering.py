@@ -24,11 +24,6 @@ class Prompts:
         self._own_folder = own_folder
         self._jinja = _environment([folder for folder in (own_folder, PROMPTS) if folder])
 
-    @property
-    def replaces_one_shot(self) -> bool:
-        names = ("system", "draft", "repair", "refine")
-        return self._own_folder is not None and any((self._own_folder / f"{name}.md.j2").is_file() for name in names)
-
     def render(self, name: str, **values: Any) -> str:
         if isinstance(brief := values.get("brief"), Brief):
             names = CaseNames(brief.problem)

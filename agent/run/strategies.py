@@ -52,9 +52,7 @@ def _converse(run: RunSetup) -> list[Proposer]:
 
 
 def _can_converse(run: RunSetup) -> bool:
-    """A user who has rewritten the one-shot prompts means them to be used."""
-    wanted = not run.prompts.replaces_one_shot if run.settings.tools is None else run.settings.tools
-    return run.model is not None and run.model.api is not None and wanted
+    return run.model is not None and run.model.api is not None and run.settings.tools is not False
 
 
 def _builtin_on_gpu(run: RunSetup) -> list[Proposer]:

@@ -17,7 +17,6 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None)
 def export(
     target: Annotated[str, typer.Argument(help="The id of an attempt, a run or a study, or a problem's name.")],
     folder: Annotated[Path | None, typer.Argument(help="Where to write. Default: PROBLEM_kernel.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The same as FOLDER.")] = None,
     rank: RankFlag = "call",
     accept: Accept = None,
     test_data: Annotated[
@@ -39,13 +38,13 @@ def export(
     options = ExportOptions(asked.accept_warnings, test_data)
     with open_gateway(server) as gateway:
         if study := find_study(gateway, target):
-            folder = folder or out or Path(package_name(f"fast_{study.workload}"))
+            folder = folder or Path(package_name(f"fast_{study.workload}"))
             write_folder(files := package_of(gateway, study, folder.resolve().name, options), folder)
             facts = {"study": study.id, "folder": str(folder.resolve()), "files": sorted(files)}
             print(json.dumps(facts) if as_json else f"Exported study {study.id} to {folder}. See its README.md.")
             return
         attempt = find_attempt(gateway, target, asked.rank)
-        folder = folder or out or Path(f"{package_name(attempt.problem)}_kernel")
+        folder = folder or Path(f"{package_name(attempt.problem)}_kernel")
         files = files_of(gateway, attempt, folder.resolve().name, options)
     write_folder(files, folder)
     if attempt.by_older_checker:

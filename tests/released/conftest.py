@@ -17,13 +17,6 @@ def release(request):
 
 
 @pytest.fixture
-def promised():
-    """The lines of the released surface that are about one of these kinds of thing."""
-    lines = [line for path in HERE.glob("*.txt") for line in path.read_text().splitlines()]
-    return lambda *kinds: [line for line in lines if line.removeprefix("needs ").split()[0] in kinds]
-
-
-@pytest.fixture
 def stored(release, tmp_path):
     """A folder with what a user of that release has kept. Its database is that of the folder's `home`."""
     shutil.unpack_archive(HERE / f"{release}.zip", tmp_path)

@@ -1,6 +1,6 @@
 """Records a release: `python tests/released/record.py COMMIT`, with that commit installed.
 
-It writes `COMMIT.txt`, the public surface, and `COMMIT.zip`, what a user of that release has stored.
+It writes `COMMIT.zip`, which holds what a user of that release has stored.
 """
 
 import contextlib
@@ -12,20 +12,9 @@ import tempfile
 from pathlib import Path
 
 import kernelloop.agent
-import surface
 from surface import CANDIDATE, PROBLEM, TESTS, kernelloop_in
 
-sys.path.append(str(TESTS / "support"))
-from service_harness import Served
-
 SAMPLES = TESTS / "samples"
-
-
-def surface_lines(folder):
-    with contextlib.closing(Served(folder / "server")) as server:
-        description = server.http.get("/openapi.json").json()
-    parts = [surface.python_names(), surface.commands(), surface.routes(description), surface.mcp_tools(folder)]
-    return sorted({line for part in (*parts, surface.outputs(folder)) for line in part})
 
 
 def store(folder, stored):
@@ -68,11 +57,6 @@ def store(folder, stored):
 
 if __name__ == "__main__":
     stem = Path(__file__).with_name(sys.argv[1])
-    with (
-        tempfile.TemporaryDirectory() as one,
-        tempfile.TemporaryDirectory() as two,
-        tempfile.TemporaryDirectory() as kept,
-    ):
-        stem.with_suffix(".txt").write_text("\n".join(surface_lines(Path(one))) + "\n")
-        store(Path(two), Path(kept))
+    with tempfile.TemporaryDirectory() as work, tempfile.TemporaryDirectory() as kept:
+        store(Path(work), Path(kept))
         shutil.make_archive(str(stem), "zip", kept)
