@@ -20,7 +20,10 @@ _NO_MEMORY = Memory()
 
 
 def refuse_unusable_backend(backend: LanguageName | None, options: Options, device_kinds: Set[str]) -> None:
-    """Called before the reference runs, since one that is sized for a GPU can take minutes on the CPU."""
+    """Raises if the backend cannot run on the device.
+
+    Called before the reference runs, since one sized for a GPU can take minutes on the CPU.
+    """
     if runs_on_cpu(options, device_kinds) and not _target_of(options, backend):
         _require_device(backend, "cpu")
 

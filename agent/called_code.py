@@ -20,7 +20,10 @@ class CalledCode:
 
 
 def choose_called(called: list[str], most_characters: int) -> CalledCode:
-    """Each text opens with `# MODULE: NAME`. Modules' forward methods come first, and then the shortest."""
+    """Picks the functions to show, within a budget: `forward` methods first, then the shortest.
+
+    Each text opens with `# MODULE: NAME`.
+    """
     headings = (text.partition("\n")[0].removeprefix("# ").partition(": ") for text in called)
     functions = [_Function(module, name, text) for (module, _, name), text in zip(headings, called, strict=True)]
     chosen, room = set[_Function](), most_characters
@@ -33,7 +36,11 @@ def choose_called(called: list[str], most_characters: int) -> CalledCode:
 
 
 def _of_the_model(functions: list[_Function]) -> list[_Function]:
-    """Those of a module that has a forward function or a package that has none, and those that they name."""
+    """The functions that belong to the model.
+
+    They are those of a Python module with a forward function, those of a package that has no such module, and the ones
+    that these call by name.
+    """
     models = {x.module for x in functions if x.name.endswith("forward") and not _is_hook(x)}
     packages = {module.partition(".")[0] for module in models}
     found = [x for x in functions if x.module in models or x.module.partition(".")[0] not in packages]

@@ -23,7 +23,10 @@ class CaseNames:
 
     @cached_property
     def _names(self) -> dict[str, str]:
-        """Read only once a text has such a case, since the files may be on a server."""
+        """The name of each case by its sizes.
+
+        Read only when a text has such a case, since the files may be on a server.
+        """
         stems = (re.fullmatch(r"call(\d+)(?:_args)?\.safetensors", name) for name in self._problem.files)
         numbers = [found[1] for found in stems if found] if self._problem.format == "captured" else []
         tensors = {number: _saved_tensors(self._problem, number) for number in numbers} | _resized_calls(self._problem)
@@ -40,7 +43,7 @@ class CaseNames:
         return _NUMBERED.sub(name, text)
 
     def in_verdict(self, verdict: Verdict) -> Verdict:
-        """For showing. Its coverage keeps the problem's own names."""
+        """A copy of the verdict with these names, for display. Its coverage keeps the problem's own names."""
         named = {
             "feedback": self.in_text(verdict.feedback),
             "warnings": [x.model_copy(update={"message": self.in_text(x.message)}) for x in verdict.warnings],
@@ -55,7 +58,7 @@ def _saved_tensors(problem: Problem, number: str) -> list[str]:
 
 
 def _resized_calls(problem: Problem) -> dict[str, list[str]]:
-    """A recording makes the ends of its ranges from saved calls of other sizes."""
+    """The tensors of the calls at the ends of a recorded range, which are made by resizing saved calls."""
     with suppress(KeyError, TypeError, AttributeError):
         calls = (recording_of(problem) or {})["calls"].items()
         return {name.removeprefix("call"): [*map(str, x["tensors"])] for name, x in calls if "tensors" in x}
@@ -68,7 +71,7 @@ def _listed(tensors: list[str]) -> str:
 
 
 def _tensors_in(problem: Problem, file: str) -> list[str]:
-    """A safetensors file opens with the length of its JSON header. Ours name tensors by their order."""
+    """Describes the tensors of a safetensors file from its JSON header alone. Our files name tensors by their order."""
     with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError, KernelloopError):
         start = b""
         for chunk in Blob.of(content_of(problem.files, file)).chunks():

@@ -14,7 +14,10 @@ LIKELY_GAIN = 1.2
 
 
 def speedup(entry: Entry) -> float:
-    """Over eager, by what the run ranks by. It is 0 for anything that was not correct, or carries a risk."""
+    """The speed-up over eager, by what the run ranks by.
+
+    It is 0 for anything that was not correct, or has a warning that bars it from winning.
+    """
     return found.ratio if (found := _ranked(entry)) else 0.0
 
 
@@ -41,7 +44,10 @@ def _on_device(entry: Entry) -> Speedup | None:
 
 
 def has_failed(entry: Entry) -> bool:
-    """Through the candidate's own fault. One that is right only as declared is sent back for repair too."""
+    """Whether it failed through the candidate's own fault.
+
+    One with a warning that bars it from winning is sent back for repair too.
+    """
     verdict = entry.verdict
     return verdict is not None and (verdict.owner == "candidate" or bool(verdict.risks) or _is_only_built(entry))
 
@@ -56,7 +62,10 @@ def needs_judging(entry: Entry) -> bool:
 
 
 def _is_try(proposal: Proposal) -> bool:
-    """Not a confirmation, a request that brought no reply, or a turn that only called tools or left notes."""
+    """Whether it counts as an attempt.
+
+    A confirmation, a request without a reply, and a turn that only called tools or left notes do not.
+    """
     if proposal.turn and (proposal.turn.calls or proposal.turn.is_summary):
         return proposal.skipped is not None
     return proposal.origin != "confirmation" and (proposal.source, proposal.reply) != (None, None)
@@ -122,7 +131,7 @@ class History:
         return [self._by_number[number] for number in sorted(numbers)]
 
     def confirmation_of(self, entry: Entry) -> Entry | None:
-        """The latest, unless an older checker judged it."""
+        """Its latest confirmation, unless an older checker judged that."""
         children = (x for x in reversed(self.children_of(entry)) if x.proposal.origin == "confirmation")
         return next((x for x in children if not x.verdict or x.verdict.checker_version >= CHECKER_VERSION), None)
 

@@ -1,4 +1,7 @@
-"""How the loop is handed a way to submit and record. All that a run needs to resume is in its ledger."""
+"""The interface through which the loop submits attempts and records its run.
+
+The ledger holds all that a resume needs.
+"""
 
 from typing import Literal, NamedTuple, Protocol
 
@@ -33,7 +36,7 @@ _EXIT_CODES: dict[Ending, int] = {"refused": 2, "error": 3, "unmeasured": 3, "st
 
 
 def ending_for(owner: FaultOwner | None) -> Ending:
-    """Of a run that a fault has ended."""
+    """How a run ended, given whose fault ended it."""
     return "error" if owner == "infrastructure" else "refused"
 
 
@@ -173,7 +176,7 @@ class Ledger(Protocol):
         ...
 
     def abandoned(self) -> list[Reservation]:
-        """Those that an earlier process left behind."""
+        """The reservations that an earlier process left behind."""
         ...
 
     def entries(self) -> list[Entry]:

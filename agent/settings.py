@@ -15,7 +15,7 @@ REPLY_TOKENS, PROMPT_TOKENS, CONVERSATION_TOKENS = 32_000, 24_000, 100_000
 
 
 class RunSettings(BaseModel):
-    """Safe to take from a request and to store: it names no endpoint, key, path or command."""
+    """How a run searches. Safe to take from a request and to store: it names no endpoint, key, path or command."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
@@ -81,7 +81,7 @@ class RunSettings(BaseModel):
     @field_validator("options")
     @classmethod
     def _without_target(cls, options: Options) -> Options:
-        """A run times its candidates, so it writes for the device that it has."""
+        """Drops the target GPU. A run times its candidates, so it writes for the device that it has."""
         return options.model_copy(update={"target_gpu": None}) if options.target_gpu else options
 
     @model_validator(mode="after")
@@ -110,7 +110,7 @@ class RunSettings(BaseModel):
         return (uncached + cached + output_tokens * (self.output_price or 0)) / 1e6
 
     def worst_cost(self, input_tokens: int, output_tokens: int) -> float | None:
-        """Whatever the cache does with the input."""
+        """The most that these tokens could cost, whatever the cache does with the input."""
         costs = [self.cost(input_tokens, output_tokens, *cached) for cached in ((), (input_tokens,), (0, input_tokens))]
         return None if costs[0] is None else max(cost or 0 for cost in costs)
 

@@ -11,7 +11,7 @@ BASELINE_NAMES = {"compile": "torch.compile"}
 
 
 def outcome_of(entry: Entry, width: int = 200) -> str:
-    """One line."""
+    """A verdict in one line."""
     verdict = entry.verdict
     if verdict is None and (turn := entry.proposal.turn) and not entry.proposal.skipped and not entry.proposal.source:
         return "left notes" if turn.is_summary else f"called {', '.join(call.name[:40] for call in turn.calls[:8])}"
@@ -28,7 +28,7 @@ def outcome_of(entry: Entry, width: int = 200) -> str:
 
 
 def feedback_of(verdict: Verdict) -> str:
-    """For whoever writes the next candidate."""
+    """A verdict's feedback, for whoever writes the next candidate."""
     risks = [f"It cannot win until this is repaired. {risk.code}: {risk.message}" for risk in verdict.risks]
     return "\n".join([*risks, verdict.feedback])
 

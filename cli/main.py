@@ -32,7 +32,7 @@ COMMANDS = {
 
 
 def module_of(command: str) -> str:
-    """The one that holds its `app`."""
+    """The module that holds a command's `app`."""
     return f"commands.owner.{command}" if command in ("serve", "attempts", "tokens") else f"commands.{command}"
 
 

@@ -10,12 +10,15 @@ _SELF = Path("/proc/self")
 
 
 def usable_memory() -> int:
-    """In bytes."""
+    """The bytes that this process may use, within its cgroup's limit."""
     return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_quota() or 2**63)
 
 
 def usable_cores() -> int:
-    """Rounded down, since threads that outrun a quota are all paused together."""
+    """The cores that this process may use.
+
+    A quota is rounded down, since threads that outrun it are all paused together.
+    """
     return max(math.floor(min(len(os.sched_getaffinity(0)), cpu_quota() or math.inf)), 1)
 
 

@@ -53,7 +53,7 @@ def write_folder(files: Mapping[str, bytes], folder: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """Only what `write_folder` wrote, and nobody has edited."""
+    """Removes only what `write_folder` wrote and nobody has edited."""
     write_folder({}, folder)
     with suppress(OSError):
         (folder / RECORD).unlink()
@@ -114,12 +114,12 @@ def _record_text(files: Mapping[str, bytes], earlier: dict[str, list[str]]) -> b
 
 
 def _is_movable(folder: Path) -> bool:
-    """A shell that stands in it would be left in a deleted folder."""
+    """Whether the folder can be swapped whole. A shell that stands in it would be left in a deleted folder."""
     return not (Path.cwd().is_relative_to(folder) or os.path.ismount(folder)) and os.access(folder.parent, os.W_OK)
 
 
 def _set_aside(folder: Path) -> None:
-    """Nothing tells which of its files were edited, so all are kept."""
+    """Keeps an earlier version's package under another name, since nothing tells which files were edited."""
     if not _is_movable(folder):
         raise FolderInUse(f"{folder} was written by an earlier kernelloop, and may be edited. Choose another folder.")
     aside = folder.with_name(f"{folder.name}-previous")
@@ -128,7 +128,10 @@ def _set_aside(folder: Path) -> None:
 
 
 def _swap(draft: Path, folder: Path, record: dict[str, list[str]]) -> bool:
-    """In one step, with the user's own files linked into the draft. False where the file system cannot."""
+    """Swaps the draft in atomically, with the user's own files linked into it.
+
+    Returns False where the file system cannot.
+    """
     if not os.path.lexists(folder):
         draft.rename(folder)
         return True
@@ -154,7 +157,10 @@ def _keep_if_users(path: Path, place: Path, record: dict[str, list[str]], name: 
 
 
 def _move_each(draft: Path, folder: Path, files: Mapping[str, bytes], record: dict[str, list[str]]) -> None:
-    """A package cannot be imported meanwhile. The record knows the old files and the new, so a retry succeeds."""
+    """Moves the files in one by one, during which the package cannot be imported.
+
+    The record knows the old files and the new, so a retry succeeds.
+    """
     (draft / "both").write_bytes(_record_text(files, record))
     (draft / "both").replace(folder / RECORD)
     for name, digests in sorted(record.items(), key=lambda item: item[0] != "__init__.py"):

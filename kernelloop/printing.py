@@ -7,5 +7,5 @@ _UNSEEN = re.compile("[\x00-\x08\x0b\x0d-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069
 
 
 def visible(text: str) -> str:
-    """With those written as Python's escapes, so that source code keeps its meaning."""
+    """The text with control characters written as Python's escapes, so that source code keeps its meaning."""
     return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))

@@ -31,7 +31,7 @@ def bundle(files: Mapping[str, str]) -> str:
 
 
 def files_in(source: str) -> dict[str, str]:
-    """Of a bundle. Raises `InvalidCandidate` unless every name is that of a file inside one folder."""
+    """The files of a bundle. Raises `InvalidCandidate` unless every name is that of a file inside one folder."""
     _, *pieces = _HEADING.split(source)
     names = [name.strip() for name in pieces[::2]]
     if len(names) > MOST_FILES:
@@ -54,6 +54,6 @@ def first_lines(source: str) -> dict[str, int]:
 
 
 def place_of(source: str, line: int) -> FilePlace:
-    """Of a line of the bundle."""
+    """The file and line that a line of the bundle belongs to."""
     start, name = max((start, name) for name, start in first_lines(source).items() if start <= max(line, 1))
     return FilePlace(name, line - start)

@@ -13,7 +13,7 @@ _NOT_OF_INTEREST = ("torch", "triton", "numpy", "kernelloop", "capture_support",
 
 
 def called_source(run: Callable[[], object], shown: Path) -> list[str]:
-    """In the order of their first calls. Those in the file `shown` are left out."""
+    """The source of each called function, in the order of first calls. Those in the file `shown` are left out."""
     seen: dict[CodeType, str] = {}
 
     def note(frame: FrameType, event: str, _: object) -> None:

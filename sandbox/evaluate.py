@@ -1,4 +1,4 @@
-"""The one function that evaluates an attempt. Every door leads here."""
+"""Evaluates attempts, for the CLI, the API, the MCP tools and the loop. A study starts its own processes."""
 
 import shutil
 import sys
@@ -71,7 +71,10 @@ class Evaluator:
         cancel: threading.Event | None = None,
         on_stage: Callable[[Stage], None] | None = None,
     ) -> Verdict:
-        """Every failure is a verdict. A cancelled attempt is an `infra_error` with the code `cancelled`."""
+        """Builds, checks and times a candidate.
+
+        Every failure is a verdict: a cancelled attempt is an `infra_error` with the code `cancelled`.
+        """
         return self._evaluate(problem, source, options, lambda: matching_devices(options.device), cancel, on_stage)
 
     def prebuild(self, problem: Problem, source: str, options: Options, arch: str) -> Verdict:

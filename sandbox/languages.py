@@ -67,7 +67,10 @@ def language_of(source: str, device: str) -> Language:
 
 
 def may_build(source: str) -> bool:
-    """Only spares plain candidates a process. A build that this misses is made when the runner asks for it."""
+    """Whether the source seems to build an extension.
+
+    If not, it gets no first pass. A build that this misses is made when the runner asks for it.
+    """
     return any(language.built_ahead and language.appears_in(source) for language in LANGUAGES.values())
 
 

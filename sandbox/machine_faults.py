@@ -51,18 +51,21 @@ def tells_of_full_disk(text: str) -> bool:
 
 
 def tells_of_killed_tool(text: str) -> bool:
-    """In the words of a shell, of ninja or of a compiler's driver."""
+    """Whether a shell, ninja or a compiler's driver says in this text that a tool was killed."""
     return bool(_KILLED_TOOL.search(text))
 
 
 def code_of_words(text: str) -> str | None:
-    """Drivers, libraries and tools name these faults only in words. They get their code where they are met."""
+    """The code of the machine's fault that this text names, if any.
+
+    Drivers, libraries and tools report these only as text.
+    """
     kinds = {NO_SPACE: _FULL_DISK, TOOL_KILLED: _KILLED_TOOL, OUT_OF_MEMORY: _NO_MEMORY}
     return next((code for code, words in kinds.items() if words.search(text)), None)
 
 
 def code_of_error(error: BaseException) -> str | None:
-    """By its message and that of its cause, and never by the lines of source that a traceback quotes."""
+    """The same for an exception: by its message and its cause's, and never by the source that a traceback quotes."""
     errors = [each for each in (error, error.__cause__) if each is not None]
     return code_of_words("\n".join(f"{type(each).__name__}:\n{_message(each)}" for each in errors))
 
@@ -75,7 +78,7 @@ def _message(error: BaseException) -> str:
 
 
 def has_room(folder: Path | str, byte_count: int = 2**20) -> bool:
-    """By trying, since a quota does not show in the free space."""
+    """Whether this many bytes can be written there. It tries, since a quota does not show in the free space."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             os.posix_fallocate(file.fileno(), 0, byte_count)

@@ -19,7 +19,7 @@ _LONGEST_TIMEOUT = 3600
 
 
 class Options(ProblemSettings):
-    """Safe to take from a request: it names no path and no command."""
+    """How one attempt is judged. Safe to take from a request: it names no path and no command."""
 
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")
     """`auto`, `cpu`, `cuda` or `cuda:N`."""

@@ -11,7 +11,7 @@ SpeedupOf = Callable[[Item], Speedup | None]
 
 
 def best_first(timed: Iterable[Item], by_call: SpeedupOf[Item], by_device: SpeedupOf[Item], rank: Rank) -> list[Item]:
-    """By the low end of the interval. Under `device`, those that have no time on the device come last."""
+    """Sorts by the low end of the interval. Under `device`, those that have no time on the device come last."""
 
     def lows(item: Item) -> tuple[float, float]:
         return _low(by_device(item)) if rank == "device" else 0, _low(by_call(item))

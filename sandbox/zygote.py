@@ -52,7 +52,10 @@ def main() -> None:
 
 
 def _fingerprint_triton() -> None:
-    """Before its first kernel Triton hashes its own 500 MB, and keeps the result. Each runner would do it again."""
+    """Has Triton hash its own 500 MB now, as it does before its first kernel.
+
+    Otherwise each runner would do that again.
+    """
     with suppress(ImportError, AttributeError):
         importlib.import_module("triton.runtime.cache").triton_key()
 

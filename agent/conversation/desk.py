@@ -1,4 +1,4 @@
-"""What the tools of one conversation see: the run's own problem and attempts, which go by their numbers."""
+"""The `ToolContext` of one conversation: the run's own problem, and its attempts by their numbers."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -65,7 +65,7 @@ class RunDesk:
 
     @property
     def last(self) -> Entry | None:
-        """Its own, even if that only repeated another, or else the user's."""
+        """The conversation's last candidate, even if it only repeated another, or else the user's kernel."""
         given = [entry for entry in self.history.tries[:1] if entry.proposal.origin == "user"]
         sent = [entry for entry in self.thread.entries if entry.proposal.source is not None]
         return next(reversed([*given, *sent]), None)
@@ -75,7 +75,10 @@ class RunDesk:
         return self.last and self._judged(self.last)
 
     def _judged(self, entry: Entry) -> Entry:
-        """A repeat was not judged, so the attempt that it repeats stands for it."""
+        """The entry whose verdict stands for this one.
+
+        A repeat was not judged, so that is the attempt that it repeats.
+        """
         return entry if entry.attempt else self.history.first_with(entry.proposal.source or "") or entry
 
     def result(self, entry: Entry) -> AttemptResult:

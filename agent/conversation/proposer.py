@@ -73,18 +73,21 @@ class Conversations:
         last = thread.turns[-1]
         return not last.is_summary and last.api == self._asker.model.api and thread.number not in self._overflowed
 
-    def _desk(self, history: History, thread: Thread) -> RunDesk:
+    def _context(self, history: History, thread: Thread) -> RunDesk:
         return RunDesk(self._asker.brief, self._compiled, history, thread)
 
     def _run_calls(self, history: History, thread: Thread) -> list[ToolAnswer] | Intent:
-        """Every call of the last turn gets an answer. A plan is what must happen before one can."""
-        desk, sent, answers = self._desk(history, thread), thread.sent, []
+        """Answers every tool call of the last turn.
+
+        Returns an `Intent` instead if something must be judged or compiled first.
+        """
+        context, sent, answers = self._context(history, thread), thread.sent, []
         for place, call in enumerate(thread.turns[-1].calls):
             try:
                 if place >= MOST_CALLS:
                     raise KernelloopError(f"The call was not run. A turn may make {MOST_CALLS} calls.")
-                tools = KernelTools(desk, self._asker.prompts)
-                text = as_text(desk.result(sent[place])) if place in sent else run_call(tools, call)
+                tools = KernelTools(context, self._asker.prompts)
+                text = as_text(context.result(sent[place])) if place in sent else run_call(tools, call)
                 answers.append(ToolAnswer(call=call.id, text=storable(_cut(text, self._room))))
             except KernelloopError as error:
                 answers.append(ToolAnswer(call=call.id, text=storable(str(error)), is_error=True))
@@ -110,12 +113,12 @@ class Conversations:
     def _go_on(
         self, history: History, underway: Sequence[Intent], thread: Thread, answers: list[ToolAnswer]
     ) -> Intent | Stop | None:
-        turns, desk, best = thread.turns, self._desk(history, thread), _best(history)
+        turns, context, best = thread.turns, self._context(history, thread), _best(history)
         is_news = best and best.proposal.conversation != thread.number and best.proposal.number != turns[-1].best_told
         failures = thread.failures_in_a_row
         values = {
             "uncalled": None if turns[-1].calls else thread.latest,
-            "result": as_text(desk.result(thread.latest)),
+            "result": as_text(context.result(thread.latest)),
             "best": best if is_news else None,
             "is_stuck": failures and failures % (self._asker.settings.repairs + 1) == 0 and not thread.idle_turns,
             "is_idle": turns[-1].calls and thread.latest.proposal.skipped,
@@ -155,7 +158,7 @@ class Conversations:
         if not isinstance(cap, int):
             return cap
         label = f"conversation {thread.number}, turn {len(thread.turns) + 1}"
-        last = self._desk(history, thread).last_judged
+        last = self._context(history, thread).last_judged
         write = partial(self._write, prompt, cap, thread, turn.model_copy(update={"message": prompt.request}))
         return Intent("model", label, write, last and last.attempt, (prompt.tokens, cap), thread.number)
 
@@ -174,7 +177,7 @@ class Conversations:
         return self._with_candidate(replace(draft, reply=reply.text, turn=turn), reply, thread)
 
     def _with_candidate(self, draft: Draft, reply: ModelReply, thread: Thread) -> Draft:
-        """A model may also write its file straight into its reply."""
+        """Adds the candidate from the reply's text, since a model may write its file there and call no tool."""
         if reply.calls or (draft.turn and draft.turn.is_summary):
             is_idle = thread.idle_turns >= MOST_IDLE_TURNS
             return replace(draft, skipped=f"{MOST_IDLE_TURNS} turns brought no candidate." if is_idle else None)
@@ -185,7 +188,7 @@ class Conversations:
 
     @property
     def _tools(self) -> KernelTools:
-        return KernelTools(self._desk(History([]), Thread(0)), self._asker.prompts)
+        return KernelTools(self._context(History([]), Thread(0)), self._asker.prompts)
 
     def _render(self, name: str, **values: object) -> str:
         return storable(self._asker.prompts.render(f"conversation/{name}.md.j2", brief=self._asker.brief, **values))
@@ -196,6 +199,6 @@ def _best(history: History) -> Entry | None:
 
 
 def _cut(text: str, room: int) -> str:
-    """To about a quarter of a conversation's room."""
+    """Shortens a text to about a quarter of the conversation's context, and keeps both ends."""
     most = room * 2 // 3
     return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"

@@ -34,7 +34,7 @@ class Thread:
 
     @property
     def is_waiting(self) -> bool:
-        """For a verdict."""
+        """Whether it waits for a verdict."""
         return any(needs_judging(entry) and entry.verdict is None for entry in self.entries)
 
     @property
@@ -43,7 +43,7 @@ class Thread:
 
     @property
     def idle_turns(self) -> int:
-        """Since one last counted as an attempt."""
+        """The turns since one last counted as an attempt."""
         counted = (x.proposal.source is not None or x.proposal.skipped is not None for x in reversed(self.entries))
         return next((count for count, counts in enumerate(counted) if counts), len(self.entries))
 

@@ -75,7 +75,10 @@ class TokenLimits:
         return TokenLimits(*(min(filter(None, pair), default=None) for pair in pairs))
 
     def cap_for(self, prompt: Prompt, wanted: int) -> int:
-        """The size of a prompt is an estimate, so one that seems to leave no room is still tried."""
+        """The cap on the reply, within these limits.
+
+        A prompt's size is an estimate, so one that seems to leave no room is still tried.
+        """
         left = max(self.request - prompt.tokens, self.request // 8) if self.request else wanted
         return min(wanted, self.reply or wanted, left)
 
@@ -100,7 +103,10 @@ class Try:
     refusal: str | None = None
 
     def tokens(self, prompt: Prompt, cap: int, *, on_budget: bool) -> Tokens:
-        """Reasoning is billed and not shown, so without a count only the cap is sure to be enough."""
+        """The tokens to charge for this request.
+
+        Reasoning is billed and not shown, so without a reported count only the cap is sure to be enough.
+        """
         if self.reported or not self.accepted:
             return self.reported or Tokens()
         if self.complete and not on_budget:
@@ -178,7 +184,7 @@ class LanguageModel(ABC):
 
 
 def storable(text: str) -> str:
-    """Without the keys, which a server may quote back, and without what a database cannot hold."""
+    """The text without API keys, which a server may quote back, and without what a database cannot hold."""
     for variable in KEY_VARIABLES.values():
         key = os.environ.get(variable, "").strip()
         if len(key) >= 8:  # Local servers take a word such as `none`, which code may hold too.

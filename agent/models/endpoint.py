@@ -57,7 +57,7 @@ class Api(ABC):
         """Takes each event of a stream, or a whole reply from a server that does not stream."""
 
     def mended(self, error: ModelError) -> "Api | None":
-        """The way to ask instead, where the error itself names one."""
+        """Another API to use instead, where the error itself names one."""
         return None
 
 
@@ -95,7 +95,10 @@ class Endpoint(LanguageModel):
                     raise  # This try was billed. The proposer records that, and asks again if the budget allows.
 
     def _adapt(self, error: ModelError, api: Api, prompt: Prompt, body: RequestBody, cap: int) -> bool:
-        """Changes this request and all later ones as the error asks. No change is undone, so they come to an end."""
+        """Changes this request and all later ones as the error asks.
+
+        No change is undone, so the retries come to an end.
+        """
         if error.fault == "too_long":
             named = limits_in(error.said)
             if named and (limits := self.limits.tightened(named)) != self.limits:
@@ -163,7 +166,9 @@ class Endpoint(LanguageModel):
 
 
 def _reported(error: ModelError, into: Try) -> ModelError:
-    """An error that the server reports before any output costs nothing, as if it had come in place of the 200."""
+    """Marks a request as free if the server reported an error before any output, as if that had come in place of the
+    200.
+    """
     if error.said and not into.has_output and not any(into.reported or ()):
         into.accepted = False
     return error
@@ -193,7 +198,7 @@ def count_of(value: object) -> int:
 
 
 def arguments_object(arguments: str) -> dict[str, Any]:
-    """Servers refuse a conversation in which a call's arguments are not an object."""
+    """A tool call's arguments as an object. Servers refuse a conversation in which they are anything else."""
     with suppress(ValueError, RecursionError):
         if isinstance(parsed := json.loads(arguments or "{}"), dict):
             return parsed

@@ -72,7 +72,10 @@ def _fault(content: Any, status: int | None, headers: Mapping[str, str]) -> Mode
 
 
 def _texts(content: Any, depth: int = 8) -> Iterator[str]:
-    """The field at fault comes first. `input` is our own request, which some servers quote."""
+    """The strings in an error's body, with the field at fault first.
+
+    It skips `input`: our own request, which some servers quote.
+    """
     if isinstance(content, str):
         yield content
     elif isinstance(content, dict) and depth:

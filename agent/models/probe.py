@@ -32,7 +32,10 @@ class EndpointReport:
 
 
 def probe_endpoint(model: LanguageModel) -> EndpointReport:
-    """Its requests have the fields and the cap of a run's, so they meet the same refusals."""
+    """Tests an endpoint in one short exchange.
+
+    Its requests have the fields and the cap of a run's, so they meet the same refusals.
+    """
     start, never = time.monotonic(), threading.Event()
     replies = [first := model.ask(Prompt(_SYSTEM, _REQUEST, tools=[_TOOL]), REPLY_TOKENS, never)]
     tools: ToolSupport | None = None if first.error else "not_called"

@@ -8,7 +8,7 @@ _BUSY, _IDLE = 70, 40
 
 
 def limiter_line(case: CaseResult, on_gpu: bool) -> str:
-    """The first of these that holds is the one to work on."""
+    """Names the bottleneck, and what to try. The first cause that applies is the one to work on."""
     call, on_device = case.times["candidate"].median_us, case.device_times.get("candidate")
     busy = sum(kernel.total_us for kernel in case.kernels)
     time = on_device.median_us if on_device else min(busy or call, call)

@@ -56,7 +56,10 @@ class ModelProposer:
         return None
 
     def _to_refine(self, history: History, underway: Sequence[Intent]) -> Entry | None:
-        """The second best gets half as many turns as the best, the third a third, and so on."""
+        """Chooses the candidate to refine.
+
+        The second best gets half as many turns as the best, the third a third, and so on.
+        """
         parents = [entry.proposal.parent for entry in history.tries if entry.proposal.origin == "model"]
         parents += [plan.parent for plan in underway]
         beam = history.beam(self._settings.beam)

@@ -36,7 +36,10 @@ class Wrapper:
 
 
 def wrappers(brief: Brief) -> list[Wrapper]:
-    """Cheapest to try first. None for a workload's target: its study tries them on the whole model."""
+    """The reference as a CUDA graph and under `torch.compile`, cheapest first.
+
+    A workload's target gets none: its study tries them on the whole model.
+    """
     if recording_of(brief.problem):
         return []
     reference = _copy_of_reference(brief)

@@ -13,7 +13,10 @@ DEFAULT_SECONDS = {"cpu": 60.0, "cuda": 300.0}
 
 @dataclass(frozen=True)
 class Limits:
-    """The limits on tokens and dollars are kept by the proposer that spends them."""
+    """A run's limits on attempts, time and progress.
+
+    Those on tokens and dollars are kept by the proposer that spends them.
+    """
 
     settings: RunSettings
     attempts: int | None
@@ -29,7 +32,7 @@ class Limits:
         return cls(settings, settings.attempts, None if chosen or settings.target else DEFAULT_SECONDS[device_kind])
 
     def out_of_time(self, history: History, seconds: float) -> Stop | None:
-        """Work that is underway is given up."""
+        """The stop for a time limit, if one has passed. Work that is underway is then given up."""
         if self.settings.seconds and seconds >= self.settings.seconds:
             return Stop("seconds", f"The limit of {self.settings.seconds:g} s was reached.")
         if self.seconds_with_gain and seconds >= self.seconds_with_gain and history.contenders(1):
@@ -37,7 +40,10 @@ class Limits:
         return None
 
     def reached(self, history: History, writing: int) -> Stop | None:
-        """Nothing new is started. Work that is underway is finished, since it is paid for."""
+        """The stop for any other limit that is reached.
+
+        Work that is underway is then finished, since it is paid for.
+        """
         target, plateau = self.settings.target, self.settings.plateau
         if target and any(least_speedup(entry) >= target for entry in history.tries):
             return Stop("target", f"The target of {target:g}x was reached.")
@@ -48,7 +54,10 @@ class Limits:
         return None
 
     def width(self, history: History) -> int:
-        """The first proposal goes alone, and half of those left are kept back, so that they can learn from others."""
+        """How many proposals may be underway at once.
+
+        The first goes alone, and half of those left are kept back, so that they can learn from others.
+        """
         finished = sum(not needs_judging(entry) or entry.verdict is not None for entry in history.tries)
         if not finished:
             return 1

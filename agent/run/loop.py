@@ -1,4 +1,4 @@
-"""The loop: ask for a candidate, have it judged, hand the verdict back, and at the end doubt the winner."""
+"""The loop: ask for a candidate, have it judged, hand the verdict back, and at the end confirm the winner."""
 
 import logging
 import threading
@@ -41,7 +41,7 @@ def run_loop(
     host: HostSettings | None = None,
     observer: Observer | None = None,
 ) -> Outcome:
-    """Carry a new or resumed run to its end, and record the outcome. Faults become an outcome too."""
+    """Runs a new or resumed search to its end. An error is recorded as its outcome, and not raised."""
 
     def stopped() -> bool:
         return (stop is not None and stop.is_set()) or ledger.stop_requested()
@@ -118,7 +118,7 @@ def _fill(bench: Workbench, proposers: Sequence[Proposer], limits: Limits) -> St
 
 
 def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Outcome:
-    """The best of many noisy timings is too good, so a winner has to win again, on new inputs and a stock build."""
+    """Confirms the winner on new inputs and a stock build, since the best of many noisy timings looks too good."""
 
     def outcome(how: Stop, result: str = "", best: str | None = None) -> Outcome:
         return Outcome(ending=how.ending, message=f"{how.reason} {result}".strip(), best=best, seconds=bench.seconds)
@@ -148,9 +148,10 @@ def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Ou
 
 
 def _confirm(bench: Workbench, contender: Entry, stopped: Callable[[], bool]) -> Entry | None:
-    """A candidate is confirmed once by each checker. Another try after each resume would let it pick its luckiest.
+    """Judges a contender again, once for each checker version.
 
-    A timing that was too noisy to tell is no such try.
+    Another try after each resume would let it pick its luckiest. A timing that was too noisy to tell does not count as
+    a try.
     """
     earlier = bench.history.confirmation_of(contender)
     if earlier is None or is_too_noisy(earlier):

@@ -60,7 +60,10 @@ def _builtin_on_gpu(run: RunSetup) -> list[Proposer]:
 
 
 def _builtin_on_cpu(run: RunSetup) -> list[Proposer]:
-    """torch.compile comes last: it takes the very cores on which everything else is timed."""
+    """The proposers without a model on the CPU.
+
+    torch.compile comes last, since it takes the cores on which all else is timed.
+    """
     return [Starters(run.brief, run.settings.backend), Tuner(run.settings.beam), Wrappers(run.brief)]
 
 

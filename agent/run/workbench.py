@@ -21,7 +21,10 @@ STAGES = {None: "queued", "build": "building", "wait": "waiting for the device",
 
 
 class Workbench:
-    """Other threads only write drafts and wait for verdicts. The thread that owns this changes the history."""
+    """Tracks the drafts and attempts underway.
+
+    Other threads only write drafts and wait for verdicts: the thread that owns this changes the history.
+    """
 
     def __init__(self, ledger: Ledger, observer: Observer) -> None:
         self.ledger = ledger
@@ -91,7 +94,10 @@ class Workbench:
         self._pool.shutdown()
 
     def _charge_for(self, lost: Reservation) -> None:
-        """Whether it was billed is unknown. A limit must hold either way."""
+        """Records a request that a killed process left behind.
+
+        It may have been billed, so under a budget it is charged in full.
+        """
         settings = self.ledger.settings
         spent = Tokens(lost.input_tokens, lost.output_tokens) if settings.tokens or settings.dollars else Tokens()
         draft = Draft(skipped="The run was killed while this request was underway.", spent=spent)

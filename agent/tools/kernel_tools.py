@@ -27,7 +27,7 @@ StopAfter = Annotated[Literal["build", "check"] | None, Field(description="Stop 
 OwnAttempt = Annotated[str | None, Field(description="An attempt. Default: your last one at this problem.")]
 
 
-class Desk(Protocol):
+class ToolContext(Protocol):
     """Where the tools find problems and attempts. Its faults are `ProblemError`s, which go back to the model."""
 
     def brief(self, problem: str | None, backend: LanguageName | None, *, compiled: bool, full: bool) -> Brief: ...
@@ -37,15 +37,15 @@ class Desk(Protocol):
     def judge(self, problem: str | None, source: str, extras: Extras, parent: str | None) -> AttemptResult: ...
 
     def attempt(self, problem: str | None, id: str | None, default: Literal["best", "last"]) -> AttemptResult:
-        """With its source."""
+        """An attempt with its source. Without an id, the caller's best or last one."""
         ...
 
     def read_file(self, path: str) -> str: ...
 
 
 class KernelTools:
-    def __init__(self, desk: Desk, prompts: Prompts) -> None:
-        self._desk, self._prompts = desk, prompts
+    def __init__(self, context: ToolContext, prompts: Prompts) -> None:
+        self._context, self._prompts = context, prompts
 
     @property
     def reading(self) -> list[Callable[..., Any]]:
@@ -70,8 +70,8 @@ class KernelTools:
         """The reference, its shapes, profile and random draws, the device, the rules, a candidate template, and what
         worked on a similar problem."""
         if target_gpu:
-            self._desk.choose_target(target_gpu)
-        brief = self._desk.brief(problem, backend, compiled=compiled, full=full)
+            self._context.choose_target(target_gpu)
+        brief = self._context.brief(problem, backend, compiled=compiled, full=full)
         return self._prompts.render("read_problem.md.j2", brief=brief, room=3 if full else 1)
 
     def search_knowledge(
@@ -87,7 +87,7 @@ class KernelTools:
         problem: ProblemName = None,
     ) -> AttemptResult:
         """Fetch your best attempt at a problem, or any attempt by its id, with its source and verdict."""
-        return self._desk.attempt(problem, id, "best")
+        return self._context.attempt(problem, id, "best")
 
     def compile_kernel(
         self,
@@ -108,7 +108,7 @@ class KernelTools:
         if bool(kernel_code) == bool(file):
             raise ProblemError("Give either kernel_code or file.")
         extras = Extras(stop_after=stop_after, against_compile=against_compile, sanitize=sanitize, counters=counters)
-        return self._desk.judge(problem, self._desk.read_file(file) if file else kernel_code, extras, parent)
+        return self._context.judge(problem, self._context.read_file(file) if file else kernel_code, extras, parent)
 
     def edit_kernel(
         self,
@@ -120,7 +120,7 @@ class KernelTools:
         problem: ProblemName = None,
     ) -> AttemptResult:
         """Change a part of an earlier candidate, and judge the result as compile_kernel does. Saves sending it all."""
-        old = self._desk.attempt(problem, id, "last")
+        old = self._context.attempt(problem, id, "last")
         source, old_text = old.source or "", old_text.replace("\r\n", "\n")
         count = source.count(old_text) if old_text else 0
         if count == 0:
@@ -128,9 +128,9 @@ class KernelTools:
         if count > 1 and not replace_all:
             raise ProblemError(f"old_text occurs {count} times. Give more of what surrounds it, or set replace_all.")
         check_size(len(source) + count * (len(new_text) - len(old_text)))
-        return self._desk.judge(problem, source.replace(old_text, new_text), Extras(stop_after=stop_after), old.id)
+        return self._context.judge(problem, source.replace(old_text, new_text), Extras(stop_after=stop_after), old.id)
 
     def profile_kernel(self, id: OwnAttempt = None, problem: ProblemName = None) -> AttemptResult:
         """Judge a correct candidate again with Nsight Compute's counters, and say what they mean. Takes 10 s."""
-        old = self._desk.attempt(problem, id, "last")
-        return self._desk.judge(problem, old.source or "", Extras(counters=True), old.id)
+        old = self._context.attempt(problem, id, "last")
+        return self._context.judge(problem, old.source or "", Extras(counters=True), old.id)

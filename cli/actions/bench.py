@@ -47,7 +47,7 @@ def judge_folder(
     server: str | None,
     as_json: bool,
 ) -> int:
-    """Returns the exit code."""
+    """Judges the samples that have no verdict yet, and prints the scores. Returns the exit code."""
     samples = find_samples(run, level)
     out = out or run
     journal = _open_journal(out)

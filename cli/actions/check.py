@@ -37,7 +37,7 @@ def judge_and_show(
     trace: Path | None = None,
     score_times: Path | None = None,
 ) -> int:
-    """Returns the exit code. A bad flag or file is a verdict too."""
+    """Judges one candidate and prints the verdict. Returns the exit code. A bad flag or file is a verdict too."""
     attempt_id, score, names = None, {}, None
     try:
         options, source = flags.make_options(**judging), read_candidate(candidate)

@@ -96,7 +96,10 @@ def _started(gateway: Gateway, problem: Problem, given: dict[str, Any], options:
 def _resumed(
     gateway: Gateway, run_id: str, problem: Problem, given: dict[str, Any], options: Options, host: HostSettings
 ) -> Ledger:
-    """The run keeps the settings that are not given again. How it judges cannot change, or its times would not rank."""
+    """Reopens a run, which keeps the settings that are not given again.
+
+    How it judges cannot change, or its times could not be ranked together.
+    """
     run = gateway.runs.get(run_id)
     if run.problem_id != gateway.problem_id(problem) and gateway.problem(run.problem_id).digest != problem.digest:
         raise ProblemError(f"Run {run.id} is about another problem: {run.problem}.")
@@ -144,7 +147,7 @@ def _read(path: Path) -> str:
 
 
 def _usable(folder: Path) -> Path:
-    """Found out now, and not after the search. The folder is made only when there is a winner."""
+    """Raises now, and not after the search, if the folder cannot be written. It is made only when there is a winner."""
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise ProblemError(f"The winner could not be written to {folder}: {nearest} is not a writable folder.")

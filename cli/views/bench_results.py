@@ -47,7 +47,10 @@ class Journal:
         self._path.touch()
 
     def settled(self) -> dict[str, Result]:
-        """A fault of ours or of the problem may have been fixed since, so that sample is judged again."""
+        """The results that need no judging again.
+
+        A fault of ours or of the problem may have been fixed since, so those are left out.
+        """
         results = {}
         for line in self._path.read_bytes().splitlines():
             try:

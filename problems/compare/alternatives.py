@@ -1,4 +1,10 @@
-"""Whether elements outside the bound are ones that the reference could give too, had its steps gone other ways."""
+"""Decides whether elements outside the bound come from a step that rounding could have decided the other way.
+
+A step is an operator whose result jumps, such as a cast or a top-k: see `steps.py`. The fp64 run is repeated in trials,
+each with a `Perturbation` of the steps' operands. For example, if two experts' scores nearly tie, some trials route a
+token to one and some to the other. A candidate passes if that token's output matches either, but not if it mixes
+elements of both.
+"""
 
 import time
 from collections.abc import Callable
@@ -9,9 +15,9 @@ import torch
 from ...runtime.tensors.compare import Bound
 from ...runtime.tensors.kinds import is_narrow_float
 from .elements import Target, count_true, wrong_elements
-from .nudges import Nudge
+from .perturbations import Perturbation
 
-NudgedResults = Callable[[Nudge], dict[str, torch.Tensor] | None]
+PerturbedResults = Callable[[Perturbation], dict[str, torch.Tensor] | None]
 
 _ALL_WATCHED = 2**22
 _DECISIVE_TRIALS, _FRUITLESS_TRIALS, _MOST_TRIALS = 8, 48, 256
@@ -20,7 +26,7 @@ _MOST_SECONDS = 30
 
 
 class Outcomes:
-    """What the trials made of one result: of its wrong elements, and of a sample of the others."""
+    """The values that one result took in the trials: at its wrong elements, and at a sample of the others."""
 
     def __init__(self, got: torch.Tensor, target: Target, centre: torch.Tensor) -> None:
         """`centre` is the result when every step goes as exact arithmetic has it."""
@@ -43,15 +49,15 @@ class Outcomes:
         self._rankings, self._trials, self._is_monotone = rankings, 0, True
         self._low, self._high, self._last = self._centre.clone(), self._centre.clone(), self._centre
         self._repeats, self._moves, self._pattern = (torch.zeros_like(self._centre, dtype=torch.long) for _ in range(3))
-        self._lifelike: list[torch.Tensor] = []
+        self._realistic_errors: list[torch.Tensor] = []
 
-    def add(self, nudge: Nudge, result: torch.Tensor | None) -> None:
+    def add(self, perturbation: Perturbation, result: torch.Tensor | None) -> None:
         if result is None or result.shape != self._shape:
             return
         values = self._values(result)
         self._trials += 1
         self._unmatched &= ~self._near(self._got, values)
-        if not nudge.direction:
+        if not perturbation.direction:
             self._is_monotone &= not bool(self._outside(values, self._slack / 16).any())
         self._low, self._high = self._low.fmin(values), self._high.fmax(values)
         self._repeats += values == self._last
@@ -59,28 +65,37 @@ class Outcomes:
         self._moves += moved
         self._pattern = self._pattern * 0x5DEECE66D + moved
         self._last = values
-        if nudge.is_lifelike:
-            self._lifelike.append((values - self._centre).nan_to_num(0, 0, 0).square().mean())
+        if perturbation.is_realistic:
+            self._realistic_errors.append((values - self._centre).nan_to_num(0, 0, 0).square().mean())
 
     def unexplained(self) -> torch.Tensor:
-        """Many small choices add up to more outcomes than any number of trials would meet. There a range will do."""
+        """Marks the wrong elements that no trial accounts for.
+
+        Many small choices add up to more outcomes than any number of trials would meet, so there it is enough to lie in
+        the trials' range.
+        """
         if not self._rankings and self._is_monotone:
             return self._unmatched & self._outside(self._got, self._slack)
         is_sum = self._repeats <= self._trials // 8 if self._rankings else self._high > self._low
-        if not self._lifelike or (self._rankings and (self._trials < 24 or not self._is_continuous)):
+        if not self._realistic_errors or (self._rankings and (self._trials < 24 or not self._is_continuous)):
             return self._unmatched
         in_range = is_sum & ~self._outside(self._got, self._slack + self._high - self._low)
         return self._unmatched & ~in_range if self._is_as_close_as_trials(in_range) else self._unmatched
 
     def is_hopeless(self) -> bool:
-        """No trial has moved a wrong element, though the first two cross every edge that can be crossed."""
+        """Whether more trials are pointless: none has moved a wrong element, though the first two cross every edge in
+        reach.
+        """
         stuck = count_true(self._unmatched & ~(self._high > self._low))
         return (self._trials >= 2 and stuck > len(self._got) // 4 > 64) or (
             self._trials >= _DECISIVE_TRIALS and stuck > 0
         )
 
     def mixes_choices(self) -> bool:
-        """Elements that moved in the very same trials hang on one choice, so a kernel moves all of them or none."""
+        """Whether the candidate mixes both outcomes of one choice.
+
+        Elements that moved in the very same trials depend on one choice, so a right kernel moves all of them or none.
+        """
         often = (self._moves >= 8) & (self._moves <= self._trials - 8)
         _, group, sizes = self._pattern[often].unique(return_inverse=True, return_counts=True)
         moved = torch.zeros_like(sizes).index_add_(0, group, (~self._near(self._got, self._centre))[often].long())
@@ -88,11 +103,16 @@ class Outcomes:
         return count_true(touched & (moved < sizes)) > 0.1 * count_true(touched)
 
     def _is_as_close_as_trials(self, in_range: torch.Tensor) -> bool:
-        """A range is wide. Where choices touch most elements, their sum must be no larger than rounding makes it."""
-        if count_true(in_range) < max(1024, len(in_range) // 2) or not bool(sum(self._lifelike) > 0):
+        """Whether the candidate's mean square error is like that of the realistic trials.
+
+        A range alone is too wide where choices touch most elements.
+        """
+        if count_true(in_range) < max(1024, len(in_range) // 2) or not bool(sum(self._realistic_errors) > 0):
             return True
         spread = (self._got - self._centre).where(in_range, 0).square().mean()
-        return bool(spread <= 3 * sum(self._lifelike) / len(self._lifelike) + self._slack.square().mean() / 16)
+        return bool(
+            spread <= 3 * sum(self._realistic_errors) / len(self._realistic_errors) + self._slack.square().mean() / 16
+        )
 
     def _values(self, tensor: torch.Tensor, *, parts: bool = False) -> torch.Tensor:
         values = (tensor.float() if is_narrow_float(tensor.dtype) else tensor).reshape(-1)[self._places]
@@ -108,10 +128,13 @@ class Outcomes:
 
 
 def steps_explain(
-    got: dict[str, torch.Tensor], targets: dict[str, Target], run: NudgedResults, *, rankings: bool, thorough: bool
+    got: dict[str, torch.Tensor], targets: dict[str, Target], run: PerturbedResults, *, rankings: bool, thorough: bool
 ) -> bool:
-    """`got` holds the results with wrong elements. Only if `thorough` must their choices also fit each other."""
-    if (centre := run(Nudge())) is None:
+    """Whether other outcomes of the steps explain the wrong elements of the results in `got`.
+
+    Only if `thorough` must the choices also agree with each other.
+    """
+    if (centre := run(Perturbation())) is None:
         return False
     centre = {
         path: x if (x := centre.get(path)) is not None and x.shape == got[path].shape else targets[path].truth
@@ -135,13 +158,15 @@ def steps_explain(
     return found and not (thorough and any(each.mixes_choices() for each in outcomes.values()))
 
 
-def _search(outcomes: dict[str, Outcomes], run: NudgedResults, *, rankings: bool, fewest: int, deadline: float) -> bool:
+def _search(
+    outcomes: dict[str, Outcomes], run: PerturbedResults, *, rankings: bool, fewest: int, deadline: float
+) -> bool:
     least_left, last_progress, left = None, 0, 1
     for number in range(1, _MOST_TRIALS):
-        if (results := run(nudge := Nudge(number, rankings))) is None:
+        if (results := run(perturbation := Perturbation(number, rankings))) is None:
             break
         for path, each in outcomes.items():
-            each.add(nudge, results.get(path))
+            each.add(perturbation, results.get(path))
         left = sum(count_true(each.unexplained()) for each in outcomes.values())
         if least_left is None or left < 0.9 * least_left:
             least_left, last_progress = left, number

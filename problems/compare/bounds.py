@@ -29,11 +29,13 @@ class Calibration:
 
     @property
     def swamped(self) -> bool:
-        """The reference's own error widens the bound to a quarter of a typical element."""
+        """Whether the reference's own error widens the bound to a quarter of a typical element."""
         return 16 * self.error > self.scale > 0
 
     def joined(self, other: "Calibration") -> "Calibration":
-        """A few numbers can be small, or exact, by luck. Over several calls they are not."""
+        """Merges another call's calibration into that of a small output, whose few numbers can be small or exact by
+        luck.
+        """
         if self.elements >= _FEW:
             return self
         return replace(self, scale=max(self.scale, other.scale), error=max(self.error, other.error))
@@ -76,15 +78,15 @@ def make_bound(dtype: torch.dtype, calibration: Calibration, floor: float) -> Bo
 
 
 def neighbouring_codes(dtype: torch.dtype) -> Bound:
-    """One step of an fp8 type, for where nothing is known of the value before the cast."""
+    """A bound of one fp8 code, for where nothing is known of the value before the cast."""
     info = torch.finfo(dtype)
     return Bound(info.tiny * info.eps, info.eps)
 
 
 def operand_bound(exact: torch.Tensor, runs: list[torch.Tensor], fp32_floor: float) -> Bound | None:
-    """For what a step decides on, from samples of the fp64 run and of the others, the native one first.
+    """The bound of a step's operand, from samples of the fp64 run and of the others, the native one first.
 
-    None if no run rounded it. Unlike an output's, it is narrow for small values: there a cast has fine steps.
+    None if no run rounded it. Unlike an output's bound, it is narrow for small values, where a cast has fine steps.
     """
     errors = torch.stack([(run.double() - exact).abs() for run in runs]).amax(dim=0)
     size, errors = exact.abs()[errors.isfinite()], errors[errors.isfinite()]

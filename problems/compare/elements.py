@@ -68,7 +68,7 @@ def wrong_elements(got: torch.Tensor, target: Target) -> torch.Tensor:
 
 
 def count_true(mask: torch.Tensor) -> int:
-    """In chunks, since a sum widens the whole mask to int64."""
+    """Counts a mask's true elements in chunks, since a sum widens the whole mask to int64."""
     return sum(int(chunk.sum()) for chunk in mask.reshape(-1).split(_CHUNK))
 
 

@@ -22,7 +22,7 @@ from .steps import Choices, step_of
 from .wide_forms import ArgumentTypes, argument_types
 
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
-PRODUCTS = {
+MATMULS = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot", "convolution", "_convolution", "_grouped_mm"], (0, 1)),
     **dict.fromkeys(["addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"], (1, 2)),
     "convolution_backward": (0, 1, 2),
@@ -45,8 +45,8 @@ class NativeRun(OperatorMode):
         self.random_calls: list[RandomCall] = []
         self.choices = Choices()
         self.longest_reduction = 1
-        self.uses_matmul = self.uses_cudnn = self.has_wide_products = self.has_uninitialised = False
-        self.scales_products = False
+        self.uses_matmul = self.uses_cudnn = self.has_wide_matmuls = self.has_uninitialised = False
+        self.scales_matmuls = False
         """Whether a product in a wide type is followed by a scale, which a kernel could fold into an operand."""
         self.argument_types: dict[Any, set[ArgumentTypes]] = {}
         """By operator, for those that may have no fp64 form."""
@@ -69,9 +69,9 @@ class NativeRun(OperatorMode):
         self.uses_cudnn |= name in _CUDNN_TF32
         # A fused attention keeps its scores in fp32, whatever it is given.
         is_attention = name.startswith("_scaled_dot_product")
-        self.has_wide_products |= is_attention or (name in PRODUCTS and args[0].dtype in (torch.float32, torch.float64))
+        self.has_wide_matmuls |= is_attention or (name in MATMULS and args[0].dtype in (torch.float32, torch.float64))
         is_scaling = is_attention or name.removesuffix("_") in _SCALINGS or kwargs.get("alpha", 1) != 1
-        self.scales_products |= self.has_wide_products and is_scaling
+        self.scales_matmuls |= self.has_wide_matmuls and is_scaling
         return result
 
 
@@ -116,7 +116,7 @@ class NativeResult:
 
 
 def call_under(mode: OperatorMode, model: Model, own: Inputs, seed: int, device: torch.device) -> CallEffects:
-    """The model may change `own`."""
+    """Calls the model under an operator mode, and returns all that the caller can see. The model may change `own`."""
     watch = ArgumentWatch(own)
     seed_all(seed, device)
     with torch.no_grad(), mode:
@@ -143,7 +143,7 @@ def run_native(model: Model, inputs: Inputs, seed: int, device: torch.device, al
     by_default = allow_tf32 is None and run.uses_cudnn and device.type == "cuda"
     tf32 = by_default or (bool(allow_tf32) and (run.uses_cudnn or run.uses_matmul))
     half = None
-    if run.has_wide_products:
+    if run.has_wide_matmuls:
         dtypes = {x.dtype for x in (before | tensors(model_state(model))).values()}
         half = next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), None)
     return NativeResult(effects, written, state, run, tf32, half)

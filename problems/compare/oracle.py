@@ -1,4 +1,4 @@
-"""Runs a reference to say what a call should give, and whether another's results are that."""
+"""Runs a reference to find what a call should give, and decides whether a candidate's results match."""
 
 import copy
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from .alternatives import steps_explain
 from .bounds import PRECISION_NAMES, Calibration, calibrate, make_bound
 from .elements import Target, count_true, wrong_elements
 from .native import NativeResult, NativeRun, call_under, run_native
-from .nudges import Leeway, Nudge, NudgedRun
+from .perturbations import Leeway, Perturbation, PerturbedRun
 from .precise import PreciseRun, RoundedRun, widen, widened_copy
 from .replays import PastCall, Replays
 from .sensitivity import Results, excused_by_rounding, nearby_first_weight, nearby_inputs
@@ -70,11 +70,14 @@ class Oracle:
 
     @property
     def lacked_memory(self) -> bool:
-        """For some call's run in fp64."""
+        """Whether some call's fp64 run was left out for lack of memory."""
         return self.fp64_refusal == _NO_ROOM
 
     def prepare_fp64(self) -> None:
-        """Before the first native call, so that a stateful model and its fp64 twin start alike."""
+        """Makes the fp64 copy.
+
+        Call it before the first native call, so that a stateful model and its copy start alike.
+        """
         if self._wide_model is None and not self.fp64_refusal:
             self._wide_model = self._guarded(lambda: widened_copy(self.model))
 
@@ -107,7 +110,10 @@ class Oracle:
         self._replays.add(PastCall(inputs, seed, Leeway(native)))
 
     def targets(self, inputs: Inputs, seed: int, native: NativeResult, group: str) -> dict[str, Target]:
-        """Calls of one `group` have like results, and share what is learnt of their scale."""
+        """The truth and the bound for each result.
+
+        Calls of one `group` have similar results, and share what is learnt of their scale.
+        """
         self.remember(inputs, seed, native)
         precise = self.run_precise(inputs, seed, native) or {}
         if self.device.type == "cuda" and precise and _free_bytes() < _ROOM_TO_COMPARE:
@@ -160,7 +166,7 @@ class Oracle:
         return not rest or self.steps_explain(rest, targets, thorough=thorough)
 
     def steps_explain(self, got: Results, targets: dict[str, Target], *, thorough: bool) -> bool:
-        """`got` holds the results that are not within them."""
+        """Whether steps that went the other way explain the results in `got`, which are outside their targets."""
         leeway = self._replays.latest.leeway
         if not self._has_truth:
             return all(_is_mostly_equal(tensor, leeway.native, path) for path, tensor in got.items())
@@ -168,20 +174,20 @@ class Oracle:
             return False
         leeway.answer = {path: tensor.clone() for path, tensor in got.items()}
 
-        def nudged(nudge: Nudge) -> Results | None:
+        def perturbed(perturbation: Perturbation) -> Results | None:
             def step(model: Model, call: PastCall) -> Results:
-                mode = NudgedRun(call.leeway, nudge, call.seed)
+                mode = PerturbedRun(call.leeway, perturbation, call.seed)
                 return self._run_wide(model, mode, call.inputs, call.seed, call.leeway.native)
 
             assert self._wide_model is not None
             try:
-                return self._replays.run(nudge, self._wide_model, widened_copy, step)
+                return self._replays.run(perturbation, self._wide_model, widened_copy, step)
             except torch.OutOfMemoryError:
                 raise
             except Exception:
                 return {}  # With these choices the reference fails, or draws other numbers.
 
-        return steps_explain(got, targets, nudged, rankings=bool(choices.ranked_dims), thorough=thorough)
+        return steps_explain(got, targets, perturbed, rankings=bool(choices.ranked_dims), thorough=thorough)
 
     def unwritten(self) -> Results:
         """Which elements of each result come from memory that the reference never wrote."""

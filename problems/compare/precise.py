@@ -11,7 +11,7 @@ from ..rng.draws import is_random
 from ..task import Model
 from ..tensors.contents import model_state
 from ..tensors.dispatch import OperatorMode, name_of, named_arguments
-from .native import PRODUCTS, UNINITIALISED, NativeResult, RandomCall, initialise
+from .native import MATMULS, UNINITIALISED, NativeResult, RandomCall, initialise
 from .steps import SAMPLE_SIZES, Choice, ChoiceCursor, StepCall, sample_of, step_of
 from .wide_forms import FP64_FORMS, NarrowResult, in_widest_type
 
@@ -102,7 +102,7 @@ class WidenedRun(OperatorMode):
 
 
 class PreciseRun(WidenedRun):
-    """In fp64. Each step goes the native run's way, so that the two runs differ by rounding alone."""
+    """The run in fp64. Each step goes the native run's way, so that the two runs differ by rounding alone."""
 
     _earlier_runs = 1
     """How many have left samples of each step's operands."""
@@ -152,18 +152,18 @@ class PreciseRun(WidenedRun):
 
 
 class RoundedRun(PreciseRun):
-    """In fp64, but for roundings that a right kernel may make, and that comparing with the native run would not show.
+    """The fp64 run with the roundings that a right kernel may make, and that the native run would not show.
 
-    A half-precision problem's products get operands of its own type, as for tensor cores. And the result of an
-    operator with no fp64 form is rounded anew, since the truth shares the native run's rounding there.
+    A half-precision problem's matmuls get operands of its own type, as for tensor cores. And the result of an operator
+    with no fp64 form is rounded anew, since the truth shares the native run's rounding there.
     """
 
     _earlier_runs = 2
 
     def operands(self, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if (half := self._native.half) is None or not (places := PRODUCTS.get(name.removesuffix("_"))):
+        if (half := self._native.half) is None or not (places := MATMULS.get(name.removesuffix("_"))):
             return args
-        scales = dict.fromkeys(places, 1.0) | ({places[0]: _SOME_SCALE} if self._native.run.scales_products else {})
+        scales = dict.fromkeys(places, 1.0) | ({places[0]: _SOME_SCALE} if self._native.run.scales_matmuls else {})
         return tuple(_rounded(x, half, scales[at]) if at in scales else x for at, x in enumerate(args))
 
     def narrow_result(self, op: Any, narrow: NarrowResult) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from ..task import Inputs, Model
 from ..tensors.contents import byte_count, model_state
-from .nudges import Leeway
+from .perturbations import Leeway
 
 _MOST_BYTES = 2**30
 _MOST_MODELS = 128
@@ -34,7 +34,10 @@ class Replays:
         return self._calls[-1]
 
     def before_call(self, model: Model) -> None:
-        """A long history starts anew from the model's present state."""
+        """Forgets earlier calls that need no replay.
+
+        A stateful model with a long history starts anew from its present state.
+        """
         if self._origin is None:
             self._calls.clear()
         elif self._bytes > _MOST_BYTES:

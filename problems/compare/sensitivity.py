@@ -39,7 +39,10 @@ def nearby_inputs(inputs: Inputs, seed: int) -> Inputs:
 
 @contextmanager
 def nearby_first_weight(model: Model, copies: Sequence[Model], seed: int) -> Iterator[None]:
-    """Moves it alike in a model and its wide copies. Where the inputs are tokens, the values come from there."""
+    """Changes the last bits of the first weight, alike in a model and its fp64 copies.
+
+    Where the inputs are tokens, the values come from that weight.
+    """
     first = (next(x.parameters(), None) for x in (model, *copies) if isinstance(x, torch.nn.Module))
     weights = [writable(x.data) for x in first if x is not None and x.layout == torch.strided]
     saved = [x.clone() for x in weights[:1]]

@@ -58,7 +58,7 @@ class Choice:
 
     decision: torch.Tensor | None
     operands: list[list[torch.Tensor]]
-    """For each operand: of the native run, of the fp64 run, and of the run with rounded products."""
+    """For each operand: of the native run, of the fp64 run, and of the run with rounded matmuls."""
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Choices:
         return bool(self.by_name)
 
     def before(self, step: StepCall, args: tuple[Any, ...]) -> Choice:
-        """Before the step, which may overwrite its operand."""
+        """Records a step and samples its operands. Call it before the step, which may overwrite them."""
         self._count += 1
         if step.ranking is not None:
             dim, rank = step.ranking["dim"], args[0].ndim
@@ -129,7 +129,10 @@ def sample_of(operand: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def leaves_ties_open(step: StepCall) -> bool:
-    """torch promises the first of equal values for `argmax` and its kin, and their order for a stable sort."""
+    """Whether torch leaves the order of equal values open.
+
+    It promises the first for `argmax` and its kin, and their order for a stable sort.
+    """
     return step.name in ("topk", "sort", "kthvalue", "median") and not (step.ranking or {}).get("stable")
 
 

@@ -77,14 +77,14 @@ def _call_with_types(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], typ
     return map_tensors(lambda x: originals.get(id(x), x), result)
 
 
-def _scaled_product(given: dict[str, Any]) -> torch.Tensor:
+def _scaled_matmul(given: dict[str, Any]) -> torch.Tensor:
     if given["out_dtype"] != torch.float64 or given["scale_a"].dtype != torch.float64:
         raise NotImplementedError("_scaled_mm with block scales or an fp8 result has no fp64 form")
     product = (given["self"].double() * given["scale_a"]) @ (given["mat2"].double() * given["scale_b"])
     return product if given["bias"] is None else product + given["bias"]
 
 
-def _grouped_product(given: dict[str, Any]) -> torch.Tensor:
+def _grouped_matmul(given: dict[str, Any]) -> torch.Tensor:
     """`offs` holds the end of each group, along the dimension of a 2-D operand that is divided."""
     left, right = given["self"], given["mat2"]
     if given["bias"] is not None:
@@ -104,7 +104,7 @@ def _grouped_product(given: dict[str, Any]) -> torch.Tensor:
 
 
 FP64_FORMS: dict[str, Callable[[dict[str, Any]], torch.Tensor]] = {
-    "_scaled_mm": _scaled_product,
-    "_grouped_mm": _grouped_product,
+    "_scaled_mm": _scaled_matmul,
+    "_grouped_mm": _grouped_matmul,
 }
 """By operator. Each takes the arguments by name."""

@@ -55,7 +55,10 @@ class Passes:
         return {"forward": map_tensors(torch.Tensor.detach, made.output), **made.labelled(gradients)}
 
     def with_layout(self, layout: str) -> dict[str, Any]:
-        """Added to the plain gradients: an expanded upstream gradient often cancels, and leaves only rounding."""
+        """The gradients for an upstream gradient of this layout, added to the plain ones.
+
+        Alone, an expanded one often cancels and leaves only rounding.
+        """
         plain = _copies(self._forward(self.inputs).gradients(self.upstream))
         made = self._forward(self.inputs)
         found = made.gradients([LAYOUTS[layout](x) if x.ndim and x.numel() else x for x in self.upstream])
@@ -113,7 +116,7 @@ def _is_floating(tensor: torch.Tensor) -> bool:
 
 
 def _copies(gradients: Tensors) -> Tensors:
-    """Whether a later pass may overwrite a result is judged apart."""
+    """Clones the gradients. Whether a later pass may overwrite a result is judged separately."""
     return [x.clone() for x in gradients]
 
 

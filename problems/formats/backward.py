@@ -118,7 +118,7 @@ class _WithGradients(torch.nn.Module):
             return getattr(Passes(self._call, parameters, Inputs(args, kwargs), upstream), use)(*details)
 
     def _call(self, inputs: Inputs) -> Any:
-        """Autograd forbids writes to a leaf, so a model that makes them gets copies."""
+        """Calls the model. Autograd forbids writes to a leaf, so a model that writes to its inputs gets copies."""
         if not self._writes_to_inputs:
             try:
                 return self.model(*inputs.args, **inputs.kwargs)

@@ -29,7 +29,7 @@ def check_size_names(sizes: Mapping[str, Any], known: Collection[str]) -> None:
 
 
 def source_with_sizes(source: str, sizes: dict[str, int | list[int]]) -> str:
-    """The copy of the reference must see the sizes that the user has overridden."""
+    """The problem's source with the user's sizes written in, for a copy of the reference."""
     tree = parse_python(source)
     lines = source.split("\n")
     for statement in reversed(tree.body if tree else []):

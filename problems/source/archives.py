@@ -25,7 +25,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, Va
 
 
 def is_zip(name: str) -> bool:
-    """By its name alone, since torch's checkpoints are zip files too."""
+    """Whether a file is a zip, by its name alone, since torch's checkpoints are zip files too."""
     return name.lower().endswith(".zip")
 
 
@@ -48,7 +48,7 @@ def files_in_zip(name: str, file: BinaryIO) -> FileSet:
 
 
 def without_top_folder(files: FileSet) -> FileSet:
-    """A zip of a folder has every file inside that folder."""
+    """Strips the one folder that holds every file, as in a zip of a folder."""
     while all("/" in path for path in files) and len({path.partition("/")[0] for path in files}) == 1:
         files = FileSet({path.partition("/")[2]: files.content(path) for path in files})
     return files

@@ -20,7 +20,10 @@ _BUILT = re.compile(r"(^|/)(build|venv)/")
 
 
 def problem_of_upload(name: str, files: FileSet, entry: str | None = None) -> Problem:
-    """A workload keeps every file, since it may open those that its source does not spell out."""
+    """Makes a problem or workload of uploaded files.
+
+    A workload keeps every file, since it may open some that its source does not name.
+    """
     check_source_sizes(files)
     problem = recognize(name, files, None if MANIFEST in files or DEFINITION in files else entry)
     if problem.format != "workload":

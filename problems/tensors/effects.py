@@ -13,7 +13,7 @@ KEPT = Ellipsis
 
 
 class ArgumentWatch:
-    """Made before the call."""
+    """Notes what a call's arguments hold before the call, to find what the call changed."""
 
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs

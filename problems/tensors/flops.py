@@ -4,7 +4,10 @@ from typing import Any
 
 
 def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
-    """0 for any other operator, and where torch cannot say. So a time that is derived from it stays a floor."""
+    """The FLOPs of a matmul, convolution or attention.
+
+    It is 0 for any other operator, and where torch cannot say, so a time derived from it stays a floor.
+    """
     from torch.utils.flop_counter import flop_registry
 
     name = op.overloadpacket.__name__

@@ -9,7 +9,7 @@ import torch
 
 
 def derive_seed(secret: int, *purpose: object) -> int:
-    """Independent for each purpose, and of no help in finding the secret."""
+    """A seed that is independent for each purpose, and of no help in finding the secret."""
     return int.from_bytes(hashlib.sha256(repr((secret, *purpose)).encode()).digest()[:8]) >> 1
 
 
@@ -26,7 +26,7 @@ def seed_all(seed: int, device: torch.device) -> None:
 
 
 def has_drawn_outside_torch(seed: int) -> bool:
-    """Since `seed_all` with this seed. It moves those generators on."""
+    """Whether Python's or numpy's generator has been used since `seed_all` with this seed. It advances both."""
     return (random.random(), np.random.random()) != (
         random.Random(seed).random(),
         np.random.RandomState(seed % 2**32).rand(),

@@ -52,7 +52,7 @@ class _Result(Record):
 
 
 class Builder:
-    """Thread-safe, and safe beside other processes that use the same cache."""
+    """Builds extensions. It is thread-safe, and safe beside other processes that use the same cache."""
 
     def __init__(self, cache: Path) -> None:
         self.cache = build_cache(cache)
@@ -93,9 +93,9 @@ class Builder:
         try:
             with self.cache.workspace() as folder:
                 job = BuildJob(self._toolchain, self.cache, folder, cancel)
-                products = job.new_folder()
-                result, cached = self._obtain(job, request, arch, mode, products, on_compile)
-                delivered = _deliver(products, into) if result.ok else ""
+                artifacts = job.new_folder()
+                result, cached = self._obtain(job, request, arch, mode, artifacts, on_compile)
+                delivered = _deliver(artifacts, into) if result.ok else ""
         except Interrupted as stop:
             result, cached, delivered = _Result(ok=False, path=mode, log=str(stop)), False, ""
         except OSError as error:
@@ -121,10 +121,10 @@ class Builder:
         request: BuildRequest,
         arch: str | None,
         mode: Mode,
-        products: Path,
+        artifacts: Path,
         on_compile: Callable[[], AbstractContextManager[object]],
     ) -> tuple[_Result, bool]:
-        """Fills `products`. Also returns whether they came from the cache."""
+        """Fills `artifacts`. Also returns whether they came from the cache."""
         request = pin_native(request, arch or DEFAULT_ARCH)
         targets = choose_targets(request, (request.uses_cuda and arch) or DEFAULT_ARCH)
         plan = BuildPlan(request, read_flags(request, job.toolchain), targets)
@@ -134,19 +134,19 @@ class Builder:
         key = digest_of(
             job.toolchain.digest, job.added_headers, self._version, request, targets, plan.flags.machine, mode
         )
-        if plan.flags.cacheable and self.cache.fetch(key, products):
-            return _Result.model_validate_json((products / _RESULT).read_bytes()), True
+        if plan.flags.cacheable and self.cache.fetch(key, artifacts):
+            return _Result.model_validate_json((artifacts / _RESULT).read_bytes()), True
         with on_compile():
             built = _compile(job, plan, mode)
         for library in built.libraries:
-            link_or_copy(library, products / library.name)
+            link_or_copy(library, artifacts / library.name)
         # A file that is missing today may be installed tomorrow.
         lasting = built.libraries or not re.search("No such file or directory|cannot find -l", built.log)
         own_key = key if plan.flags.cacheable and lasting else None
         result = _Result(ok=bool(built.libraries), path=built.path, reason=built.reason, log=built.log, key=own_key)
         if own_key:
-            (products / _RESULT).write_text(result.model_dump_json(), encoding="utf-8")
-            self.cache.publish(key, list(products.iterdir()))
+            (artifacts / _RESULT).write_text(result.model_dump_json(), encoding="utf-8")
+            self.cache.publish(key, list(artifacts.iterdir()))
         return result, False
 
 
@@ -159,10 +159,10 @@ def _compile(job: BuildJob, plan: BuildPlan, mode: Mode) -> Built:
         return build_stock(job, plan, str(doubt))
 
 
-def _deliver(products: Path, into: Path) -> str:
-    """Copies, never links: a runner must share no file with the cache."""
+def _deliver(artifacts: Path, into: Path) -> str:
+    """Copies the libraries to the runner's folder. It never links them: a runner must share no file with the cache."""
     folder = Path(tempfile.mkdtemp(dir=into))
-    for library in products.glob("*.so"):
+    for library in artifacts.glob("*.so"):
         shutil.copyfile(library, folder / library.name)
         (folder / library.name).chmod(0o555)
     folder.chmod(0o755)

@@ -1,4 +1,4 @@
-"""Build products by content key. Only the worker writes here; compilers see copies and links."""
+"""Build artifacts by content key. Only the worker writes here; compilers see copies and links."""
 
 import fcntl
 import hashlib
@@ -56,7 +56,10 @@ class Cache:
         return True
 
     def publish(self, key: str, files: list[Path]) -> None:
-        """Best effort: if another build was first, or the disk is full, the caller still has its files."""
+        """Stores files under a key, if it can.
+
+        If another build was first, or the disk is full, the caller still has its files.
+        """
         with suppress(OSError), self.workspace() as workspace:
             entry = workspace / "entry"
             entry.mkdir()
@@ -84,9 +87,10 @@ class Cache:
             yield
 
     def _account(self, size: int) -> None:
-        """Listing every entry is slow, so it waits until the cache has grown by a twentieth of its limit.
+        """Notes the cache's growth, and evicts once that reaches a twentieth of the limit, since listing every entry is
+        slow.
 
-        The length of a file counts that growth, which makes appending an atomic addition between processes.
+        The length of a file counts the growth, which makes appending an atomic addition between processes.
         """
         with (self.root / "growth").open("ab", buffering=0) as growth:
             growth.write(bytes(size // _GROWTH_UNIT + 1))
@@ -132,7 +136,10 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def _fingerprint(path: Path) -> str:
-    """Hashing a precompiled header would take longer than using it, so large files go by size and time."""
+    """Identifies a cached file's content.
+
+    Large files go by size and time, since hashing a precompiled header would take longer than using it.
+    """
     stat = path.stat()
     if stat.st_size > _LARGE_BYTES:
         return f"{stat.st_size}@{stat.st_mtime_ns}"

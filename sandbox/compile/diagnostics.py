@@ -169,7 +169,7 @@ def _place(found: re.Match[str]) -> tuple[str, int]:
 
 
 def _skeleton(line: str) -> str:
-    """Without what differs between a string's spelling and its value: escapes, doubled braces, indentation."""
+    """A line without what differs between a string literal and its value: escapes, doubled braces, indentation."""
     line = re.sub(r"""^\s*[rf]{0,2}(["'])(.*)\1[\s,+]*$""", r"\2", line[:2000])
     return re.sub(r"([{}%])\1+", r"\1", re.sub(r"\\+[nt]|[\s\\]", "", line))
 

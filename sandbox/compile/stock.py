@@ -27,5 +27,5 @@ def build_stock(job: BuildJob, plan: BuildPlan, reason: str) -> Built:
     }
     step = job.run(f"{build} && {list_symbols(request)}", folder, env)
     fault = import_fault(request, step) if step.ok else None
-    libraries = [step.product(f"{request.name}.so")] if step.ok and not fault else []
+    libraries = [step.artifact(f"{request.name}.so")] if step.ok and not fault else []
     return Built("stock", reason, fault or _NINJA_NOISE.sub("", step.log), libraries)

@@ -14,7 +14,10 @@ MOST_KERNELS = 200
 
 
 class TritonRecord(BaseModel):
-    """A runner writes it, so it is a claim. Nothing but the words of a verdict's report rests on it."""
+    """The Triton kernels that a first pass compiled.
+
+    A runner writes it, so it is trusted only for the wording of a report.
+    """
 
     kernels: list[KernelResources] = Field(default=[], max_length=MOST_KERNELS)
     notes: list[str] = []
@@ -29,7 +32,10 @@ class TritonRecord(BaseModel):
 
     @staticmethod
     def read(folder: Path) -> "TritonRecord":
-        """Once the pass has ended. A link could lead to a file that the sandbox hides."""
+        """Reads the record once the pass has ended.
+
+        It follows no link, which could lead to a file that the sandbox hides.
+        """
         path = folder / _RECORD
         with suppress(OSError, ValueError):
             if not path.is_symlink() and path.is_file() and path.stat().st_size <= _LARGEST_BYTES:

@@ -170,7 +170,10 @@ def _instances_of(card: Any) -> Iterator[Any]:
 
 
 def _memory_of(handle: Any) -> int | None:
-    """A GPU that has no memory of its own, such as the GB10, uses the host's. A container may not be allowed to ask."""
+    """A GPU's memory in bytes.
+
+    One that has none of its own, such as the GB10, uses the host's. A container may not be allowed to ask.
+    """
     try:
         return int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
     except nvml.NVMLError as error:

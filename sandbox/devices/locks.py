@@ -1,10 +1,12 @@
-"""The locks of each device, shared by every kernelloop process on the machine. The kernel frees them if one dies.
+"""The locks of each device, shared by every kernelloop process on the machine. The OS frees them if one dies.
 
-An attempt occupies a device from start to end: alone, or in as many of a few seats as its memory needs. Those in seats
-also take its compute lock, together for checks and one at a time for timing.
+An attempt occupies a device from start to end: either alone, or by holding as many of the GPU's `MEMORY_SLICES` as its
+memory needs. Attempts that hold slices also take the GPU's compute lock: shared for checks, exclusive for timing. To
+have a GPU alone, an attempt waits until all slices are free. So a mix of very large problems, studies and small
+problems is slow for all.
 
-Each lock is held twice. Its file reaches other containers that mount the same folder, but a cleaner may delete it.
-Its byte of `/dev/full` cannot be deleted, and confined code cannot open that device.
+Each lock is held twice. Its file reaches other containers that mount the same folder, but a cleaner may delete it. Its
+byte of `/dev/full` cannot be deleted, and confined code cannot open that device.
 """
 
 import errno
@@ -23,7 +25,7 @@ from kernelloop.settings import locks_folder
 
 from .inventory import Device
 
-SEATS = 8
+MEMORY_SLICES = 8
 _ANCHOR = "/dev/full"
 _SET_OWN_LOCK = 37
 """F_OFD_SETLK, which conda's Python lacks. Such a lock belongs to one open file, and not to the whole process."""
@@ -62,45 +64,51 @@ class DeviceLock:
         self._computing: list[_Lock] = []
         self._reservation: _Lock | None = None
         self._presence: _Lock | None = None
-        """Until the release, also while it waits: it has memory on the device."""
+        """Shows that the attempt has memory on the device. Held until `release`, also while the attempt waits."""
         self._is_compiling = False
         self.is_alone = False
-        self.seats = 1
-        self.had_company = False
+        self.slices = 1
+        self.was_shared = False
         """Whether others kept memory on the device while it was there alone."""
         self.on_long_wait: Callable[[], None] = lambda: None
 
-    def acquire(self, *, alone: bool = True, seats: int = 1) -> Device:
-        """The first of the choices to come free, or with the fewest others. After a release, the same one again."""
+    def acquire(self, *, alone: bool = True, slices: int = 1) -> Device:
+        """Occupies the first device to come free, or the one with the fewest users.
+
+        After a release, the same one again.
+        """
         self._leave()
-        self.seats = seats
+        self.slices = slices
         if not alone:
-            self._sit_down()
+            self._take_slices()
         index, held = self._take([*map(_name, self._choices)], fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         self._occupied.append(held)
         self._choices, self.is_alone = [self._choices[index]], alone
-        self._be_present()
+        self._mark_presence()
         return self._choices[0]
 
     def acquire_vacant(self) -> Device:
-        """Alone, once those that are halfway have finished. Nobody starts meanwhile."""
+        """Occupies a device alone, once the attempts in progress have finished. No other starts meanwhile."""
         self._choices = self._choices[:1]
         with closing(self._take([self._named("entrance")], fcntl.LOCK_EX)[1]):
             while True:
                 self._take([self._named("presence")], fcntl.LOCK_EX)[1].close()
                 device = self.acquire()
-                if not self.had_company:
+                if not self.was_shared:
                     return device
                 self.release()
 
     def reserve(self) -> None:
-        """A seat that only one has at a time, until its release: it fills much memory before it takes the device."""
+        """Takes one slice, and the lock that admits one large attempt at a time.
+
+        Such an attempt fills much memory before it takes the whole device.
+        """
         self._leave()
         self._reservation = self._reservation or self._take([self._named("large")], fcntl.LOCK_EX)[1]
         self.acquire(alone=False)
 
     def compute(self, kind: int | None) -> None:
-        """Takes the compute lock in this way, in place of any other."""
+        """Takes the compute lock as `LOCK_SH` or `LOCK_EX`, in place of how it was held. None releases it."""
         while self._computing:
             self._computing.pop().close()
         if kind == fcntl.LOCK_EX:
@@ -118,11 +126,14 @@ class DeviceLock:
         self._leave()
         for lock in filter(None, (self._reservation, self._presence)):
             lock.close()
-        self._reservation, self._presence, self.had_company = None, None, False
+        self._reservation, self._presence, self.was_shared = None, None, False
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        """Compilers hold no device. They share the cores with each other, but not with an attempt timed on them."""
+        """Gives up the device during a build.
+
+        Compilers share the cores with each other, but not with an attempt that is timed on the CPU.
+        """
         was_held = bool(self._occupied)
         self._leave()
         # Taken twice, it would wait behind an attempt that waits for it.
@@ -136,20 +147,20 @@ class DeviceLock:
                 self._is_compiling = False
             # Also after a build that hit its limit: the candidate may catch that error, and go on to be timed.
             if was_held and not self._cancel.is_set():
-                self.acquire(alone=self.is_alone, seats=self.seats)
+                self.acquire(alone=self.is_alone, slices=self.slices)
 
     def _named(self, part: str, device: Device | None = None) -> str:
         return f"{_name(device or self._choices[0])}.{part}"
 
-    def _be_present(self) -> None:
+    def _mark_presence(self) -> None:
         if self._presence:
             self._presence.close()
             self._presence = None
         if self.is_alone:
-            self.had_company |= not _is_free(self._named("presence"), fcntl.LOCK_EX)
+            self.was_shared |= not _is_free(self._named("presence"), fcntl.LOCK_EX)
         self._presence = self._poll([self._named("presence")], fcntl.LOCK_SH, math.inf)[1]
 
-    def _await_an_entrance(self) -> None:
+    def _wait_for_admission(self) -> None:
         entrances = [self._named("entrance", device) for device in self._choices]
         index, entrance = self._poll(entrances, fcntl.LOCK_SH, time.monotonic() + _NOTICEABLE_SECONDS)
         entrance.close()
@@ -159,15 +170,19 @@ class DeviceLock:
             if place == index or _is_free(entrances[place], fcntl.LOCK_SH)
         ]
 
-    def _sit_down(self) -> None:
-        """Seats are gathered behind the gate, or two attempts could each wait for those of the other."""
+    def _take_slices(self) -> None:
+        """Takes all its slices while it holds the gate lock.
+
+        Otherwise two attempts could each wait for the other's slices.
+        """
         if self._presence is None:
-            self._await_an_entrance()
-        free = [(self._named(f"seat{seat}", device), device) for seat in range(SEATS) for device in self._choices]
+            self._wait_for_admission()
+        # The files keep this name, which other installed versions on the machine lock too.
+        free = [(self._named(f"seat{n}", device), device) for n in range(MEMORY_SLICES) for device in self._choices]
         with self._next_for([name for name, _ in free]) as noticed_at:
-            for _ in range(self.seats):
-                index, seat = self._poll([name for name, _ in free], fcntl.LOCK_EX, noticed_at)
-                self._occupied.append(seat)
+            for _ in range(self.slices):
+                index, held = self._poll([name for name, _ in free], fcntl.LOCK_EX, noticed_at)
+                self._occupied.append(held)
                 self._choices = [free.pop(index)[1]]
                 free = [each for each in free if each[1] in self._choices]
 
@@ -182,7 +197,10 @@ class DeviceLock:
 
     @contextmanager
     def _next_for(self, names: Sequence[str]) -> Iterator[float]:
-        """Whoever holds the gate is next, so a stream of sharers or of quick attempts cannot starve it."""
+        """Holds the gate lock, whose holder is next in line for these locks.
+
+        So a stream of shared holders or of quick attempts cannot starve it.
+        """
         noticed_at = time.monotonic() + _NOTICEABLE_SECONDS
         with closing(self._poll([_gate_of(names)], fcntl.LOCK_EX, noticed_at)[1]):
             yield noticed_at

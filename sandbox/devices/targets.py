@@ -42,7 +42,7 @@ TARGET_GPUS = (
 
 
 def find_target(name: str) -> TargetGpu:
-    """By a name such as `H100` or `NVIDIA GeForce RTX 4090`, or by an architecture, as `sm_90` or `9.0`."""
+    """Finds a GPU by a name such as `H100` or `NVIDIA GeForce RTX 4090`, or by an architecture: `sm_90` or `9.0`."""
     words = re.findall(r"RTX\d+|[A-Z0-9]+", re.sub(r"RTX[ _-]", "RTX", name.upper()))
     number = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", name.strip().lower())
     for gpu in TARGET_GPUS:

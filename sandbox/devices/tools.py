@@ -48,7 +48,7 @@ def sanitizer_report(output: str) -> str | None:
 
 
 def counters_by_kernel(output: str) -> dict[str, dict[str, float]]:
-    """Of each kernel's first launch, by `bare_name`."""
+    """The counters of each kernel's first launch, by `bare_name`."""
     found: dict[str, dict[str, float]] = {}
     for row in csv.DictReader(line for line in output.splitlines() if line.startswith('"')):
         with suppress(KeyError, ValueError, AttributeError):
@@ -58,6 +58,6 @@ def counters_by_kernel(output: str) -> dict[str, dict[str, float]]:
 
 
 def bare_name(kernel: str) -> str:
-    """Without return type, namespaces and arguments, which each tool spells in its own way."""
+    """A kernel's name without return type, namespaces and arguments, which each tool spells in its own way."""
     plain = re.sub(r"\(anonymous namespace\)|<?unnamed>", "", kernel)
     return re.split(r"::| ", re.split(r"[<(]", plain)[0])[-1]

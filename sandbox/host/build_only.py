@@ -1,4 +1,4 @@
-"""Compiling for a GPU that will not run the candidate, and saying truly what was compiled."""
+"""Compiles for a GPU that will not run the candidate, and reports exactly what was compiled."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -24,11 +24,15 @@ class BuildTarget:
         self.arch = self._absent.arch if self._absent else device.arch
 
     def compiles_triton(self, source: str) -> bool:
-        """Otherwise Triton, if there is any, is only interpreted."""
+        """Whether the first pass compiles the source's Triton kernels. If not, they are only interpreted."""
         return bool(self.arch or self._stop_after == "build") and LANGUAGES["triton"].appears_in(source)
 
     def ends_with_build(self, source: str) -> bool:
-        """Triton's interpreter is far too slow for sizes meant for a GPU, so it runs only if asked to check."""
+        """Whether the attempt stops after its build.
+
+        Triton's interpreter is far too slow for sizes meant for a GPU, so with a target GPU it runs only under
+        `--stop-after check`.
+        """
         is_for_gpu = _compiled_at_launch(source) or (self.compiles_triton(source) and self._stop_after != "check")
         return self._stop_after == "build" or bool(self._absent and is_for_gpu)
 
@@ -40,7 +44,7 @@ class BuildTarget:
         return replace(self._device, arch=gpu.arch)
 
     def collect(self, source: str, scratch: Path) -> None:
-        """Where a GPU runs the kernels, its profile says more of them."""
+        """Reads what Triton compiled. It is skipped where a GPU will run the kernels, since their profile says more."""
         if self.compiles_triton(source) and (self._device.kind == "cpu" or self._stop_after == "build"):
             self._record = TritonRecord.read(scratch)
 

@@ -15,7 +15,7 @@ _ARCHIVE = "inductor.zip"
 
 
 class CompiledBaseline:
-    """Only the problem's own code writes or reads it. No candidate does, and no other problem."""
+    """One problem's cached `torch.compile` output. No candidate and no other problem reads or writes it."""
 
     def __init__(self, cache: Cache, problem: Problem, settings: ProblemSettings, device: Device) -> None:
         facts = [problem.digest, settings.model_dump_json(), device.hardware, importlib.metadata.version("torch")]
@@ -24,7 +24,7 @@ class CompiledBaseline:
         self._restored = False
 
     def restore(self, scratch: Path) -> None:
-        """Before the runner starts. Inductor compiles whatever it then misses."""
+        """Fills the runner's caches before it starts. Inductor compiles whatever is still missing."""
         with suppress(OSError), self._cache.workspace() as workspace:
             if self._cache.fetch(self._key, workspace):
                 with ZipFile(workspace / _ARCHIVE) as archive:
@@ -33,7 +33,10 @@ class CompiledBaseline:
                 self._restored = True
 
     def save(self, scratch: Path) -> None:
-        """Only once the runner has ended, so that it cannot swap a file for a link."""
+        """Stores the runner's caches.
+
+        Call it only once the runner has ended, so that it cannot swap a file for a link.
+        """
         if self._restored:
             return
         with suppress(OSError, ValueError), self._cache.workspace() as workspace:

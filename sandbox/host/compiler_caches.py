@@ -12,7 +12,7 @@ LARGEST_BYTES = 2**29
 
 
 def carry_over(ended: Path, fresh: Path) -> None:
-    """Between scratch folders: that of a process which has ended, and that of one which has run no candidate."""
+    """Copies compiler caches from an ended process's scratch folder to that of one which has run no candidate."""
     with suppress(OSError):
         # Without a GPU, the times of an autotuner are made up.
         files = [path for path in plain_files(ended / INDUCTOR_FOLDER) if not path.name.endswith(".autotune.json")]
@@ -24,7 +24,10 @@ def carry_over(ended: Path, fresh: Path) -> None:
 
 
 def point_groups_here(scratch: Path) -> None:
-    """Triton lists the files of a kernel by their full paths, and compiles it again if one is missing."""
+    """Rewrites the paths in a moved Triton cache.
+
+    Triton lists a kernel's files by their full paths, and compiles it again if one is missing.
+    """
     for group in (scratch / TRITON_FOLDER).glob("*/__grp__*"):
         with suppress(ValueError, KeyError, TypeError, RecursionError):
             paths = {name: str(group.parent / name) for name in json.loads(group.read_text())["child_paths"]}
@@ -32,7 +35,7 @@ def point_groups_here(scratch: Path) -> None:
 
 
 def plain_files(folder: Path) -> list[Path]:
-    """A link could lead to files that the sandbox hides."""
+    """The regular files under a folder. Links are left out, since one could lead to files that the sandbox hides."""
     if folder.is_symlink():
         return []
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)

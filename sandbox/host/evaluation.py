@@ -89,7 +89,7 @@ class Evaluation:
         self._stage: tuple[Stage, float] | None = None
 
     def evaluate(self, source: str) -> Verdict:
-        with self._minding_the_machine():
+        with self._detecting_machine_faults():
             verdict = self._build_ahead(source) or self._check(source)
             if may_be_the_machine(verdict):
                 self._raise_machine_fault()
@@ -100,8 +100,8 @@ class Evaluation:
             return verdict
 
     @contextmanager
-    def _minding_the_machine(self) -> Iterator[None]:
-        """A failure of the problem, or of ours, may come of the machine's too."""
+    def _detecting_machine_faults(self) -> Iterator[None]:
+        """Raises the machine's fault, such as a full disk, in place of an error that it has caused."""
         try:
             yield
         except (VerdictError, ProblemError, OSError) as error:
@@ -132,7 +132,7 @@ class Evaluation:
         return verdict
 
     def describe(self) -> ProblemReport:
-        with self._minding_the_machine():
+        with self._detecting_machine_faults():
             report = self._judged(ProblemReport, None)
         return report.model_copy(update={"environment": environment_of(self._device)})
 
@@ -192,7 +192,10 @@ class Evaluation:
         return self._target.verdict(source, self._builds.reports, failure)
 
     def _judged(self, kind: type[JudgeResult], source: str | None) -> JudgeResult:
-        """Whatever runs out of memory beside other attempts is done again alone. It may have been their doing."""
+        """Has the judge do its work. If that runs out of GPU memory beside other attempts, it is done again alone.
+
+        The second try starts after all attempts in progress have finished, and before any other starts.
+        """
         if self._device.kind == "cuda":
             try:
                 result = kind.model_validate_json(self._ask_judge(source, alone=False))
@@ -203,7 +206,7 @@ class Evaluation:
                     raise
         return kind.model_validate_json(self._ask_judge(source, alone=True))
 
-    def _hold(self, access: GpuAccess, seats: int) -> None:
+    def _hold(self, access: GpuAccess, slices: int) -> None:
         self._count_time_alone()
         with self._waiting():
             if access == "alone":
@@ -212,14 +215,17 @@ class Evaluation:
             else:
                 if access == "reserved":
                     self._lock.reserve()
-                elif seats > self._lock.seats:
-                    self._lock.acquire(alone=False, seats=seats)
+                elif slices > self._lock.slices:
+                    self._lock.acquire(alone=False, slices=slices)
                 self._lock.compute({"none": None, "timing": fcntl.LOCK_EX}.get(access, fcntl.LOCK_SH))
         self._alone_since = time.monotonic() if access in ("timing", "alone") else None
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        """Counted as waiting, but announced only if it lasts."""
+        """Counts the time inside as waiting, and not towards the current stage.
+
+        A wait is announced only if it lasts.
+        """
         start = time.monotonic()
         yield
         if self._stage:
@@ -258,7 +264,11 @@ class Evaluation:
             raise
 
     def _run_judge(self, source: str | None, *, alone: bool) -> str:
-        """In a seat, the result does not wait for the candidate's CUDA context to end. The seat does."""
+        """Sends the request to a warm or new judge, and returns its result as JSON.
+
+        On a shared GPU the result does not wait for the candidate's CUDA context to end, but its memory slices stay
+        taken until then.
+        """
         resources, key = self._resources, self._judge_key()
         judge = resources.judges.take(key) or self._new_judge()
         request = JudgeRequest(
@@ -303,7 +313,7 @@ class Evaluation:
 
     def _leave_device(self) -> None:
         self._count_time_alone()
-        self._had_it_all = self._lock.is_alone and not self._lock.had_company
+        self._had_it_all = self._lock.is_alone and not self._lock.was_shared
         self._lock.release()
 
     def _await_tidying(self) -> None:

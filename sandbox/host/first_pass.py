@@ -28,7 +28,10 @@ def run_first_pass(
     timeout: float,
     cancel: threading.Event,
 ) -> Failure | None:
-    """Returns what the candidate raised, if anything. That may be no more than its wish for a GPU."""
+    """Imports the candidate to find its builds, and returns what it raised, if anything.
+
+    That may only mean that it needs a GPU.
+    """
     hidden = replace(device, uuid=None)
     policy = replace(device_policy(hidden, scratch, [staged.folder, builds.folder]), gpu=False, cores=spare_cores())
     runner = forks.spawn(policy)

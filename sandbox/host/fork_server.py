@@ -48,7 +48,10 @@ def device_kind_env(kind: str) -> dict[str, str]:
 
 
 def _inductor_compilers() -> int:
-    """Its pool needs /dev/shm and a writable /proc, which only namespaces give. Each one takes memory."""
+    """How many compile workers Inductor gets.
+
+    Its pool needs /dev/shm and a writable /proc, which only namespaces give, and each worker takes memory.
+    """
     if "namespaces" not in active_layers():
         return 1
     return max(min(usable_cores(), memory_limit() // (2 * GIB), _MOST_COMPILERS), 1)

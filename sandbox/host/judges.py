@@ -139,7 +139,7 @@ class Judge:
         return self._fit and has_files and not any(child.process.has_ended() for child in children)
 
     def open_device(self, cancel: threading.Event) -> None:
-        """If that fails, it is not whole."""
+        """Has an early judge make its CUDA context. If that fails, the judge is unfit for use."""
         with suppress(Cancelled, ChannelClosed, TimeoutError, OSError):
             self._child.channel.send({"device": self._device.kind})
             await_message(self._child.channel, _LONGEST_REST_SECONDS, cancel)
@@ -172,11 +172,14 @@ class Judge:
                 shutil.rmtree(delivered)
 
     def candidate_output(self) -> str:
-        """Of one that has not ended yet."""
+        """What a candidate that is still running has printed so far."""
         return self._runners["candidate"][0].process.output_so_far() if "candidate" in self._runners else ""
 
     def rest(self, hooks: AttemptHooks) -> None:
-        """Ends the candidate's runner. A fault here costs the judge, and not its result."""
+        """Serves the judge while it ends the candidate's runner.
+
+        A fault here closes the judge, and its result stands.
+        """
         with suppress(KernelloopError, ChannelClosed, TimeoutError, OSError):
             while not self._at_rest:
                 match ToWorker.from_wire(await_message(self._child.channel, _LONGEST_REST_SECONDS, hooks.cancel)):
@@ -202,8 +205,8 @@ class Judge:
         match message:
             case StageReached(stage=stage):
                 hooks.on_stage(stage)
-            case Hold(access=access, seats=seats):
-                hooks.hold(access, seats)
+            case Hold(access=access, slices=slices):
+                hooks.hold(access, slices)
                 channel.send({})
             case IsDeviceWanted():
                 channel.send({"wanted": hooks.is_device_wanted()})

@@ -10,7 +10,10 @@ _BUILD_ERROR = re.compile(r"^line (\d{1,9}):", re.MULTILINE)
 
 
 def at_own_files(verdict: Verdict, source: str) -> Verdict:
-    """A runner names the file that it ran. A build's errors come at the lines of the whole source."""
+    """Maps a verdict's errors to the candidate's own files.
+
+    A runner names the file that it ran, and a build gives lines of the whole source.
+    """
     if not is_bundle(source):
         return verdict.model_copy(
             update={"diagnostics": [x.model_copy(update={"file": None}) for x in verdict.diagnostics]}

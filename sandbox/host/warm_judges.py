@@ -1,4 +1,4 @@
-"""Judges between two attempts. A problem may have several. The least recently used go when memory runs short."""
+"""Keeps judges warm between attempts. A problem may have several. The least recently used go when memory runs short."""
 
 import threading
 from collections.abc import Callable
@@ -47,11 +47,17 @@ class WarmJudges:
         self._closed = threading.Event()
 
     def traits(self, key: JudgeKey) -> str | None:
-        """They outlast a judge, so that the next needs no audit, and no baseline for a wrong candidate."""
+        """What the problem's audit found.
+
+        It outlasts the judge, so the next one needs no audit, and starts no baseline for a wrong candidate.
+        """
         return self._traits.get(key)
 
     def take(self, key: JudgeKey) -> Judge | None:
-        """One that is still coming to rest is ready sooner than a new one."""
+        """Takes a warm judge, if there is one.
+
+        It waits for one that is still cleaning up, which is quicker than a new one.
+        """
         with self._lock:
             alike = [each for each in reversed(self._idle) if each.key == key]
             if not alike:
@@ -64,7 +70,10 @@ class WarmJudges:
         return None
 
     def expect(self, key: JudgeKey, device: Device, start: Callable[[], Judge]) -> threading.Thread | None:
-        """An attempt will want a judge after its build. A warm one is now the last to go, or the thread starts one."""
+        """Notes that an attempt will need a judge after its build.
+
+        A warm one becomes the last to be evicted. Without one, the returned thread starts one.
+        """
         with self._lock:
             if warm := next((each for each in reversed(self._idle) if each.key == key), None):
                 self._idle = [*(each for each in self._idle if each is not warm), warm]
@@ -72,7 +81,10 @@ class WarmJudges:
             return self._in_background(self._start_early, key, device, start) if _room(device) else None
 
     def _start_early(self, key: JudgeKey, device: Device, start: Callable[[], Judge]) -> None:
-        """In a seat, so that it takes no memory from an attempt that has the device alone."""
+        """Starts a judge ahead.
+
+        It holds a memory slice, so it takes no memory from an attempt that has the device alone.
+        """
         lock = DeviceLock([device], self._closed)
         # The attempt meets the same fault when it starts a judge itself, and reports it.
         with suppress(KernelloopError, OSError), ExitStack() as stack:
@@ -91,7 +103,10 @@ class WarmJudges:
     def keep(
         self, key: JudgeKey, judge: Judge, device: Device, hooks: AttemptHooks, then: Callable[[], None]
     ) -> threading.Thread:
-        """Returns at once. The thread brings the judge to rest, ends those that are too many, and calls `then`."""
+        """Keeps a judge warm, and returns at once.
+
+        A thread lets it clean up, ends the judges that are too many, and calls `then`.
+        """
         idle = _Idle(key, judge)
         with self._lock:
             if judge.traits and len(judge.traits) <= _LONGEST_TRAITS:
@@ -99,7 +114,7 @@ class WarmJudges:
             return self._in_background(_tidy, idle, hooks, self._admit(idle, device), then)
 
     def _admit(self, idle: _Idle, device: Device) -> list[_Idle]:
-        """Returns those that have to go for it."""
+        """Adds a judge, and returns those that must be evicted for it."""
         neighbours = [*self._idle_on(device), idle]
         surplus = neighbours[: max(len(neighbours) - _room(device), 0)]
         self._idle = [each for each in (*self._idle, idle) if each not in surplus]
@@ -112,7 +127,7 @@ class WarmJudges:
         return thread
 
     def close(self, device: Device | None = None) -> None:
-        """All, or those that hold memory on this device."""
+        """Closes all judges, or those that hold memory on this device."""
         if device is None:
             self._closed.set()
         with self._lock:
@@ -137,7 +152,7 @@ def _tidy(idle: _Idle, hooks: AttemptHooks, surplus: list[_Idle], then: Callable
 
 
 def _room(device: Device) -> int:
-    """A fifth of the device's memory, and of the host's."""
+    """How many judges stay warm: as many as fit in a fifth of the device's memory and of the host's."""
     if (chosen := warm_problems()) is not None:
         return chosen
     return max(min(usable_memory(), device.memory_bytes or usable_memory()) // 5 // _WARM_BYTES, 1)

@@ -25,7 +25,10 @@ class Region:
         self._address, self._first, self.size, self.device, self._owner = address, first, size, device, owner
 
     def view(self, start: int, dtype: torch.dtype, shape: list[int], stride: list[int]) -> torch.Tensor:
-        """With a storage of its own, as a freshly made tensor has. One that does not fit has no values."""
+        """A tensor in this memory, with a storage of its own like a new tensor's.
+
+        One that does not fit has no values.
+        """
         if len(shape) != len(stride) or min([start - self._first, *shape, *stride]) < 0 or start % dtype.itemsize:
             raise ValueError("not a tensor's layout")
         if 0 in shape:
@@ -55,7 +58,7 @@ class Arena(Region):
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
 
     def close(self) -> None:
-        """Every view of it must be out of use."""
+        """Unmaps the buffer. No view of it may still be in use."""
         self._mapping.close()
         os.close(self.descriptor)
 

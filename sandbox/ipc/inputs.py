@@ -65,7 +65,7 @@ class InputLayout:
 
 
 class ArrivedInputs:
-    """In a runner. They can be made before the judge has written their values."""
+    """A call's inputs as a runner sees them. They can be made before the judge has written their values."""
 
     def __init__(self, encoded: Any, arena: Arena, *, copy: bool, shift: int = 0) -> None:
         """With `copy`, the model may keep them."""

@@ -93,10 +93,10 @@ class StageReached(ToWorker):
 
 
 class Hold(ToWorker):
-    """The reply comes once it is granted."""
+    """Asks for this kind of access to the GPU. The reply comes once it is granted."""
 
     access: GpuAccess
-    seats: int = 1
+    slices: int = 1
     """Each stands for a share of the GPU's memory."""
 
 
@@ -117,18 +117,18 @@ class StartRunner(ToWorker):
 
 
 class PromoteSpare(ToWorker):
-    """The reply comes once it has what the first pass compiled."""
+    """Makes the spare runner the candidate's. The reply comes once it has what the first pass compiled."""
 
 
 class EndRunner(ToWorker):
-    """The reply is how it finished."""
+    """Ends a runner. The reply says how it finished."""
 
     role: RunnerRole
     grace: float
 
 
 class Done(ToWorker):
-    """The candidate's runner may still be there. The judge ends it next."""
+    """The attempt's result. The candidate's runner may still be there, and the judge ends it next."""
 
     result: str
     """A `Verdict` or a `ProblemReport`, as JSON."""
@@ -226,7 +226,7 @@ class EndBurst(ToRunner):
 
 
 class Rest(ToRunner):
-    """Between attempts, a baseline holds little memory. The reply says whether it kept its model."""
+    """Tells a baseline to free memory between attempts. The reply says whether it kept its model."""
 
 
 class ReadCompiled(ToRunner):
@@ -267,7 +267,7 @@ class CallReply(BaseModel):
 
 
 class BurstReply(BaseModel):
-    """No time that counts is in it: the judge measures those."""
+    """A runner's report on a burst. It holds no time that counts: the judge measures those."""
 
     results: list[Any] = []
     stacked: Any = None

@@ -17,7 +17,10 @@ class Launcher:
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def hand_over(self, descriptors: Sequence[int]) -> None:
-        """If it dies before it has taken them, they close, as they do when a supervisor is killed."""
+        """Passes a command's descriptors to the launcher.
+
+        If it dies before it takes them, they close, as they do when a supervisor is killed.
+        """
         with self._lock:
             try:
                 self._send(descriptors)
@@ -26,7 +29,7 @@ class Launcher:
                 self._send(descriptors)
 
     def stop(self) -> None:
-        """Commands that were handed over run on."""
+        """Ends the launcher. Commands that were handed over keep running."""
         with self._lock:
             self._stop()
 

@@ -27,13 +27,16 @@ def active_layers() -> list[str]:
 
 
 def missing_base_layers() -> list[str]:
-    """`mounts` confines files where there is no Landlock."""
+    """The base layers that this machine lacks. `mounts` counts in place of Landlock."""
     active = {"landlock" if layer == "mounts" else layer for layer in active_layers()}
     return [layer for layer in BASE_LAYERS if layer not in active]
 
 
 def require_confined_files(source: str) -> None:
-    """Before running code that the user may not have read. `source` says whose, such as `a model`."""
+    """Raises unless files can be confined.
+
+    Call it before running code that the user may not have read. `source` says whose, such as `a model`.
+    """
     if sys.platform == "linux" and "landlock" in missing_base_layers() and not allows_unconfined():
         raise Refused(
             f"Code from {source} could read and write your files here: this machine has neither Landlock nor user "

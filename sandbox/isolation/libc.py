@@ -25,11 +25,11 @@ def prctl(option: int, value: int) -> None:
 
 
 def memory_file(name: str) -> int:
-    """conda's Python is built against an old glibc, and has no `os.memfd_create`."""
+    """Calls `memfd_create`. conda's Python is built against an old glibc, and lacks `os.memfd_create`."""
     return call("memfd_create", name.encode(), _MFD_CLOEXEC)
 
 
 def drop_capabilities() -> None:
-    """With `no_new_privs`, not even root gets them back on `exec`."""
+    """Drops all capabilities. With `no_new_privs`, not even root gets them back on `exec`."""
     prctl(PR_SET_NO_NEW_PRIVS, 1)
     call("capset", bytes((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)), bytes(24))

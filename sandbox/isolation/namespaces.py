@@ -59,8 +59,11 @@ def _seal_proc() -> None:
             libc.call("mount", None, bytes(entry), None, _BIND | _REMOUNT | _READ_ONLY | _NOSUID_NODEV_NOEXEC, None)
 
 
-def wall_in(policy: Policy, *, read_only: bool) -> None:
-    """A root that holds only what the policy allows, and a loopback of its own. `read_only` stands in for Landlock."""
+def enter_private_root(policy: Policy, *, read_only: bool) -> None:
+    """Switches to a root that holds only what the policy allows, with a loopback of its own.
+
+    `read_only` stands in for Landlock.
+    """
     root = Path(policy.scratch, ".root")
     root.mkdir(exist_ok=True)
     libc.call("mount", b"tmpfs", bytes(root), b"tmpfs", 0, b"size=1m")
@@ -109,7 +112,7 @@ def _mounts_under(root: Path) -> list[Path]:
 
 
 def available(*, walls: bool = False) -> bool:
-    """Tries it all in a child. Call it from a process with one thread."""
+    """Whether namespaces work here, found by trying them in a child. Call it from a process with one thread."""
     with tempfile.TemporaryDirectory() if walls else nullcontext("/") as scratch:
         if child := os.fork():
             return os.waitpid(child, 0)[1] == 0
@@ -120,7 +123,7 @@ def available(*, walls: bool = False) -> bool:
                 policy = Policy(scratch, ["/proc", "/sys", sys.prefix], {})
                 mount_own_folders(policy, seal_proc=walls)
                 if walls:
-                    wall_in(policy, read_only=True)
+                    enter_private_root(policy, read_only=True)
                 os._exit(0)
             failed = os.waitpid(inner, 0)[1] != 0
             os.kill(init, signal.SIGKILL)

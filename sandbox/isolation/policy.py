@@ -103,7 +103,7 @@ def devices_of(policy: Policy) -> list[str]:
 
 
 def clean_env() -> dict[str, str]:
-    """An allow-list, so that no key or token can come along."""
+    """The environment of a confined process. It is an allow-list, so that no key or token can come along."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     if (cores := usable_cores()) < len(os.sched_getaffinity(0)):

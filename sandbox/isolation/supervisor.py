@@ -106,7 +106,7 @@ def _confine_self(policy: Policy, layers: list[str]) -> None:
             policy, writable=namespaces.mount_own_folders(policy, seal_proc=policy.gpu or "mounts" in layers)
         )
     if "mounts" in layers or (policy.for_tool and "namespaces" in layers):
-        namespaces.wall_in(policy, read_only="mounts" in layers)
+        namespaces.enter_private_root(policy, read_only="mounts" in layers)
     if policy.cores:
         os.sched_setaffinity(0, policy.cores)
     os.chdir(policy.scratch)

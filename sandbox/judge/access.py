@@ -1,4 +1,8 @@
-"""A judge's share of a GPU. Checks of several attempts run side by side, and stop while any one is timed."""
+"""A judge's share of a GPU. Checks of several attempts run side by side, and stop while any one is timed.
+
+For a timing, the other judges freeze their runners and wait. Builds, first passes, starting judges and a judge's
+drawing of weights go on. A runner stays frozen even while Inductor compiles, since nothing else keeps it off the GPU.
+"""
 
 import math
 import time
@@ -9,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from ..devices.locks import SEATS
+from ..devices.locks import MEMORY_SLICES
 from ..ipc.messages import GpuAccess, Hold, IsDeviceWanted, JudgeRequest, ToWorker
 from ..runtime.quiet import runs_no_other_kernels
 
@@ -17,9 +21,12 @@ Made = TypeVar("Made")
 
 POLL_SECONDS = 0.01
 _LEAST_TURN_SECONDS = 0.1
-"""Or a stream of attempts to be timed would leave no time for checks."""
-_SEAT_SHARE = 1 / 10 / 16
-"""Of the GPU's memory, for inputs or weights. A seat has a tenth of it, and judging takes about 16 times their size."""
+"""Each judge's least time between two timings. Without it, a stream of timings would leave no time for checks."""
+_SLICE_SHARE = 1 / 10 / 16
+"""The inputs or weights that one memory slice can judge, as a share of the GPU's memory.
+
+A slice is a tenth of that memory, and judging takes about 16 times their size.
+"""
 
 
 class Freezable(Protocol):
@@ -33,8 +40,8 @@ class DeviceAccess:
         self._ask, self._runners = ask, runners
         self._access: GpuAccess = "alone"
         self._polled = 0.0
-        self._seat_bytes = math.inf
-        self._seats = self._seats_needed = 1
+        self._slice_bytes = math.inf
+        self._slices = self._slices_needed = 1
         self._began_alone = False
 
     @property
@@ -43,27 +50,27 @@ class DeviceAccess:
 
     def begin(self, request: JudgeRequest) -> None:
         self._access, self._began_alone = "alone" if request.alone else "none", request.alone
-        self._seats, self._seat_bytes = 1, (request.environment.memory_bytes or 0) * _SEAT_SHARE or 1
+        self._slices, self._slice_bytes = 1, (request.environment.memory_bytes or 0) * _SLICE_SHARE or 1
 
     def hold(self, access: GpuAccess) -> None:
         if self._access not in ("alone", access):
             self._take(access)
 
     def make_room(self, size: Callable[[], int] = int) -> None:
-        """For inputs or weights of this many bytes, and for the largest that this problem has had."""
+        """Takes enough memory slices for inputs or weights of this many bytes, or for the problem's largest so far."""
         if self._access == "alone":
             return
-        self._seats_needed = max(self._seats_needed, math.ceil(size() / self._seat_bytes))
-        if self._seats_needed > self._seats:
-            self._seats = self._seats_needed
-            self._take("alone" if self._seats >= SEATS else self._access)
+        self._slices_needed = max(self._slices_needed, math.ceil(size() / self._slice_bytes))
+        if self._slices_needed > self._slices:
+            self._slices = self._slices_needed
+            self._take("alone" if self._slices >= MEMORY_SLICES else self._access)
 
-    def stand_back(self) -> None:
-        """Before weights are drawn. For a large problem that takes long, and others can use the GPU meanwhile."""
-        if self._seats_needed > SEATS // 2 and not self._began_alone:
+    def yield_device(self) -> None:
+        """Lets others use the GPU while a large problem draws its weights, which takes long."""
+        if self._slices_needed > MEMORY_SLICES // 2 and not self._began_alone:
             torch.cuda.empty_cache()
             self._take("reserved")
-            self._access, self._seats = "shared", 1
+            self._access, self._slices = "shared", 1
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -73,7 +80,7 @@ class DeviceAccess:
 
     @contextmanager
     def released(self) -> Iterator[None]:
-        """For a build, during which the worker gives up the device."""
+        """Gives up the device for the length of a build."""
         before = self._access
         if before != "alone":
             self._take("none")
@@ -95,7 +102,7 @@ class DeviceAccess:
         self._polled = max(self._polled, time.monotonic())
 
     def in_background(self, work: Callable[[], Made]) -> Made:
-        """For long work on the CPU, which need not stop while another attempt is timed."""
+        """Runs long CPU work in a thread, so that it need not stop while another attempt is timed."""
         if not self.is_shared:
             return work()
         with ThreadPoolExecutor(1) as pool:
@@ -109,7 +116,7 @@ class DeviceAccess:
             self._freeze()
             with suppress(torch.AcceleratorError):
                 torch.cuda.synchronize()
-        self._ask(Hold(access=access, seats=self._seats))
+        self._ask(Hold(access=access, slices=self._slices))
         self._access, self._polled = access, time.monotonic() + _LEAST_TURN_SECONDS
 
     def _freeze(self) -> None:

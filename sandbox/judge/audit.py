@@ -53,7 +53,10 @@ class ProblemTraits:
 
     @staticmethod
     def from_text(text: str) -> "ProblemTraits":
-        """Only a judge of the same problem reads this, and the problem's code runs there anyway."""
+        """Loads the traits that a judge saved.
+
+        That is safe: only a judge of the same problem reads them, and the problem's code runs there anyway.
+        """
         return pickle.loads(base64.b64decode(text))
 
     def to_text(self) -> str:
@@ -66,7 +69,7 @@ class ProblemTraits:
 def audit_problem(context: AttemptContext, baseline: RunnerHandle) -> ProblemTraits:
     traits = _survey(context, context.task.cases[0])
     pair = traits.pair(context, baseline)
-    context.worker.access.stand_back()
+    context.worker.access.yield_device()
     try:
         pair.start(context.task.cases[0])
         pair.check(context.new_call(pair.case, "audit"))
@@ -159,7 +162,7 @@ def _choose_contract(context: AttemptContext, stochastic: bool) -> type[Contract
 
 
 def _is_stateful(oracle: Oracle, call: Call, first: NativeResult, before: dict[str, object]) -> bool:
-    """Running statistics that no output reads do not count."""
+    """Whether a call changes what later calls return. Running statistics that no output reads do not count."""
     after = model_state(oracle.model)
     changed = [name for name in before | after if not _same(before.get(name), after.get(name))]
     if any(not isinstance(before.get(name), torch.Tensor) for name in changed):
@@ -174,9 +177,10 @@ def _repeats(oracle: Oracle, call: Call, first: NativeResult) -> bool:
 
 
 def _require_only_rounding_to_vary(context: AttemptContext, case: Case, call: Call) -> None:
-    """Noise that no seed controls would pass for the reference's rounding error, and widen every bound.
+    """Raises if the reference has randomness that no seed controls. It would pass for rounding error, and widen every
+    bound.
 
-    Two fp64 runs tell them apart: the order of atomic additions hardly shows there, and noise keeps its size.
+    Two fp64 runs tell the two apart: the order of atomic additions hardly shows there, and randomness keeps its size.
     """
     first, second = (_fp64_sample(context, case, call) for _ in range(2))
     for path, target in first.items():
@@ -188,7 +192,7 @@ def _require_only_rounding_to_vary(context: AttemptContext, case: Case, call: Ca
 
 
 def _fp64_sample(context: AttemptContext, case: Case, call: Call) -> dict[str, Target]:
-    """From a new model. Empty if there is no fp64 run, for then no bound is widened."""
+    """Samples a new model's results in fp64. Empty if there is no fp64 run, for then no bound is widened."""
     oracle = context.new_oracle(case)
     oracle.prepare_fp64()
     with context.problem_code():

@@ -120,7 +120,7 @@ class RunnerCalls:
         return self._arena
 
     def release_memory(self) -> None:
-        """What the reference needed for a large problem, the runner now needs."""
+        """Frees cached GPU memory, so that the runner can have what the reference needed for a large problem."""
         if self.device.type == "cuda":
             total = self.request.environment.memory_bytes or 0
             if unused_cache_bytes() > total // 8:

@@ -45,7 +45,7 @@ class AttemptContext:
         return self.new_calls(case, purpose, 1)[0]
 
     def new_calls(self, case: Case, purpose: str, number: int) -> list[Call]:
-        self.worker.show_life()
+        self.worker.send_heartbeat()
         self.worker.access.make_room()
         seed_all(self.next_seed(f"{purpose} inputs"), self.device)
         with self.problem_code(), torch.no_grad():

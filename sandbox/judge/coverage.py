@@ -49,7 +49,7 @@ class CoverageLog:
                 self.findings[known.case]["sizes"] = "held"
 
     def _depends_on_mode(self) -> bool:
-        """A drop-in runs its kernel in the verified mode. That is right in both, if the reference never asks."""
+        """Whether the reference reads `training`. If it never does, a verdict in one mode holds in both."""
         modules = modules_of(self._task.users_module(self._pair.reference.oracle.model)).values()
         was_run = self._pair.contract.needs_reference or self._pair.stateful
         is_named = any("training" in code_of(module).names for module in modules)

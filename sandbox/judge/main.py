@@ -43,7 +43,10 @@ def serve(channel: Channel) -> None:
 
 
 def _with_owner(error: Exception) -> KernelloopError:
-    """A candidate's faults are verdicts by now, so a rejection that comes this far is of the reference."""
+    """Says whose fault an error is.
+
+    A candidate's faults are verdicts by now, so a rejection that comes this far is of the reference.
+    """
     if isinstance(error, KernelloopError):
         return error
     if isinstance(error, Rejected):

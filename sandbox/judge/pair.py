@@ -68,11 +68,14 @@ class ModelPair:
             self._has_oracle = True
 
     def start_variation(self, case: Case, how: str) -> None:
-        """For a probe. Under its own name, the scale of its outputs widens no bound of the declared ones."""
+        """Starts a probe's variation of a case.
+
+        It has its own name, so that the scale of its outputs widens no bound of the declared case.
+        """
         self.start(replace(case, name=f"{case.name}, {how}"))
 
     def draw_weights(self, case: Case, constants: OtherConstants | None = None) -> None:
-        """In both processes at once. This is the part of `start` that needs no GPU to itself."""
+        """Builds the weights in both processes at once. This is the part of `start` that needs no GPU to itself."""
         self._built_for, self._has_oracle, self.called = None, False, set()
         self.runner.send(BuildModel(init=case.init, seed=self.context.weight_seed, constants=constants))
         self.context.pristine_reference(case, constants)
@@ -87,7 +90,7 @@ class ModelPair:
         return answer
 
     def expect(self, call: Call) -> NativeResult | None:
-        """None where the contract does without it: the reference may be slow."""
+        """Runs the reference on this call. Returns None where the contract does without it, since it may be slow."""
         if self.skips_reference:
             self.memory.output_bytes = self.memory.output_bytes or OutputLayout(input_tensors(call.inputs), 0).end or 1
             return None

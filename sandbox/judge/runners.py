@@ -55,8 +55,11 @@ class WorkerChannel:
     def tell(self, message: ToWorker) -> None:
         self.channel.send(message.to_wire())
 
-    def show_life(self) -> None:
-        """The worker gives up on a judge that is silent for too long. A verdict may call this thousands of times."""
+    def send_heartbeat(self) -> None:
+        """Tells the worker that the judge is alive, since it gives up on a silent one.
+
+        A verdict may call this thousands of times.
+        """
         self.access.give_way()
         if (now := time.monotonic()) > self._last_shown + 1:
             self._last_shown = now
@@ -91,7 +94,7 @@ class RunnerHandle:
         return self._finished is None
 
     def allow(self, seconds: float) -> None:
-        """How long, in all, the judge will wait for it from now on."""
+        """Sets how long, in all, the judge will wait for this runner from now on."""
         self._allowed = self.seconds_left = seconds
 
     def ask(self, request: ToRunner, descriptors: tuple[int, ...] = ()) -> Any:
@@ -127,7 +130,7 @@ class RunnerHandle:
         raise Rejected(failure.status, failure.code, failure.message, diagnostics=diagnostics)
 
     def await_start(self) -> None:
-        """No submitted code has run yet, so a failure is ours."""
+        """Waits for the runner's first reply. No submitted code has run yet, so a failure is ours."""
         try:
             self.receive()
         except Rejected as rejection:
@@ -144,7 +147,7 @@ class RunnerHandle:
         return Rejected("runtime_error", "garbled_reply", "The candidate's process sent a reply that makes no sense.")
 
     def freeze(self) -> None:
-        """Out of its turn a runner gets no time, so its threads cannot slow another down."""
+        """Stops the runner's process outside its turn, so that its threads cannot slow another down."""
         self._signal(frozen=True)
 
     def thaw(self) -> None:

@@ -40,7 +40,7 @@ class Session:
         self._attempts = 0
 
     def new_traits(self) -> str | None:
-        """Once, by the judge that found them."""
+        """The audit's findings as text, returned once by the judge that made the audit."""
         found, self._untold = self._untold, None
         return found.to_text() if found else None
 
@@ -111,7 +111,7 @@ class Session:
         return True
 
     def _expect_more(self, request: JudgeRequest) -> None:
-        """A problem that has come twice is likely to come again."""
+        """Starts a spare runner from a problem's second attempt on, since more attempts are then likely."""
         if self._attempts > 1:
             self._spare.start(request.staged)
 
@@ -137,7 +137,7 @@ class Session:
                 audit.calls.close()
             del audit
         self._worker.access.hold("shared")
-        self._worker.access.stand_back()
+        self._worker.access.yield_device()
         return AttemptContext(request, self._task, device, self._worker), self._traits
 
     def _explained_by_sanitizer(self, context: AttemptContext, traits: ProblemTraits, verdict: Verdict) -> Verdict:

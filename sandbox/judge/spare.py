@@ -10,7 +10,7 @@ from .runners import RunnerHandle, WorkerChannel
 
 
 class Spare:
-    """It starts after its own attempt's timing, and is ready before the next attempt."""
+    """A runner that holds no code yet. It starts after one attempt's timing, and is ready before the next attempt."""
 
     def __init__(self, worker: WorkerChannel) -> None:
         self._worker = worker
@@ -22,7 +22,10 @@ class Spare:
             self._runner, self._opening = self._worker.open_runner("spare", staged), True
 
     def settle(self) -> None:
-        """A spare that cannot start is no fault of this attempt. The next one starts a runner of its own."""
+        """Waits until the spare has started, and freezes it.
+
+        If it cannot start, the next attempt starts a runner of its own.
+        """
         if self._runner and self._opening:
             self._opening = False
             try:
@@ -41,7 +44,10 @@ class Spare:
 
 
 def _has_room(staged: StagedProblem) -> bool:
-    """A large problem needs the memory more, and gains little."""
+    """Whether half of the GPU's memory is free.
+
+    A large problem needs the memory more, and gains little from a spare.
+    """
     if staged.device != "cuda":
         return True
     with suppress(RuntimeError):

@@ -55,7 +55,7 @@ class Trial:
 
 
 def run_stages(trial: Trial) -> Verdict:
-    """Raises `Rejected` at the first fault."""
+    """Loads, checks, times, profiles and probes a candidate. Raises `Rejected` at the first fault."""
     coverage = CoverageLog(trial.pair)
     _load(trial)
     checked_inputs = check_cases(trial.pair, trial.traits, coverage) + check_random_shapes(trial.pair, coverage)
@@ -109,7 +109,7 @@ def _watch_and_profile(trial: Trial, times: list[CaseTimes]) -> Profiles:
 
 
 def _undisturbed_profile(trial: Trial, times: CaseTimes | None) -> list[KernelTime] | None:
-    """A kernel that other attempts interrupt seems to take their time too."""
+    """Profiles a call, and again alone if other attempts interrupted it and so lengthened its kernels."""
     kernels, access = profile_call(trial.pair), trial.context.worker.access
     ours = times.contestants["candidate"] if times else None
     if not (ours and kernels and access.is_shared):

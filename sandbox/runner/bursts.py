@@ -42,7 +42,10 @@ class BurstCaller:
         self.leave_arena()
 
     def leave_arena(self) -> None:
-        """Before it goes. A result may be a view of an input."""
+        """Drops every view of the arena before it is closed.
+
+        Results are copied, since one may be a view of an input.
+        """
         self._last_results = map_tensors(torch.clone, self._last_results)
         self._reusable: tuple[Any, list[ArrivedInputs]] = (None, [])
         self._arrived: list[ArrivedInputs] = []
@@ -182,7 +185,10 @@ class BurstCaller:
 
     @contextmanager
     def _steady(self) -> Iterator[None]:
-        """No collector pauses, and on a GPU the same core for every runner: cores differ in launch cost."""
+        """Pauses the garbage collector.
+
+        On a GPU it pins every runner to one core, since cores differ in launch cost.
+        """
         cores = os.sched_getaffinity(0)
         if self._timing_core is not None:
             os.sched_setaffinity(0, {self._timing_core})
@@ -202,7 +208,10 @@ def _recorded_event() -> Any:
 
 
 def _time_without_a_core(device: torch.device) -> int:
-    """On a GPU only the thread that launches counts, and reading all would take as long as a burst's calls."""
+    """Nanoseconds that the process has waited for a core.
+
+    On a GPU only the launching thread counts, and reading all would take as long as a burst's calls.
+    """
     total = 0
     for thread in Path("/proc/self/task").iterdir() if device.type == "cpu" else [Path("/proc/thread-self")]:
         with suppress(OSError):
@@ -211,7 +220,10 @@ def _time_without_a_core(device: torch.device) -> int:
 
 
 def _spread_threads(cores: set[int]) -> None:
-    """Woken together, OpenMP's threads can land on one core, and spin for milliseconds waiting for each other."""
+    """Moves OpenMP's threads off the main thread's core.
+
+    Woken together, they can land on one core, and spin for milliseconds waiting for each other.
+    """
     first = {min(cores)}
     for thread in Path("/proc/self/task").iterdir():
         with suppress(OSError):

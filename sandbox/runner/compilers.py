@@ -18,7 +18,10 @@ _BOILERPLATE = re.compile(
 
 
 def stop_compilers() -> None:
-    """Before timing. A small graph is compiled before Inductor's pool is up, which would take ten seconds."""
+    """Stops Inductor's compile workers before timing.
+
+    A small graph is compiled before the pool is up, and its start would go on for ten seconds.
+    """
     inductor = sys.modules.get("torch._inductor.async_compile")
     if inductor is None:
         return

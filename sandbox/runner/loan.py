@@ -17,7 +17,7 @@ class MemoryLoan:
         self._held = False
 
     def take(self) -> None:
-        """Into torch's cache, where the model will find it."""
+        """Allocates the memory into torch's cache, where the model will find it."""
         self._held = True
         if self._bytes:
             with suppress(torch.OutOfMemoryError):

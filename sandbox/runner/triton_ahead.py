@@ -81,7 +81,10 @@ def compile_only(arch: str, target: TargetGpu | None, folder: Path) -> TritonRec
 
 
 def _require_room(needs: Any, target: TargetGpu) -> None:
-    """An autotuner passes over a configuration that raises this."""
+    """Raises Triton's `OutOfResources` if the kernel does not fit the target.
+
+    An autotuner skips such a configuration.
+    """
     for name, needed, limit in (
         ("shared memory", needs.shared, target.shared_bytes),
         ("threads", needs.num_warps * _WARP, _MOST_THREADS),
@@ -92,6 +95,6 @@ def _require_room(needs: Any, target: TargetGpu) -> None:
 
 
 def _name_of(kernel: Any, keywords: dict[str, Any]) -> str:
-    """With the settings that tell an autotuner's configurations apart."""
+    """A kernel's name, with the settings that tell an autotuner's configurations apart."""
     settings = [f"{name}={value}" for name, value in keywords.items() if type(value) is int and name != "num_ctas"]
     return (f"{kernel.name}({', '.join(settings)})" if settings else kernel.name)[:200]

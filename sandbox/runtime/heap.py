@@ -31,14 +31,20 @@ _LIBC = ctypes.CDLL(None)
 
 
 class LargeBlocks:
-    """Left alone, a block of 32 MiB or more is mapped anew each time, unless the heap happens to have room."""
+    """Keeps freed blocks of 32 MiB or more in the heap, from glibc 2.33 on.
+
+    By default each is mapped anew, unless the heap happens to have room.
+    """
 
     def __init__(self) -> None:
         self._lent_bytes = 0
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """For timed calls. Runners take turns with the machine's memory too, so one with much gives it back between."""
+        """Keeps them during timed calls.
+
+        A runner with many gives them back between its turns, and takes them again before the clock starts.
+        """
         if not hasattr(_LIBC, "mallinfo2"):  # Before glibc 2.33.
             yield
             return
@@ -61,7 +67,7 @@ class LargeBlocks:
 
 
 def _touch(size: int) -> None:
-    """In pieces, which fill the heap's holes before its end."""
+    """Faults this many bytes in. It goes in pieces, which fill the heap's holes before its end."""
     pieces = [b"x" * _PIECE_BYTES for _ in range(size // _PIECE_BYTES)]
     pieces.clear()
 

@@ -31,13 +31,19 @@ def runs_no_other_kernels() -> bool:
 
 
 class QuietWatch:
-    """The driver wipes freed memory in the background, which takes a sixth of the bandwidth while it lasts."""
+    """Detects other work on the GPU.
+
+    The driver also wipes freed memory in the background, which takes a sixth of the bandwidth while it lasts.
+    """
 
     def __init__(self) -> None:
         self._best_read = math.inf
 
     def wait(self) -> bool:
-        """For a short while, until the memory has its full speed. False if another process kept running kernels."""
+        """Waits a short while for the memory to reach its full speed.
+
+        Returns False if another process kept running kernels.
+        """
         deadline, unshared, at_full_speed = time.perf_counter() + _PATIENCE_SECONDS, 0, 0
         while at_full_speed < 2:
             read, waited = _time_reads()

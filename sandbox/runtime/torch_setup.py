@@ -48,7 +48,7 @@ def build_with(constants: OtherConstants | None, build: Callable[[], Model]) -> 
 
 
 def flush_cache(device: torch.device) -> None:
-    """Reading leaves a GPU's L2 cache cold and clean. Writing would charge the next kernel for the write-back."""
+    """Flushes the GPU's L2 cache by reading. Writing would charge the next kernel for the write-back."""
     if device.type == "cuda":
         cache_filler().amax()
 
@@ -59,7 +59,10 @@ def cache_filler() -> torch.Tensor:
 
 
 def release_gpu_cache(*, beyond: float = 0) -> None:
-    """Unless it is within this share of the memory. The driver frees and allocates for one process at a time."""
+    """Empties torch's GPU cache, if it exceeds this share of the memory.
+
+    The driver frees and allocates for one process at a time.
+    """
     if torch.cuda.is_initialized() and unused_cache_bytes() > beyond * torch.cuda.get_device_properties(0).total_memory:
         torch.cuda.empty_cache()
 

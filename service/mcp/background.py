@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """In a thread of its own, since a pool's would hold up the exit. It cannot be cancelled."""
+    """Runs the work in a thread of its own, since a pool's would hold up the exit. It cannot be cancelled."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -42,7 +42,7 @@ class GatewayDesk:
         self._case_names: dict[str, CaseNames] = {}
 
     def brief(self, problem: str | None, backend: LanguageName | None, *, compiled: bool, full: bool) -> Brief:
-        """Returns in time, with what is known by then. The rest goes on being measured."""
+        """The problem's brief, with what is known when the call's time is up. The rest goes on being measured."""
         deadline, found, devices = time.monotonic() + self.wait_seconds, self.problem(problem), self.gateway.devices()
         kinds = {device.kind for device in devices}
         refuse_unusable_backend(backend, self.options, kinds)
@@ -62,7 +62,7 @@ class GatewayDesk:
     def _report(
         self, problem: Problem, deadline: float, *, is_patient: bool, compiled: bool = False
     ) -> ProblemReport | None:
-        """None while it is being measured. Whoever asks again means to wait."""
+        """The problem's audit, or None while it is running. A second call for it waits longer."""
         key, seconds = (problem.digest, compiled), deadline - time.monotonic()
         if (pending := self._reports.get(key)) is None:
             options = self.options.model_copy(update={"show_compiled": compiled})
@@ -107,7 +107,10 @@ class GatewayDesk:
         return self.gateway.find_problem(name)
 
     def find_attempt(self, problem: str | None, id: str | None) -> Attempt:
-        """With its source. Without an id, this submitter's best: what a tool returns goes to a model's provider."""
+        """An attempt with its source.
+
+        Without an id, this submitter's own best, since what a tool returns goes to a model's provider.
+        """
         if id:
             return self.gateway.get(id, source=True)
         found = self.problem(problem)
@@ -115,7 +118,7 @@ class GatewayDesk:
         return best if best.submitter == self._submitter else self._own_best(found)
 
     def _own_best(self, problem: Problem) -> Attempt:
-        """On the hardware and with the settings of the newest."""
+        """This submitter's best attempt, on the hardware and with the settings of its newest."""
         where = AttemptFilter(problem_digest=problem.digest, status="correct", submitter=self._submitter)
         own = [x for x in self.gateway.attempts(where, limit=200).items if x.is_usable and x.ratio and not x.verifies]
         if not own:

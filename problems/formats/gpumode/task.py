@@ -51,7 +51,7 @@ class GpuModeTask(Task):
         return module.custom_kernel
 
     def make_inputs(self, case: Case, device: torch.device) -> Inputs:
-        """The seed that `task.yml` publishes gives way to a secret one."""
+        """Draws the inputs with a secret seed, in place of the one that `task.yml` publishes."""
         arguments = with_sizes(case.inputs, {"seed": int(torch.randint(2**31 - 1, ()))})
         try:
             with _PoisonedBuffers():
@@ -73,7 +73,10 @@ class GpuModeTask(Task):
 
 
 class _PoisonedBuffers(TorchFunctionMode):
-    """Tasks hand out `torch.empty` buffers for the output. One could hold an answer that the judge freed."""
+    """Poisons the `torch.empty` buffers that tasks hand out for the output.
+
+    One could hold an answer that the judge freed.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -135,7 +135,10 @@ class KernelBenchTask(Task):
         return [Inputs(values, {}) for values in drawn]
 
     def _placed(self, values: Any, device: torch.device) -> Any:
-        """Indices, masks and quantised values keep their dtype, whatever the precision. Views stay views."""
+        """Moves values to the device and precision.
+
+        Indices, masks and quantised values keep their dtype, and views stay views.
+        """
         precision = DTYPES.get(self.settings.precision or "")
 
         def dtype_for(tensor: torch.Tensor) -> torch.dtype:
@@ -150,7 +153,10 @@ class KernelBenchTask(Task):
 
     @contextmanager
     def _secret_seeds(self, case: Case, device: torch.device) -> Iterator[None]:
-        """It slows every operator, so a case that has done without it once always does."""
+        """Mixes the secret into seeds that `get_inputs` sets.
+
+        That slows every operator, so it is skipped for a case that has set none.
+        """
         if case.name in self._cases_without_seeds:
             yield
             return
@@ -160,7 +166,7 @@ class KernelBenchTask(Task):
             self._cases_without_seeds.add(case.name)
 
     def _draw_inputs(self, case: Case, device: torch.device) -> Any:
-        """On the device where the problem allows it: large inputs take seconds to draw on the CPU."""
+        """Calls `get_inputs`, on the device if it can: large inputs take seconds to draw on the CPU."""
         if device.type != "cpu" and not self._inputs_on_cpu:
             try:
                 with device:

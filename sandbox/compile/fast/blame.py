@@ -64,7 +64,10 @@ class Doubt:
 def doubt_about(
     log: str, files: Mapping[str, str], supplier: Supplier, split: tuple[Split, Unit] | None = None
 ) -> Doubt | None:
-    """None if the first error is certainly the candidate's. `files` are the candidate's own."""
+    """Why the first error might be the fast path's fault, or None if it is certainly the candidate's.
+
+    `files` are the candidate's own.
+    """
     default: Cause = "split" if split else "headers"
     if lacking := re.search(r"#error kernelloop lacks (\w+)", log):
         return Doubt("headers", f"the lean headers lack {lacking[1]}")

@@ -19,7 +19,7 @@ _BINDING_TYPE = re.compile(r"\(.*(pybind11|kernelloop::binding)::(module_|arg|no
 
 
 class _Stop(threading.Event):
-    """Set by us, or by the caller's own event."""
+    """An event that also counts as set when the caller's event is."""
 
     def __init__(self, outer: threading.Event | None) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class _Stop(threading.Event):
 
 
 def build_fast(job: BuildJob, plan: BuildPlan) -> Built:
-    """Raises `NeedsStock`."""
+    """Builds by the fast path. Raises `NeedsStock` if only torch's own build is sure to be right."""
     if fault := _flag_fault(job, plan):
         return Built("none", None, fault)
     _refuse_the_unusual(plan)
@@ -44,7 +44,7 @@ def build_fast(job: BuildJob, plan: BuildPlan) -> Built:
 
 
 def _flag_fault(job: BuildJob, plan: BuildPlan) -> str | None:
-    """Stock would find these too, after a minute."""
+    """An error in the flags that needs no compiler to find. torch's own build would report it after a minute."""
     request, flags, lowest = plan.request, plan.flags, job.toolchain.lowest_standard
     for name in request.sources:
         standard = standard_of(flags.nvcc_host if is_cuda_file(name) else flags.cxx)
@@ -79,7 +79,10 @@ def _refuse_the_unusual(plan: BuildPlan) -> None:
 def _compile_and_link(
     job: BuildJob, plan: BuildPlan, unsplittable: str | None, needs_full: str | None = None
 ) -> Built | str:
-    """A string is the reason to try again without splitting."""
+    """Compiles the sources side by side and links them.
+
+    Returns a string, the reason, if it must be tried again without splitting.
+    """
     stop = _Stop(job.cancel)
     stoppable = replace(job, cancel=stop)
     # Kernels first: their errors are the ones to show.
@@ -114,11 +117,11 @@ def _compile_and_link(
         return _compile_and_link(job, plan, unsplittable, "its sources do not link with two kinds of header")
     if fault:
         return Built(path, reason, fault)
-    return Built(path, reason, log, [link.product(f"{plan.request.name}.so"), *libraries])
+    return Built(path, reason, log, [link.artifact(f"{plan.request.name}.so"), *libraries])
 
 
 def _gather(tasks: list[Future[Compiled]]) -> list[Compiled]:
-    """One source's certain error settles the build: the others get a moment to add theirs, and no more."""
+    """Waits for the sources. Once one has a certain error, the others get only a moment to add theirs."""
     pending, timeout = set(tasks), None
     while pending:
         done, pending = wait(pending, timeout, FIRST_COMPLETED)

@@ -50,11 +50,11 @@ def binding_library(job: BuildJob) -> Path:
     if not step.ok:
         first = next((line for line in step.log.splitlines() if "error" in line), "")
         raise NeedsStock(f"our binding library does not compile with this torch: {first[-200:]}")
-    return step.product(name)
+    return step.artifact(name)
 
 
 def prepare(job: BuildJob, cuda: bool) -> None:
-    """For the commonest flags: none, and `-O3`."""
+    """Builds the binding library, the vocabulary, and precompiled headers for the commonest flags: none, and `-O3`."""
     standard = job.toolchain.standard
     with ThreadPoolExecutor(2) as pool:
         tasks = [

@@ -47,7 +47,7 @@ class Compiled:
 
     @property
     def objects(self) -> list[Path]:
-        return [step.product(_OBJECT) for step in self.steps]
+        return [step.artifact(_OBJECT) for step in self.steps]
 
 
 class SourceCompiler:
@@ -64,7 +64,7 @@ class SourceCompiler:
         self._includes_torch = any(path.startswith(("torch/", "ATen/", "c10/")) for path in reached)
 
     def compile(self, unsplittable: str | None = None) -> Compiled:
-        """Raises `NeedsStock` when no way is sure."""
+        """Compiles the source by the fastest path that is sure to match stock. Raises `NeedsStock` if none is."""
         if not self._cuda:
             return self._compile_cpp()
         if not self._includes_torch:  # There is nothing to spare nvcc, so this is stock's own command.
@@ -138,7 +138,9 @@ class SourceCompiler:
     def _in_place_of_guess(
         self, split: Split, host: Compiled | Doubt, guess: Compiled | Doubt | None
     ) -> Compiled | Doubt | None:
-        """Only compiled host code shows for certain which instances of kernel templates it needs."""
+        """The device object: the guessed one, if it has every kernel instance that the host object needs, or else a new
+        one.
+        """
         if not _succeeded(host):
             return None
         if _succeeded(guess) and not _not_emitted(split, host, guess):
@@ -255,6 +257,6 @@ def _not_emitted(split: Split, host: Compiled, device: Compiled) -> set[str]:
 
 
 def _symbols(step: BuildStep, kinds: str) -> list[str]:
-    """By nm's letters: U undefined, T defined, W weak."""
-    text = step.product(_SYMBOLS).read_text(errors="replace")
+    """The object's symbols of these kinds, by nm's letters: U undefined, T defined, W weak."""
+    text = step.artifact(_SYMBOLS).read_text(errors="replace")
     return re.findall(rf"^[0-9a-f ]{{16}} [{kinds}] (.*)$", text, re.MULTILINE)

@@ -31,7 +31,7 @@ class Vocabulary:
 
 
 def stock_vocabulary(job: BuildJob, cuda: bool) -> Vocabulary:
-    """Of what `load_inline` includes unasked. Kept in memory, since every build reads it."""
+    """The names in the headers that `load_inline` always includes. Kept in memory, since every build reads them."""
     key = digest_of(job.toolchain.digest, cuda)
     if key not in _loaded:
         _loaded[key] = header_vocabulary(job, ["torch/extension.h", *(["cuda.h"] if cuda else [])], cuda)
@@ -49,5 +49,5 @@ def header_vocabulary(job: BuildJob, headers: list[str], cuda: bool) -> Vocabula
     if not step.ok:
         raise NeedsStock(f"{headers[0]} cannot be preprocessed by itself")
     return Vocabulary(
-        **{kind: frozenset(names) for kind, names in json.loads(step.product(_NAMES).read_bytes()).items()}
+        **{kind: frozenset(names) for kind, names in json.loads(step.artifact(_NAMES).read_bytes()).items()}
     )

@@ -9,7 +9,7 @@ _TOKEN = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\d[\w']*|[A-Za-z
 
 
 def macros_in(text: str) -> dict[str, bool]:
-    """Those still defined at the end, and whether each takes arguments."""
+    """The macros that are still defined at the end, and whether each takes arguments."""
     macros = {}
     for directive, name, parenthesis in _DIRECTIVE.findall(text):
         if directive == "define":

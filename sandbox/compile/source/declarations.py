@@ -52,7 +52,7 @@ class Declaration:
 
     @property
     def is_template(self) -> bool:
-        """Not a specialisation, nor an explicit instantiation."""
+        """Whether it is a primary template, and not a specialisation or an explicit instantiation."""
         texts = [token.text for token in self.tokens[:3]]
         return texts[:2] == ["template", "<"] and texts[2:] != [">"]
 
@@ -114,7 +114,10 @@ def parse(tokens: Sequence[Token], macros: Macros) -> Iterator[Declaration]:
 
 
 def check_conditionals(tokens: Sequence[Token]) -> None:
-    """We read every branch of an `#if` as if it were taken, which is sound only if each balances by itself."""
+    """Refuses an `#if` whose branches do not each balance their brackets.
+
+    We read every branch as if it were taken, which is sound only if they do.
+    """
     depth, outer = 0, []
     for token in tokens:
         depth += (token.text in ("(", "{")) - (token.text in (")", "}"))

@@ -22,7 +22,7 @@ def in_proportion_to(source: str) -> Iterator[None]:
 
 
 def spend(steps: int) -> None:
-    """Called by whatever may go over the same tokens again and again."""
+    """Charges work to the splitter's budget. Code that may go over the same tokens many times calls it."""
     if left := _steps_left.get():
         left[0] -= steps
         if left[0] < 0:

@@ -50,7 +50,10 @@ _TORCH_BY_NAME = {
 
 
 def check_switches(tokens: Sequence[Token]) -> None:
-    """The device unit reads CUDA's headers first, and torch's not at all, so a macro meant for them would miss."""
+    """Refuses to split a source whose macros configure the headers.
+
+    The device unit reads CUDA's headers first and torch's not at all, so such a macro would have no effect.
+    """
     before_torch = True
     for token in tokens:
         before_torch = before_torch and not _TORCH.fullmatch(included_path(token) or "")

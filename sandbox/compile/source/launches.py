@@ -17,7 +17,10 @@ class Edit:
 
 
 def launch_edits(source: str, tokens: Sequence[Token], kernels: set[str], functions: set[str]) -> Iterator[Edit]:
-    """g++ takes a kernel for an ordinary function, so this also refuses the two misuses that only nvcc would catch."""
+    """The edits that turn kernel launches into plain C++.
+
+    g++ takes a kernel for an ordinary function, so this also refuses the two misuses that only nvcc would catch.
+    """
     for index, token in enumerate(tokens):
         if token.text == "#define":
             yield from launch_edits(source, replacement_of(token), kernels, functions)

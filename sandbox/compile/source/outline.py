@@ -15,7 +15,10 @@ _DECLARES_CONSTANT = {"constexpr", "const", "using"}
 
 
 class Outline:
-    """Raises `Unsplittable` where it is plain that the guess would be wrong. Others are found out by the compilers."""
+    """The host code, cut down to what instantiates kernel templates.
+
+    Raises `Unsplittable` where that guess would plainly be wrong. The compilers find other wrong guesses.
+    """
 
     def __init__(self, source: str, declarations: Sequence[Declaration], macros: Macros) -> None:
         self._source, self._all, self._macros = source, declarations, macros
@@ -30,7 +33,7 @@ class Outline:
             self._leads |= more
 
     def text(self) -> str:
-        """To follow the device code."""
+        """The outline as C++, to be put after the device code."""
         pieces = [f"static void* volatile {_PREFIX}kernel;"]
         for number, found in enumerate(self._all):
             pieces += (self._macro(token) for token in found.tokens if token.text == "#define" and token.parts)

@@ -44,7 +44,10 @@ class FlatSource:
 
 
 def flattened(name: str, files: Mapping[str, str], include_paths: Sequence[str]) -> FlatSource:
-    """Raises `Unsplittable` where only a preprocessor could tell what is included."""
+    """The source with its own headers written in.
+
+    Raises `Unsplittable` where only a preprocessor could tell what is included.
+    """
     flat, seen_once = FlatSource(), set[str]()
 
     def add(path: str, depth: int) -> None:
@@ -71,14 +74,14 @@ def flattened(name: str, files: Mapping[str, str], include_paths: Sequence[str])
 
 
 def _is_code(lines: list[str], at: int) -> bool:
-    """And not part of a comment or a string."""
+    """Whether this place is code, and not part of a comment or a string."""
     tokens = tokenize("\n".join(lines[: at + 1]))
     wanted = _INCLUDE.fullmatch(lines[at])
     return bool(tokens and wanted) and included_path(tokens[-1]) == (wanted and wanted[2])
 
 
 def _guard_lines(lines: list[str], files: Mapping[str, str]) -> set[int]:
-    """Those of `#pragma once`, and of an include guard around everything whose macro has no other use."""
+    """The lines of `#pragma once`, and of an include guard around everything whose macro has no other use."""
     directives = {at: found for at, line in enumerate(lines) if (found := _DIRECTIVE.match(line))}
     once = {at for at, found in directives.items() if found.groups() == ("pragma", "once")}
     rest = [at for at in directives if at not in once]

@@ -58,7 +58,7 @@ class Split:
         self._functions = {found.names[0].text for found in self._all if _is_plain_function(found)} - self._kernels
 
     def in_function_body(self, line: int) -> bool:
-        """Where a fault cannot be ours: we copy bodies whole."""
+        """Whether a line is in a function's body. We copy bodies whole, so an error there cannot be ours."""
         bodies = (found.tokens[found.body :] for found in self._all if found.is_function and found.body is not None)
         ends = [found.start() for found in re.finditer("\n", self._source)]
         return any(bisect(ends, body[0].start) < line <= bisect(ends, body[-1].start) + 1 for body in bodies)
@@ -140,7 +140,10 @@ class Split:
         return self._reach(roots, set(), on_device=False)
 
     def _orphans_for_device(self) -> set[int]:
-        """Nothing is left unchecked: what g++ does not get, nvcc does."""
+        """The shared declarations that g++ does not get, and what they need.
+
+        nvcc gets them, so that all code is checked.
+        """
         orphans = {
             i for i, found in enumerate(self._all) if found.kind is DeclarationKind.SHARED and i not in self._in_host
         }
@@ -299,7 +302,10 @@ class Split:
         return Edit(first.start, last.end, text + "\n" * self._source.count("\n", first.start, last.end))
 
     def _erase(self, tokens: Sequence[Token], text: str = "") -> Iterator[Edit]:
-        """Directives stay: a macro defined in a kernel's body is visible to the rest of the file."""
+        """Edits that remove these tokens.
+
+        Directives stay: a macro defined in a kernel's body is visible to the rest of the file.
+        """
         run: list[Token] = []
         for token in tokens:
             if token.kind != "directive" or token.text == "#pragma":

@@ -114,7 +114,7 @@ class Toolchain:
 
     @cached_property
     def digest(self) -> str:
-        """Equal on two machines with the same software, wherever it is installed."""
+        """A hash of the toolchain. It is equal on two machines with the same software, wherever that is installed."""
         tools = [self.cxx, os.environ.get("CC", "gcc"), *([self.nvcc] if self.cuda_home else [])]
         libraries = sorted(path.name for path in self.torch.parent.glob("nvidia_*.dist-info"))
         system = [sysconfig.get_config_var("SOABI"), os.confstr("CS_GNU_LIBC_VERSION")]
@@ -122,7 +122,7 @@ class Toolchain:
 
     @cached_property
     def installation(self) -> str:
-        """A precompiled header also depends on the very compiler binary, and on where the headers are."""
+        """Identifies the compiler binary and the place of the headers, on which a precompiled header also depends."""
         return digest_of(self.digest, Path(self.cxx).stat().st_mtime_ns, self.torch, NATIVE)
 
     @cached_property
@@ -200,12 +200,12 @@ def digest_of(*parts: object) -> str:
 
 @cache
 def native_digest(*patterns: str) -> str:
-    """Of our own C++ files. Each product names those it is made of, so that changing one rebuilds little."""
+    """A hash of some of our own C++ files. Each artifact names those it is made of, so changing one rebuilds little."""
     return digest_files(path for pattern in patterns for path in NATIVE.glob(pattern))
 
 
 def public_headers() -> dict[str, str]:
-    """Ours, that any candidate may include."""
+    """Our headers that any candidate may include."""
     paths = sorted(PUBLIC_HEADERS.glob("kernelloop/*"))
     return {str(path.relative_to(PUBLIC_HEADERS)): path.read_text(encoding="utf-8") for path in paths}
 
@@ -215,7 +215,7 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 
 def digest_headers(folder: Path) -> str:
-    """Of all that a build could include from it. A file is read again only once it has changed."""
+    """A hash of all that a build could include from this folder. A file is read again only once it has changed."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = sorted(name for name in folders if not name.startswith("."))

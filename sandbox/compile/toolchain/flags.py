@@ -103,7 +103,9 @@ class _Reader:
         self._homes = [home for home in (*homes, *toolchain.header_folders) if home and home != Path("/usr")]
 
     def words(self, given: list[str]) -> list[str]:
-        """torch joins flags and hands them to a shell: empty ones vanish, and one string may hold several."""
+        """Splits flags as a shell would, since torch hands them to one: empty ones vanish, and one string may hold
+        several.
+        """
         if special := next((flag for flag in given if _SHELL_SYNTAX.search(flag.strip())), None):
             self._unusual(special)
             self.flags.needs_shell = True

@@ -44,7 +44,7 @@ class BuildStep:
     folder: Path
     cached: bool = False
 
-    def product(self, name: str) -> Path:
+    def artifact(self, name: str) -> Path:
         """A file that the command wrote. Under a candidate's flags, it could have left a link to anything."""
         path = self.folder / name
         if not _is_plain_file(path):
@@ -94,21 +94,21 @@ class BuildJob:
             _raise_machine_fault(finished, log)
         return BuildStep(finished.returncode == 0, log, folder)
 
-    def cached(self, key: str | None, script: str, files: Mapping[str, str], products: Sequence[str]) -> BuildStep:
-        """Runs the script beside these files, unless its products are in the cache. A key of None is never kept."""
+    def cached(self, key: str | None, script: str, files: Mapping[str, str], artifacts: Sequence[str]) -> BuildStep:
+        """Runs the script beside these files, unless its artifacts are in the cache. A key of None is never kept."""
         if key and (found := self.lookup(key)):
             return found
         step = self.run(script, self.new_folder(files))
         if key and step.ok:
-            self.keep(key, step, products)
+            self.keep(key, step, artifacts)
         return step
 
-    def shared(self, key: str, script: str, files: Mapping[str, str], products: Sequence[str]) -> BuildStep:
+    def shared(self, key: str, script: str, files: Mapping[str, str], artifacts: Sequence[str]) -> BuildStep:
         """Like `cached`, for something costly that many builds want at once. One builds it, and the rest wait."""
         if found := self.lookup(key):
             return found
         with self.cache.building(key, self.check_cancel):
-            return self.cached(key, script, files, products)
+            return self.cached(key, script, files, artifacts)
 
     def lookup(self, key: str) -> BuildStep | None:
         folder = self.new_folder()
@@ -116,8 +116,8 @@ class BuildJob:
             return None
         return BuildStep(True, (folder / LOG).read_text(encoding="utf-8"), folder, cached=True)
 
-    def keep(self, key: str, step: BuildStep, products: Sequence[str]) -> None:
-        self.cache.publish(key, [self.new_folder({LOG: step.log}) / LOG, *map(step.product, products)])
+    def keep(self, key: str, step: BuildStep, artifacts: Sequence[str]) -> None:
+        self.cache.publish(key, [self.new_folder({LOG: step.log}) / LOG, *map(step.artifact, artifacts)])
 
     def check_cancel(self) -> None:
         if self.cancel and self.cancel.is_set():
@@ -140,7 +140,10 @@ def _is_plain_file(path: Path) -> bool:
 
 
 def _raise_machine_fault(finished: Finished, log: str) -> None:
-    """A failure counts against the source only if a tool names a cause, and none of them names the machine."""
+    """Raises if a failed command was the machine's fault.
+
+    It counts against the source only if a tool names a cause, and no tool names the machine.
+    """
     of_tools = _ABOUT_THE_SOURCE.sub("", log)
     if tells_of_full_disk(of_tools) or finished.met_full_disk:
         raise DiskFull(CACHE_VARIABLE)

@@ -27,7 +27,7 @@ def library_env(job: BuildJob, request: BuildRequest) -> dict[str, str]:
         elif name == "cuda":
             # Without a driver, an empty library of the same name lets the result load on a machine that has one.
             stub = command(toolchain.cxx, "-shared", "-xc++", "/dev/null", "-Wl,-soname,libcuda.so.1", "-o", "stub.so")
-            (links / "libcuda.so").symlink_to(job.run(stub, job.new_folder()).product("stub.so"))
+            (links / "libcuda.so").symlink_to(job.run(stub, job.new_folder()).artifact("stub.so"))
     toolkit = [toolchain.cuda_lib] if toolchain.cuda_home and toolchain.cuda_files != toolchain.cuda_home else []
     return {"LIBRARY_PATH": os.pathsep.join(map(str, [links, *toolkit]))}
 
@@ -39,12 +39,15 @@ def list_symbols(request: BuildRequest) -> str:
 
 
 def undefined_symbols(link: BuildStep) -> str:
-    return "\n".join(re.findall(r"^ +U (.*)", link.product(_SYMBOLS).read_text(errors="replace"), re.MULTILINE))
+    return "\n".join(re.findall(r"^ +U (.*)", link.artifact(_SYMBOLS).read_text(errors="replace"), re.MULTILINE))
 
 
 def import_fault(request: BuildRequest, link: BuildStep) -> str | None:
-    """A shared library links with symbols missing, and fails only when it is imported. Say so now, and say why."""
-    with link.product(_SYMBOLS).open(errors="replace") as file:
+    """Why the library could not be imported, if it could not.
+
+    A shared library links with symbols missing, and would fail only on import.
+    """
+    with link.artifact(_SYMBOLS).open(errors="replace") as file:
         symbols = file.read(2**26)
     words = set(re.findall(r"\w+", "\n".join(request.files.values())))
     # Another library might define the candidate's own functions.

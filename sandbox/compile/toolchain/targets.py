@@ -21,7 +21,7 @@ class Targets:
 
 
 def pin_native(request: BuildRequest, arch: str) -> BuildRequest:
-    """`-arch=native` asks the GPU, and compilers cannot see one."""
+    """Replaces `-arch=native` with the device's architecture, since confined compilers cannot see the GPU."""
     own = f"sm_{arch.replace('.', '')}"
     text = "\0".join(request.cuda_cflags)
     pinned = re.sub(r"(?<![\w])(-arch|--gpu-architecture)([= \0])native\b", rf"\1\g<2>{own}", text)
@@ -44,7 +44,10 @@ def choose_targets(request: BuildRequest, arch: str) -> Targets:
 
 
 def unknown_to_torch(request: BuildRequest, targets: Targets, toolchain: Toolchain) -> str | None:
-    """nvcc knows targets that torch refuses. Such a kernel would pass here, and fail to build once it is exported."""
+    """An error for a target that nvcc knows and torch refuses.
+
+    Such a kernel would pass here, and fail to build once it is exported.
+    """
     for listed in _LISTED.finditer(request.arch_list or "") if targets.flags and toolchain.known_arches else ():
         if (name := f"{listed[1]}.{listed[2]}") not in toolchain.known_arches:
             number = name.replace(".", "")
@@ -56,7 +59,10 @@ def unknown_to_torch(request: BuildRequest, targets: Targets, toolchain: Toolcha
 
 
 def wrong_gpu(request: BuildRequest, targets: Targets, arch: str) -> str | None:
-    """Code for another GPU builds, and then every launch fails, often in silence."""
+    """An error if the flags build only for another GPU.
+
+    Such code builds, and then every launch fails, often in silence.
+    """
     text = " ".join([*(targets.flags or []), *request.cuda_cflags])
     codes = re.findall(r"(?:code[= ]|\bcode\s+)([\[\\\"'\w,\]]+)", text)
     shorthand = re.findall(r"(?:(?<!\S)-arch|--gpu-architecture)[= ]\s*(\S+)", text)

@@ -46,7 +46,10 @@ def probe_frozen(pair: ModelPair, case: Case) -> CoverageStatus:
 
 
 def probe_second_derivative(pair: ModelPair, case: Case) -> CoverageStatus:
-    """To raise an error is no fault here: many of torch's own fused operators do."""
+    """Tries the candidate under `create_graph`.
+
+    Raising an error is no fault here: many of torch's own fused operators do.
+    """
     inputs = in_use(_new_inputs(pair, case), Passes.with_penalty)
     pair.start(case, afresh=pair.stateful)
     pair.start_variation(case, how := "in a second derivative")

@@ -71,7 +71,7 @@ def other_padding(given: TensorsByPath, drawn: TensorsByPath) -> Iterator[Variat
 
 
 def _are_labels(tensor: torch.Tensor) -> bool:
-    """Such as each token's expert: a few values, each of which comes often."""
+    """Whether a tensor holds labels, such as each token's expert: a few values, each of which comes often."""
     if tensor.dtype not in _INDEX_TYPES or tensor.numel() < 8 or _as_padding_mask(tensor) is not None:
         return False
     is_counting = tensor.shape[-1] > 2 and (tensor.diff() == 1).float().mean() > 0.5  # Positions.
@@ -83,7 +83,10 @@ def _counts_of(labels: torch.Tensor) -> torch.Tensor:
 
 
 def _without_some_labels(labels: torch.Tensor) -> torch.Tensor:
-    """The first, a middle one and the last go, as far as that leaves any. Sorted rows, and distinct ones, stay so."""
+    """Removes the first, a middle and the last label, as far as that leaves any.
+
+    Sorted rows, and distinct ones, stay so.
+    """
     values, rows = labels.unique(), labels.reshape(-1, labels.shape[-1])
     values = values[values >= 0] if (values >= 0).any() else values  # A negative one stands for none.
     are_distinct = len(rows) > 1 and bool((rows.sort().values.diff() != 0).all())
@@ -101,7 +104,7 @@ def _divides(tensor: torch.Tensor, lengths: set[int]) -> bool:
 
 
 def _group_sizes(tensor: torch.Tensor, lengths: set[int]) -> torch.Tensor | None:
-    """If it divides one of these lengths into groups, by their offsets or by their sizes."""
+    """The sizes of the groups, if this tensor divides one of these lengths into groups by offsets or by sizes."""
     if tensor.dtype not in _INDEX_TYPES or tensor.ndim != 1 or not 1 < len(tensor) <= _MOST_GROUPS:
         return None
     if bool((tensor.diff() == 1).all()):  # Positions.
@@ -120,7 +123,7 @@ def _are_offsets(tensor: torch.Tensor, lengths: set[int]) -> bool:
 
 
 def _emptied(sizes: torch.Tensor, place: int) -> torch.Tensor:
-    """The smallest other group takes the rows, so sizes that were multiples of a tile still are."""
+    """Empties groups. The smallest other group takes their rows, so sizes that were multiples of a tile still are."""
     at, changed = (0, len(sizes) // 2, len(sizes) - 1)[place], sizes.clone()
     changed[at] = sizes.max() + 1
     changed[changed.argmin()] += sizes[at]
@@ -153,7 +156,7 @@ def _as_padding_mask(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _is_staircase(kept: torch.Tensor) -> bool:
-    """As a causal mask is: each row has at most one more than its neighbour."""
+    """Whether a mask is shaped like a causal one: each row shows at most one key more than its neighbour."""
     return kept.ndim > 1 and kept.shape[-2] > 2 and int(kept.sum(-1).diff().abs().max()) == 1
 
 

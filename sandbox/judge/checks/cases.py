@@ -68,5 +68,5 @@ def check_under_watch(pair: ModelPair, traits: ProblemTraits) -> None:
 
 
 def has_time_for(pair: ModelPair, calls: int) -> bool:
-    """A slow candidate gets fewer of the repeated checks, rather than a timeout."""
+    """Whether a repeated check fits in the time limit. A slow candidate gets fewer of them, rather than a timeout."""
     return pair.memory.seconds * calls < pair.runner.seconds_left

@@ -19,7 +19,7 @@ def check_distribution(pair: ModelPair) -> None:
     theirs: dict[str, list[torch.Tensor]] = {}
     native = None
     for _ in range(distribution.CALLS):
-        context.worker.show_life()
+        context.worker.send_heartbeat()
         native = pair.reference.run(Call(inputs, context.next_seed("samples")))
         answer = pair.answer(Call(inputs, context.next_seed("samples")))
         if fault := form_fault(answer.effects.outputs, native.effects.outputs, values=False):

@@ -65,7 +65,7 @@ def _variations(inputs: Inputs, of_another_call: Inputs, ranked_dims: set[int]) 
 
 @contextmanager
 def _without_fixed_bounds(oracle: Oracle) -> Iterator[None]:
-    """They are meant for the declared scale."""
+    """Sets the problem's fixed tolerances aside, since they are meant for the declared scale."""
     declared, oracle.rules = oracle.rules, replace(oracle.rules, tolerances={})
     try:
         yield
@@ -74,7 +74,10 @@ def _without_fixed_bounds(oracle: Oracle) -> Iterator[None]:
 
 
 def _other_numbers(single: dict[str, torch.Tensor]) -> Iterator[Variation]:
-    """A timestep, a position or a scale. An integer goes down, so that it stays a valid index."""
+    """Varies a one-element tensor: a timestep, a position or a scale.
+
+    An integer goes down, so that it stays a valid index.
+    """
     for path, tensor in single.items():
         name = f"with another value of {path}"
         if _is_real(tensor):
@@ -102,7 +105,10 @@ def _other_spreads(drawn: dict[str, torch.Tensor]) -> Iterator[Variation]:
 
 
 def _skewed(tensor: torch.Tensor) -> torch.Tensor:
-    """Values of one sign keep their range. Others become log-normal, with about the same mean and spread."""
+    """Skews the values.
+
+    Those of one sign keep their range. Others become log-normal, with about the same mean and spread.
+    """
     values = tensor if tensor.dtype == torch.float64 else tensor.float()
     least, most = values.aminmax()
     if least >= 0 or most <= 0:
@@ -112,7 +118,7 @@ def _skewed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _heavy_tailed(tensor: torch.Tensor) -> torch.Tensor:
-    """Most stay about as they are, and one in a thousand grows a hundredfold."""
+    """Adds outliers: one value in a thousand grows a hundredfold, and the others stay about as they are."""
     generator = torch.Generator(tensor.device).manual_seed(tensor.numel())
     shares = torch.rand(tensor.shape, generator=generator, device=tensor.device)
     return tensor * shares.clamp_(min=1e-3).pow_(-2 / 3)
@@ -134,7 +140,7 @@ def _other_orders(drawn: dict[str, torch.Tensor], ranked_dims: set[int]) -> Iter
 
 
 def _sorted(tensor: torch.Tensor, dim: int, first: int) -> torch.Tensor:
-    """Upwards and downwards in turn. Were all rows sorted alike, each column would be nearly constant."""
+    """Sorts rows upwards and downwards in turn. If all were sorted alike, each column would be nearly constant."""
     rows = tensor.movedim(dim, -1).sort().values
     flat = rows.reshape(-1, rows.shape[-1])
     flat[1 - first :: 2] = flat[1 - first :: 2].flip(-1)
@@ -142,14 +148,14 @@ def _sorted(tensor: torch.Tensor, dim: int, first: int) -> torch.Tensor:
 
 
 def _mostly_first_row(tensor: torch.Tensor) -> torch.Tensor:
-    """As when most tokens go to one expert, or most updates to one bin."""
+    """Makes most rows equal to the first, as when most tokens go to one expert, or most updates to one bin."""
     rows = tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1).clone()
     rows[torch.arange(len(rows), device=rows.device) % 4 > 0] = rows[0].clone()
     return rows.reshape(tensor.shape)
 
 
 def _two_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """As when a router leaves most experts without a token."""
+    """Makes every row one of two, as when a router leaves most experts without a token."""
     rows = tensor.reshape(-1, tensor.shape[-1])
     return rows[torch.arange(len(rows), device=rows.device) % 2].reshape(tensor.shape)
 
@@ -159,7 +165,7 @@ def _is_real(tensor: torch.Tensor) -> bool:
 
 
 def _has_structure(tensor: torch.Tensor) -> bool:
-    """A mask, or a symmetric or triangular matrix."""
+    """Whether it is a mask, or a symmetric or triangular matrix."""
     if tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2]:
         corner = tensor[..., :32, :32]
         if corner.allclose(corner.mT) or not corner.tril(-1).any() or not corner.triu(1).any():
@@ -168,7 +174,10 @@ def _has_structure(tensor: torch.Tensor) -> bool:
 
 
 def _are_free_indices(tensor: torch.Tensor) -> bool:
-    """Permutations and offsets have no repeats, or are sorted."""
+    """Whether these indices may take any values.
+
+    Permutations and offsets may not: they have no repeats, or are sorted.
+    """
     if tensor.dtype not in (torch.int32, torch.int64) or tensor.numel() < _FEWEST_INDICES:
         return False
     sample = tensor.reshape(-1)[: 2**20]
@@ -176,7 +185,7 @@ def _are_free_indices(tensor: torch.Tensor) -> bool:
 
 
 def _changed(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor], paths: list[str]) -> Inputs:
-    """With the strides and overlaps that the problem declares."""
+    """The inputs with other values, and with the strides and overlaps that the problem declares."""
     changed = clone_tensors(inputs)
     originals, copies = input_tensors(inputs), input_tensors(changed)
     for path in paths:

@@ -19,7 +19,11 @@ _MANY = 0.1
 
 
 def checkers_complaint(pair: ModelPair, call: Call, mode: CallMode) -> Rejected | None:
-    """It counts only if the checker takes the reference's answer, and the candidate's is far from that."""
+    """What the problem's checker finds wrong.
+
+    It counts only if the checker accepts the reference's answer, and the candidate's is far from that: a tenth off in
+    many elements.
+    """
     answer = None
     try:
         answer = pair.answer(call, mode)

@@ -24,9 +24,10 @@ Probe = Callable[[], list[CoverageStatus]]
 
 
 def probe_cases(pair: ModelPair, coverage: CoverageLog) -> None:
-    """Other values come late, since they may end the runner, or trip an assertion in the reference on the GPU.
+    """Runs the probes, the safest first.
 
-    After them come only the uses that no export serves.
+    Other values come late, since they may end the runner, or trip an assertion in the reference on the GPU. After them
+    come only the uses that no export serves.
     """
     by_model: dict[str, list[Case]] = {}
     for case in pair.context.task.cases:

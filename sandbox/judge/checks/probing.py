@@ -37,7 +37,7 @@ def complaint(pair: ModelPair, call: Call, mode: CallMode = "plain") -> Rejected
 
 
 def outcome_of(pair: ModelPair, call: Call, mode: CallMode = "plain") -> ProbeOutcome:
-    """Raises `Rejected` only if the runner is out of memory, which says nothing of the candidate."""
+    """Runs one probe. Raises `Rejected` only if the runner is out of memory, which says nothing of the candidate."""
     if pair.skips_reference:
         return ProbeOutcome(True, checkers_complaint(pair, call, mode))
     try:
@@ -71,7 +71,10 @@ def outcome_of(pair: ModelPair, call: Call, mode: CallMode = "plain") -> ProbeOu
 
 
 def _says_little(error: OutputError, strayed: float) -> bool:
-    """`strayed` is the share of its own elements that the reference gets far wrong."""
+    """Whether an error is too small or too rare to warn of.
+
+    `strayed` is the share of its own elements that the reference gets far wrong.
+    """
     if not math.isfinite(error.error):
         return False
     reference_strays = strayed > 0 and error.wrong <= max(_MOST, 10 * strayed) * math.prod(error.shape)
@@ -83,7 +86,7 @@ def _says_little(error: OutputError, strayed: float) -> bool:
 
 
 def _is_near(answer: Answer, native: NativeResult) -> bool:
-    """Spares the fp64 run where there is plainly nothing to warn of."""
+    """Whether the answer is so close to the native run's that the fp64 run can be skipped."""
     if form_fault(answer.effects.outputs, native.effects.outputs):
         return False
     if any(tensor.is_meta for tensor in answer.effects.held.values() if isinstance(tensor, torch.Tensor)):

@@ -30,7 +30,10 @@ class ValuesContract(Contract):
             raise Rejected("incorrect", "rng_state", "The output is right, but the generator's state is not.")
 
     def _clearly_right(self, got: dict[str, torch.Tensor], native: NativeResult) -> bool:
-        """The reference errs by a quarter of the bound at most, so within half of it of the reference is right."""
+        """Whether the answer is within half the bound of the native run, which makes the fp64 run needless.
+
+        The reference errs by a quarter of the bound at most.
+        """
         memory = self.reference.memory
         if self.reference.stateful:
             return False

@@ -73,7 +73,10 @@ class Baselines:
 
     @contextmanager
     def drawing_weights(self, context: AttemptContext, timed: list[Case]) -> Iterator[None]:
-        """Eager gave up a large model when it came to rest. It draws another while the candidate draws its own."""
+        """Has the eager baseline rebuild its model while the candidate builds its own.
+
+        A large model is freed between attempts.
+        """
         eager = self.eager(context.request) if "eager" in self._runners else None
         if not timed or eager is None or eager.built_for is not None:
             yield
@@ -157,7 +160,7 @@ class Baselines:
 def _rehearsed(
     pair: ModelPair, clock: BurstClock, runners: dict[str, RunnerHandle], supply: CallSupply, history: _CaseHistory
 ) -> CaseTimer:
-    """All that can be done while other attempts share the GPU."""
+    """Sizes and rehearses the bursts: all that can be done while other attempts share the GPU."""
     calls, device = pair.context.calls, pair.context.device.type
     # Beside other work, drawing can only seem slower than it is.
     history.most_calls = max(history.most_calls, supply.most_in_a_burst())
@@ -173,7 +176,10 @@ def _rehearsed(
 
 
 def _get_ready(pair: ModelPair, runner: RunnerHandle, case: Case) -> None:
-    """A baseline's outputs are not compared, so the weights of an earlier attempt will do. Its state will not."""
+    """Builds a baseline's model if it needs one.
+
+    Its outputs are not compared, so an earlier attempt's weights will do, but not its state.
+    """
     with _blamed_on(runner):
         if pair.stateful or runner.built_for != case.init:
             runner.ask(BuildModel(init=case.init, seed=pair.context.weight_seed))

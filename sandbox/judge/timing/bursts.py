@@ -172,7 +172,7 @@ class BurstClock:
         return arena
 
     def _unhurried(self, runner: RunnerHandle, copies: list[Any], times: BurstTimes) -> Any:
-        """Like a check, it gives way to the timing of other attempts. Returns the runner's reply."""
+        """Runs a burst whose time does not count, so that it gives way to other attempts' timing. Returns the reply."""
         _write(copies)
         synchronize(self._device)
         before = runner.seconds_left
@@ -181,7 +181,7 @@ class BurstClock:
         return reply
 
     def _on_cpu(self, runner: RunnerHandle, copies: list[Any], times: BurstTimes) -> Any:
-        """The runner is frozen whenever the clock is not running. Returns its reply."""
+        """Times a burst on the CPU. The runner is frozen whenever the clock is not running. Returns its reply."""
 
         def finished() -> None:
             times.inner = times.inner or time.perf_counter() - start
@@ -199,7 +199,10 @@ class BurstClock:
     def _on_gpu(
         self, signals: Signals, runner: RunnerHandle, copies: list[Any], count: int, plan: BurstPlan, times: BurstTimes
     ) -> float:
-        """Kernels cannot be frozen, so the outer time starts before the inputs are written. Returns that moment."""
+        """Times a burst on a GPU.
+
+        Kernels cannot be frozen, so the outer time starts before the inputs are written. Returns that moment.
+        """
         signals.clear()
         try:
             if plan.gated:
@@ -226,7 +229,10 @@ class BurstClock:
     def _await_queue(
         self, signals: Signals, runner: RunnerHandle, count: int, plan: BurstPlan, times: BurstTimes
     ) -> None:
-        """A runner halts if it waits for the GPU, or once about a thousand launches are queued."""
+        """Waits until the runner has queued its calls, or has stalled.
+
+        It stalls if it waits for the GPU, or once about a thousand launches are queued.
+        """
         patience, queued = max(_LEAST_STALL_SECONDS, 5 * plan.call_seconds), 0
         start = progressed = time.perf_counter()
         while queued <= count and not runner.has_replied():
@@ -254,13 +260,16 @@ class BurstClock:
 
 
 def _buffer_for(size: int, device: torch.device) -> torch.Tensor | None:
-    """Made ahead, since allocating would count against the runner, unless it may need that memory for the burst."""
+    """Allocates the results' buffer ahead, so that this does not count against the runner.
+
+    None if the runner may need that memory for the burst.
+    """
     is_spare = size <= _ALWAYS_MADE_AHEAD or size <= _SPARE_SHARE * torch.cuda.mem_get_info(device)[0]
     return torch.empty(size, dtype=torch.uint8, device=device) if is_spare else None
 
 
 def _write(copies: list[Any]) -> None:
-    """Small blocks go in one launch, which large ones would make slow."""
+    """Copies the inputs into the arena. Small blocks go in one launch, which large ones would make slow."""
     if small := [pair for pair in copies if pair[1].nbytes <= _SMALL_BLOCK]:
         torch._foreach_copy_([pair[0] for pair in small], [pair[1] for pair in small])
     for destination, source in copies:
@@ -286,7 +295,10 @@ def _await(signals: Signals, word: Word, runner: RunnerHandle, grace: float) -> 
 
 @contextmanager
 def _idle_threads() -> Iterator[None]:
-    """OpenMP's threads spin for milliseconds after their work, on the cores that a CPU runner is timed on."""
+    """Pauses the judge's OpenMP threads.
+
+    They spin for milliseconds after their work, on the cores that a CPU runner is timed on.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with suppress(OSError, AttributeError):

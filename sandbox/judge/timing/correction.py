@@ -1,4 +1,4 @@
-"""What of a candidate's measured turns is credited. Its runner may be hostile, and its marks false."""
+"""Decides how much of a candidate's measured speed is credited. Its runner may be hostile, and its marks false."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

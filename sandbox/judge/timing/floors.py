@@ -16,7 +16,7 @@ from ..pair import ModelPair
 _FP32_PER_CYCLE = {(7, 0): 128, (7, 5): 128, (8, 0): 128}
 _HALF_PER_CYCLE = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
 """Dense operations of one multiprocessor in one cycle. Other GPUs have 256 and 1024."""
-_PRODUCTS_FOR_FP32 = 3
+_MATMULS_FOR_FP32 = 3
 """Split into two halves each, fp32 operands take three half-precision products."""
 _GATHERS = {"embedding", "index", "index_select", "gather", "take"}
 _READ_NOTHING_OF_FIRST = {
@@ -92,7 +92,7 @@ class Demand(OperatorMode):
         self.on_tensor_cores = True
         if operand.element_size() < 4:
             return half * 2 / operand.element_size()
-        return half if self._half_suffices else max(half / _PRODUCTS_FOR_FP32, plain)
+        return half if self._half_suffices else max(half / _MATMULS_FOR_FP32, plain)
 
 
 def find_floors(pair: ModelPair) -> Floors:

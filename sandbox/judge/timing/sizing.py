@@ -22,7 +22,10 @@ class BurstSizer:
         self._burst_seconds = BURST_SECONDS[device]
 
     def rehearse(self) -> None:
-        """Needs no GPU to itself. Each process also takes its memory here, which can mean waiting for the driver."""
+        """Finds each runner's burst size, while the GPU is still shared.
+
+        Each process also takes its memory here, which can mean waiting for the driver.
+        """
         contestants = self._turns.contestants.values()
         for contestant in contestants:
             contestant.runner.freeze()
@@ -33,7 +36,10 @@ class BurstSizer:
                 self._turns.burst(contestant, size, _REHEARSAL)
 
     def correct(self, rounds: int) -> bool:
-        """By the judge's clock, whatever the rehearsal said. Returns whether any size has changed."""
+        """Resizes the bursts by the judge's clock, whatever the rehearsal said.
+
+        Returns whether any size has changed.
+        """
         if self._burst_seconds == _SHORT_BURST_SECONDS:
             return False
         contestants = self._turns.contestants.values()
@@ -50,14 +56,17 @@ class BurstSizer:
         return before != [each.burst_size for each in contestants]
 
     def shorten(self) -> None:
-        """So that some bursts fit between two stalls."""
+        """Shortens the bursts on a busy machine, so that some fit between two stalls."""
         self._burst_seconds = _SHORT_BURST_SECONDS
         for each in self._turns.contestants.values():
             each.call_seconds = max(min(each.paces), _SHORT_BURST_SECONDS / each.burst_size)
         self._align()
 
     def behind_gate(self, contestant: Contestant) -> int:
-        """Launching takes no time there, so the candidate's bursts need more calls to be as long."""
+        """The size of a burst for the time on the device.
+
+        Launching takes no time there, so the candidate's bursts need more calls to be as long.
+        """
         size, ours = contestant.burst_size, self._turns.ours
         if contestant is not ours:
             return (ours.device_burst_size or self.behind_gate(ours)) if size == ours.burst_size else size
@@ -80,7 +89,10 @@ class BurstSizer:
             size, times = wanted, self._turns.burst(contestant, wanted, _REHEARSAL)
 
     def _align(self) -> None:
-        """A longer burst spreads its cold start wider and walks more memory, which would tilt a near tie."""
+        """Gives runners of similar speed one burst size.
+
+        A longer burst spreads its cold start wider and walks more memory, which would tilt a near tie.
+        """
         contestants = self._turns.contestants.values()
         for each in contestants:
             each.burst_size = self._size_for(each.call_seconds)
@@ -95,5 +107,5 @@ class BurstSizer:
 
 
 def power_of_two(most: float) -> int:
-    """Few sizes, so that two verdicts of one kernel are likely to have the same."""
+    """Rounds a burst size down, so that two verdicts of one kernel are likely to use the same size."""
     return 1 << max(int(most), 1).bit_length() - 1

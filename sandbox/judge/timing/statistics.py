@@ -43,7 +43,7 @@ class TimedTurn:
         return self.seconds * (1 - self.waiting_share if self.waiting_share < 1 else 1)
 
     def stalled_until(self, seconds: float) -> Self:
-        """Longer, by waiting alone."""
+        """This turn lengthened to `seconds`, with the added time counted as waiting."""
         share = 1 - self.unstalled / seconds if self.waiting_share < 1 else 1
         return replace(self, seconds=seconds, waiting_share=share)
 
@@ -68,7 +68,7 @@ class Estimate:
 
     @property
     def promises_gain(self) -> bool:
-        """Whether it is a clear gain once the waiting is taken off, by the runners' word."""
+        """Whether it is a clear gain once the waiting that the runners report is taken off."""
         return self.centre + (self.waiting[1] if self.waiting else 0) > _CLEAR
 
 
@@ -142,7 +142,7 @@ def typical_seconds(turns: Sequence[TimedTurn]) -> float:
 
 
 def estimate(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) -> Estimate:
-    """From the quiet turns, if there are enough of them."""
+    """Estimates the speed-up: from the quiet turns if there are enough, and otherwise with a wider interval."""
     ratios = _quiet_ratios(baseline, candidate)
     if len(ratios) >= max(min(_ENOUGH_QUIET, len(candidate) / 2), _FEWEST_QUIET):
         return _trimmed_mean(ratios)
@@ -150,10 +150,10 @@ def estimate(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) -> E
 
 
 def _quiet_ratios(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) -> list[float]:
-    """Of quiet turns that are near in time, since a machine's speed drifts.
+    """The log ratios of quiet turns that are near in time, since a machine's speed drifts.
 
-    A stall may go unreported, and shows only in a long turn. But the candidate may also be slow now and then by
-    itself, so it is excused no more long turns than the baseline had.
+    A stall may go unreported, and shows only in a long turn. But the candidate may also be slow now and then by itself,
+    so it is excused no more long turns than the baseline had.
     """
     their_stalls = _stalls(baseline)
     our_stalls = _stalls(candidate)[: len(their_stalls)]
@@ -174,10 +174,11 @@ def _stalls(turns: Sequence[TimedTurn]) -> list[int]:
 
 
 def _disturbed(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) -> Estimate:
-    """The times without the waiting are the best guess, but the candidate's word must earn it nothing.
+    """Estimates the speed-up when too few turns were quiet.
 
-    So they only give the high end. The low end sets the baseline without its waiting against the candidate's
-    quickest turn, waiting and all.
+    The times without the waiting are the best guess, but the candidate reports its own waiting and must gain nothing by
+    that. So they only give the high end. The low end sets the baseline without its waiting against the candidate's
+    quickest turn, waiting included.
     """
     pairs = list(zip(baseline, candidate, strict=True))
     guess = _trimmed_mean([math.log(theirs.unstalled / ours.unstalled) for theirs, ours in pairs])
@@ -193,13 +194,13 @@ def _disturbed(baseline: Sequence[TimedTurn], candidate: Sequence[TimedTurn]) ->
 
 
 def _least_seconds(turn: TimedTurn) -> float:
-    """What it may have taken on a quiet machine."""
+    """The least that this turn could have taken on a quiet machine."""
     share = (1 - turn.waiting_share) * (1 - _COST_OF_STALLS * turn.waiting_share)
     return turn.seconds * max(share, _LEAST_UNSTALLED_SHARE)
 
 
 def _trimmed_mean(ratios: list[float]) -> Estimate:
-    """With Yuen's interval: an odd round moves neither."""
+    """The trimmed mean with Yuen's interval. An outlying round moves neither."""
     ratios = sorted(ratios)
     cut = int(TRIMMED * len(ratios))
     kept = ratios[cut : len(ratios) - cut]

@@ -36,7 +36,7 @@ class CallSupply:
         self._input_bytes = byte_count(self._ahead[0].inputs[0]) + 1
 
     def most_in_a_burst(self) -> float:
-        """By the memory that they take, and the time to draw them."""
+        """The most calls for one burst, by the memory that they take and the time to draw their inputs."""
         fitting = (self._device_bytes * _GPU_BURST_SHARE or _CPU_BURST_BYTES) / (
             self._input_bytes + self._pair.memory.output_bytes
         )
@@ -53,7 +53,7 @@ class CallSupply:
                 torch.empty(needed, dtype=torch.uint8, device=self._pair.context.device)
 
     def take(self, count: int) -> Burst:
-        """No call is given twice."""
+        """A burst of calls with new inputs. No call is given twice."""
         parts: list[Burst] = []
         while missing := count - sum(map(len, parts)):
             if not self._ahead:
@@ -65,7 +65,7 @@ class CallSupply:
         return Burst.joining(parts)
 
     def check(self, call: Call, answer: Answer) -> None:
-        """Now, or in `finish`."""
+        """Checks a sampled result now, or in `finish` if there is memory to keep it and the model has no state."""
         size = 2 * byte_count(call.inputs) + self._pair.memory.output_bytes
         if self._pair.stateful or size > self._spare_bytes:
             self._rule(call, answer)
@@ -79,12 +79,12 @@ class CallSupply:
         """Raises `Rejected` for the first wrong result."""
         self._ahead = []
         while self._unchecked:
-            self._pair.context.worker.show_life()
+            self._pair.context.worker.send_heartbeat()
             self._rule(*self._unchecked.pop(0))
 
     def _draw(self, count: int) -> float:
         """Returns how long it took."""
-        self._pair.context.worker.show_life()  # A wait for another attempt is not part of that.
+        self._pair.context.worker.send_heartbeat()  # A wait for another attempt is not part of that.
         start = time.perf_counter()
         calls = self._pair.context.new_calls(self._case, "timing", count)
         seconds = time.perf_counter() - start

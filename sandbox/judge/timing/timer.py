@@ -40,7 +40,7 @@ class CaseTimes:
         return [] if contestant is None else contestant.device_turns if on_device else contestant.turns
 
     def turns(self, name: str, *, on_device: bool) -> list[TimedTurn]:
-        """Those that count."""
+        """The turns that count: the candidate's as credited, and a baseline's as measured."""
         if name == "candidate":
             return self.credited.device_turns if on_device else self.credited.turns
         return self.measured(name, on_device=on_device)
@@ -111,7 +111,10 @@ class CaseTimer:
         return held_to_clock(ours, self._slack(gated=False))[0]
 
     def _adapt_to_load(self) -> bool:
-        """Once, if most of eager's turns are stalled. Returns whether the race has to start again."""
+        """Shortens the bursts, once, if most of eager's turns are stalled.
+
+        Returns whether the race has to start again.
+        """
         ours, eager = self._ours, self._contestants["eager"]
         if self._long_size or len(eager.turns) < _ROUNDS_TO_SEE_LOAD:
             return False
@@ -130,7 +133,10 @@ class CaseTimer:
         return True
 
     def _slack(self, gated: bool) -> OuterSlack:
-        """Bursts that were cut short on a busy machine let a runner hide no more of a call than long ones."""
+        """How far a runner's marks may lie below the outer time.
+
+        Bursts that were cut short on a busy machine let it hide no more of a call than long ones.
+        """
         size, device = self._ours.calls_in_burst(gated), self._context.device.type
         is_lean = self._turns.has_uniform_inputs and device == "cuda"
         host_work = ("none" if is_lean else "little") if gated else "little" if is_lean else "much"
@@ -149,7 +155,10 @@ class CaseTimer:
         return OuterSlack(allowance(size) - spared, max(overhead(size) - overhead(long_size), 0), noise + spared)
 
     def _unclaimed_by_reference(self, gated: bool) -> float:
-        """For one burst. Some work, such as cuDNN's on several streams, delays the change between processes."""
+        """How much longer the outer time of one burst is than the marked time, for the reference itself.
+
+        Some work, such as cuDNN's on several streams, delays the change between processes.
+        """
         eager = self._contestants["eager"]
         if not (size := eager.calls_in_burst(gated)):
             return 0

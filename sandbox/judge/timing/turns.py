@@ -44,7 +44,7 @@ class Contestant:
 
 @dataclass(frozen=True)
 class Overhead:
-    """Of a burst without a model."""
+    """What a burst costs without a model."""
 
     inner: float
     outer: float
@@ -64,7 +64,7 @@ class Overhead:
 
 
 class EmptyBursts(defaultdict[tuple[int, bool], deque[BurstTimes]]):
-    """The latest few of one case, by size and by whether they were gated."""
+    """The latest few bursts without a model, for one case, by size and by whether they were gated."""
 
     def __init__(self) -> None:
         super().__init__(partial(deque, maxlen=_EMPTY_BURSTS))
@@ -77,7 +77,10 @@ class BaselineFailed(ReferenceFailed):
 
 
 class Turns:
-    """Only the candidate needs new inputs: a baseline gets those that the candidate has had."""
+    """Runs and times each runner's bursts.
+
+    Only the candidate needs new inputs: a baseline gets those that it has had.
+    """
 
     def __init__(
         self,
@@ -131,13 +134,19 @@ class Turns:
         return lost if lost > _JITTER_SECONDS else min(lost, times.waited)
 
     def expect_stalls(self) -> None:
-        """From now on, the overhead is the least of many bursts. A stall in it would be taken off every turn."""
+        """From now on, measures the overhead as the least of many bursts.
+
+        A stall in it would be taken off every turn.
+        """
         self._is_busy = True
         self._overheads.clear()
         self._empty_bursts.clear()
 
     def overhead(self, size: int, gated: bool) -> Overhead:
-        """Nothing is kept that was measured beside another's kernel: a candidate could leave one running."""
+        """Measures an empty burst of this size.
+
+        Nothing is kept that was measured beside another's kernel, since a candidate could leave one running.
+        """
         if known := self._overheads.get((size, gated)):
             return known
         quiet, plan = self._empty_bursts[size, gated], BurstPlan(gated=gated, empty=True)
@@ -164,7 +173,7 @@ class Turns:
 
     def burst(self, contestant: Contestant, size: int, plan: BurstPlan, *, as_ours: bool = False) -> BurstTimes:
         """With `as_ours`, or in an empty one, a baseline's results are collected like the candidate's."""
-        self._pair.context.worker.show_life()
+        self._pair.context.worker.send_heartbeat()
         # A stateful reference has to go through every call anyway.
         count = size if self._pair.stateful else min(-(-size // _CALLS_FOR_EACH_SAMPLE), _MOST_SAMPLES)
         samples = self._chance.sample(range(size), count) if plan.empty or as_ours or contestant is self.ours else []

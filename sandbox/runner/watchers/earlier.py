@@ -19,7 +19,9 @@ class _Held(NamedTuple):
 
 
 class EarlierResults:
-    """Those of the last call, and if they are small, of the first few: a kernel may go round several buffers."""
+    """Results that later calls must not change: the last call's, and if they are small the first few calls', since a
+    kernel may rotate several buffers.
+    """
 
     def __init__(self, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
@@ -32,7 +34,7 @@ class EarlierResults:
         self._first = [] if everything else self._first
 
     def keep(self, results: dict[str, torch.Tensor], inputs: list[torch.Tensor]) -> None:
-        """A view of an input changes with that input, which is the caller's doing."""
+        """Starts to watch a call's results. A view of an input is left out, since the caller may change that input."""
         theirs = {place for block in inputs for place in storages_of(block)}
         own = {path: x for path, x in results.items() if x.layout == torch.strided and not storages_of(x) & theirs}
         size = sum(tensor.nbytes for tensor in own.values())

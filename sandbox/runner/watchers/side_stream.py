@@ -11,7 +11,10 @@ _LEAST_DELAY_SECONDS = 0.005
 
 @contextmanager
 def on_side_stream(inputs: list[torch.Tensor], call_seconds: float, *, late_inputs: bool) -> Iterator[None]:
-    """Either the inputs arrive late on it, or the default stream is busy until the results have been taken."""
+    """Runs a call on a new stream, so that a launch on the default stream gives a wrong result.
+
+    Either the inputs arrive late on the new stream, or the default stream is busy until the results have been taken.
+    """
     inputs = [block for block in inputs if block.is_cuda]
     saved, stream = [block.clone() for block in inputs], torch.cuda.Stream()
     for block in inputs:

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 from kernelloop.sandbox.devices.inventory import Device
-from kernelloop.sandbox.devices.locks import SEATS, DeviceLock
+from kernelloop.sandbox.devices.locks import MEMORY_SLICES, DeviceLock
 from service_harness import eventually
 
 
@@ -37,7 +37,7 @@ def test_attempts_spread_over_the_gpus(tmp_path, monkeypatch):
     assert [DeviceLock(gpus, threading.Event()).acquire(alone=False) for _ in range(4)] == gpus * 2
 
 
-def test_one_large_problem_at_a_time_has_a_seat_and_small_ones_sit_beside_it(tmp_path, monkeypatch):
+def test_one_large_problem_at_a_time_has_a_slice_and_small_ones_sit_beside_it(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELLOOP_LOCKS", str(tmp_path))
     first, second, small = (DeviceLock([Device("cuda:0", "cuda", "Some GPU")], threading.Event()) for _ in range(3))
     for lock in (first, second):
@@ -52,12 +52,14 @@ def test_one_large_problem_at_a_time_has_a_seat_and_small_ones_sit_beside_it(tmp
     waiter.join()
 
 
-def test_an_attempt_that_needs_more_memory_waits_for_that_many_seats_and_no_more(tmp_path, monkeypatch):
+def test_an_attempt_that_needs_more_memory_waits_for_that_many_slices_and_no_more(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELLOOP_LOCKS", str(tmp_path))
-    wide, *others = (DeviceLock([Device("cuda:0", "cuda", "Some GPU")], threading.Event()) for _ in range(SEATS))
+    wide, *others = (
+        DeviceLock([Device("cuda:0", "cuda", "Some GPU")], threading.Event()) for _ in range(MEMORY_SLICES)
+    )
     for lock in (wide, *others):
         lock.acquire(alone=False)
-    (waiter := threading.Thread(target=lambda: wide.acquire(alone=False, seats=3), daemon=True)).start()
+    (waiter := threading.Thread(target=lambda: wide.acquire(alone=False, slices=3), daemon=True)).start()
     for lock in others[:2]:
         waiter.join(0.1)
         assert waiter.is_alive()
@@ -71,7 +73,7 @@ def test_a_vacant_gpu_waits_for_those_that_are_halfway_and_lets_nobody_start(tmp
     halfway.acquire(alone=False)
     with halfway.compiling():
         large.acquire()
-        assert large.had_company
+        assert large.was_shared
         large.release()
         (waiter := threading.Thread(target=large.acquire_vacant, daemon=True)).start()
         waiter.join(0.3)
@@ -80,7 +82,7 @@ def test_a_vacant_gpu_waits_for_those_that_are_halfway_and_lets_nobody_start(tmp
     assert waiter.is_alive() and starter.is_alive()
     halfway.release()
     eventually(lambda: not waiter.is_alive())
-    assert starter.is_alive() and not large.had_company
+    assert starter.is_alive() and not large.was_shared
     large.release()
     eventually(lambda: not starter.is_alive())
 

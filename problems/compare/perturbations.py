@@ -1,4 +1,4 @@
-"""An fp64 run in which steps go other ways: each operand is moved by no more than its own bound."""
+"""An fp64 run in which each step's operand is perturbed within its own bound, so that the step may go the other way."""
 
 import math
 from dataclasses import dataclass, field
@@ -17,8 +17,11 @@ _SCALES = (1, 1 / 8, 1, 1 / 3, 1, 1 / 32)
 
 
 @dataclass(frozen=True)
-class Nudge:
-    """Number 0 moves nothing. 1 and 2 cross every edge within reach, one way and the other. The rest are random."""
+class Perturbation:
+    """How one trial moves the operands.
+
+    Number 0 moves nothing. 1 and 2 cross every edge within reach, upwards and downwards. The rest are random.
+    """
 
     number: int = 0
     rankings: bool = False
@@ -34,8 +37,8 @@ class Nudge:
         return _SCALES[(self.number - 3) % len(_SCALES)] if self.number > 2 else min(self.number, 1)
 
     @property
-    def is_lifelike(self) -> bool:
-        """About as large as the reference's own rounding."""
+    def is_realistic(self) -> bool:
+        """Whether it is about as large as the reference's own rounding."""
         return self.scale == _SCALES[1]
 
 
@@ -74,10 +77,10 @@ class Leeway:
         return None
 
 
-class NudgedRun(PreciseRun):
-    def __init__(self, leeway: Leeway, nudge: Nudge, seed: int) -> None:
+class PerturbedRun(PreciseRun):
+    def __init__(self, leeway: Leeway, perturbation: Perturbation, seed: int) -> None:
         super().__init__(leeway.native)
-        self._leeway, self._bounds, self._nudge, self._seed = leeway, leeway.bounds, nudge, seed
+        self._leeway, self._bounds, self._perturbation, self._seed = leeway, leeway.bounds, perturbation, seed
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def take_step(self, step: StepCall, choice: Choice, args: tuple[Any, ...], operation: Operation) -> Any:
@@ -85,12 +88,12 @@ class NudgedRun(PreciseRun):
         if step.ranking is not None:
             return self._rank(step, choice, args[0], next(iter(bounds), None), operation(args))
         rounded = [(place, bound) for place, bound in zip(step.places, bounds, strict=True) if bound]
-        if not rounded or not self._nudge.scale:
+        if not rounded or not self._perturbation.scale:
             return operation(args)
         place, bound = rounded[0]
         operand = args[place]
-        signs = self._nudge.direction or (self._random(operand) < 0.5) * 2 - 1
-        moved = operand + _reach(operand, bound) * self._nudge.scale * signs
+        signs = self._perturbation.direction or (self._random(operand) < 0.5) * 2 - 1
+        moved = operand + _reach(operand, bound) * self._perturbation.scale * signs
         if len(rounded) > 1 and step.name in ("gt", "ge", "lt", "le"):
             # Exactly equal, the two are one value, as in `x >= x.max()`.
             moved = moved.where(args[0] != args[1], operand)
@@ -111,7 +114,7 @@ class NudgedRun(PreciseRun):
         if (proposal := self._leeway.proposal(choice, dim)) is not None and _fits(proposal, chosen, operand, dim):
             proposal = proposal if proposal.ndim == chosen.ndim else proposal.reshape(shape)
             chosen = _steered(operand, dim, chosen, proposal, bound or EXACT, in_order=step.ranking.get("sorted", True))
-        elif self._nudge.rankings and self._nudge.scale:
+        elif self._perturbation.rankings and self._perturbation.scale:
             chosen = self._reordered(step, operand, dim, bound).narrow(
                 dim, _first_taken(step, operand.shape[dim]), chosen.shape[dim]
             )
@@ -133,11 +136,11 @@ class NudgedRun(PreciseRun):
     def _reordered(self, step: StepCall, operand: torch.Tensor, dim: int, bound: Bound | None) -> torch.Tensor:
         """Every index along `dim`, best first. Two values move, so each gets half of the bound."""
         assert step.ranking is not None
-        direction = self._nudge.direction
+        direction = self._perturbation.direction
         if bound:
             # Neighbours in the order move against each other, or else at random.
             odd = operand.argsort(dim=dim).argsort(dim=dim) % 2 if direction else self._random(operand)
-            operand = operand + _reach(operand, bound) * self._nudge.scale * (odd - 0.5) * (direction or 1)
+            operand = operand + _reach(operand, bound) * self._perturbation.scale * (odd - 0.5) * (direction or 1)
         descending = step.name.endswith("max") or bool(step.ranking.get("largest") or step.ranking.get("descending"))
         if direction == 1 or not leaves_ties_open(step):
             return operand.argsort(dim=dim, descending=descending, stable=True)
@@ -147,13 +150,16 @@ class NudgedRun(PreciseRun):
 
     def _random(self, like: torch.Tensor) -> torch.Tensor:
         if like.device not in self._generators:
-            seed = hash((self._seed, self._nudge.number, self._nudge.rankings)) % 2**63
+            seed = hash((self._seed, self._perturbation.number, self._perturbation.rankings)) % 2**63
             self._generators[like.device] = torch.Generator(like.device).manual_seed(seed)
         return torch.rand(like.shape, generator=self._generators[like.device], device=like.device)
 
 
 def _reach(operand: torch.Tensor, bound: Bound) -> torch.Tensor:
-    """An exact zero or an infinity was put there, by a mask or a ReLU. It was not rounded."""
+    """How far each element may move.
+
+    An exact zero or an infinity stays: a mask or a ReLU put it there, not rounding.
+    """
     reach = operand.abs().double().mul_(bound.rtol).add_(bound.atol)
     return reach.where(operand.isfinite() & (operand != 0), 0)
 
