@@ -183,6 +183,8 @@ def _no_gain(history: History) -> str:
         return (
             f"No gain found. {name} is right only as declared, so it needs --accept {risk.code} to win: {risk.message}"
         )
+    if not any(entry.verdict and entry.verdict.status != "infra_error" for entry in history.tries):
+        return "No gain found: no candidate was judged."
     if not ranking:
         return "No gain found: no candidate was correct."
     return f"No gain found: the fastest correct candidate, at {speedup(ranking[0]):.2f}x, does not clearly beat eager."

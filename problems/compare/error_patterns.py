@@ -82,6 +82,8 @@ def _values(got: torch.Tensor, truth: torch.Tensor, dtype: torch.dtype) -> str |
         return "The reference has NaN or inf there."
     if (got == 0).all():
         return "They are all zero."
+    if (got == 0).float().mean() > 0.9:
+        return "Nearly all of them are zero."
     if got.numel() < 8:
         return None
     difference, ratio = got - truth, got / truth

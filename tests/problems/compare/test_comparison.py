@@ -103,3 +103,9 @@ def test_errors_that_recur_in_every_tile_are_named(is_wrong, words):
     got, target = truth + is_wrong(torch.arange(1000))[:, None], Target(truth, truth, Bound(1e-4, 0))
     pattern = with_pattern(worst_error("output", got, target), got, target).pattern
     assert words in pattern if words else "lie only" not in pattern
+
+
+def test_an_output_of_nearly_all_zeros_is_not_called_a_multiple_of_the_truth():
+    target, got = target_for(normal(0, 500)), torch.zeros(500)
+    got[0] = 7
+    assert with_pattern(worst_error("output", got, target), got, target).pattern.endswith("all of them are zero.")
