@@ -76,7 +76,7 @@ def test_python_names():
         "kernelloop": """check capture profile optimize Options Verdict Client Submission Details AttemptFilter Refused
             Unavailable""",
         "Client": "problem_id find_problem judge submit submit_batch wait_batch attempts",
-        "Submission": "problem source labels device hardware options priority fresh parent licence",
+        "Submission": "problem source labels hardware options priority fresh parent licence",
         "Options": "device timeout baselines require_custom_kernel seed",
         "Verdict": "status code feedback warnings speedup device_speedup time_us device_time_us builds seconds_alone",
         "optimize": "on_step",
