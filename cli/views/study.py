@@ -36,6 +36,7 @@ class StudyView:
         progress, profile = study.progress, study.progress.profile
         if profile:
             self._console.print("", _targets_table(study, profile), "")
+            self._show_matches(profile)
         if training := profile and profile.training:
             passes = f"Forward takes {training.forward:.0%}, backward {training.backward:.0%}"
             self._say(f"{passes} and the optimizer {training.optimizer:.0%}.")
@@ -57,6 +58,13 @@ class StudyView:
             self._say(f"    {import_line(package.resolve().name)}\n    model = accelerate(model)")
         elif first := next((x for x in (profile.targets if profile else ()) if x.problem and not x.is_stack), None):
             self._say(f"Each target is a problem for `check` and `optimize`, such as {first.problem}")
+
+    def _show_matches(self, profile: WorkloadProfile) -> None:
+        found = ", ".join(f"{each.count} {each.operator}" for each in profile.matches)
+        lines = [f"The kernel library recognises {found}."] if found else []
+        lines += [f"Near miss for {each.operator} in {each.module}: {each.reason}." for each in profile.near_misses]
+        if lines:
+            self._say("\n".join(lines) + "\n")
 
     def _say(self, text: str, style: str = "") -> None:
         self._console.print(plain(text, style), soft_wrap=True)

@@ -106,3 +106,12 @@ def test_the_form_is_filled_in_again_with_a_studys_settings(client, gateway):
     page = client.get(f"/workloads/{gateway.studies.create('tiny', settings).id}/again").text
     assert all(f'name="{name}"' in page for name in {*RunSettings.model_fields, *fields_of(settings)} - {"options"})
     assert all(each in page for each in ("<details open>", 'value="A, B"', 'name="eager_only" checked', "return x + x"))
+
+
+def test_a_page_lists_matches_and_near_misses_as_text(client, gateway):
+    found = {"matches": [{"operator": "rms_norm", "count": 5}]}
+    found["near_misses"] = [{"operator": "attention", "module": "<b>Mine", "reason": "its cache is not contiguous"}]
+    study, profile = gateway.studies.create("tiny", SETTINGS).id, WorkloadProfile(**PROFILE.model_dump() | found)
+    gateway.studies.save(study, StudyProgress(profile=profile))
+    text = text_of(client.get(f"/studies/{study}"))
+    assert "5 rms_norm" in text and "attention in <b>Mine: its cache is not contiguous" in text

@@ -36,7 +36,9 @@ def without_kernelloop(folder, script):
 
 def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp_path):
     shutil.copy(samples / "tiny_chat.py", tmp_path)
-    targets = printed_by(command("profile", "tiny_chat.py", "--device", "cpu", "--json"))["targets"]
+    profile = printed_by(command("profile", "tiny_chat.py", "--device", "cpu", "--json"))
+    targets, matches = profile["targets"], {each["operator"]: each["count"] for each in profile["matches"]}
+    assert matches == {"decode_attention": 4, "gated_activation": 4, "linear": 29, "rms_norm": 9}
     by_class, shares = {each["class"]: each for each in targets}, [each["share"] for each in targets]
     assert shares == sorted(shares, reverse=True) and shares[-1] > 0 and shares[0] <= 1
     attention, layer = by_class["LlamaAttention"], by_class["LlamaDecoderLayer"]
