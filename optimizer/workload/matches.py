@@ -43,9 +43,10 @@ def match_operators(groups: Sequence[ModuleGroup], samples: Mapping[str, list[Ke
             facts, lifted = _lift(group, sample)
             observed.append(ObservedCall(facts, lifted.programs))
             near_misses += lifted.near_misses
+            in_programs = {each for program in lifted.programs for each in recognised_in(program.steps)}
             for path in (x for x, kind in group.configuration_of.items() if kind == sample.kind.configuration):
-                usable |= {_in_model(x, path) for program in lifted.programs for x in recognised_in(program.steps)}
-                unusable |= {_in_model(each, path): reason for each, reason in lifted.unusable.items()}
+                usable |= {_in_model(each, group, path) for each in in_programs}
+                unusable |= {_in_model(each, group, path): reason for each, reason in lifted.unusable.items()}
         index = path_in_module(group.index_names[0]) if group.index_names else None
         if selected := select_programs(observed, index):
             programs[group.name] = selected
@@ -54,8 +55,11 @@ def match_operators(groups: Sequence[ModuleGroup], samples: Mapping[str, list[Ke
     return ModelMatches(matches, _worth_telling(near_misses, usable, unusable), programs)
 
 
-def _in_model(recognised: Recognised, instance: str) -> Recognised:
-    return recognised._replace(place=path_in_module(instance) + recognised.place.removeprefix("module"))
+def _in_model(recognised: Recognised, group: ModuleGroup, path: str) -> Recognised:
+    """Its place in the instance at this path. A weight is known by its id, since a tied one has two paths."""
+    weights = {path_in_module(name): id(each) for name, each in group.instances[path].named_parameters()}
+    place = weights.get(recognised.place) or path_in_module(path) + recognised.place.removeprefix("module")
+    return recognised._replace(place=str(place))
 
 
 def _worth_telling(misses: list[NearMiss], usable: set[Recognised], unusable: dict[Recognised, str]) -> list[NearMiss]:

@@ -187,6 +187,13 @@ def test_instances_with_other_constants_get_their_own_programs(match):
     assert len(found.programs["RMSNorm"].programs) == len(ran) == found.counts["rms_norm"] == 3
 
 
+def test_a_tied_weight_is_one_place(match):
+    model = nn.Sequential(nn.Embedding(9, WIDTH), nn.Linear(WIDTH, 9))
+    model[1].weight = model[0].weight
+    found = match(model, lambda model: model(torch.arange(3)))
+    assert (found.counts, found.misses) == ({"linear": 1}, {})
+
+
 def test_a_residual_that_is_passed_in_is_added_by_the_norm(match):
     class AddNorm(Scale):
         def forward(self, x, residual):

@@ -113,5 +113,5 @@ def test_a_page_lists_matches_and_near_misses_as_text(client, gateway):
     found["near_misses"] = [{"operator": "attention", "module": "<b>Mine", "reason": "its cache is not contiguous"}]
     study, profile = gateway.studies.create("tiny", SETTINGS).id, WorkloadProfile(**PROFILE.model_dump() | found)
     gateway.studies.save(study, StudyProgress(profile=profile))
-    text = text_of(client.get(f"/studies/{study}"))
+    text = text_of(client.get(f"/workloads/{study}"))
     assert "5 rms_norm" in text and "attention in <b>Mine: its cache is not contiguous" in text
