@@ -50,8 +50,8 @@ def workload_source(tag=""):
 
 
 def study_request(tag=""):
-    """For `POST /v1/workloads`. Its limit allows one request to the model for each of its two targets."""
-    search = {"model": "openai/scripted", "tools": False, "memory": False, "attempts": 2, "options": {"device": "cpu"}}
+    """For `POST /v1/workloads`. Each of its two targets gets one request to the model, whatever their shares."""
+    search = {"model": "openai/scripted", "tools": False, "memory": False, "rounds": 1, "options": {"device": "cpu"}}
     workload = {"name": f"tiny{tag}", "source": workload_source(tag)}
     only = [f"First{tag}", f"Second{tag}"]
     return {"workload": workload, "optimize": True, "eager_only": True, "only": only, "search": search}

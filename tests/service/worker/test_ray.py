@@ -63,7 +63,6 @@ def test_a_study_runs_on_a_node_with_its_records_in_postgresql(start_server, pro
     node = {"env": {"CUDA_VISIBLE_DEVICES": "", "OPENAI_API_KEY": "", "TMPDIR": str(scratch)}, "num_cpus": CORES}
     env = model_env(endpoint) | {"KERNELLOOP_DATABASE_URL": postgresql.new_database()}
     endpoint.script, body = [RIGHT_REPLY], study_request() | {"only": ["First"]}
-    body["search"]["attempts"] = 1
     with serving_on(start_server, problem, node, env=env) as (_, server, client):
         study = server.http.post("/v1/workloads", json=body).json()["id"]
         eventually(lambda: [*scratch.glob("kernelloop-*/workload")])

@@ -37,7 +37,7 @@ def test_a_study_outlives_its_worker_and_its_server_and_pays_for_each_reply_once
         assert {each.target for each in study.progress.kept} == {"First", "Second"}, study.progress
         assert study.progress.decisions[0] == before.decisions[0] and not study.can_resume
         runs = client.runs.page().items
-        assert [(x.study, x.hosted, x.settings.model, x.settings.attempts) for x in runs] == 2 * [
+        assert [(x.study, x.hosted, x.settings.model, x.settings.rounds) for x in runs] == 2 * [
             (study_id, True, "openai/scripted", 1)
         ]
     assert len(endpoint.requests) == 3 and not package_fault(server, study_id, tmp_path)
