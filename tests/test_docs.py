@@ -4,6 +4,7 @@ import ast
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -123,6 +124,7 @@ def test_the_guide_to_a_kernel(as_user, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="needs curl and jq")
 def test_the_guide_to_a_server(as_user, served):
     script = commands_of("docs/guide-server.md", "kernelloop serve").replace("http://127.0.0.1:8000", served.url)
     printed = as_user("bash", "-c", script)
