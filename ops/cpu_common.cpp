@@ -87,6 +87,17 @@ struct Matrix {
   int64_t in_features, stride_n, stride_k;
 };
 
+template <int TERMS, typename T>
+static void add_terms(const float* factors, const T* from, int64_t stride, int64_t count, float* to) {
+#pragma omp simd
+  for (int64_t n = 0; n < count; ++n) {
+    float sum = 0;
+#pragma GCC unroll 16
+    for (int i = 0; i < TERMS; ++i) sum += factors[i] * float(from[i * stride + n]);
+    to[n] += sum;
+  }
+}
+
 // Fills sums[row * count + n] for the output features from `first` on. The weight is read once for all rows.
 template <typename T>
 static void gemv(const float* x, int64_t rows, const Matrix<T>& weight, int64_t first, int64_t count, float* sums) {
@@ -98,21 +109,20 @@ static void gemv(const float* x, int64_t rows, const Matrix<T>& weight, int64_t 
     }
     return;
   }
-  // Partial sums of a few terms each keep the rounding error of a long sum small.
-  constexpr int64_t TERMS = 32;
-  std::vector<float> partial(rows * count);
+  // Several of the weight's lines in memory are read side by side, which keeps more loads in flight. Summing them
+  // first also keeps the rounding error of a long sum small.
+  constexpr int64_t TERMS = 16;
   std::fill_n(sums, rows * count, 0.0f);
-  for (int64_t start = 0; start < width; start += TERMS) {
-    std::fill(partial.begin(), partial.end(), 0.0f);
-    for (int64_t k = start; k < std::min(start + TERMS, width); ++k) {
+  for (int64_t k = 0; k < width; k += TERMS) {
+    for (int64_t r = 0; r < rows; ++r) {
       const T* from = weight.data + k * weight.stride_k + first;
-      for (int64_t r = 0; r < rows; ++r) {
-        const float factor = x[r * width + k];
-        float* to = &partial[r * count];
-#pragma omp simd
-        for (int64_t n = 0; n < count; ++n) to[n] += factor * float(from[n]);
+      const float* factors = x + r * width + k;
+      float* to = sums + r * count;
+      if (k + TERMS <= width) {
+        add_terms<TERMS>(factors, from, weight.stride_k, count, to);
+      } else {
+        for (int64_t i = 0; k + i < width; ++i) add_terms<1>(factors + i, from + i * weight.stride_k, 0, count, to);
       }
     }
-    for (int64_t i = 0; i < rows * count; ++i) sums[i] += partial[i];
   }
 }
