@@ -72,7 +72,7 @@ class Plan(Record):
 class PlanResult(Record):
     name: str
     seconds: float | None = None
-    """Of one run. Null if it was not timed."""
+    """Of one run: eager's latest time, divided by `speedup`. Null if it was not timed."""
     reason: str
     """Why it won, lost or was not timed, or what it waits for."""
     speedup: Speedup | None = None
@@ -80,6 +80,12 @@ class PlanResult(Record):
     peak_bytes: int | None = None
     """For training."""
     plan: Plan
+
+
+def on_one_scale(results: list[PlanResult]) -> list[PlanResult]:
+    """The machine's speed drifts between races, so a loser's own time may be shorter than the winner's."""
+    eager = next((each.seconds for each in results if each.plan == Plan()), None)
+    return [x.model_copy(update={"seconds": eager / x.speedup.ratio}) if eager and x.speedup else x for x in results]
 
 
 def quick_plan(device: str, survey: Survey) -> Plan | None:

@@ -9,7 +9,7 @@ from ..sandbox.times import Speedup
 from .bench.protocol import PlanProcess
 from .journal import StudyJournal
 from .packaging.kernel_export import KernelExport
-from .plans import Plan, PlanResult, quotient, sources_of_gain
+from .plans import Plan, PlanResult, on_one_scale, quotient, sources_of_gain
 from .records import EndToEnd, PlanTrial, Recipe, Study
 from .workload.messages import Agreement, EntryPoint
 
@@ -161,9 +161,8 @@ class Standings:
 
     def _set_row(self, row: PlanResult) -> None:
         """A plan with more kernels takes the row of the one before it."""
-        self._journal.update(
-            plans=[*({each.name: each for each in self._journal.progress.plans} | {row.name: row}).values()]
-        )
+        rows = {each.name: each for each in self._journal.progress.plans} | {row.name: row}
+        self._journal.update(plans=on_one_scale([*rows.values()]))
 
     def _figures(self, entrant: Entrant, over_peer: Speedup | None) -> dict[str, object]:
         assert entrant.speedup

@@ -1,1 +1,1 @@
-"""Memory and doors: database, queue, workers, REST, MCP and dashboard."""
+"""Storage and interfaces: the database, the queue, workers, REST, MCP and the dashboard."""

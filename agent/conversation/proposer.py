@@ -18,8 +18,8 @@ from ..proposers.replies import NoCandidate, candidate_in, idea_in
 from ..tools.bound import as_text, run_call, specs_of
 from ..tools.kernel_tools import KernelTools
 from ..turns import ToolAnswer, Turn
-from .desk import MustCompile, MustJudge, RunDesk
 from .threads import Thread, threads_of
+from .tool_context import MustCompile, MustJudge, RunToolContext
 
 MOST_IDLE_TURNS = 8
 """That many turns without a candidate count as one attempt, so that a limit on attempts ends any run."""
@@ -73,8 +73,8 @@ class Conversations:
         last = thread.turns[-1]
         return not last.is_summary and last.api == self._asker.model.api and thread.number not in self._overflowed
 
-    def _context(self, history: History, thread: Thread) -> RunDesk:
-        return RunDesk(self._asker.brief, self._compiled, history, thread)
+    def _context(self, history: History, thread: Thread) -> RunToolContext:
+        return RunToolContext(self._asker.brief, self._compiled, history, thread)
 
     def _run_calls(self, history: History, thread: Thread) -> list[ToolAnswer] | Intent:
         """Answers every tool call of the last turn.

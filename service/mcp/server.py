@@ -26,8 +26,8 @@ from ...sandbox.options import Options, Risk
 from ..gateway import Gateway
 from ..library.exporting import files_of
 from .background import in_background
-from .desk import GatewayDesk
 from .results import AddedProblem, Exported, ProblemList
+from .tool_context import GatewayToolContext
 from .workloads import WorkloadTools
 
 CALL_SECONDS = 48.0
@@ -45,12 +45,12 @@ INSTRUCTIONS = (
 class ClientTools:
     """Those beyond `KernelTools`, which the loop's own model has no use for."""
 
-    def __init__(self, desk: GatewayDesk) -> None:
-        self._desk, self._gateway = desk, desk.gateway
+    def __init__(self, tool_context: GatewayToolContext) -> None:
+        self._tool_context, self._gateway = tool_context, tool_context.gateway
 
     def wait_for_verdict(self, id: Annotated[str, Field(description="From compile_kernel.")]) -> AttemptResult:
         """Wait for an attempt's verdict. If `state` is still not `done`, call this again."""
-        return self._desk.result(self._gateway.wait(id, self._desk.wait_seconds))
+        return self._tool_context.result(self._gateway.wait(id, self._tool_context.wait_seconds))
 
     def list_problems(self, match: Annotated[str, Field(description="Part of a name or summary.")] = "") -> ProblemList:
         """List the built-in and added problems."""
@@ -81,7 +81,7 @@ class ClientTools:
         ] = None,
     ) -> Exported:
         """Write a correct kernel, a drop-in module, a test and the evidence to a folder that needs no kernelloop."""
-        attempt, target = self._desk.find_attempt(problem, id), Path(folder).expanduser().resolve()
+        attempt, target = self._tool_context.find_attempt(problem, id), Path(folder).expanduser().resolve()
         files = files_of(self._gateway, attempt, target.name, ExportOptions(accept or ()))
         write_folder(files, target)
         return Exported(attempt=attempt.id, folder=str(target), files=sorted(files))
@@ -89,7 +89,7 @@ class ClientTools:
     def warm_up(self) -> None:
         """Run the reference while the agent is still reading. A fault is reported by the tool that meets it."""
         with suppress(ProblemError, Unavailable):
-            self._gateway.describe(self._desk.problem(None), self._desk.options)
+            self._gateway.describe(self._tool_context.problem(None), self._tool_context.options)
 
 
 def make_server(
@@ -100,10 +100,10 @@ def make_server(
     *,
     is_elsewhere: bool = False,
 ) -> MCPServer:
-    desk = GatewayDesk(gateway, problem, options or Options(), 0.9 * call_seconds)
-    kernel, own = KernelTools(desk, Prompts()), ClientTools(desk)
+    tool_context = GatewayToolContext(gateway, problem, options or Options(), 0.9 * call_seconds)
+    kernel, own = KernelTools(tool_context, Prompts()), ClientTools(tool_context)
     server = MCPServer("kernelloop", instructions=INSTRUCTIONS, log_level="WARNING")
-    whole = WorkloadTools(desk, is_elsewhere=is_elsewhere)
+    whole = WorkloadTools(tool_context, is_elsewhere=is_elsewhere)
     for tool in (
         *kernel.judging,
         own.add_problem,
@@ -117,7 +117,7 @@ def make_server(
         plain_text = False if tool.__annotations__["return"] is str else None
         reads = ToolAnnotations(read_only_hint=True)
         server.add_tool(_in_time(tool, call_seconds), annotations=reads, structured_output=plain_text)
-    if problem is not None and not desk.options.target_gpu:
+    if problem is not None and not tool_context.options.target_gpu:
         threading.Thread(target=own.warm_up, daemon=True).start()
     return server
 

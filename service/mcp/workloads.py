@@ -12,8 +12,8 @@ from ...agent.settings import RunSettings
 from ...optimizer.records import Study, StudySettings
 from ..workloads.backend import package_of
 from ..workloads.calling import find_workload, start_in_background
-from .desk import GatewayDesk
 from .results import Exported
+from .tool_context import GatewayToolContext
 
 WorkloadName = Annotated[
     str, Field(description="A local file with get_model() and run(model), or an added one's name.")
@@ -22,12 +22,12 @@ StudyId = Annotated[str, Field(description="From profile_workload or optimize_wo
 
 
 class WorkloadTools:
-    def __init__(self, desk: GatewayDesk, *, is_elsewhere: bool) -> None:
-        self._desk, self._gateway, self._is_elsewhere = desk, desk.gateway, is_elsewhere
+    def __init__(self, tool_context: GatewayToolContext, *, is_elsewhere: bool) -> None:
+        self._tool_context, self._gateway, self._is_elsewhere = tool_context, tool_context.gateway, is_elsewhere
 
     def profile_workload(self, workload: WorkloadName) -> Study:
         """Rank a whole model's modules by their share of its time. Each target's `problem` works in the other tools."""
-        return self._start(workload, StudySettings(search=RunSettings(options=self._desk.options)))
+        return self._start(workload, StudySettings(search=RunSettings(options=self._tool_context.options)))
 
     def optimize_workload(
         self,
@@ -41,14 +41,14 @@ class WorkloadTools:
     ) -> Study:
         """Race plans for the whole model, made of torch.compile, CUDA graphs, the library's kernels and yours."""
         source = self._gateway.get(attempt, source=True).source if attempt else None
-        search = RunSettings(options=self._desk.options, start_from=source, seconds=seconds)
+        search = RunSettings(options=self._tool_context.options, start_from=source, seconds=seconds)
         return self._start(
             workload, StudySettings(optimize=True, only=only or [], eager_only=eager_only, search=search)
         )
 
     def wait_for_workload(self, id: StudyId) -> Study:
         """Wait for a study to end. If `state` is still `running`, `progress.step` says why: call this again."""
-        deadline = time.monotonic() + self._desk.wait_seconds * 0.8
+        deadline = time.monotonic() + self._tool_context.wait_seconds * 0.8
         while (study := self._gateway.studies.get(id)).state == "running" and time.monotonic() < deadline:
             time.sleep(0.3)
         # The recipe is long, and only an export needs it.

@@ -188,10 +188,10 @@ class RayPool:
         members = {}
         for node in ray.nodes():
             gpus, has_cpu = int(node["Resources"].get("GPU", 0)), node["Resources"].get("CPU", 0) > 0
-            for seat in ["cpu"] * has_cpu + [f"gpu {index}" for index in range(gpus)] if node["Alive"] else []:
-                known = self._members.get(key := (node["NodeID"], seat))
+            for device in ["cpu"] * has_cpu + [f"gpu {index}" for index in range(gpus)] if node["Alive"] else []:
+                known = self._members.get(key := (node["NodeID"], device))
                 if known is None or time.monotonic() - (known.failed_at or math.inf) > _RETRY_SECONDS:
-                    known = _start_member(node, Place("cpu" if seat == "cpu" else "cuda"), builds=not gpus)
+                    known = _start_member(node, Place("cpu" if device == "cpu" else "cuda"), builds=not gpus)
                 members[key] = known
         asked = {member.asked: member for member in members.values() if member.failed_at is None}
         for answer in ray.wait(list(asked), num_returns=len(asked), timeout=patience)[0] if asked else []:

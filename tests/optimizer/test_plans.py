@@ -5,7 +5,7 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kernelloop.optimizer.plans import Plan, compiled_plans, sources_of_gain
+from kernelloop.optimizer.plans import Plan, PlanResult, compiled_plans, on_one_scale, sources_of_gain
 from kernelloop.optimizer.records import StudyProgress, StudySettings
 from kernelloop.optimizer.standings import beats
 from kernelloop.optimizer.workload.messages import Survey
@@ -66,3 +66,12 @@ def test_a_study_from_before_plans_ships_its_kernels_and_graphs():
     decisions = [{"target": x, "class_name": x, "kept": x == "A", "reason": ""} for x in "AB"]
     stored = StudyProgress.model_validate({"decisions": decisions, "cuda_graphs": times(2).model_dump()})
     assert stored.shipped.plan == Plan(kernels=("A",), cuda_graphs=True)
+
+
+def test_plans_from_races_at_different_speeds_are_ordered_as_they_were_judged():
+    def result(plan, seconds, ratio=None):
+        speedup = ratio and Speedup(ratio=ratio, low=ratio, high=ratio)
+        return PlanResult(name=plan.name, plan=plan, seconds=seconds, speedup=speedup, reason="")
+
+    raced = [result(Plan(), 12), result(Plan(kernels=("A",)), 9, 2), result(Plan(compile_mode="default"), 5, 1.5)]
+    assert [each.seconds for each in on_one_scale([*raced, result(Plan(loss_head=True), None)])] == [12, 6, 8, None]

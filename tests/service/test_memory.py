@@ -4,7 +4,7 @@ import pytest
 from kernelloop.sandbox.options import Options
 from kernelloop.service.app.direct import DirectGateway
 from kernelloop.service.app.memory import recall
-from kernelloop.service.mcp.desk import GatewayDesk
+from kernelloop.service.mcp.tool_context import GatewayToolContext
 from kernelloop.service.records.common import Caller
 from kernelloop.service.store import tokens
 from service_doubles import WRONG, claim, correct, finish, judged
@@ -38,7 +38,7 @@ def test_memory_holds_only_the_submitters_own_work(gateway, ada_and_bob):
 
 
 def test_an_agents_best_attempt_is_its_own(gateway, ada_and_bob):
-    ada, bob, owner = (GatewayDesk(each, "relu", Options(), 1) for each in (*ada_and_bob, gateway))
-    assert [desk.attempt(None, None, "best").source for desk in (ada, bob)] == ["ada = 1", "bob = 1"]
+    ada, bob, owner = (GatewayToolContext(each, "relu", Options(), 1) for each in (*ada_and_bob, gateway))
+    assert [tool_context.attempt(None, None, "best").source for tool_context in (ada, bob)] == ["ada = 1", "bob = 1"]
     with pytest.raises(NotFound, match="of yours"):
         owner.attempt(None, None, "last")

@@ -9,9 +9,9 @@ from fastapi import Request, Response
 from kernelloop.errors import KernelloopError, NotFound
 
 from ....agent.brief import Brief
-from ....agent.conversation.desk import MustCompile, MustJudge, RunDesk
 from ....agent.conversation.proposer import MOST_CALLS
 from ....agent.conversation.threads import threads_of
+from ....agent.conversation.tool_context import MustCompile, MustJudge, RunToolContext
 from ....agent.history import History
 from ....agent.ledger import Proposal
 from ....agent.prompts.rendering import Prompts
@@ -81,7 +81,7 @@ def _last_refusals(gateway: DirectGateway, run: Run, number: int) -> dict[int, T
     history = History(all_entries(gateway.runs, run.id))
     thread = next(each for each in threads_of(history) if each.number == number)
     brief = Brief.of(gateway.problem(run.problem_id), ProblemReport(), run.settings.options)
-    tools, found = KernelTools(_DeskWithoutAudit(brief, None, history, thread), Prompts()), {}
+    tools, found = KernelTools(_ContextWithoutAudit(brief, None, history, thread), Prompts()), {}
     for place, call in enumerate(thread.turns[-1].calls[:MOST_CALLS]):
         try:
             with suppress(MustCompile, MustJudge):
@@ -92,7 +92,7 @@ def _last_refusals(gateway: DirectGateway, run: Run, number: int) -> dict[int, T
     return found
 
 
-class _DeskWithoutAudit(RunDesk):
+class _ContextWithoutAudit(RunToolContext):
     """A page must not start the audit that describing the problem takes."""
 
     def brief(self, *_: object, **__: object) -> Brief:

@@ -1,4 +1,4 @@
-"""From a whole model to a package that runs without kernelloop, through each door."""
+"""From a whole model to a package that runs without kernelloop, through each interface."""
 
 import io
 import json

@@ -32,7 +32,7 @@ FIRST_WAIT_SECONDS = 5.0
 """For a reference to run, before a problem is given without its report."""
 
 
-class GatewayDesk:
+class GatewayToolContext:
     def __init__(self, gateway: Gateway, problem: str | None, options: Options, wait_seconds: float) -> None:
         self.gateway, self.options, self.wait_seconds = gateway, options, wait_seconds
         self._default_problem = problem

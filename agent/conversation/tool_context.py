@@ -30,7 +30,7 @@ class MustCompile(Exception):
 
 
 @dataclass(frozen=True)
-class RunDesk:
+class RunToolContext:
     run_brief: Brief
     compiled: ProblemReport | None
     history: History
