@@ -5,6 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from kernelloop.agent.proposers.knobs import read_knobs, set_knobs
+from kernelloop.agent.proposers.library_starters import library_starters
+from kernelloop.problems.spec import Problem
 from torch import nn
 
 WIDTH, HEADS, GROUPS, SIZE = 24, 4, 2, 6
@@ -204,3 +207,16 @@ def test_a_residual_that_is_passed_in_is_added_by_the_norm(match):
     fused, ran = match(model := AddNorm().bfloat16(), lambda model: model(*inputs)).fused("AddNorm")
     torch.testing.assert_close(fused(*inputs), model(*inputs), atol=0.03, rtol=0.03)
     assert ran == ["norm"]
+
+
+def test_the_tuner_finds_a_gpu_starters_knob_and_a_damaged_file_gives_no_starter(match):
+    def starters(text, device):
+        files = {"problem.py": b"", "programs.json": text.encode()}
+        return library_starters(Problem(name="stage", format="captured", files=files), device)
+
+    text = match(Stage(), step).programs["Stage"].model_dump_json()
+    ((on_gpu,), (on_cpu,)) = starters(text, "cuda"), starters(text, "cpu")
+    (knob,) = read_knobs(set_knobs(on_gpu.source, {"LINEAR_BLOCK_N": 16}))
+    assert (knob.value, knob.choices, on_gpu.name) == (16, (2, 4, 8, 16), "library: attention, linear")
+    assert "block_n=LINEAR_BLOCK_N" in on_gpu.source and not read_knobs(on_cpu.source)
+    assert starters(text[:-9], "cpu") == []
