@@ -1,4 +1,4 @@
-"""What a generated starter asks about a call, to choose one of its programs."""
+"""What a generated starter needs to choose one of its programs, and to reach its weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +20,38 @@ def kind_of(read: Callable[[], Any]) -> str:
         value = read()
     except (AttributeError, LookupError, TypeError):
         return MISSING
+    if isinstance(value, QuickModule):
+        value = vars(value)["__module"]
     if isinstance(value, torch.Tensor):
         return f"{value.dtype} in {value.dim()}d"
     if value is None or isinstance(value, int | float | str | torch.Size):
         return repr(value)
     return getattr(value, "__name__", type(value).__name__)
+
+
+class QuickModule:
+    """Stands for a module, and looks up each child and parameter only once. It holds them, and no copies.
+
+    `nn.Module` takes a microsecond for each step of such a path, which adds up to as much as a small layer's kernels.
+    """
+
+    def __init__(self, module: Any) -> None:
+        vars(self)["__module"] = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(vars(self)["__module"], name)
+        if isinstance(value, torch.nn.Module | torch.nn.Parameter):
+            value = vars(self)[name] = QuickModule(value) if isinstance(value, torch.nn.Module) else value
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).pop(name, None)
+        setattr(vars(self)["__module"], name, value)
+
+    def __getitem__(self, place: int) -> Any:
+        return getattr(self, str(place))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return vars(self)["__module"](*args, **kwargs)

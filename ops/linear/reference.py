@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ..activations import ACTIVATIONS
-from ..dispatch import FEW_ROWS, rows_in
+from ..dispatch import FEW_ROWS
 from ..norm import reference
 from ..norm.reference import Norm
 
@@ -45,6 +45,8 @@ def linear(
 
 def suits_gemv(x: torch.Tensor, weights: Sequence[torch.Tensor]) -> bool:
     """Whether the rows are few, and the weights fit them and are laid out alike, by rows or by columns."""
-    strides = weights[0].stride()
-    are_alike = all(each.stride() == strides and each.shape[1] == x.shape[-1] for each in weights)
-    return 0 < rows_in(x) <= FEW_ROWS and 1 in strides and are_alike
+    strides, width = weights[0].stride(), x.size(-1)
+    for weight in weights:
+        if weight.stride() != strides or weight.size(1) != width:
+            return False
+    return 1 in strides and 0 < x.numel() <= FEW_ROWS * width

@@ -190,6 +190,20 @@ def test_instances_with_other_constants_get_their_own_programs(match):
     assert len(found.programs["RMSNorm"].programs) == len(ran) == found.counts["rms_norm"] == 3
 
 
+def test_instances_that_differ_in_a_childs_class_get_their_own_programs(match):
+    class Holder(nn.Module):
+        def __init__(self, activation):
+            super().__init__()
+            self.parts = nn.ModuleList([nn.Linear(WIDTH, WIDTH), activation])
+
+        def forward(self, x):
+            return self.parts[1](self.parts[0](x))
+
+    fused, ran = match(model := nn.Sequential(Holder(nn.ReLU()), Holder(nn.SiLU())), rows).fused("Holder")
+    torch.testing.assert_close(rows(fused, 2), rows(model, 2))
+    assert ran == ["linear", "linear"]
+
+
 def test_a_tied_weight_is_one_place(match):
     model = nn.Sequential(nn.Embedding(9, WIDTH), nn.Linear(WIDTH, 9))
     model[1].weight = model[0].weight
