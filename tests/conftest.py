@@ -21,6 +21,9 @@ SHARED = Path(os.environ.get("KERNELLOOP_TEST_SHARED", Path(__file__).parents[2]
 SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "paused", "postgresql", "browser"}
 """Each needs a judge, a compiler or a server."""
 
+SECOND_LANE = ("ops", "optimizer", "problems", "runtime", "sandbox/compile", "sandbox/include")
+"""The folders whose tests compile or compute, and do not mind a busy machine."""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -32,15 +35,15 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` has two lanes. The compilers' tests run beside the service's, which mostly wait and time nothing."""
+    """`make test` has two lanes. The service's tests mostly wait, so they come first, and the judge's timing last."""
 
     def folder(item):
         return item.path.parent.relative_to(Path(__file__).parent).as_posix()
 
-    items.sort(key=lambda item: {"service": 0, "problems": 1}.get(folder(item).partition("/")[0], 2))
+    items.sort(key=lambda item: {"service": 0, "sandbox": 2}.get(folder(item).partition("/")[0], 1))
     for item in items:
-        compiles = folder(item) in ("sandbox/compile", "ops") or item.path.name == "test_families.py"
-        item.add_marker(pytest.mark.xdist_group("compilers" if compiles else "judges"))
+        is_beside = folder(item).startswith(SECOND_LANE)
+        item.add_marker(pytest.mark.xdist_group("compilers" if is_beside else "judges"))
         needs_compiler = item.get_closest_marker("nvcc") or folder(item) == "sandbox/include"
         judges = "gateway" in item.fixturenames and not folder(item).startswith("service")
         if SLOW_FIXTURES & set(item.fixturenames) or "postgresql" in item.name or needs_compiler or judges:
