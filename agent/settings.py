@@ -28,7 +28,7 @@ class RunSettings(BaseModel):
     tools: bool | None = None
     """Whether the model converses with tools. Unset: it does, unless its server cannot."""
     memory: bool = True
-    """Show the model the winners of similar problems, and the failures met before."""
+    """Use your earlier winners and failures: a model sees them, and a study tries those of the same structure."""
     backend: LanguageName | None = None
     """The language of the kernels. Unset, a model is asked for CUDA on a GPU and for C++ on the CPU."""
     start_from: str | None = Field(default=None, max_length=2_000_000)

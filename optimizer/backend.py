@@ -1,9 +1,10 @@
 """What a study needs of the service that stores it, runs its workload and searches for its kernels."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from ..agent.ledger import Winner
 from ..agent.settings import RunSettings
 from ..problems.spec import Problem
 from ..sandbox.options import Options
@@ -23,6 +24,10 @@ class StudyBackend(Protocol):
 
     def problem_id(self, problem: Problem) -> str:
         """Stores it."""
+        ...
+
+    def winners_by_structure(self, structures: Sequence[str], device_kind: str) -> list[Winner]:
+        """The user's earlier kernels for modules that compute the same, best first."""
         ...
 
     def create_run(self, problem: Problem, settings: RunSettings) -> str:

@@ -13,10 +13,11 @@ from typing import Any
 from kernelloop.errors import Cancelled, InfraError, KernelloopError, ProblemError
 from kernelloop.folders import FolderInUse, files_under, free_name, write_folder
 
-from ..agent.ledger import Ledger, Outcome, ending_for
+from ..agent.ledger import Ledger, Outcome, Winner, ending_for
 from ..agent.proposers.library_starters import library_starters
 from ..agent.run.observer import Observer
 from ..agent.settings import HostSettings, RunSettings
+from ..problems.formats.captured.format import structures_of
 from ..problems.source.catalog import resolve_problem
 from ..problems.spec import Problem
 from .backend import StudyBackend
@@ -274,6 +275,9 @@ class _Studying:
             budget.refund(earlier)
         if (settings := budget.portion(waiting)) is None:
             return self._journal.decide(decision)
+        if winner := self._remembered(target):
+            self._journal.announce(f"{target.name}: trying the kernel for {winner.problem}, of the same structure")
+            settings = settings.model_copy(update={"start_from": winner.source})
         self._journal.step(f"searching for a kernel for {target.name}")
         budget.charge(search := self._search(target, settings))
         run, outcome = search.run, search.outcome
@@ -292,9 +296,22 @@ class _Studying:
         if not (folder := self._targets / target.name).exists():
             return "It could not be recorded again when the study went on."
         is_asked_for = self._asks_model or self._settings.search.start_from is not None
-        if is_asked_for or library_starters(self._problem_in(folder), self._bench.device.kind):
+        if (
+            is_asked_for
+            or self._remembered(target)
+            or library_starters(self._problem_in(folder), self._bench.device.kind)
+        ):
             return None
         return "No starter suits it. A model could write one: see --model."
+
+    def _remembered(self, target: WorkloadTarget) -> Winner | None:
+        """A kernel from an earlier study, for a module of the same structure. The judge tells whether it suits."""
+        search, folder = self._settings.search, self._targets / target.name
+        if not search.memory or search.start_from is not None or not folder.exists():
+            return None
+        structures = structures_of(self._problem_in(folder))
+        winners = self._backend.winners_by_structure(structures, self._bench.device.kind) if structures else []
+        return next(iter(winners), None)
 
     def _search(self, target: WorkloadTarget, settings: RunSettings) -> TargetSearch:
         """The run is on record before it spends anything, so a study that is killed never starts a second."""

@@ -14,11 +14,11 @@ from ..problems.spec import Problem
 from ..sandbox.options import Options, Rank, Stage
 from ..sandbox.verdict import ProblemReport
 from .records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Details, Submission
-from .records.common import DeviceState, Page
+from .records.common import Caller, DeviceState, Page
 from .records.problems import Deleted, ProblemSummary
 
 if TYPE_CHECKING:
-    from ..agent.ledger import Ledger, Memory
+    from ..agent.ledger import Ledger, Memory, Winner
     from ..agent.settings import RunSettings
     from ..optimizer.records import Study, StudyProgress, StudySettings
     from .ledger import RunBook
@@ -195,6 +195,13 @@ class Gateway(ABC):
     @abstractmethod
     def memory(self, problem: ProblemRef, device_kind: str) -> "Memory":
         """The winners of the most similar problems on a `cpu` or `cuda` device, and the failures met on the way."""
+
+    @abstractmethod
+    def winners_by_structure(self, structures: Sequence[str], device_kind: str) -> "list[Winner]":
+        """The caller's best kernels for recorded modules that compute the same as one with these structures."""
+
+    @abstractmethod
+    def whoami(self) -> Caller: ...
 
     @abstractmethod
     def devices(self) -> list[DeviceState]: ...

@@ -37,7 +37,7 @@ def optimize(
     base_url: Annotated[str | None, _flag(_WHO, "The model's endpoint, ending in /v1.", metavar="URL")] = None,
     api: Annotated[str | None, _flag(_WHO, "chat or responses. Default: responses at OpenAI, else chat.")] = None,
     tools: Annotated[bool | None, _flag(_WHO, "Converse with tools. Default: if it can.", "--tools/--no-tools")] = None,
-    memory: Annotated[bool | None, _flag(_WHO, "Show it similar problems' winners.", "--memory/--no-memory")] = None,
+    memory: Annotated[bool | None, _flag(_WHO, "Use similar problems' winners.", "--memory/--no-memory")] = None,
     command: Annotated[str | None, _flag(_WHO, "A shell command that reads a prompt and writes a reply.")] = None,
     start_from: Annotated[Path | None, _flag(_WHO, "Start from your own kernel.", "--from", metavar="FILE")] = None,
     backend: Annotated[str | None, _flag(_WHO, "cuda, triton, cute, tilelang or cpp.")] = None,

@@ -11,8 +11,9 @@ from ...ops.matching.programs import LiftedCall, programs_for, recognised_in
 from ...ops.matching.records import NearMiss, OperatorMatch, TargetPrograms
 from ...ops.matching.selection import CallFacts, ObservedCall, call_facts, select_programs
 from ...ops.matching.steps import Recognised
-from ...ops.matching.trace import TraceTooLarge, path_in_module, trace_call
-from ...runtime.tensors.tree import clone_tensors
+from ...ops.matching.structure import structure_of
+from ...ops.matching.trace import ModuleTrace, TraceTooLarge, path_in_module, trace_call
+from ...runtime.tensors.tree import clone_tensors, tensors
 from .recorder import KeptCall
 from .targets import ModuleGroup
 
@@ -32,15 +33,25 @@ class ModelMatches(NamedTuple):
     near_misses: list[NearMiss]
     programs: dict[str, TargetPrograms]
     """By the name of each group for which the library should gain."""
+    structures: dict[str, list[str]]
+    """By the name of each group: one for each way in which its traced calls went."""
+
+
+class _SampleFindings(NamedTuple):
+    facts: CallFacts
+    lifted: LiftedCall
+    structure: str | None
 
 
 def match_operators(groups: Sequence[ModuleGroup], samples: Mapping[str, list[KeptCall]]) -> ModelMatches:
     """A place that lies in several groups' modules is counted once."""
     usable, unusable, near_misses, programs = set[Recognised](), dict[Recognised, str](), list[NearMiss](), {}
+    structures = {group.name: set[str]() for group in groups}
     for group in groups:
         observed = []
         for sample in _smallest_and_largest(samples[group.name]):
-            facts, lifted = _lift(group, sample)
+            facts, lifted, structure = _examine(group, sample)
+            structures[group.name] |= {structure} if structure else set()
             observed.append(ObservedCall(facts, lifted.programs))
             near_misses += lifted.near_misses
             in_programs = {each for program in lifted.programs for each in recognised_in(program.steps)}
@@ -52,7 +63,8 @@ def match_operators(groups: Sequence[ModuleGroup], samples: Mapping[str, list[Ke
             programs[group.name] = selected
     counts = Counter(operator for operator, _ in {each[:2] for each in (*usable, *unusable)})
     matches = [OperatorMatch(operator=name, count=count) for name, count in sorted(counts.items())]
-    return ModelMatches(matches, _worth_telling(near_misses, usable, unusable), programs)
+    told = _worth_telling(near_misses, usable, unusable)
+    return ModelMatches(matches, told, programs, {name: sorted(each) for name, each in structures.items()})
 
 
 def _in_model(recognised: Recognised, group: ModuleGroup, path: str) -> Recognised:
@@ -83,24 +95,35 @@ def _smallest_and_largest(samples: list[KeptCall]) -> list[KeptCall]:
     ]
 
 
-def _lift(group: ModuleGroup, sample: KeptCall) -> tuple[CallFacts, LiftedCall]:
-    """The module is a copy that shares its parameters, so that its state does not move."""
+def _examine(group: ModuleGroup, sample: KeptCall) -> _SampleFindings:
     original, index = group.instances[sample.seen.path], group.index_of[sample.seen.path]
     args, kwargs = sample.call
     facts = call_facts(original, args, kwargs, index, group.index_names)
-    if group.autocast:
-        reason = "it runs under autocast, and the kernels take weights of their input's dtype"
-        is_linear = any(each.dim() == 2 for each in original.parameters(recurse=False))
-        return facts, LiftedCall(
-            [], [NearMiss(operator="linear", module=group.class_name, reason=reason)] * is_linear, {}
-        )
     try:
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            module = copy.deepcopy(original, {id(each): each for each in original.parameters()})
-            args, kwargs = clone_tensors(sample.call, index=index)
-            return facts, programs_for(trace_call(module, args, kwargs, index))
+            trace = _trace(original, sample, index, group.autocast)
+            lifted = _under_autocast(group, original) if group.autocast else programs_for(trace)
+            return _SampleFindings(facts, lifted, structure_of(trace))
     except (TraceTooLarge, RecursionError):  # The modules inside it are traced by themselves.
-        return facts, LiftedCall([], [], {})
+        return _SampleFindings(facts, LiftedCall([], [], {}), None)
     except Exception as error:  # The user's module may do anything. Its profile must not be lost to that.
         reason = f"it cannot be traced: {type(error).__name__}: {str(error)[:200]}"
-        return facts, LiftedCall([], [NearMiss(operator="any", module=group.class_name, reason=reason)], {})
+        miss = NearMiss(operator="any", module=group.class_name, reason=reason)
+        return _SampleFindings(facts, LiftedCall([], [miss], {}), None)
+
+
+def _trace(original: torch.nn.Module, sample: KeptCall, index: int | None, autocast: str | None) -> ModuleTrace:
+    """Traces a copy that shares the module's parameters, so that its state does not move."""
+    module = copy.deepcopy(original, {id(each): each for each in original.parameters()})
+    args, kwargs = clone_tensors(sample.call, index=index)
+    if autocast is None:
+        return trace_call(module, args, kwargs, index)
+    device = "cuda" if any(each.is_cuda for each in tensors(sample.call).values()) else "cpu"
+    with torch.autocast(device, getattr(torch, autocast)):
+        return trace_call(module, args, kwargs, index)
+
+
+def _under_autocast(group: ModuleGroup, module: torch.nn.Module) -> LiftedCall:
+    reason = "it runs under autocast, and the kernels take weights of their input's dtype"
+    is_linear = any(each.dim() == 2 for each in module.parameters(recurse=False))
+    return LiftedCall([], [NearMiss(operator="linear", module=group.class_name, reason=reason)] * is_linear, {})

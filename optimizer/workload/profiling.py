@@ -52,7 +52,7 @@ def profile_model(
         x for at, x in enumerate(called) if x in named or (at < MOST_TARGETS and shares.of[x.name] >= LEAST_SHARE)
     ]
     wanted = named if only else [x for x in listed if x.name not in stacks or _largest_instance(x) <= _LARGEST_STACK]
-    found, written, notes = ModelMatches([], [], {}), set[str](), list[str]()
+    found, written, notes = ModelMatches([], [], {}, {}), set[str](), list[str]()
     if folder:
         # Whether an operator is counted must not depend on its share of the time, which is noisy.
         traced = [x for x in called if x in wanted or x.name not in stacks]
@@ -105,7 +105,8 @@ def _write_problems(
         try:
             if not samples[group.name]:
                 raise ValueError("its calls cannot be copied, or differ between two runs with one seed")
-            write_target(group, samples.pop(group.name), found.programs.get(group.name), device, folder / group.name)
+            programs, structures = found.programs.get(group.name), found.structures[group.name]
+            write_target(group, samples.pop(group.name), programs, structures, device, folder / group.name)
             written.add(group.name)
         except Exception as error:
             shutil.rmtree(folder / group.name, ignore_errors=True)

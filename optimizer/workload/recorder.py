@@ -119,7 +119,12 @@ def _choose(group: ModuleGroup) -> list[KeptCall]:
 
 
 def write_target(
-    group: ModuleGroup, samples: list[KeptCall], programs: TargetPrograms | None, device: torch.device, folder: Path
+    group: ModuleGroup,
+    samples: list[KeptCall],
+    programs: TargetPrograms | None,
+    structures: list[str],
+    device: torch.device,
+    folder: Path,
 ) -> None:
     folder.mkdir(parents=True)
     if programs:
@@ -145,6 +150,7 @@ def write_target(
     recording = {"class": group.class_name, "index_names": group.index_names, "configurations": group.configurations}
     recording |= {"kinds": kind_facts, "calls": calls, "takes_objects": takes_objects, "autocast": group.autocast}
     recording["indices"] = sorted({settings_in(x)[y] for x in group.instances.values() for y in group.index_names})
+    recording["structures"] = structures
     recording["parameters"] = _parameters_of(next(iter(group.instances.values())))
     (folder / RECORDING).write_text(json.dumps(recording, indent=1))
     source = _problem_source(group, samples, calls, definitions, device)

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 
 from kernelloop.record import Line
 
-from ...agent.ledger import Memory
+from ...agent.ledger import Memory, Winner
 from ...problems.blobs import Blob, Content
 from ...sandbox.options import Rank
 from ..records.attempts import AttemptSummary
@@ -85,6 +85,14 @@ def get_leaderboard(problem: Line, gateway: Acting, limit: Limit = 10, rank: Ran
 def get_memory(problem: Line, gateway: Acting, device: Literal["cpu", "cuda"] = "cuda") -> Memory:
     """The winners of the most similar problems, and the kinds of failure met at those and at this one."""
     return gateway.memory(problem, device)
+
+
+@router.get("/memory/winners")
+def get_winners_by_structure(
+    structure: Annotated[list[Line], Query()], gateway: Acting, device: Literal["cpu", "cuda"] = "cuda"
+) -> Page[Winner]:
+    """Your best kernels for recorded modules with one of these `structures` of a `recording.json`."""
+    return Page[Winner](items=gateway.winners_by_structure(structure, device))
 
 
 def _with_files(detail: ProblemDetail, files: Mapping[str, Content]) -> Iterator[bytes]:

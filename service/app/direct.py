@@ -12,7 +12,7 @@ from sqlalchemy import Connection, select
 
 from kernelloop.errors import NotFound, Refused
 
-from ...agent.ledger import Memory
+from ...agent.ledger import Memory, Winner
 from ...problems.blobs import FileSet
 from ...problems.spec import Problem
 from ...sandbox.options import Options, Rank
@@ -30,7 +30,7 @@ from .changes import POLL_SECONDS
 from .core import Service, may_use, require, require_use
 from .direct_blobs import DirectBlobs
 from .direct_studies import DirectStudies
-from .memory import recall
+from .memory import recall, recall_by_structure
 
 if TYPE_CHECKING:
     from .direct_runs import DirectRuns
@@ -231,6 +231,13 @@ class DirectGateway(Gateway):
         reference = self.problem_id(problem)
         with self._database.read() as connection:
             return recall(connection, problems.find(connection, reference), device_kind, self.caller.name)
+
+    def winners_by_structure(self, structures: Sequence[str], device_kind: str) -> list[Winner]:
+        with self._database.read() as connection:
+            return recall_by_structure(connection, structures, device_kind, self.caller.name)
+
+    def whoami(self) -> Caller:
+        return self.caller
 
     def devices(self) -> list[DeviceState]:
         return self.service.worker.devices()

@@ -8,28 +8,29 @@ import itertools
 import math
 import re
 import textwrap
+from collections.abc import Collection
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from ...agent.ledger import Memory, Winner
+from ...problems.formats.captured.format import structures_of
 from ...sandbox.verdict import CANDIDATE_FAILURES
 from ..records.attempts import AttemptFilter, AttemptSummary
 from ..records.problems import ProblemSummary
-from ..store import attempts, audits, problems
+from ..store import attempts, audits, problems, runs
 from ..store.db import schema
 
 MOST_WINNERS, MOST_FAILURES = 3, 6
 _MOST_PROBLEMS, _MOST_LEADERS = 200, 10
+_MOST_SAME_LEADERS = 100
 _LEAST_LIKENESS = 0.25
 _CALLED = re.compile(r"(?<!def )(?<!class )\b[A-Za-z]\w{1,40}(?=\()|(?<= )@(?= )")
 _IN_EVERY_PROBLEM = {"super", "randn", "rand", "range", "len", "parameter", "registerbuffer", "model", "ones", "zeros"}
 
 
 def recall(connection: Connection, problem: ProblemSummary, device_kind: str, submitter: str) -> Memory:
-    row = schema.attempts.c
-    gains = (row.submitter == submitter) & row.board.is_not(None) & (row.low > 1) & ~row.weak_problem
-    latest = select(row.problem_id).where(gains).group_by(row.problem_id).order_by(func.max(row.id).desc())
-    others = {key: problems.find(connection, key) for key in connection.scalars(latest.limit(_MOST_PROBLEMS)).all()}
+    row, gains = schema.attempts.c, _gains_of(submitter)
+    others = _latest_problems(connection, gains)
     words = {key: _words(connection, other) for key, other in others.items()}
     own = _words(connection, problem)
     counts = collections.Counter(word for each in (own, *words.values()) for word in each)
@@ -42,6 +43,39 @@ def recall(connection: Connection, problem: ProblemSummary, device_kind: str, su
     found = (_best_winner(connection, gains & (row.problem_id == key), device_kind) for key in alike)
     winners = list(itertools.islice(filter(None, found), MOST_WINNERS))
     return Memory(winners=winners, failures=_failures(connection, [problem.id, *alike[:MOST_WINNERS]], submitter))
+
+
+def recall_by_structure(
+    connection: Connection, structures: Collection[str], device_kind: str, submitter: str
+) -> list[Winner]:
+    """The best written kernels for modules with one of these structures. Generated ones suit only their own module."""
+    gains = _gains_of(submitter)
+    same = [
+        key
+        for key, each in _latest_problems(connection, gains).items()
+        if each.format == "captured" and not {*structures}.isdisjoint(structures_of(problems.load(connection, each)))
+    ]
+    best = attempts.best_among(connection, gains & schema.attempts.c.problem_id.in_(same), _MOST_SAME_LEADERS, "call")
+    found = (_winner(connection, each, device_kind) for each in best if _was_written(connection, each.id))
+    return list(itertools.islice(filter(None, found), MOST_WINNERS))
+
+
+def _gains_of(submitter: str) -> ColumnElement[bool]:
+    row = schema.attempts.c
+    return (row.submitter == submitter) & row.board.is_not(None) & (row.low > 1) & ~row.weak_problem
+
+
+def _latest_problems(connection: Connection, which: ColumnElement[bool]) -> dict[str, ProblemSummary]:
+    """The problems of these attempts, by id."""
+    row = schema.attempts.c
+    latest = select(row.problem_id).where(which).group_by(row.problem_id).order_by(func.max(row.id).desc())
+    return {key: problems.find(connection, key) for key in connection.scalars(latest.limit(_MOST_PROBLEMS)).all()}
+
+
+def _was_written(connection: Connection, attempt_id: str) -> bool:
+    """Whether a person or a language model wrote it."""
+    proposal = runs.proposal_of(connection, attempt_id)
+    return proposal is None or proposal.origin in ("user", "model")
 
 
 def _words(connection: Connection, problem: ProblemSummary) -> set[str]:

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 
 from kernelloop.errors import NotFound
 
-from ...agent.ledger import Memory
+from ...agent.ledger import Memory, Winner
 from ...problems.blobs import Blob, FileSet
 from ...problems.spec import Problem
 from ...sandbox.options import Options, Rank
 from ...sandbox.verdict import ProblemReport
 from ..gateway import Gateway, OnStage, ProblemRef
 from ..records.attempts import Attempt, AttemptFilter, AttemptSummary, Batch, Submission
-from ..records.common import DeviceState, Page
+from ..records.common import Caller, DeviceState, Page
 from ..records.ids import problem_id
 from ..records.problems import Audit, Deleted, ProblemDetail, ProblemSummary, StoredBlob, refuse_data
 from .transport import Transport, segment
@@ -155,6 +155,12 @@ class Client(Gateway):
 
     def memory(self, problem: ProblemRef, device_kind: str) -> Memory:
         return self._http.get(Memory, "/v1/memory", problem=self.problem_id(problem), device=device_kind)
+
+    def winners_by_structure(self, structures: Sequence[str], device_kind: str) -> list[Winner]:
+        return self._http.get(Page[Winner], "/v1/memory/winners", structure=[*structures], device=device_kind).items
+
+    def whoami(self) -> Caller:
+        return self._http.get(Caller, "/v1/whoami")
 
     def devices(self) -> list[DeviceState]:
         return self._http.get(Page[DeviceState], "/v1/devices").items

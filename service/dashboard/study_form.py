@@ -14,15 +14,18 @@ from .forms import Fields
 _LIMITS = ("attempts", "seconds", "tokens", "dollars")
 _LABELS = {name: f"Most {name}" for name in _LIMITS}
 _LABELS |= {"memory_gib": "Memory in GiB", "allow_tf32": "Allow TF32", "api": "API", "rng": "RNG"}
-_HELP = {"backward": "The workload trains: call it with gradients on."}
+_HELP = {
+    "backward": "The workload trains: call it with gradients on.",
+    "tolerances": "Fixed bounds for kernels, each as PRECISION=ATOL[,RTOL], such as fp16=2e-2 fp32=1e-4,1e-3.",
+}
 _FLAG = r"(pass )?(?<!\S)--([a-z][a-z0-9-]*)"
-_FLAGS = {"from": "start_from", "accept": "accept_warnings"}
+_FLAGS = {"from": "start_from", "accept": "accept_warnings", "tolerance": "tolerances"}
 """Those whose field has another name."""
 
 
 class FormField(NamedTuple):
     name: str
-    kind: Literal["checkbox", "choice", "integer", "number", "line", "words", "source"]
+    kind: Literal["checkbox", "choice", "integer", "number", "line", "words", "source", "tolerances"]
     help: str
     choices: Sequence[str] = ()
 
@@ -33,12 +36,17 @@ class FormField(NamedTuple):
     def value(self, text: str) -> object:
         if self.kind == "source":
             return text.replace("\r\n", "\n")
+        if self.kind == "tolerances":
+            pairs = (each.partition("=") for each in re.split(r"[,\s]+(?=\w+=)", text.strip()) if each)
+            return {name: {"atol": x.partition(",")[0], "rtol": x.partition(",")[2] or x} for name, _, x in pairs}
         return text.replace(",", " ").split() if self.kind == "words" else text.strip()
 
     def text(self, value: object) -> str:
         """What `value` reads back."""
         if isinstance(value, bool):
             return "yes" if value else "no"
+        if isinstance(value, dict):
+            return " ".join(f"{name}={x.get('atol', 0)},{x.get('rtol', 0)}" for name, x in value.items())
         return ", ".join(value) if isinstance(value, list | tuple) else str(value).removesuffix(".0")
 
 
@@ -50,6 +58,7 @@ def _described(name: str, schema: dict[str, Any]) -> FormField:
     if choices := ["yes", "no"] if plain["type"] == "boolean" else plain.get("enum"):
         return FormField(name, "choice", described, choices)
     kinds: dict[str, Any] = {"string": "source" if name == "start_from" else "line", "array": "words"}
+    kinds["object"] = "tolerances"
     return FormField(name, kinds.get(plain["type"], plain["type"]), described)
 
 
@@ -63,7 +72,7 @@ _SEARCH = _fields(RunSettings, [name for name in RunSettings.model_fields if nam
 _JUDGING = _fields(
     Options,
     [
-        *("device", "backward", "timeout", "rank", "rng", "accept_warnings"),
+        *("device", "backward", "timeout", "rank", "rng", "accept_warnings", "tolerances"),
         *("allow_tf32", "allow_reused_outputs", "require_custom_kernel", "counters"),
     ],
 )

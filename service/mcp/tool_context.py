@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
 from kernelloop.errors import NotFound, ProblemError
 
@@ -20,12 +20,9 @@ from ...sandbox.devices.targets import find_target
 from ...sandbox.languages import LanguageName
 from ...sandbox.options import Options
 from ...sandbox.verdict import Environment, ProblemReport
-from ..app.direct import DirectGateway
-from ..client.gateway import Client
 from ..gateway import Gateway
 from ..library.exporting import best_attempt
 from ..records.attempts import Attempt, AttemptFilter, Details, ranked
-from ..records.common import Caller
 from .background import in_background
 
 FIRST_WAIT_SECONDS = 5.0
@@ -128,9 +125,7 @@ class GatewayToolContext:
 
     @cached_property
     def _submitter(self) -> str:
-        if isinstance(self.gateway, DirectGateway):
-            return self.gateway.caller.name
-        return cast(Client, self.gateway)._http.get(Caller, "/v1/whoami").name
+        return self.gateway.whoami().name
 
     def result(self, attempt: Attempt) -> AttemptResult:
         if attempt.verdict is None:

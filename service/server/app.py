@@ -97,7 +97,7 @@ def get_queue(gateway: Acting) -> QueueState:
 
 @state.get("/v1/whoami")
 def get_caller(gateway: Acting) -> Caller:
-    return gateway.caller
+    return gateway.whoami()
 
 
 @state.get("/metrics", response_class=PlainTextResponse)

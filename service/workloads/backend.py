@@ -1,14 +1,14 @@
 """Gives studies their records and their judge, and makes a stored study's package again."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from kernelloop.errors import Refused
 
 from ...agent.history import History
-from ...agent.ledger import Outcome
+from ...agent.ledger import Outcome, Winner
 from ...agent.run.loop import run_loop
 from ...agent.settings import RunSettings
 from ...optimizer.bench.bench import WorkloadBench
@@ -40,6 +40,9 @@ class GatewayBackend:
 
     def problem_id(self, problem: Problem) -> str:
         return self._gateway.problem_id(problem)
+
+    def winners_by_structure(self, structures: Sequence[str], device_kind: str) -> list[Winner]:
+        return self._gateway.winners_by_structure(structures, device_kind)
 
     def create_run(self, problem: Problem, settings: RunSettings) -> str:
         return self._gateway.runs.create(self.problem_id(problem), settings).id

@@ -40,7 +40,9 @@ def match():
 
         counts = {each.operator: each.count for each in found.matches}
         misses = {(each.operator, each.module): each.reason for each in found.near_misses}
-        return SimpleNamespace(counts=counts, misses=misses, programs=found.programs, fused=fused)
+        return SimpleNamespace(
+            counts=counts, misses=misses, programs=found.programs, structures=found.structures, fused=fused
+        )
 
     with torch.no_grad():
         yield match

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 CAPTURE_MANIFEST = "capture.json"
 _RECORDED = ("class", "parameters", "index_names", "configurations", "kinds", "takes_objects")
-_OPTIONAL = ("indices", "calls", "autocast")
+_OPTIONAL = ("indices", "calls", "autocast", "structures")
 
 
 def recording_of(problem: Problem) -> dict[str, Any] | None:
@@ -27,6 +27,12 @@ def recording_of(problem: Problem) -> dict[str, Any] | None:
         facts = json.loads(problem.files["recording.json"]) if problem.format == "captured" else {}
         return {name: facts[name] for name in _RECORDED} | {name: facts.get(name) for name in _OPTIONAL}
     return None
+
+
+def structures_of(problem: Problem) -> list[str]:
+    """Digests of what its module computes, if it was recorded from a workload."""
+    found = (recording_of(problem) or {}).get("structures")
+    return [each for each in found if isinstance(each, str)] if isinstance(found, list) else []
 
 
 class CapturedFormat(ProblemFormat):

@@ -10,6 +10,7 @@ from sqlalchemy import select
 
 from kernelloop.record import Line
 
+from ....agent.case_names import CaseNames
 from ....agent.prompts.guidance import comparison
 from ....optimizer.packaging.package import package_name
 from ....problems.bundles import first_lines
@@ -81,8 +82,9 @@ def attempt_list(request: Request, visitor: Visiting, cursor: Cursor = None) -> 
 @router.get("/attempts/{attempt_id}")
 def attempt_page(request: Request, visitor: Visiting, attempt_id: PathId) -> Response:
     gateway = visitor.gateway
-    attempt = gateway.get(attempt_id, source=True)
+    attempt = _with_case_names(gateway, gateway.get(attempt_id, source=True))
     parent = gateway.get(attempt.parent, source=True) if attempt.parent else None
+    parent = parent and _with_case_names(gateway, parent)
     with gateway.service.database.read() as connection:
         proposal = runs.proposal_of(connection, attempt_id)
         asked = runs.request_behind(connection, attempt_id)
@@ -166,6 +168,13 @@ def _by_line(notes: Iterable[T]) -> dict[int | None, list[T]]:
     for note in notes:
         found[note.line].append(note)
     return dict(found)
+
+
+def _with_case_names(gateway: DirectGateway, attempt: Attempt) -> Attempt:
+    if attempt.verdict is None or gateway.problem_summary(attempt.problem_id).format != "captured":
+        return attempt
+    names = CaseNames(gateway.problem(attempt.problem_id))
+    return attempt.model_copy(update={"verdict": names.in_verdict(attempt.verdict)})
 
 
 def _against(gateway: DirectGateway, attempt: Attempt, parent: Attempt | None) -> str:

@@ -4,14 +4,18 @@ import html
 import re
 
 import pytest
+import torch
 from fastapi.testclient import TestClient
 from kernelloop.agent.ledger import Outcome, Proposal
 from kernelloop.agent.settings import RunSettings
 from kernelloop.optimizer.records import Decision, StudyProgress, StudySettings, TargetSearch
 from kernelloop.optimizer.workload.report import WorkloadProfile, WorkloadTarget
+from kernelloop.problems.captured.storage import save
 from kernelloop.problems.source.catalog import problem_from_source
+from kernelloop.problems.spec import Problem
 from kernelloop.sandbox.options import Options
 from kernelloop.service.dashboard.study_form import fields_of, settings_in, without_flags
+from service_doubles import WRONG, claim, finish
 from service_harness import TOKEN
 from tiny_studies import KERNEL, workload_source
 
@@ -99,13 +103,30 @@ def test_a_study_and_its_live_run_lead_to_each_other(client, gateway):
 
 
 def test_the_form_is_filled_in_again_with_a_studys_settings(client, gateway):
-    options = Options(device="cpu", timeout=30, allow_tf32=False, accept_warnings=("narrow_domain",), backward=True)
+    judging = {"accept_warnings": ("narrow_domain",), "tolerances": {"fp16": {"atol": 0.02}, "fp32": {"rtol": 1e-5}}}
+    options = Options(device="cpu", timeout=30, allow_tf32=False, backward=True, **judging)
     search = RunSettings(options=options, start_from=KERNEL, memory=False, tools=True, plateau=4, temperature=0.5)
     settings = StudySettings(optimize=True, only=["A", "B"], eager_only=True, memory_gib=2, search=search)
     assert settings_in({**fields_of(settings), "optimize": "on"}) == settings
     page = client.get(f"/workloads/{gateway.studies.create('tiny', settings).id}/again").text
     assert all(f'name="{name}"' in page for name in {*RunSettings.model_fields, *fields_of(settings)} - {"options"})
     assert all(each in page for each in ("<details open>", 'value="A, B"', 'name="eager_only" checked', "return x + x"))
+
+
+def test_the_form_takes_tolerances_as_the_command_line_does(client):
+    found = settings_in({"tolerances": " fp16=2e-2, fp32=1e-4, 1e-3 "}).search.options.tolerances
+    assert {name: (x.atol, x.rtol) for name, x in found.items()} == {"fp16": (0.02, 0.02), "fp32": (1e-4, 1e-3)}
+    for wrong in ("fp16", "fp9=1", "fp16=1,2,3", "fp16=-1"):
+        with pytest.raises(ValueError, match="tolerances"):
+            settings_in({"tolerances": wrong})
+
+
+def test_an_attempts_page_names_a_recorded_call_by_its_sizes(client, gateway, tmp_path):
+    save([torch.zeros(8, 64)], tmp_path / "call37", [])
+    files = {path.name: path.read_bytes() for path in tmp_path.glob("call37*")} | {"problem.py": b""}
+    attempt = gateway.submit(Problem(name="layer", format="captured", files=files), KERNEL)
+    finish(gateway, claim(gateway), WRONG.model_copy(update={"feedback": "For call=call37: wrong"}))
+    assert "For float32[8, 64]: wrong" in text_of(client.get(f"/attempts/{attempt.id}"))
 
 
 def test_a_page_lists_matches_and_near_misses_as_text(client, gateway):

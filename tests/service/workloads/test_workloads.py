@@ -7,6 +7,7 @@ import sys
 import zipfile
 
 import pytest
+from service_harness import TOKEN
 
 import kernelloop
 from kernelloop.errors import ProblemError
@@ -95,6 +96,41 @@ def test_a_kernel_that_is_faster_alone_but_not_in_the_model_is_not_kept(samples,
     (decision,) = study.progress.decisions
     assert decision.alone.low > 5 and "not clearly faster" in decision.reason and not decision.kept
     assert (study.result, study.progress.end_to_end, (tmp_path / "fast").exists()) == ("no gain", None, False)
+
+
+SCALES = """
+import time, torch
+
+class {name}(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.randn({width}))
+
+    def forward(self, x):
+        time.sleep(0.01)
+        return {formula}
+
+def get_model():
+    return torch.nn.Sequential({name}(), torch.nn.Tanh())
+
+def run(model):
+    return model(torch.randn(4, {width}))
+"""
+
+
+def test_a_kernel_is_tried_on_the_next_model_with_its_structure(server, write, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELLOOP_TOKEN", TOKEN)
+
+    def optimize(name, width, formula, **settings):
+        workload = write(f"{name}/work.py", SCALES.format(name=name, width=width, formula=formula))
+        settings |= {"device": "cpu", "only": [name], "eager_only": True, "server": server.url, "attempts": 1}
+        (decision,) = kernelloop.optimize(workload, tmp_path / f"fast_{name}", **settings).progress.decisions
+        return decision
+
+    kernel = "class ModelNew(Model):\n    def forward(self, x):\n        return x.sin() * self.module.gain\n"
+    assert optimize("Mine", 8, "x.sin() * self.gain", start_from=kernel).kept
+    assert optimize("Theirs", 24, "self.gain.view(1, -1) * torch.sin(x)").kept
+    assert "No starter" in optimize("Forgetful", 8, "x.sin() * self.gain", memory=False).reason
 
 
 def test_a_server_optimizes_a_workload_and_its_page_shows_before_and_after(server, samples, tmp_path):
