@@ -15,6 +15,8 @@ from .trace import TracedOp, TracedValue
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FLOATS = (*KERNEL_DTYPES, torch.float64)
 _RESHAPES = {"view", "_unsafe_view", "reshape", "clone", "alias", "detach", "contiguous"}
+_UNTAGGED = {"gelu", "leaky_relu", "hardswish"}
+"""Pointwise, but not tagged so in every version of torch."""
 _TOLERANCE = 1e-5
 """It admits constants written with six digits, and tells GELU from its tanh form."""
 
@@ -55,7 +57,7 @@ def is_pointwise(op: TracedOp) -> bool:
     packet = getattr(torch.ops.aten, op.name.removesuffix("_"), None)
     twin = getattr(packet, getattr(op.function, "_overloadname", None) or "", None) if packet else None
     tags = getattr(twin, "tags", ())
-    return (torch.Tag.pointwise in tags or op.name == "gelu") and torch.Tag.nondeterministic_seeded not in tags
+    return (torch.Tag.pointwise in tags or op.name in _UNTAGGED) and torch.Tag.nondeterministic_seeded not in tags
 
 
 def keeps_rows(op: TracedOp) -> bool:
