@@ -1,4 +1,4 @@
-"""One way to run a workload, for whole_model.py: `eager`, `static`, a mode of torch.compile, or a package's folder.
+"""One way to run a workload, for whole_model.py: `eager`, `static`, `liger`, a mode of torch.compile, or a package.
 
 It prints a line once it is warm, and then the seconds of one run for each seed that it reads.
 """
@@ -27,7 +27,7 @@ def main() -> None:
     def seconds_of_a_run(seed: int) -> float:
         torch.manual_seed(seed)
         begin = time.perf_counter()
-        with torch.no_grad():
+        with torch.set_grad_enabled("--backward" in sys.argv):
             names["run"](model)
         if device == "cuda":
             torch.cuda.synchronize()
@@ -39,11 +39,18 @@ def main() -> None:
         package.build()
     elif way == "static":
         model.generation_config.cache_implementation = "static"
+    elif way == "liger":
+        importlib.import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model)
     elif way != "eager":
         model.forward = torch.compile(model.forward, mode=way)
     facts = {"start-up": time.perf_counter() - start, "first run": seconds_of_a_run(0)}
     for seed in range(WARM_UP_RUNS):
         seconds_of_a_run(seed)
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        seconds_of_a_run(0)
+        facts["peak GiB"] = torch.cuda.max_memory_reserved() / 2**30  # With the pools of graphs.
     usage = package.usage(model)._asdict() if package else {}
     print(json.dumps({name: round(each, 3) for name, each in facts.items()} | usage), file=replies, flush=True)
     for line in sys.stdin:
