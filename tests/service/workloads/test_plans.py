@@ -70,7 +70,8 @@ def result_of(process):
 
 def test_torch_compile_is_shipped_where_it_wins_and_starts_from_what_the_study_compiled(command, write, tmp_path):
     write("workload.py", WORKLOAD.format(while_compiling="pass"))
-    result, printed = result_of(command("optimize", "workload.py", "--device", "cpu", "--out", "fast", "--json"))
+    flags = ["--no-memory", "--device", "cpu", "--out", "fast", "--json"]  # Other tests leave a kernel for `x * 2`.
+    result, printed = result_of(command("optimize", "workload.py", *flags))
     plans = {plan["name"]: plan for plan in result["plans"]}
     assert {"eager", "torch.compile default", "torch.compile max-autotune"} <= plans.keys()
     assert all(plan["seconds"] and plan["reason"] for plan in plans.values()), plans
