@@ -14,13 +14,13 @@ install: .venv/installed
 	@touch $@
 
 run: install
-	@$(BIN)/kernelloop optimize gibbs
+	@$(BIN)/kernelloop optimize gibbs --attempts 2 --eager-only
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-fast: install
-	$(BIN)/pytest -n 2 -m 'not slow and not gpu'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m 'not slow and not gpu'
 
 lint: install
 	$(BIN)/ruff check .

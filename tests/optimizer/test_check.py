@@ -81,6 +81,7 @@ def greedy(model):
     return tokens, logits
 
 
+@pytest.mark.slow
 def test_a_flipped_token_neither_fails_a_right_model_nor_widens_the_bound():
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Embedding(64, 64), layers(torch.float32), nn.Linear(64, 4096)).bfloat16()

@@ -45,6 +45,7 @@ def agreement(plain, other, seed):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_the_loss_head_passes(load, variant):
     plain, other = load(variant), load(variant)
     with LossHead(other.model.lm_head, None).install().fusing(loss_and_gradient) as call:
@@ -86,6 +87,7 @@ FAULTS = [small_gradient, untied, no_gradient, ignored_labels_count, stale_weigh
 
 @pytest.mark.parametrize("variant", ["fp32", "bf16"])
 @pytest.mark.parametrize("plant", FAULTS)
+@pytest.mark.slow
 def test_a_planted_fault_is_refused(load, plant, variant):
     plain, faulty = load(variant), load(variant)
     plant(faulty.model)

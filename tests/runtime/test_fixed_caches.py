@@ -96,6 +96,7 @@ GENERATING = {
 
 @pytest.mark.parametrize("settings", GENERATING.values(), ids=GENERATING)
 @pytest.mark.parametrize("config", (DECODERS | PAIRS).values(), ids=DECODERS | PAIRS)
+@pytest.mark.slow
 def test_generate_gives_the_same_tokens_from_one_graph_for_each_capacity(twins, config, settings):
     def generate(model):
         prompt, mask = torch.randint(3, 97, (2, 9)), torch.tensor([[0] * 4 + [1] * 5, [1] * 9])

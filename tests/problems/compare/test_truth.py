@@ -124,6 +124,7 @@ class Massive(torch.nn.Module):
 
 
 @pytest.mark.parametrize("given", ["values", "tokens", "state"])
+@pytest.mark.slow
 def test_an_element_may_err_as_the_reference_does_there(given):
     model = Massive()
     args = (None, torch.arange(512)) if given == "tokens" else (torch.randn(512, 512).bfloat16(), None)

@@ -71,6 +71,7 @@ def test_a_proposer_is_told_the_operators_and_whether_tf32_passes(evaluator, dev
     assert ("TF32, fp16 and bf16 operands fail" in text) != passes
 
 
+@pytest.mark.slow
 def test_a_later_judge_knows_the_problem_without_an_audit(device, monkeypatch):
     monkeypatch.setenv("KERNELLOOP_WARM_PROBLEMS", "0")
     source = CONVOLUTION.replace(".tanh()", ".tanh() * 0 + torch.rand(1, device=x.device)")

@@ -69,6 +69,7 @@ def test_a_candidate_cannot_talk_itself_out_of_a_failure(judge):
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_a_full_disk_is_the_fault_of_whoever_filled_it(tmp_path):
     disk, options = tmp_path / "disk", Options(device="cpu", stop_after="check")
     writes = "x.clamp(min=0) + 1 + 0 * open('notes', 'wb', 0).write(bytes(2**16))"

@@ -349,6 +349,7 @@ def test_timed_calls_find_their_large_temporaries_in_memory(judge):
 
 @needs_mallinfo2
 @pytest.mark.parametrize(("mebibytes", "is_kept"), [(100, True), (1100, False)])
+@pytest.mark.slow
 def test_a_runner_keeps_only_so_much_between_turns_and_has_it_back_for_the_next(mebibytes, is_kept):
     script = f"""
         import psutil, resource
