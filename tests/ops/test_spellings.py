@@ -171,6 +171,7 @@ def test_a_module_that_changes_its_own_state_gets_no_program(match):
         lambda x: torch.rand(1) is None,
     ],
 )
+@pytest.mark.slow
 def test_a_branch_that_the_trace_did_not_take_or_a_random_draw_is_never_dropped(match, is_rare):
     found = match(Formula(lambda m, x: m.two(x) if is_rare(x) else m.one(x)), rows)
     assert found.programs.keys() == {"Linear"}

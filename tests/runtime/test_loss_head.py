@@ -159,6 +159,7 @@ def test_a_batch_with_no_label_has_no_gradient():
     assert not any(each.grad.any() for each in model.parameters())
 
 
+@pytest.mark.slow
 def test_the_head_is_found_and_never_holds_all_logits():
     model, tokens = Language(cap=2.0, words=2000), torch.randint(2000, (4, 256))
 

@@ -130,6 +130,7 @@ def test_the_deadline_ends_a_request(endpoint):
     assert ask(endpoint, endpoint.hang, reply_seconds=0.3).error.fault == "deadline"
 
 
+@pytest.mark.slow
 def test_a_request_that_is_given_up_while_it_thinks_is_charged_its_cap(endpoint):
     def think(handler):
         endpoint.stream(endpoint.events("")[:2])(handler)

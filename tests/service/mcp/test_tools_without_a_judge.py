@@ -32,6 +32,7 @@ def session(gateway):
     return session
 
 
+@pytest.mark.slow
 def test_a_problem_is_given_before_its_reference_has_run_and_the_rest_on_request(gateway, session):
     called = [
         "# lib.bert: Layer.forward\nnorm(x)",
@@ -55,6 +56,7 @@ def test_a_problem_is_given_before_its_reference_has_run_and_the_rest_on_request
     session(steps)
 
 
+@pytest.mark.slow
 def test_the_rules_are_the_target_gpus_and_the_skill_has_the_same(gateway, session, tmp_path):
     async def steps(call):
         assert "name a target GPU" in await call("read_problem", backend="triton", fails=True)

@@ -81,6 +81,7 @@ def test_a_study_that_keeps_losing_its_worker_fails_and_stops_its_run(studies, g
     assert (gateway.runs.get(run).study, gateway.runs.get(run).state) == (study, "stopping")
 
 
+@pytest.mark.slow
 def test_a_study_takes_no_slot_from_attempts_and_is_tried_again_after_a_fault(studies, gateway, database):
     study, tries = studies.create("tiny", SETTINGS, hosted=True).id, []
     lose(database, 2)
