@@ -190,7 +190,7 @@ class _Studying:
         contest.conclude()
 
     def _announce(self, profile: WorkloadProfile, plans: list[Plan], targets: list[WorkloadTarget]) -> None:
-        searched = [x.name for x in targets if self._obstacle_to_search(x) is None]
+        searched = [x.name for x in targets if self._obstacle_to_search(x) is None or self._remembered(x)]
         names = [plan.name for plan in plans] + ([f"kernels for {', '.join(searched)}"] if searched else [])
         compiled = sum(plan.compile_mode is not None for plan in plans)
         compiled += bool(compiled and searched)
@@ -269,13 +269,14 @@ class _Studying:
         """About the first target that waits."""
         target = waiting[0]
         decision = Decision(target=target.name, class_name=target.class_name, reason="The limits were used up.")
-        if reason := self._obstacle_to_search(target):
+        winner = self._remembered(target)
+        if not winner and (reason := self._obstacle_to_search(target)):
             return self._journal.decide(decision.model_copy(update={"reason": reason}))
         if earlier := self._journal.progress.searches.get(target.name):
             budget.refund(earlier)
         if (settings := budget.portion(waiting)) is None:
             return self._journal.decide(decision)
-        if winner := self._remembered(target):
+        if winner:
             self._journal.announce(f"{target.name}: trying the kernel for {winner.problem}, of the same structure")
             settings = settings.model_copy(update={"start_from": winner.source})
         self._journal.step(f"searching for a kernel for {target.name}")
@@ -296,11 +297,7 @@ class _Studying:
         if not (folder := self._targets / target.name).exists():
             return "It could not be recorded again when the study went on."
         is_asked_for = self._asks_model or self._settings.search.start_from is not None
-        if (
-            is_asked_for
-            or self._remembered(target)
-            or library_starters(self._problem_in(folder), self._bench.device.kind)
-        ):
+        if is_asked_for or library_starters(self._problem_in(folder), self._bench.device.kind):
             return None
         return "No starter suits it. A model could write one: see --model."
 

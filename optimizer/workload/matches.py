@@ -51,7 +51,8 @@ def match_operators(groups: Sequence[ModuleGroup], samples: Mapping[str, list[Ke
         observed = []
         for sample in _smallest_and_largest(samples[group.name]):
             facts, lifted, structure = _examine(group, sample)
-            structures[group.name] |= {structure} if structure else set()
+            if structure:
+                structures[group.name].add(structure)
             observed.append(ObservedCall(facts, lifted.programs))
             near_misses += lifted.near_misses
             in_programs = {each for program in lifted.programs for each in recognised_in(program.steps)}

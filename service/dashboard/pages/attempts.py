@@ -84,7 +84,6 @@ def attempt_page(request: Request, visitor: Visiting, attempt_id: PathId) -> Res
     gateway = visitor.gateway
     attempt = _with_case_names(gateway, gateway.get(attempt_id, source=True))
     parent = gateway.get(attempt.parent, source=True) if attempt.parent else None
-    parent = parent and _with_case_names(gateway, parent)
     with gateway.service.database.read() as connection:
         proposal = runs.proposal_of(connection, attempt_id)
         asked = runs.request_behind(connection, attempt_id)
