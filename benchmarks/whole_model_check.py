@@ -42,6 +42,7 @@ def main():
     with closing(
         WorkloadBench(resolve_problem(str(workload)), options, workload.parent, [], threading.Event())
     ) as bench:
+        bench.take_survey()
         bench.require_checkable()
         for fault in PLANTED["FAULTS"] if given.fault_seeds else ():
             process = bench.accelerated(PLANTED["package_with"](fault, bench.folder), frozen_weights=False)

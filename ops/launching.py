@@ -17,6 +17,12 @@ def overlaps(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 
 
+@functools.cache
+def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    """Such as Triton's `dot` uses without losing precision. Its interpreter stands for them."""
+    return device.type != "cuda" or (dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8)
+
+
 compiled: dict[Any, Any] = {}
 
 
@@ -54,6 +60,15 @@ def load_fp32(pointers, mask):
 
 
 @triton.jit
+def normal_cdf(x):
+    """Within 1e-7, by Abramowitz and Stegun's 7.1.26. With `erf`, a GELU takes longer than its memory traffic."""
+    t = 1 / (1 + 0.2316418882 * tl.abs(x))
+    series = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
+    tail = series * tl.exp2(-0.7213475204 * x * x)
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
 def activate(x, KIND: tl.constexpr):
     """`KIND` is the place in activations.py."""
     if KIND == 1:
@@ -61,7 +76,7 @@ def activate(x, KIND: tl.constexpr):
     elif KIND == 2:
         x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
     elif KIND == 3:
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
+        x *= normal_cdf(x)
     elif KIND == 4:
         x = tl.where(x < 0, 0.0, x)
     elif KIND == 5:

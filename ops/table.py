@@ -5,7 +5,10 @@ from pathlib import Path
 OPERATORS: dict[str, dict[str, list[int]]] = {
     "experts": {},
     "attention": {},
-    "linear": {"block_n": [4, 2, 8, 16]},
+    "self_attention": {},
+    "convolution": {},
+    "linear": {"block_n": [2, 4, 8, 16]},
+    "modulation": {},
     "norm": {},
 }
 """Each is a folder here. Their patterns are tried in this order. The values are the knobs of an operator's GPU kernel,

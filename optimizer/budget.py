@@ -21,13 +21,13 @@ _LIMITS = ("attempts", "seconds", "tokens", "dollars")
 
 def targets_to_search(profile: WorkloadProfile, only: Sequence[str]) -> list[WorkloadTarget]:
     """By falling share, so that a layer comes before its parts."""
-    known = {name for target in profile.targets if target.problem for name in (target.name, target.class_name)}
+    known = {name for target in profile.targets if target.is_recordable for name in (target.name, target.class_name)}
     if unknown := [name for name in only if name not in known]:
         listed = ", ".join(dict.fromkeys(target.class_name for target in profile.targets))
         raise ProblemError(" ".join([f"The workload has no target {unknown[0]}. It has {listed}.", *profile.notes]))
     if only:
-        return [target for target in profile.targets if target.problem]
-    worthwhile = [target for target in profile.targets if target.problem and target.most_gain >= LEAST_WORTH]
+        return [target for target in profile.targets if target.is_recordable]
+    worthwhile = [target for target in profile.targets if target.is_recordable and target.most_gain >= LEAST_WORTH]
     return [target for target in worthwhile if not target.is_stack] or worthwhile
 
 

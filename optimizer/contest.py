@@ -81,19 +81,9 @@ class Contest:
             self.standings.note(plan, reason)
         self._queue.close()
 
-    def try_at_once(self, plan: Plan) -> None:
-        if self.standings.has_tried(plan):
-            return
-        self._journal.step(f"trying {plan.name}")
-        entrant = self._entrant(plan)
-        if isinstance(heat := self._run_heat(entrant, []), str):
-            self._report(entrant, heat)
-        else:
-            self._place(entrant, heat)
-        self._close_idle()
-
-    def compile_later(self, plan: Plan, *, first: bool = False) -> None:
-        if self.standings.has_tried(plan):
+    def prepare(self, plan: Plan, *, first: bool = False) -> None:
+        """Starts it in the background, which may mean compiling."""
+        if self.standings.has_tried(plan) or plan in self._queue.plans:
             return
         if obstacle := obstacle_to(plan, self._bench.device.kind, self._bench.survey):
             self.standings.note(plan, obstacle)
@@ -104,7 +94,7 @@ class Contest:
 
     def compile_around_kernels(self) -> None:
         if (base := self.standings.base) and base.plan.kernels:
-            self.compile_later(base.plan.model_copy(update={"compile_mode": "default"}), first=True)
+            self.prepare(base.plan.model_copy(update={"compile_mode": "default"}), first=True)
 
     def consider(self, decision: Decision, export: KernelExport) -> None:
         """Adds a kernel to the others, and records the decision."""
@@ -128,21 +118,26 @@ class Contest:
                     self._place(entrant, heat)
         self._close_idle()
 
-    def race_compiled(self, *, until_all: bool) -> None:
-        """Those that are ready, or `until_all` are."""
+    def race_prepared(self, until: Sequence[Plan] | None = ()) -> None:
+        """Those that are ready, and then on `until` none of these is left. None stands for all."""
+
+        def awaited() -> list[Plan]:
+            return [plan for plan in self._queue.plans if until is None or plan in until]
+
         reminded_at = -_REMINDER_SECONDS
         while True:
-            for plan, found in self._queue.take_finished(0.2 if until_all else 0):
-                self._race_prepared(self._entrant(plan), found)
+            for plan, found in self._queue.take_finished(0.2 if awaited() else 0):
+                self._race_one(self._entrant(plan), found)
                 reminded_at = -_REMINDER_SECONDS
             self._drop_hopeless()
-            if not (until_all and self._queue.plans):
+            if not awaited():
                 return
             if self._journal.stop.is_set():
                 raise Cancelled
             if time.monotonic() - reminded_at > _REMINDER_SECONDS:
                 reminded_at = time.monotonic()
-                self._journal.step(f"compiling {', '.join(plan.name for plan in self._queue.plans)}")
+                verb = "compiling" if any(plan.compile_mode for plan in awaited()) else "starting"
+                self._journal.step(f"{verb} {', '.join(plan.name for plan in awaited())}")
 
     def conclude(self) -> None:
         """The best of many measurements is too good, so the winner is measured again, as its user will start it."""
@@ -182,7 +177,7 @@ class Contest:
                 return
             self.standings.withdraw(entrant, fault)
 
-    def _race_prepared(self, entrant: Entrant, found: PlanProcess | WorkloadFailed) -> None:
+    def _race_one(self, entrant: Entrant, found: PlanProcess | WorkloadFailed) -> None:
         if isinstance(found, WorkloadFailed):
             self._report(entrant, f"The model fails with it. {str(found)[-600:]}")
             return

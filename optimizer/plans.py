@@ -8,7 +8,7 @@ from ..sandbox.times import Speedup
 from .workload.messages import Survey
 
 CompileMode = Literal["default", "cpp_wrapper", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
-Part = Literal["kernels", "loss head", "Inductor", "CUDA graphs"]
+Part = Literal["kernels", "loss head", "Inductor", "channels last", "CUDA graphs"]
 
 _PLAINER_MODES: dict[CompileMode | None, CompileMode] = {
     "cpp_wrapper": "default",
@@ -28,6 +28,8 @@ class Plan(Record):
     """Ours, around each call of the model."""
     fixed_caches: bool = False
     """A step with a growing cache is made with a static one, so that it can be replayed."""
+    channels_last: bool = False
+    """The model gets its images in that memory format."""
     loss_head: bool = False
     """The loss of a training step is made from a few rows of logits at a time."""
 
@@ -45,6 +47,7 @@ class Plan(Record):
             "kernels": self.kernels,
             "loss head": self.loss_head,
             "Inductor": self.compile_mode,
+            "channels last": self.channels_last,
             "CUDA graphs": self.cuda_graphs,
         }
         return [part for part, setting in present.items() if setting]
@@ -59,6 +62,7 @@ class Plan(Record):
             "kernels": {"kernels": ()},
             "loss head": {"loss_head": False},
             "Inductor": {"compile_mode": None},
+            "channels last": {"channels_last": False},
             "CUDA graphs": {"cuda_graphs": False, "fixed_caches": False},
         }
         return self.model_copy(update=unset[part])
@@ -88,11 +92,13 @@ def on_one_scale(results: list[PlanResult]) -> list[PlanResult]:
     return [x.model_copy(update={"seconds": eager / x.speedup.ratio}) if eager and x.speedup else x for x in results]
 
 
-def quick_plan(device: str, survey: Survey) -> Plan | None:
-    """The one that needs neither a compiler nor a search."""
+def quick_plans(device: str, survey: Survey) -> list[Plan]:
+    """Those that need neither a compiler nor a search. The plainest comes first."""
     if survey.trains:
-        return Plan(loss_head=True) if any(entry.loss_head for entry in survey.entries) else None
-    return Plan(cuda_graphs=True, fixed_caches=survey.has_steps) if device == "cuda" else None
+        return [Plan(loss_head=True)] * any(entry.loss_head for entry in survey.entries)
+    graphs = Plan(cuda_graphs=True, fixed_caches=survey.has_steps)
+    reordered = [graphs.model_copy(update={"channels_last": True})] * survey.has_images
+    return [graphs, *reordered] if device == "cuda" else []
 
 
 def compiled_plans(device: str, survey: Survey, *, is_bound_by_launching: bool) -> list[Plan]:
@@ -104,7 +110,7 @@ def compiled_plans(device: str, survey: Survey, *, is_bound_by_launching: bool) 
     if device == "cpu" and is_bound_by_launching:
         plain.insert(1, "cpp_wrapper")
     plans = [Plan(compile_mode=mode) for mode in plain]
-    if quick := quick_plan(device, survey):
+    for quick in quick_plans(device, survey)[:1]:  # Inductor chooses the memory format itself.
         plans.insert(0, quick.model_copy(update={"compile_mode": "default"}))
         plans += [quick.model_copy(update={"compile_mode": tuned})] if device == "cuda" else []
     return plans

@@ -15,7 +15,7 @@ from .plans import Part, Plan, PlanResult
 from .workload.messages import Agreement, EntryPoint
 from .workload.report import WorkloadProfile
 
-BEING_COMPILED = "It is being compiled."
+BEING_COMPILED = "It is being compiled, or started."
 CacheDigest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 

@@ -70,9 +70,13 @@ class Standings:
 
     @property
     def base(self) -> Entrant | None:
-        """What the next kernel is added to: the graphs, if they pay, and the kernels so far."""
-        uncompiled = (x for x in self.timed.values() if not x.plan.compile_mode and (x.plan.kernels or _is_gain(x)))
-        return max(uncompiled, key=lambda each: len(each.plan.kernels), default=None)
+        """What the next kernel is added to: the graphs, if they pay, and the kernels so far.
+
+        It has the channels last wherever that works, since the targets were recorded so.
+        """
+        uncompiled = (x for x in self.timed.values() if not x.plan.compile_mode)
+        useful = (x for x in uncompiled if x.plan.kernels or x.plan.channels_last or _is_gain(x))
+        return max(useful, key=lambda each: (len(each.plan.kernels), each.plan.channels_last), default=None)
 
     @property
     def peer(self) -> Entrant | None:
@@ -162,7 +166,7 @@ class Standings:
     def _set_row(self, row: PlanResult) -> None:
         """A plan with more kernels takes the row of the one before it."""
         rows = {each.name: each for each in self._journal.progress.plans} | {row.name: row}
-        self._journal.update(plans=on_one_scale([*rows.values()]))
+        self._journal.update(plans=on_one_scale(sorted(rows.values(), key=lambda each: each.plan != Plan())))
 
     def _figures(self, entrant: Entrant, over_peer: Speedup | None) -> dict[str, object]:
         assert entrant.speedup

@@ -5,20 +5,17 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kernelloop.errors import Cancelled, InfraError, KernelloopError, ProblemError
-from kernelloop.folders import FolderInUse, files_under, free_name, write_folder
 
 from ..agent.ledger import Ledger, Outcome, Winner, ending_for
-from ..agent.proposers.library_starters import library_starters
 from ..agent.run.observer import Observer
 from ..agent.settings import HostSettings, RunSettings
-from ..problems.formats.captured.format import structures_of
-from ..problems.source.catalog import resolve_problem
 from ..problems.spec import Problem
 from .backend import StudyBackend
 from .bench.protocol import Bench
@@ -26,8 +23,9 @@ from .budget import StudyBudget, is_left_to_gain, rough_seconds, targets_to_sear
 from .contest import Contest
 from .journal import StudyJournal
 from .packaging.kernel_export import ExportOptions, KernelExport, export_kernel
-from .plans import Plan, compiled_plans, quick_plan
+from .plans import Plan, compiled_plans, quick_plans
 from .records import Decision, Study, TargetSearch
+from .target_recorder import TargetRecorder
 from .workload.report import WorkloadProfile, WorkloadTarget
 
 log = logging.getLogger(__name__)
@@ -107,49 +105,54 @@ class _Studying:
         self._backend, self._journal, self._bench, self._site, self._limit = backend, journal, bench, site, limit
         self._settings, self._workload = journal.study.settings, journal.study.workload
         self._asks_model = self._settings.search.model is not None or site.host.command is not None
-        self._targets = bench.folder / "targets"
+        self._recorder = TargetRecorder(bench, backend, journal, site.targets_folder)
 
     def run(self) -> Outcome:
-        if (profile := self._journal.progress.profile) and self._journal.progress.chosen is not None:
-            self._record_again(self._undecided(profile))
-        else:
-            profile = self._profile()
+        is_resumed = self._journal.progress.chosen is not None
+        self._journal.step(
+            "loading the workload, to go on from where it was" if is_resumed else "profiling the workload"
+        )
+        self._bench.take_survey()
+        self._refuse_idle_options()
         if not self._settings.optimize:
+            profile = self._recorder.with_problems(self._profile_of(self._settings.only))
+            self._journal.update(profile=profile)
             message = f"A run takes {profile.seconds:.3g} s, and is bound by {profile.bound_by}."
             return Outcome(ending="exhausted", message=message)
         contest, unfinished = Contest(self._bench, self._journal, self._site.on_best), "The study failed first."
         try:
-            self._hold(contest, profile, self._undecided(profile))
+            self._hold(contest)
         except Cancelled:
             unfinished = "The time was used up first." if self._limit.is_reached else "The study was stopped first."
             standings = contest.standings
             return _cut_short(self._limit, standings.summary() if standings.best else "No plan had won yet.")
         finally:
             contest.close(unfinished)
-        return self._outcome(contest, profile)
+        return self._outcome(contest)
 
-    def _profile(self) -> WorkloadProfile:
-        """Also chooses the targets."""
-        self._journal.step("profiling the workload, and recording its targets")
-        profile = self._record(self._settings.only)
-        self._journal.update(profile=profile.model_copy(update={"targets": [*map(self._placed, profile.targets)]}))
-        if profile.training and (self._settings.only or self._asks_model or self._settings.search.start_from):
+    def _refuse_idle_options(self) -> None:
+        trains = self._bench.survey.trains
+        if trains and (self._settings.only or self._asks_model or self._settings.search.start_from):
             raise ProblemError("No kernel is sought for a workload that trains. Leave out --only, --model and --from.")
-        if self._settings.memory_gib and not profile.training:
+        if self._settings.memory_gib and not trains:
             raise ProblemError("--memory-gib is for a workload that trains.", "bad_option")
-        targets = [] if profile.training else targets_to_search(profile, self._settings.only)
-        self._journal.update(chosen=[target.name for target in targets])
+
+    def _profile_of(self, only: Sequence[str]) -> WorkloadProfile:
+        profile = self._bench.profile(only, as_on_a_gpu=self._bench.device.kind == "cuda")
+        targets_to_search(profile, only)  # It refuses unknown names.
         return profile
 
-    def _record(self, only: Sequence[str]) -> WorkloadProfile:
-        return self._bench.profile(self._targets, only, fixed_caches=self._bench.device.kind == "cuda")
-
-    def _record_again(self, undecided: list[WorkloadTarget]) -> None:
-        """A recording is stored with its run, so only targets that have none yet need another."""
-        self._journal.step("loading the workload, to go on from where it was")
-        if names := [target.name for target in undecided if target.name not in self._journal.progress.searches]:
-            self._record(names)
-        self._bench.take_survey()
+    def _profile(self) -> WorkloadProfile:
+        """Also chooses the targets. When a study goes on, only those without a run are profiled again."""
+        progress = self._journal.progress
+        if (profile := progress.profile) is None or progress.chosen is None:
+            profile = self._profile_of(self._settings.only)
+            self._journal.update(
+                profile=profile, chosen=[x.name for x in targets_to_search(profile, self._settings.only)]
+            )
+        elif names := [target.name for target in self._undecided(profile) if target.name not in progress.searches]:
+            self._bench.profile(names, as_on_a_gpu=self._bench.device.kind == "cuda")
+        return profile
 
     def _undecided(self, profile: WorkloadProfile) -> list[WorkloadTarget]:
         left = {*(self._journal.progress.chosen or ())} - {each.target for each in self._journal.progress.decisions}
@@ -164,33 +167,52 @@ class _Studying:
             if each.attempt and each.target in names
         }
 
-    def _hold(self, contest: Contest, profile: WorkloadProfile, targets: list[WorkloadTarget]) -> None:
-        """The quick plan comes first, since it costs seconds, and kernels are then judged inside its graphs."""
+    def _hold(self, contest: Contest) -> None:
+        """The quick plans come first, since they cost seconds, and kernels are then judged inside their graphs."""
         device, survey = self._bench.device.kind, self._bench.survey
-        quick = quick_plan(device, survey)
-        compiled = compiled_plans(device, survey, is_bound_by_launching=profile.bound_by == "launching")
-        compiled = [] if self._settings.eager_only else compiled
-        untried = [plan for plan in (quick, *compiled) if plan and not contest.standings.has_tried(plan)]
-        self._announce(profile, untried, targets)
-        if self._journal.progress.plan is None:
-            with self._journal.at_once():
-                self._journal.update(plan=Plan().name)
-                contest.standings.note_eager(profile.seconds)
-        self._journal.step("testing that a faster model could be checked")
-        self._bench.require_checkable()
+        quick = quick_plans(device, survey)
+
+        def plans(*, is_bound_by_launching: bool) -> list[Plan]:
+            compiled = compiled_plans(device, survey, is_bound_by_launching=is_bound_by_launching)
+            return [x for x in quick + compiled * (not self._settings.eager_only) if not contest.standings.has_tried(x)]
+
+        with ThreadPoolExecutor(1) as beside:
+            checking = None
+            if self._bench.room_for_compiling > 1 and not survey.obstacle:  # Then these need not wait for the profile.
+                checking = beside.submit(self._bench.require_checkable)
+                for plan in plans(is_bound_by_launching=False):
+                    contest.prepare(plan)
+            targets = self._undecided(profile := self._profile())
+            untried = plans(is_bound_by_launching=profile.bound_by == "launching")
+            self._announce(profile, untried, targets)
+            if self._journal.progress.plan is None:
+                with self._journal.at_once():
+                    self._journal.update(plan=Plan().name)
+                    contest.standings.note_eager(profile.seconds)
+            self._free_the_profile(targets)
+            self._journal.step("testing that a faster model could be checked")
+            checking.result() if checking else self._bench.require_checkable()
         contest.take_up(self._exports_in_trials())
-        for plan in compiled:
-            contest.compile_later(plan)
-        if quick:
-            contest.try_at_once(quick)
+        for plan in untried:
+            contest.prepare(plan)
+        contest.race_prepared(until=quick)
         self._search_targets(contest, targets)
-        if compiled:
+        self._bench.end_recording()
+        if not self._settings.eager_only:
             contest.compile_around_kernels()
-        contest.race_compiled(until_all=True)
+        contest.race_prepared(until=None)
         contest.conclude()
 
+    def _free_the_profile(self, targets: list[WorkloadTarget]) -> None:
+        """Its process holds a copy of the model. With room for that, a target is recorded when its turn comes."""
+        wanted = [x for x in targets if x.name not in self._journal.progress.searches and self._has_a_start(x)]
+        if not (wanted and self._bench.spare_copies):
+            for target in wanted:
+                self._recorder.failure_of(target.name)
+            self._bench.end_recording()
+
     def _announce(self, profile: WorkloadProfile, plans: list[Plan], targets: list[WorkloadTarget]) -> None:
-        searched = [x.name for x in targets if self._obstacle_to_search(x) is None or self._remembered(x)]
+        searched = [x.name for x in targets if self._has_a_start(x)]
         names = [plan.name for plan in plans] + ([f"kernels for {', '.join(searched)}"] if searched else [])
         compiled = sum(plan.compile_mode is not None for plan in plans)
         compiled += bool(compiled and searched)
@@ -204,7 +226,7 @@ class _Studying:
         budget = StudyBudget.of(search, self._limit.seconds_left, earlier, asks_model=self._asks_model)
         while waiting := self._left_to_gain(contest, waiting):
             self._decide(contest, waiting, budget)
-            contest.race_compiled(until_all=False)
+            contest.race_prepared()
             waiting = waiting[1:]
 
     def _left_to_gain(self, contest: Contest, waiting: list[WorkloadTarget]) -> list[WorkloadTarget]:
@@ -217,10 +239,10 @@ class _Studying:
         progress = self._journal.progress
         return [found for x in progress.decisions if x.run and (found := progress.searches[x.target].outcome)]
 
-    def _outcome(self, contest: Contest, profile: WorkloadProfile) -> Outcome:
+    def _outcome(self, contest: Contest) -> Outcome:
         if contest.standings.best:
             return Outcome(ending="exhausted", message=contest.standings.summary())
-        self._raise_unless_searched(profile.notes if not profile.targets else [])
+        self._raise_unless_searched([] if self._endings else self._recorder.failures)
         if self._settings.memory_gib and not contest.standings.eager_fits:
             message = f"No plan, nor the plain model, stays within {self._settings.memory_gib:g} GiB."
             return Outcome(ending="refused", message=message)
@@ -240,25 +262,6 @@ class _Studying:
         if lost_targets:
             raise ProblemError(" ".join(["No module of the workload could be recorded.", *lost_targets]))
 
-    def _placed(self, target: WorkloadTarget) -> WorkloadTarget:
-        """With its problem where it outlasts the study. A search stores those that it works on."""
-        if not target.problem or self._settings.optimize:
-            return target.model_copy(update={"problem": ""})
-        if self._site.targets_folder is None:
-            return target.model_copy(
-                update={"problem": self._backend.problem_id(self._problem_in(Path(target.problem)))}
-            )
-        kept = self._site.targets_folder.absolute() / target.name
-        try:
-            write_folder(files_under(Path(target.problem)), kept)
-        except FolderInUse:
-            self._journal.note(f"{kept} holds edits of yours, so the new recording is in {(kept := free_name(kept))}.")
-            write_folder(files_under(Path(target.problem)), kept)
-        return target.model_copy(update={"problem": str(kept)})
-
-    def _problem_in(self, folder: Path) -> Problem:
-        return resolve_problem(str(folder)).model_copy(update={"name": f"{self._workload[:100]}/{folder.name[:90]}"})
-
     def _for_a_model(self, search: RunSettings) -> RunSettings:
         """torch.compile is timed once, on the whole."""
         accepted = {*search.options.accept_warnings, *(["folds_weights"] if self._settings.frozen_weights else [])}
@@ -269,14 +272,16 @@ class _Studying:
         """About the first target that waits."""
         target = waiting[0]
         decision = Decision(target=target.name, class_name=target.class_name, reason="The limits were used up.")
-        winner = self._remembered(target)
-        if not winner and (reason := self._obstacle_to_search(target)):
+        if not self._has_a_start(target):
+            reason = "No starter suits it. A model could write one: see --model."
             return self._journal.decide(decision.model_copy(update={"reason": reason}))
         if earlier := self._journal.progress.searches.get(target.name):
             budget.refund(earlier)
         if (settings := budget.portion(waiting)) is None:
             return self._journal.decide(decision)
-        if winner:
+        if not earlier and (failure := self._recorder.failure_of(target.name)):
+            return self._journal.decide(decision.model_copy(update={"reason": failure}))
+        if winner := self._remembered(target):
             self._journal.announce(f"{target.name}: trying the kernel for {winner.problem}, of the same structure")
             settings = settings.model_copy(update={"start_from": winner.source})
         self._journal.step(f"searching for a kernel for {target.name}")
@@ -291,30 +296,24 @@ class _Studying:
         facts = {"attempt": outcome.best, "alone": (judged.verdict.speedup or {})["eager"]}
         return contest.consider(decision.model_copy(update=facts), export_kernel(judged, ExportOptions(), target.name))
 
-    def _obstacle_to_search(self, target: WorkloadTarget) -> str | None:
-        if target.name in self._journal.progress.searches:
-            return None
-        if not (folder := self._targets / target.name).exists():
-            return "It could not be recorded again when the study went on."
+    def _has_a_start(self, target: WorkloadTarget) -> bool:
+        """Whether anything would propose a kernel for it."""
         is_asked_for = self._asks_model or self._settings.search.start_from is not None
-        if is_asked_for or library_starters(self._problem_in(folder), self._bench.device.kind):
-            return None
-        return "No starter suits it. A model could write one: see --model."
+        is_begun = target.name in self._journal.progress.searches
+        return is_asked_for or is_begun or bool(target.operators or self._remembered(target))
 
     def _remembered(self, target: WorkloadTarget) -> Winner | None:
         """A kernel from an earlier study, for a module of the same structure. The judge tells whether it suits."""
-        search, folder = self._settings.search, self._targets / target.name
-        if not search.memory or search.start_from is not None or not folder.exists():
+        search = self._settings.search
+        if not search.memory or search.start_from is not None or not target.structures:
             return None
-        structures = structures_of(self._problem_in(folder))
-        winners = self._backend.winners_by_structure(structures, self._bench.device.kind) if structures else []
-        return next(iter(winners), None)
+        return next(iter(self._backend.winners_by_structure(target.structures, self._bench.device.kind)), None)
 
     def _search(self, target: WorkloadTarget, settings: RunSettings) -> TargetSearch:
         """The run is on record before it spends anything, so a study that is killed never starts a second."""
         journal, name = self._journal, target.name
         search = journal.progress.searches.get(name) or TargetSearch(
-            run=self._backend.create_run(self._problem_in(self._targets / name), settings)
+            run=self._backend.create_run(self._recorder.problem_of(name), settings)
         )
         journal.update(run=search.run, searches=journal.progress.searches | {name: search})
         search = self._backend.search(search.run, settings, journal.stop)

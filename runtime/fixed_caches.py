@@ -98,7 +98,7 @@ class _Slot:
     def call(self, step: DecodingStep, tensors: Sequence[torch.Tensor], forward: Callable[..., Any]) -> Any:
         """It changes nothing of the caller's."""
         self._fill(step, tensors)
-        others = {name: value for name, value in step.named.items() if name != step.mask_name}
+        others = {name: _own_tensor(value) for name, value in step.named.items() if name != step.mask_name}
         return forward(**others | {step.cache_name: self.cache, step.mask_name: self.mask})
 
     def _fill(self, step: DecodingStep, tensors: Sequence[torch.Tensor]) -> None:
@@ -167,6 +167,12 @@ class CachePool:
                 slot = _Slot(step, tensors, kinds, capacity)
         self._slots[key] = slot
         return slot
+
+
+def _own_tensor(value: Any) -> Any:
+    """A token that is cut from a longer text has that text's strides. Each would be compiled and captured anew."""
+    is_view = type(value) is torch.Tensor and value.dim() > 1 and value.stride(0) != value.shape[1:].numel()
+    return value.clone(memory_format=torch.contiguous_format) if is_view else value
 
 
 def _kinds(step: DecodingStep, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .guards.snapshot import Contents
-from .replay import graph_key
+from .replay import graph_key, leaves_of
 from .tensors.tree import flatten
 
 _KEYS = {tuple, bool, int, float, str, type(None), torch.dtype, torch.device}
@@ -55,6 +55,13 @@ class GraphKeys:
 
 def tensors_in_objects(args: Any, kwargs: Any) -> list[torch.Tensor]:
     return [part for part in flatten(graph_key(args, kwargs)[1]) if isinstance(part, torch.Tensor)]
+
+
+def shares_memory(output: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the output does with a tensor among the arguments. With a copy of that, it would not."""
+    given = [x.untyped_storage().data_ptr() for x in leaves_of(args, kwargs)[0] if _is_dense(x) and x.numel()]
+    returned = flatten(output, outside=(*map(id, graph_key(args, kwargs)[1]),))
+    return any(x.untyped_storage().data_ptr() in given for x in returned if _is_dense(x))
 
 
 def can_capture(device: int, args: Any, kwargs: Any) -> bool:

@@ -12,12 +12,12 @@ import torch
 from .agreement import difference
 from .binding import tensors_of
 from .generators import at_states, host_state, is_host_generator, torch_generators
-from .graph_keys import GraphKeys, can_capture, tensors_in_objects
+from .graph_keys import GraphKeys, can_capture, shares_memory, tensors_in_objects
 from .guards.hooks import foreign_code_in, outputs_collected_in
 from .guards.matching import is_traced
 from .guards.modules import codes_of
 from .guards.snapshot import Snapshot, holders_in, items_in
-from .replay import Replay, is_plain
+from .replay import Replay, call_on_copies, is_plain
 from .stand_in import StandIn
 from .tensors.memory import storages_of, writable
 from .tensors.tree import leaves
@@ -153,9 +153,11 @@ class GraphedForward(StandIn):
         """A replay runs no Python, so a call that draws on the host or changes an object is never captured."""
         on_device = torch.cuda.default_generators[known.device or 0]
         before, offset = host_state(known.generators), on_device.get_offset()
-        output = self.reference(*args, **kwargs)
+        # Nothing can be compiled during a capture, so compiled code must have met the strides of its inputs.
+        is_last = graph.quiet_calls == _QUIET_CALLS - 1
+        output = call_on_copies(self.reference, args, kwargs) if is_last else self.reference(*args, **kwargs)
         graph.draws |= on_device.get_offset() != offset
-        graph.is_refused = host_state(known.generators) != before
+        graph.is_refused = host_state(known.generators) != before or shares_memory(output, args, kwargs)
         graph.quiet_calls = (graph.quiet_calls + 1) * (self._keys.of(args, kwargs) == key and known.snapshot.holds())
         return output
 

@@ -108,6 +108,7 @@ class PlanManifest(TypedDict):
     """The SHA-256 of what the study compiled."""
     cuda_graphs: bool
     fixed_caches: bool
+    channels_last: bool
     loss_head: bool
     entries: list[EntryManifest]
 

@@ -121,7 +121,8 @@ class Package:
             compiled = CompiledForward(body, self._folder, mode).install() if mode else None
             if plan["cuda_graphs"]:
                 GraphedForward(module, self._folder).install()
-            parts = Parts(compiled, head and LossHead(head, self._folder).install(), plan["fixed_caches"])
+            loss_head = head and LossHead(head, self._folder).install()
+            parts = Parts(compiled, loss_head, plan["fixed_caches"], plan["channels_last"])
             if entry and any(parts):
                 PlannedForward(module, self._folder, entry, parts).install()
 

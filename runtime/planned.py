@@ -1,4 +1,4 @@
-"""The outermost stand-in of a plan: decides which calls reach its compiled code, fixed caches and loss head."""
+"""The outermost stand-in of a plan: decides which calls reach its compiled code and its other parts."""
 
 from collections import Counter
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .channels_last import with_channels_last
 from .chunked_loss import loss_and_gradient
 from .compiled import CompiledForward
 from .fixed_caches import CachePool, find_step
@@ -25,6 +26,7 @@ class Parts(NamedTuple):
     compiled: CompiledForward | None
     loss_head: LossHead | None
     fixes_caches: bool
+    channels_last: bool
 
 
 class _Known(NamedTuple):
@@ -41,7 +43,7 @@ class PlannedForward(StandIn):
 
     def __init__(self, model: torch.nn.Module, package: Path, entry: EntryManifest, parts: Parts) -> None:
         super().__init__(model, package)
-        self.entry, (self._compiled, self._loss_head, self._fixes_caches) = entry, parts
+        self.entry, (self._compiled, self._loss_head, self._fixes_caches, self._channels_last) = entry, parts
         self._start()
 
     def _start(self) -> None:
@@ -65,7 +67,7 @@ class PlannedForward(StandIn):
         self._names = self._names or positional_names(self.__signature__)
         named = named_arguments(self._names, args, kwargs)
         step = find_step(named) if self._fixes_caches and len(args) <= len(self._names) else None
-        if step is None and not (self._compiled or self._loss_head):
+        if step is None and not (self._compiled or self._loss_head or self._channels_last):
             return self.reference(*args, **kwargs)
         key = form_key(self.model, named)
         with LOCK:
@@ -80,6 +82,8 @@ class PlannedForward(StandIn):
             # With a mask or without, a step is one call of the compiled code.
             self._compiled.form.key = key if step is None else (key[1], *sorted(step.named.keys() - {step.mask_name}))
         try:
+            if step is None and self._channels_last:
+                return with_channels_last(self.reference, args, kwargs)
             if step is None:
                 return self._with_loss_head(key, args, kwargs)
             with LOCK:

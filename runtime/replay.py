@@ -19,8 +19,7 @@ class Replay:
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         """Captures on the current device, which runs nothing. Raises `RuntimeError` if the call waits for the GPU."""
         leaves, layout = tree_flatten((args, kwargs))
-        with torch.inference_mode(False):  # Only ordinary tensors count the writes to them.
-            leaves = [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        leaves = _copies(leaves, _clone)
         self.inputs = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
         versions = {place: tensor._version for place, tensor in self.inputs.items()}
         args, kwargs = tree_unflatten(leaves, layout)
@@ -48,6 +47,28 @@ class Replay:
         for at, place in self._returned.items():
             outputs[at] = leaves[place]
         return tree_unflatten(outputs, self._layout)
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
+
+
+def call_on_copies(function: Callable[..., Any], args: Any, kwargs: Any, copy: Callable[..., Any] = _clone) -> Any:
+    """By default on such tensors as a capture gets. What it writes to a copy is written to the caller's tensor."""
+    leaves, layout = tree_flatten((args, kwargs))
+    copies = _copies(leaves, copy)
+    watched = [(own, other, other._version) for own, other in zip(leaves, copies, strict=True) if own is not other]
+    args, kwargs = tree_unflatten(copies, layout)
+    output = function(*args, **kwargs)
+    for own, other, version in watched:
+        if other._version != version:
+            own.copy_(other)
+    return output
+
+
+def _copies(leaves: list[Any], copy: Callable[..., Any]) -> list[Any]:
+    with torch.inference_mode(False), torch.no_grad():  # Only ordinary tensors count the writes to them.
+        return [copy(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
 
 def leaves_of(args: Any, kwargs: Any) -> tuple[list[Any], Any]:

@@ -49,11 +49,10 @@ class _Roles:
 
 
 def match(value: TracedValue, lifter: Lifter) -> Term | None:
-    region = _back_to_products(value)
-    products = [op for op in region.ops if op.name in ("sdpa", "bmm", "baddbmm")]
-    if [op.name == "sdpa" for op in products] not in ([True], [False, False]) or not _only_moves(value, products[-1]):
+    if not (found := attention_at(value)):
         return None
-    query, keys, values = _operands(products)
+    region, products = found
+    query, keys, values = operands_of(products)
     caches = _cache_behind(keys), _cache_behind(values)
     if not (caches[0] and caches[1]) or rows_in(value.tensor) != len(caches[0].before.tensor):
         return None
@@ -66,11 +65,19 @@ def match(value: TracedValue, lifter: Lifter) -> Term | None:
         return lifter.refuse("attention", products[0].module, str(reason))
 
 
+def attention_at(value: TracedValue) -> tuple[Subgraph, list[TracedOp]] | None:
+    """If it is attention's output: all since the projections, and among that the fused operator or the two products."""
+    region = _back_to_products(value)
+    products = [op for op in region.ops if op.name in ("sdpa", "bmm", "baddbmm")]
+    is_one = [op.name == "sdpa" for op in products] in ([True], [False, False])
+    return (region, products) if is_one and _only_moves(value, products[-1]) else None
+
+
 def _back_to_products(*roots: TracedValue) -> Subgraph:
     return region_above(roots, lambda each: each.op and (each.op.name in ("linear", "mm", "addmm") or product_at(each)))
 
 
-def _operands(products: list[TracedOp]) -> list[TracedValue]:
+def operands_of(products: list[TracedOp]) -> list[TracedValue]:
     """The query, keys and values of one fused operator, or of two products."""
     if len(products) == 2:
         return [*products[0].inputs[-2:], products[1].inputs[-1]]
@@ -162,15 +169,15 @@ def _fitted(value: TracedValue, region: Subgraph, roles: _Roles) -> AttentionSpe
         is_same = are_close(new, wanted[2][:, :, place])
         return is_same and are_close(embedded(key, k_norm, drawn(rotary)), wanted[1][:, :, place])
 
-    layouts = [*_layouts(heads, groups, size, qkv.shape[1], appends=roles.appends)]
-    if not layouts:
+    possible = [*layouts(heads, groups, size, qkv.shape[1], appends=roles.appends)]
+    if not possible:
         raise _Unsupported("its projections are not just queries, keys and values, or its cache has the length first")
     forms = [
-        x for x in itertools.product(layouts, _rotaries(roles.tables, size)) if not roles.appends or gives_cache(*x)
+        x for x in itertools.product(possible, _rotaries(roles.tables, size)) if not roles.appends or gives_cache(*x)
     ]
     if not forms:
         raise _Unsupported("its new key is not a projection with a norm of each head and then a rotary embedding")
-    for (scale, softcap), (layout, rotary) in itertools.product(_scalings(region, size), forms):
+    for (scale, softcap), (layout, rotary) in itertools.product(scalings(region, size), forms):
         spec = AttentionSpec(layout, scale, drawn(rotary), q_norm, k_norm, softcap)
         caches = (given[each.before].clone() for each in (roles.keys, roles.values))
         got = attention(qkv, next(caches), next(caches), spec, given.get(roles.position), given.get(roles.mask))
@@ -179,7 +186,7 @@ def _fitted(value: TracedValue, region: Subgraph, roles: _Roles) -> AttentionSpe
     raise _Unsupported("its weights are not the softmax of scaled, soft-capped and masked scores")
 
 
-def _layouts(heads: int, groups: int, size: int, width: int, *, appends: bool) -> Iterator[HeadLayout]:
+def layouts(heads: int, groups: int, size: int, width: int, *, appends: bool) -> Iterator[HeadLayout]:
     """Queries, keys and values one after the other in any order, or group by group."""
     group = heads // groups * size
     if heads % groups or width != (heads + 2 * groups * appends) * size:
@@ -207,7 +214,7 @@ def _rotaries(tables: list[Any], size: int) -> list[Rotary | None]:
     ]
 
 
-def _scalings(region: Subgraph, size: int) -> list[tuple[float, float]]:
+def scalings(region: Subgraph, size: int) -> list[tuple[float, float]]:
     """The scales and soft caps that the region's constants could make."""
     ops = [op for op in region.ops if op.name.removesuffix("_") in ("mul", "div", "sdpa", "full", "lift_fresh", "pow")]
     constants = constants_in(ops)

@@ -1,4 +1,4 @@
-"""Linear layers on a GPU. A few rows take one launch, which reads each weight once."""
+"""Linear layers on a GPU. A few rows take one launch, which reads each weight once. Many rows go to cuBLAS."""
 
 # Triton compiles the kernels, and their types are not Python's.
 # pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportOperatorIssue=false
@@ -6,10 +6,11 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from ..activations import ACTIVATION_NUMBERS
+from ..activations import ACTIVATION_NUMBERS, ACTIVATIONS
 from ..dispatch import rows_in
 from ..launching import activate, launch, load_fp32, next_power_of_2, overlaps, prefetch, wait_for_previous_kernel
 from ..norm import cuda as norms
@@ -18,6 +19,9 @@ from ..norm.reference import Norm, norm_arguments
 from . import reference
 
 _MOST_BLOCKS = 65535
+_MOST_REREAD = 24 * 2**20
+"""Each further row reads the weights again, from the L2 cache. Beyond so many bytes, tensor cores are quicker."""
+_EPILOGUE_BLOCK = 2048
 
 
 @triton.jit
@@ -106,12 +110,31 @@ def linear_kernel(
             tl.store(counter, tl.load(counter) + 1)
 
 
-def tile_for(out_features: int, in_features: int, is_row_major: bool, block_n: int = 4) -> tuple[int, int]:
+@triton.jit(do_not_specialize=["sixteens", "count"])
+def epilogue_kernel(
+    y, up, residual, sixteens, count, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, IS_ALIGNED: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """In place, for what cuBLAS has no epilogue for."""
+    if OVERLAPS:
+        wait_for_previous_kernel()
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < (sixteens.to(tl.int64) * 16 if IS_ALIGNED else count)  # Only then are the loads wide.
+    result = activate(load_fp32(y + at, inside), ACTIVATION)
+    if up is not None:
+        result *= load_fp32(up + at, inside)
+    if residual is not None:
+        result += load_fp32(residual + at, inside)
+    tl.store(y + at, result, inside)
+
+
+def tile_for(out_features: int, in_features: int, is_row_major: bool, block_n: int = 2) -> tuple[int, int]:
     """`BLOCK_N` and `BLOCK_K`: enough blocks to fill the GPU, and no more than a grid can hold."""
     if out_features > 4096 or not is_row_major:  # Down a column, 16 neighbours fill a 32-byte sector.
         block_n, block_k = max(16, next_power_of_2(out_features // (_MOST_BLOCKS - 3) + 1)), 256
     else:
-        block_k = 8192 // block_n
+        block_n *= 2 if in_features > 4096 else 1
+        block_k = min(8192 // block_n, 2048)
     return block_n, min(block_k, next_power_of_2(in_features))
 
 
@@ -124,11 +147,13 @@ def linear(
     gated: bool = False,
     residual: torch.Tensor | None = None,
     counter: torch.Tensor | None = None,
-    block_n: int = 4,
+    block_n: int = 2,
 ) -> torch.Tensor:
     """`block_n` is how many output features of a narrow layer one block computes."""
-    if not reference.suits_gemv(x, weights):
-        return reference.linear(x, weights, biases, norm, activation, gated, residual, counter, normalise=norms.norm)
+    if not reference.suits_gemv(x, weights) or (rows_in(x) - 1) * sum(y.nbytes for y in weights) > _MOST_REREAD:
+        if counter is not None:
+            counter.add_(1)
+        return _by_cublas(x if norm is None else norms.norm(x, norm)[0], weights, biases, activation, gated, residual)
     sizes, width, strides = [each.shape[0] for each in weights], x.shape[-1], weights[0].stride()
     written, missing = sizes[:1] if gated else sizes, 3 - len(weights)
     out = x.new_empty((*x.shape[:-1], sum(written)))
@@ -146,3 +171,33 @@ def linear(
         launch_pdl=early,
     )  # fmt: skip
     return out
+
+
+def _by_cublas(
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    biases: reference.Biases,
+    activation: str | None,
+    gated: bool,
+    residual: torch.Tensor | None,
+) -> torch.Tensor:
+    if not gated and len(weights) > 1 and 4 * rows_in(x) >= x.shape[-1] and len({y is None for y in biases}) == 1:
+        # To join the weights anew in each call costs less than to join the outputs, and no copy goes stale.
+        weights, biases = [torch.cat([*weights])], [None if biases[0] is None else torch.cat([*biases])]
+    if len(weights) == 1 and biases[0] is not None and activation in ("gelu_tanh", "relu") and x.is_cuda:
+        rows = x.reshape(-1, x.shape[-1])
+        y = torch._addmm_activation(biases[0], rows, weights[0].T, use_gelu=activation != "relu")
+        parts, activation = [y.view(*x.shape[:-1], y.shape[-1])], None
+    else:
+        parts = [F.linear(x, weight, bias).contiguous() for weight, bias in zip(weights, biases, strict=True)]
+    y, up = parts if gated else (parts[0] if len(parts) == 1 else torch.cat(parts, -1), None)
+    if (activation or gated or residual is not None) and (count := y.numel()):
+        residual, early = None if residual is None else residual.reshape(y.shape).contiguous(), overlaps(x.device)
+        if count >= 2**31 or (gated and up.shape != y.shape):  # pyright: ignore[reportOptionalMemberAccess]
+            y = ACTIVATIONS[activation](y) * (1 if up is None else up)
+            return y if residual is None else y + residual
+        launch(
+            epilogue_kernel, (-(-count // _EPILOGUE_BLOCK), 1, 1), (y, up, residual), (count // 16, count),
+            (ACTIVATION_NUMBERS[activation], _EPILOGUE_BLOCK, count % 16 == 0, early), launch_pdl=early,
+        )  # fmt: skip
+    return y

@@ -20,6 +20,7 @@ from ..matching.regions import (
     region_above,
     replay,
     rows_behind,
+    sums_in,
 )
 from ..matching.steps import Expression, ProgramStep, Recognised, Term, Unexplained
 from ..matching.trace import TracedOp, TracedValue
@@ -66,7 +67,7 @@ class _Epilogue(NamedTuple):
 
 
 def match(value: TracedValue, lifter: Lifter) -> Term | None:
-    for branch, residual in [*_sums(value), (value, None)]:
+    for branch, residual in [*sums_in(value), (value, None)]:
         if epilogue := _epilogue(branch, lifter):
             products, activation = epilogue
             keywords: dict[str, Any] = {"activation": activation} if activation else {}
@@ -112,8 +113,9 @@ def projection(products: Sequence[WeightProduct], lifter: Lifter, number: int, k
         recognised.append(norm.recognised(lifter))
     rows, tensor = lifter.rows(x, dtype), products[0].input.tensor
     weights, biases = [y.weight.expression for y in products], [y.bias and y.bias.expression for y in products]
-    # With many rows a CPU still gains, by widening a narrow type.
-    gains = rows_in(tensor) <= FEW_ROWS or (tensor.is_cpu and dtype != torch.float32)
+    # With many rows a CPU still gains by widening a narrow type, and a GPU by making fewer passes.
+    is_fused = bool(keywords.keys() - {"residual"}) or len(products) > 1
+    gains = rows_in(tensor) <= FEW_ROWS or (dtype != torch.float32 if tensor.is_cpu else is_fused)
     step = ProgramStep("linear", (rows, weights, biases), keywords, number, recognised, gains, takes_counter=True)
     width = sum(len(each.weight.rows) for each in (products[:1] if keywords.get("gated") else products))
     return Term(step, "", (*rows.shape[:-1], width), dtype)
@@ -131,17 +133,6 @@ def _view_of(value: TracedValue, tensor: torch.Tensor) -> WeightView | None:
             start, rest = divmod(int(tensor.storage_offset() - whole.storage_offset()), whole.stride(0) or 1)
             return None if rest else WeightView(value.path, suffix, range(start, start + len(tensor)), len(whole))
     return None
-
-
-def _sums(value: TracedValue) -> list[tuple[TracedValue, TracedValue]]:
-    """The ways to read it as a branch plus a residual, with the later branch first."""
-    op = value.op
-    if not op or op.name not in ("add", "add_") or op.kwargs or len(op.inputs) != 2:
-        return []
-    if any(each.is_fixed or each.tensor.shape != value.tensor.shape for each in op.inputs):
-        return []
-    later, earlier = sorted(op.inputs, key=lambda each: -each.number)
-    return [(later, earlier), (earlier, later)]
 
 
 def _epilogue(value: TracedValue, lifter: Lifter) -> _Epilogue | None:

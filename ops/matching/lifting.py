@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_map
 
 from ...runtime.tensors.tree import attributes, leaves
 from .records import NearMiss
-from .regions import is_pointwise, keeps_rows, region_above
+from .regions import is_pointwise, keeps_rows, region_above, rows_behind
 from .steps import Expression, ProgramStep, Term, Unexplained
 from .trace import ModuleTrace, TracedCall, TracedOp, TracedValue, values_in
 
 OperatorPattern = Callable[[TracedValue, "Lifter"], Term | None]
 """Returns None unless its operator computes that value."""
-_SIZE_FREE = ("_softmax", "topk", "sum")
+_SIZE_FREE = ("_softmax", "topk", "sum", "unsqueeze")
 """Like pointwise operators, these have no size among their arguments. A router is made of them."""
 
 
@@ -30,6 +30,8 @@ class Lifter:
         self.provided: dict[TracedValue, Term] = {}
         """What a pattern's step computes beside its main result, such as a cache."""
         self.called: dict[TracedCall, ProgramStep] = {}
+        self.results = {rows_behind(each) for each in values_in((trace.calls[-1].result, trace.after))}
+        """What the call returns, or leaves in its arguments and its module."""
         self._terms: dict[TracedValue, Term | Unexplained] = {}
         self._own_steps: dict[TracedOp, ProgramStep] = {}
 
@@ -45,6 +47,9 @@ class Lifter:
         if isinstance(term := self._terms[value], Unexplained):
             raise term
         return term if dtype in (None, term.dtype) else term.then(f".to({dtype})", dtype=dtype)
+
+    def has_explained(self, value: TracedValue) -> bool:
+        return value in self._terms or value in self.provided
 
     def exact(self, value: TracedValue) -> Term:
         """With the traced shape and dtype."""
@@ -117,7 +122,7 @@ class Lifter:
 
     def _by_own_operator(self, value: TracedValue) -> Term:
         op: Any = value.op
-        if not (is_pointwise(op) or op.name in _SIZE_FREE) or "out" in op.kwargs:
+        if not (is_pointwise(op) or op.name in _SIZE_FREE or _cuts_columns(op)) or "out" in op.kwargs:
             raise Unexplained(f"no operator of the library computes {op.name}")
         args, kwargs = tree_map(lambda x: self.exact(x) if isinstance(x, TracedValue) else x, (op.args, op.kwargs))
         function = f"torch.ops.aten.{op.name.removesuffix('_')}.{op.function._overloadname}"
@@ -147,6 +152,15 @@ class TolerantLifter(Lifter):
     def _by_own_operator(self, value: TracedValue) -> Term:
         inputs = value.op.inputs if value.op else []
         return term_like(value, ProgramStep("", tuple(map(self.rows, inputs)), {}, value.number))
+
+
+def _cuts_columns(op: TracedOp) -> bool:
+    """Whether it cuts the features of a layer's output into parts, or is a slice that leaves nothing out."""
+    if op.name == "slice" and op.args[2:] == (0, 2**63 - 1):
+        return True
+    if op.name not in ("split", "split_with_sizes") or len(op.args) < 3:
+        return False
+    return op.args[2] in (-1, op.inputs[0].tensor.dim() - 1)
 
 
 def term_like(value: TracedValue, step: ProgramStep | None, suffix: str = "") -> Term:

@@ -79,6 +79,17 @@ def readers_of(value: TracedValue) -> list[TracedOp]:
     return [x for op in value.users for x in (readers_of(op.outputs[0]) if keeps_rows(op) else [op])]
 
 
+def sums_in(value: TracedValue) -> list[tuple[TracedValue, TracedValue]]:
+    """The ways to read it as a branch plus a residual, with the later branch first."""
+    op = value.op
+    if not op or op.name not in ("add", "add_") or op.kwargs or len(op.inputs) != 2:
+        return []
+    if any(each.is_fixed or each.tensor.shape != value.tensor.shape for each in op.inputs):
+        return []
+    later, earlier = sorted(op.inputs, key=lambda each: -each.number)
+    return [(later, earlier), (earlier, later)]
+
+
 def constants_in(ops: Iterable[TracedOp]) -> list[float]:
     """The positive numbers among their arguments, but for sizes and dimensions."""
     found: list[Any] = []

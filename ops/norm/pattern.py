@@ -16,12 +16,14 @@ from ..matching.regions import (
     is_pointwise,
     keeps_rows,
     random_like,
+    readers_of,
     region_above,
     replay,
     rows_behind,
+    sums_in,
 )
 from ..matching.steps import Expression, ProgramStep, Recognised, Term
-from ..matching.trace import TracedOp, TracedValue
+from ..matching.trace import TracedValue
 from .reference import Norm, norm
 
 REDUCTIONS = ("mean", "sum", "var", "var_mean", "std", "linalg_vector_norm", "native_layer_norm", "_fused_rms_norm")
@@ -55,8 +57,9 @@ class FoundNorm(NamedTuple):
         return self.with_weights(lambda weight: Expression(weight.path))
 
     def recognised(self, lifter: Lifter) -> Recognised:
-        holder = next(call.path for call in lifter.trace.calls if self.region.ops[-1].number in call.ops)
-        place = self.weights[0].path if self.weights else holder
+        last = self.region.ops[-1].number
+        holder = next(call for call in lifter.trace.calls if last in call.ops)
+        place = self.weights[0].path if self.weights else f"{holder.path}#{last - holder.ops.start}"
         return Recognised("layer_norm" if self.how.centered else "rms_norm", place, self.module)
 
 
@@ -64,13 +67,15 @@ def match(value: TracedValue, lifter: Lifter) -> Term | None:
     if not (found := find_norm(value, lifter)):
         return None
     total = rows_behind(found.input)
-    parts = _added_arguments(total)
+    is_read_again = any(op not in found.region.ops for op in readers_of(total)) or total in lifter.results
+    parts = _terms_of(total, is_read_again=is_read_again)
     x = lifter.rows(parts[0] if parts else total, found.dtype)
-    keywords = {"residual": lifter.rows(parts[1], found.dtype)} if parts else {}
+    keywords: dict[str, Any] = {"residual": lifter.rows(parts[1], found.dtype)} if parts else {}
+    keywords |= {"keeps_sum": False} if parts and not is_read_again else {}
     # torch has one kernel for a plain layer norm too.
     gains = bool(parts) or sum(not keeps_rows(op) for op in found.region.ops) > 1
     step = ProgramStep("norm", (x, found.as_argument()), keywords, value.number, [found.recognised(lifter)], gains)
-    if parts:
+    if parts and is_read_again:
         lifter.provided[total] = Term(step, "[1]", x.shape, x.dtype)
     return Term(step, "[0]", x.shape, x.dtype)
 
@@ -115,9 +120,8 @@ def _is_vector_for(weight: TracedValue, x: TracedValue) -> bool:
     return weight.path is not None and weight.tensor.shape == x.tensor.shape[-1:] and weight.tensor.is_contiguous()
 
 
-def _added_arguments(total: TracedValue) -> list[TracedValue]:
-    """The two arguments of the module whose sum it is. Any other residual is added by the product before it."""
-    op: TracedOp | None = total.op
-    parts = [rows_behind(each) for each in op.inputs] if op and op.name == "add" and not op.kwargs else []
-    are_arguments = all(x.path and not x.is_fixed and x.tensor.shape == total.tensor.shape for x in parts)
-    return parts if len(parts) == 2 and are_arguments else []
+def _terms_of(total: TracedValue, *, is_read_again: bool) -> list[TracedValue]:
+    """Those of a sum that the norm adds itself. If it is read again, the product before it does, where there is one."""
+    parts = [rows_behind(each) for pair in sums_in(total)[:1] for each in pair]
+    are_arguments = all(each.path for each in parts) and total.op and not total.op.written
+    return parts if are_arguments or not is_read_again else []

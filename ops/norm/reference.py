@@ -15,13 +15,15 @@ class Norm(NamedTuple):
     """Added to the weight. Gemma's is 1."""
 
 
-def norm(x: torch.Tensor, how: Norm, residual: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the norm of `x + residual`, and that sum."""
-    total = x if residual is None else x + residual
+def norm(
+    x: torch.Tensor, how: Norm, residual: torch.Tensor | None = None, keeps_sum: bool = True
+) -> tuple[torch.Tensor, ...]:
+    """Returns the norm of `x + residual`, and if it `keeps_sum`, that too."""
+    total = x if residual is None else x + residual.reshape(x.shape)
     y = total - total.mean(-1, keepdim=True) if how.centered else total
     y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + how.eps)
     y = y if how.weight is None else y * (how.weight + how.offset)
-    return y if how.bias is None else y + how.bias, total
+    return (y if how.bias is None else y + how.bias, total)[: 1 + keeps_sum]
 
 
 def norm_arguments(how: Norm | None) -> tuple[int, Any, Any, float, float]:

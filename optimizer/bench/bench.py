@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -102,7 +103,7 @@ class WorkloadBench:
         self._file = (own_folder or self._copy) / workload.entry
         self._readable, self._env = users_folders([*filter(None, [own_folder]), *readable], models)
         self._readable_by_kernels, self._own_folder = users_folders(readable, models)[0], own_folder
-        self._forks = ForkServer(self.device.kind, self.folder, warm=False)
+        self._forks = ForkServer(self.device.kind, self.folder, warm=True)
         self.closing.callback(self._forks.close)
         self._builder, self._lock = Builder(cache_folder()), DeviceLock([self.device], cancel)
         self._lock.on_long_wait = on_wait
@@ -116,50 +117,81 @@ class WorkloadBench:
 
     @property
     def survey(self) -> messages.Survey:
-        """There is one after `take_survey`, `profile` or `require_checkable`."""
+        """There is one after `take_survey` or `profile`."""
         assert self._survey
         return self._survey
 
     @property
     def room_for_compiling(self) -> int:
         """For how many plans at once the cores and the device's memory suffice."""
+        return max(min(usable_cores() // _CORES_FOR_A_COMPILE, self.spare_copies - 1), 1)
+
+    @property
+    def spare_copies(self) -> int:
+        """How many processes with the model the device's memory holds, beside those of a race."""
         copies = (self.device.memory_bytes or usable_memory()) // max(self.survey.memory_bytes, 2**30)
-        return max(min(usable_cores() // _CORES_FOR_A_COMPILE, copies - _RACING_PROCESSES), 1)
+        return max(copies - _RACING_PROCESSES, 0)
 
     def take_survey(self) -> None:
         """Learn what a few plain runs show of the workload, unless that is known."""
         if self._survey is None:
-            with self._holding_the_device(), self._start() as process:
-                self._survey_with(process)
+            with self._holding_the_device():
+                self._profiler = self._spawn(for_kernel=False)
+                self._open(self._profiler, self._patience)
+                reply = self._profiler.ask(messages.SurveyWorkload(), self._patience, runs=_MANY_RUNS)
+            self._survey = survey = _parsed(messages.Survey, reply)
+            if self._own_folder:
+                needed = [*map(Path, survey.opened), *(self._own_folder / name for name in self._workload.files)]
+                self._readable_by_kernels += files_for_kernels(self._own_folder, needed, self._readable)
 
-    def profile(self, into: Path, only: Sequence[str] = (), *, fixed_caches: bool = False) -> WorkloadProfile:
-        """Each target's problem is written to a subfolder of `into`."""
-        request = messages.ProfileWorkload(only=[*only], fixed_caches=fixed_caches)
-        with self._holding_the_device(), self._start() as process:
-            self._survey_with(process)
-            reply = process.ask(request, self._slow_patience, runs=_MANY_RUNS)
-        found = _parsed(WorkloadProfile, reply)
-        targets = []
-        for target in found.targets:
-            written = process.scratch / "targets" / target.name
-            files = [] if written.parent.is_symlink() else plain_files(written)
-            for path in files:
-                (moved := into / target.name / path.relative_to(written)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, moved)
-            targets.append(target.model_copy(update={"problem": str((into / target.name).absolute()) if files else ""}))
+    def profile(self, only: Sequence[str] = (), *, as_on_a_gpu: bool = False) -> WorkloadProfile:
+        """Its process stays for `record`, until `end_recording`."""
+        self.take_survey()
+        with self._holding_the_device():
+            self._profiler.ask(messages.TimeWorkload(), self._slow_patience, runs=_MANY_RUNS)
+        request = messages.ProfileWorkload(only=[*only], as_on_a_gpu=as_on_a_gpu)
+        with self._in_slices(self._profiler, self._cancel):
+            found = _parsed(WorkloadProfile, self._profiler.ask(request, self._slow_patience, runs=_MANY_RUNS))
+        targets = [each.model_copy(update={"problem": ""}) for each in found.targets]
         return found.model_copy(update={"targets": targets, "environment": environment_of(self.device)})
 
+    def record(self, name: str, into: Path) -> str | None:
+        """Writes a target's problem to a subfolder of `into`. Returns why it failed, if it did."""
+        try:
+            with self._in_slices(self._profiler, self._cancel):
+                failure = _parsed(str | None, self._profiler.ask(messages.RecordTarget(name=name), self._slow_patience))
+        except WorkloadFailed as error:
+            return f"{name} is left out, since it cannot be saved: {error}"
+        written = self._profiler.scratch / "targets" / name
+        for path in [] if written.parent.is_symlink() else plain_files(written):
+            (moved := into / name / path.relative_to(written)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, moved)
+        return None if (into / name).exists() else failure or f"{name} is left out, since it left no files."
+
+    def end_recording(self) -> None:
+        """Frees the model and the calls that the profile has kept."""
+        self._profiler.close()
+
     def require_checkable(self) -> None:
-        """Raises `Uncheckable` unless the plain model passes its own check, in a process such as a kernel gets."""
-        self.take_survey()
+        """Raises `Uncheckable` unless the plain model passes its own check, in a process such as a kernel gets.
+
+        After `take_survey`. It takes the device in slices, so it may run in a thread beside `profile`.
+        """
         if self.survey.obstacle:
             raise Uncheckable(f"{_UNCHECKABLE} {self.survey.obstacle}")
-        with self._holding_the_device():
-            try:
-                with self._start(for_kernel=True) as plain:
-                    found = self._check(plain, secrets.randbits(53))
-            except WorkloadFailed as failure:
-                raise Uncheckable(f"{_UNCHECKABLE} {failure}") from None
+        try:
+            with ThreadPoolExecutor(1) as pool, self._spawn(for_kernel=True) as plain, ExitStack() as slices:
+                slices.enter_context(self._in_slices(plain, self._cancel))
+                slices.enter_context(self._in_slices(eager := self._spawn(for_kernel=False), self._cancel))
+                starting = pool.submit(self._warm_up, eager, _WARM_UP_RUNS, self._patience)
+                try:
+                    self._warm_up(plain, 1, self._patience)
+                finally:
+                    starting.result()
+                self._eager = eager
+                found = self._check(plain, secrets.randbits(53))
+        except WorkloadFailed as failure:
+            raise Uncheckable(f"{_UNCHECKABLE} {failure}") from None
         if found.fault:
             advice = "Its weights, and what it draws on import, must follow from torch's seed."
             raise Uncheckable(f"{_UNCHECKABLE} In another process, {found.fault}. {advice}")
@@ -186,9 +218,8 @@ class WorkloadBench:
         patience = self._patience * (_COMPILING if plan.compile_mode else 1)
         has_graphs = self.device.kind == "cuda" and plan.parts != ["kernels"]
         with closed_on_failure(process), self._in_slices(process, cancel or self._cancel):
-            self._open(process, patience, package=package, frozen_weights=frozen_weights)
-            for seed in range(_WARM_UP_RUNS_FOR_GRAPHS if has_graphs else _WARM_UP_RUNS):
-                self._run(process, seed, patience=patience)
+            runs = _WARM_UP_RUNS_FOR_GRAPHS if has_graphs else _WARM_UP_RUNS
+            self._warm_up(process, runs, patience, package=package, frozen_weights=frozen_weights)
         return process
 
     def check(self, process: WorkloadProcess, seed: int) -> messages.Agreement:
@@ -255,21 +286,19 @@ class WorkloadBench:
     def _slow_patience(self) -> float:
         return self._patience + _SLOWDOWN * (self._survey.seconds if self._survey else 0)
 
-    def _survey_with(self, process: WorkloadProcess) -> None:
-        reply = process.ask(messages.SurveyWorkload(), self._patience, runs=_MANY_RUNS)
-        self._survey = survey = _parsed(messages.Survey, reply)
-        if self._own_folder:
-            needed = [*map(Path, survey.opened), *(self._own_folder / name for name in self._workload.files)]
-            self._readable_by_kernels += files_for_kernels(self._own_folder, needed, self._readable)
-
     def _plain(self) -> WorkloadProcess:
         """The process that is the eager baseline, and checks the others."""
         if self._eager is None:
-            with closed_on_failure(process := self._start()):
-                for seed in range(_WARM_UP_RUNS):
-                    self._run(process, seed)
+            with closed_on_failure(process := self._spawn(for_kernel=False)):
+                self._warm_up(process, _WARM_UP_RUNS, self._patience)
             self._eager = process
         return self._eager
+
+    def _warm_up(self, process: WorkloadProcess, runs: int, patience: float, **how: Any) -> None:
+        """Opens the workload in a new process, and runs it."""
+        self._open(process, patience, **how)
+        for seed in range(runs):
+            self._run(process, seed, patience=patience)
 
     def _run(
         self, process: WorkloadProcess, seed: int, cover: messages.Cover | None = None, patience: float | None = None
@@ -298,12 +327,6 @@ class WorkloadBench:
             advice = "Use a wider type, or inputs on which the model is less chaotic."
             raise Uncheckable(f"The check cannot tell right from wrong: {found.cannot_tell}. {advice}")
         return found, late
-
-    def _start(self, *, for_kernel: bool = False) -> WorkloadProcess:
-        """The plain model. The caller holds the device."""
-        with closed_on_failure(process := self._spawn(for_kernel=for_kernel)):
-            self._open(process, self._patience)
-        return process
 
     def _spawn(self, *, for_kernel: bool, package: Path | None = None) -> WorkloadProcess:
         scratch, libraries = (Path(tempfile.mkdtemp(prefix=name, dir=self.folder)) for name in ("scratch-", "built-"))

@@ -1,5 +1,6 @@
-"""Lets processes compile while the device has nothing else to do, in slices between others' turns on it."""
+"""Lets processes do untimed work, such as compiling, in slices between others' timings."""
 
+import fcntl
 import threading
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ class TimeSlices:
     def __init__(self, device: Device) -> None:
         self._closed, self._changed = threading.Event(), threading.Condition()
         self._lock = DeviceLock([device], self._closed)
+        self._is_gpu = device.kind == "cuda"
         self._members: set[WorkloadProcess] = set()
         self._thread = threading.Thread(target=self._hand_out, daemon=True)
         self._thread.start()
@@ -52,8 +54,10 @@ class TimeSlices:
             while True:
                 with self._changed:
                     self._changed.wait_for(lambda: self._members or self._closed.is_set())
-                self._lock.acquire()
+                # On a GPU, a slice is as a judge's checks, which need not have the device alone.
+                self._lock.acquire(alone=not self._is_gpu)
                 try:
+                    self._lock.compute(fcntl.LOCK_SH if self._is_gpu else None)
                     self._one_slice()
                 finally:
                     self._lock.release()

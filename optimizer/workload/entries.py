@@ -6,16 +6,18 @@ from typing import Any, ClassVar
 
 import torch
 
+from ...runtime.channels_last import is_image, with_channels_last
 from ...runtime.fixed_caches import CachePool, DecodingStep, find_step
 from ...runtime.generators import host_state
+from ...runtime.graph_keys import shares_memory
 from ...runtime.guards.forms import call_form, named_arguments, positional_names
 from ...runtime.guards.modules import describe_module
 from ...runtime.guards.snapshot import Snapshot
 from ...runtime.manifest import WarmUpCall
 from ...runtime.stand_in import StandIn
-from ...runtime.tensors.tree import tensors
+from ...runtime.tensors.tree import objects_among, tensors
 from ...runtime.warm_up import NoOutline, make_call, outline_of_call
-from .messages import EntryPoint
+from .messages import EntryPoint, Survey
 from .state import SavedState
 from .stretching import Metered
 
@@ -32,6 +34,8 @@ class EntryLog(StandIn):
         self._whole, self.path, self.calls = model, path, 0
         self.forms: list[dict[str, str]] = []
         self.first_step: DecodingStep | None = None
+        self.image_calls: list[bool] = []
+        """For each, whether its caller could not tell if the model had got the channels last."""
         self._states: list[Any] = []
         self._snapshot: Snapshot | None = None
         self._first_sizes: dict[Any, list[int]] = {}
@@ -43,9 +47,14 @@ class EntryLog(StandIn):
         self._note(args, kwargs)
         self._underway.append(self)
         try:
-            return self.reference(*args, **kwargs)
+            output = self.reference(*args, **kwargs)
         finally:
             self._underway.pop()
+        if any(map(is_image, (*args, *kwargs.values()))):
+            returned = tensors(output, outside=(*map(id, objects_among(args, kwargs)),)).values()
+            is_plain = all(x.layout is torch.strided and x.is_contiguous() for x in returned)
+            self.image_calls.append(is_plain and not shares_memory(output, args, kwargs))
+        return output
 
     def _note(self, args: Any, kwargs: dict[str, Any]) -> None:
         named = named_arguments(positional_names(self.__signature__), args, kwargs)
@@ -118,3 +127,17 @@ class FixedCacheTap(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         step = find_step(named_arguments(positional_names(self.__signature__), args, kwargs))
         return self._pool.decode(step, self.reference) if step else self.reference(*args, **kwargs)
+
+
+class ChannelsLastTap(StandIn):
+    """The same for a plan with channels last."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return with_channels_last(self.reference, args, kwargs)
+
+
+def taps_for(model: torch.nn.Module, survey: Survey) -> list[StandIn]:
+    """With these, the model's modules get the calls that a GPU's plans give them."""
+    entries = [model.get_submodule(entry.path) for entry in survey.entries]
+    fixed: list[StandIn] = [FixedCacheTap(each) for each in entries if survey.has_steps]
+    return fixed + [ChannelsLastTap(each, None) for each in entries if survey.has_images]

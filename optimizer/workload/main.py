@@ -22,10 +22,10 @@ from ...sandbox.runner.compilers import allow_autotuning
 from ...sandbox.runtime.heap import LargeBlocks
 from ...sandbox.runtime.torch_setup import open_device, synchronize
 from . import messages
-from .entries import FixedCacheTap, installed
+from .entries import installed, taps_for
 from .failures import failure_text
 from .loaded import LoadedWorkload
-from .profiling import Exercises, profile_model
+from .profiling import Exercises, profile_model, time_model
 from .shares import measure_shares, seconds_of
 from .state import SavedState
 from .survey import SEED, take_survey
@@ -79,23 +79,37 @@ class WorkloadRunner:
         return self._survey.model_dump() | {"opened": opened}
 
     @handle.register
+    def _time(self, _: messages.TimeWorkload) -> None:
+        workload = self._workload
+        if self._survey.trains:
+            peak, run = self.handle(messages.MeasureMemory()), functools.partial(workload.run_on, SEED)
+            training = profile_training(workload.model, self._groups, run, self._device, peak)
+            self._timings = time_model(workload.model, run, self._device, training)
+            return
+        with torch.no_grad():
+            self._timings = time_model(workload.model, functools.partial(workload.run_with, SEED), self._device)
+
+    @handle.register
     def _profile(self, request: messages.ProfileWorkload) -> dict[str, Any]:
         workload, survey = self._workload, self._survey
         run, cover = (functools.partial(workload.run_with, SEED, each) for each in (None, survey.cover))
         exercises = Exercises(run, timed=run, untimed=[cover])
-        if request.fixed_caches and survey.has_steps:
-            taps = [FixedCacheTap(workload.model.get_submodule(entry.path)) for entry in survey.entries]
-            fixed_run, fixed_cover = (installed(taps)(each) for each in (run, cover))
-            with suppress(Exception):  # Then no plan has fixed caches either.
-                fixed_run(), fixed_cover()  # pyright: ignore[reportUnusedExpression]
-                exercises = Exercises(run, timed=fixed_run, untimed=[fixed_cover, run, cover])
-        if survey.trains:
-            peak, run = self.handle(messages.MeasureMemory()), functools.partial(workload.run_on, SEED)
-            training = profile_training(workload.model, self._groups, run, self._device, peak)
-            return profile_model(workload.model, Exercises(run, run, []), self._device, [], None, training).model_dump()
-        with torch.no_grad():
-            found = profile_model(workload.model, exercises, self._device, request.only, self._scratch / "targets")
+        if request.as_on_a_gpu and not survey.trains and (taps := taps_for(workload.model, survey)):
+            planned_run, planned_cover = (installed(taps)(each) for each in (run, cover))
+            with suppress(Exception):  # Then no plan has those settings either.
+                planned_run(), planned_cover()  # pyright: ignore[reportUnusedExpression]
+                # A step is made with the caller's cache until a fixed one has agreed with it.
+                exercises = Exercises(run, timed=planned_run, untimed=[planned_cover, *[run, cover] * survey.has_steps])
+        with torch.set_grad_enabled(survey.trains):
+            found, self._recordings = profile_model(
+                workload.model, exercises, self._device, request.only, self._timings
+            )
         return found.model_dump()
+
+    @handle.register
+    def _record(self, request: messages.RecordTarget) -> str | None:
+        with torch.no_grad():
+            return self._recordings.write(request.name, self._scratch / "targets" / request.name)
 
     @handle.register
     def _prepare_run(self, request: messages.PrepareRun) -> None:

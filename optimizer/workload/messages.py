@@ -64,6 +64,8 @@ class Survey(BaseModel):
     trains: bool = False
     has_steps: bool = False
     """It decodes with a growing cache."""
+    has_images: bool = False
+    """Its convolutions get their channels first, though its callers would not notice another order."""
     cover: Cover = Cover()
     short_cover: Cover = Cover()
     """It brings every form of call, with as few sizes as can be, since a compiled plan compiles again for new ones."""
@@ -101,12 +103,22 @@ class SurveyWorkload(ToWorkload):
     """Replies with a `Survey`."""
 
 
+class TimeWorkload(ToWorkload):
+    """Takes the times that a profile needs."""
+
+
 class ProfileWorkload(ToWorkload):
-    """Replies with a `WorkloadProfile`, and leaves each target's problem in the scratch folder."""
+    """After `TimeWorkload`. Replies with a `WorkloadProfile`."""
 
     only: list[str] = []
-    fixed_caches: bool = False
-    """Record each decoding step with a fixed cache too."""
+    as_on_a_gpu: bool = False
+    """Record each call also as a GPU's plans make it: with a fixed cache, and with channels last."""
+
+
+class RecordTarget(ToWorkload):
+    """After `ProfileWorkload`. Leaves its problem in the scratch folder, or replies with why it cannot."""
+
+    name: str
 
 
 class PrepareRun(ToWorkload):

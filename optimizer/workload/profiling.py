@@ -1,7 +1,8 @@
-"""Ranks a workload's targets, and writes a problem for each."""
+"""Ranks a workload's targets, and keeps the calls from which a problem can be written for each."""
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from ...problems.tensors.contents import byte_count
 from .matches import ModelMatches, match_operators
 from .recorder import KeptCall, sample_calls, write_target
 from .report import TrainingProfile, WorkloadProfile, WorkloadTarget
-from .shares import Exercise, Rates, count_work, find_stacks, measure_shares, seconds_of
+from .shares import Exercise, Rates, Shares, Work, count_work, find_stacks, measure_shares, seconds_of
 from .targets import ModuleGroup, groups_of
 
 LEAST_SHARE = 0.01
@@ -29,39 +30,69 @@ class Exercises(NamedTuple):
     untimed: Sequence[Exercise]
 
 
-def profile_model(
-    model: torch.nn.Module,
-    exercises: Exercises,
-    device: torch.device,
-    only: list[str],
-    folder: Path | None,
-    training: TrainingProfile | None = None,
-) -> WorkloadProfile:
-    """Each problem goes into a subfolder of its target's name. With `only`, just those classes get one.
+class Timings(NamedTuple):
+    """The part of a profile for which the device must be idle."""
 
-    Without a `folder` none does, as for training: no kernel is sought for that.
-    """
-    (run := exercises.run)()
+    seconds: float
+    shares: Shares
+    work: Work
+    rates: Rates
+    training: TrainingProfile | None
+
+
+@dataclass
+class Recordings:
+    """A problem takes long to write, so that waits until one is wanted."""
+
+    groups: dict[str, ModuleGroup]
+    samples: dict[str, list[KeptCall]]
+    found: ModelMatches
+    device: torch.device
+
+    def write(self, name: str, folder: Path) -> str | None:
+        """Once for each target. Returns why it failed, if it did."""
+        try:
+            if not (samples := self.samples.pop(name)):
+                raise ValueError("its calls cannot be copied, or differ between two runs with one seed")
+            write_target(self.groups[name], samples, self.found.programs.get(name), self.found.structures[name],
+                         self.device, folder)  # fmt: skip
+        except Exception as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            return f"{name} is left out, since it cannot be saved: {str(error)[:300]}"
+        return None
+
+
+def time_model(
+    model: torch.nn.Module, run: Exercise, device: torch.device, training: TrainingProfile | None = None
+) -> Timings:
+    run()
     seconds, groups = seconds_of(run, device), groups_of(model)
-    shares = measure_shares(groups, run, device, seconds)
-    work, stacks = count_work(groups, run), find_stacks(groups, run)
-    rates = Rates.of(device, work)
+    shares, work = measure_shares(groups, run, device, seconds), count_work(groups, run)
+    return Timings(seconds, shares, work, Rates.of(device, work), training)
+
+
+def profile_model(
+    model: torch.nn.Module, exercises: Exercises, device: torch.device, only: list[str], timings: Timings
+) -> tuple[WorkloadProfile, Recordings]:
+    """With `only`, just those classes can be recorded. For training none can: no kernel is sought for that."""
+    seconds, shares, work, rates, training = timings
+    stacks = find_stacks(groups := groups_of(model), exercises.run)
     called = sorted((each for each in groups if each.name in shares.of), key=lambda each: -shares.of[each.name])
     named = [each for each in called if {each.name, each.class_name} & set(only)]
     listed = [
         x for at, x in enumerate(called) if x in named or (at < MOST_TARGETS and shares.of[x.name] >= LEAST_SHARE)
     ]
     wanted = named if only else [x for x in listed if x.name not in stacks or _largest_instance(x) <= _LARGEST_STACK]
-    found, written, notes = ModelMatches([], [], {}, {}), set[str](), list[str]()
-    if folder:
+    found, samples = ModelMatches([], [], {}, {}), {}
+    if not training:
         # Whether an operator is counted must not depend on its share of the time, which is noisy.
         traced = [x for x in called if x in wanted or x.name not in stacks]
         samples = sample_calls(traced, exercises.timed, exercises.untimed)
         found = match_operators(traced, samples)
-        written, notes = _write_problems(wanted, samples, found, device, folder)
+        samples = {each.name: samples[each.name] for each in wanted}
 
     def target(group: ModuleGroup) -> WorkloadTarget:
-        share = shares.of[group.name]
+        share, programs = shares.of[group.name], found.programs.get(group.name)
         least = min(rates.floor(work.least_bytes[group.name], work.flops[group.name]) / seconds, share)
         facts = {
             "name": group.name,
@@ -73,10 +104,12 @@ def profile_model(
             "inside": [other.name for other in listed if group.is_inside(other)],
             "share_inside": {name: round(part, 4) for name, part in shares.inside[group.name].items()},
             "is_stack": group.name in stacks,
+            "is_recordable": group.name in samples,
+            "operators": programs.operators if programs else [],
+            "structures": found.structures.get(group.name, []),
         }
         return WorkloadTarget.model_validate(facts)
 
-    targets = [target(each) for each in listed if each.name in written or not folder or each not in wanted]
     outside = max(1 - training.forward - training.backward - training.optimizer, 0) if training else shares.outside
     whole = {
         "bound_by": rates.limiter(work, seconds, outside),
@@ -85,30 +118,9 @@ def profile_model(
         "matches": found.matches,
         "near_misses": found.near_misses,
     }
-    return WorkloadProfile(seconds=seconds, operators=work.operators, targets=targets, notes=notes, **whole)
+    profile = WorkloadProfile(seconds=seconds, operators=work.operators, targets=[*map(target, listed)], **whole)
+    return profile, Recordings({each.name: each for each in wanted}, samples, found, device)
 
 
 def _largest_instance(group: ModuleGroup) -> int:
     return max(byte_count(each.state_dict()) for each in group.instances.values())
-
-
-def _write_problems(
-    groups: list[ModuleGroup],
-    samples: dict[str, list[KeptCall]],
-    found: ModelMatches,
-    device: torch.device,
-    folder: Path,
-) -> tuple[set[str], list[str]]:
-    """The names of those that have one, and why the others have none."""
-    written, notes = set(), []
-    for group in groups:
-        try:
-            if not samples[group.name]:
-                raise ValueError("its calls cannot be copied, or differ between two runs with one seed")
-            programs, structures = found.programs.get(group.name), found.structures[group.name]
-            write_target(group, samples.pop(group.name), programs, structures, device, folder / group.name)
-            written.add(group.name)
-        except Exception as error:
-            shutil.rmtree(folder / group.name, ignore_errors=True)
-            notes.append(f"{group.name} is left out, since it cannot be saved: {str(error)[:300]}")
-    return written, notes

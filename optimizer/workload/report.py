@@ -34,6 +34,12 @@ class WorkloadTarget(Record):
     """By other target: the part of `share` that lies in its calls."""
     is_stack: bool = False
     """It is the whole model, or a row of like layers. `optimize` works on what is inside instead."""
+    is_recordable: bool = True
+    """False for one whose problem is not to be written: it was not asked for, or it is a large stack."""
+    operators: list[str] = []
+    """Those of the kernel library that a starter for it would use."""
+    structures: list[str] = []
+    """Digests of what its calls compute, by which a kernel for it is remembered."""
     problem: str = ""
     """A folder or an id, for `check` and `optimize`."""
 

@@ -46,12 +46,20 @@ def take_survey(workload: LoadedWorkload) -> Survey:
         entries=[log.entry(calls, head) for log, calls, head in zip(logs, warm_ups, heads, strict=True)],
         trains=trains,
         has_steps=has_steps,
+        has_images=not trains and _has_images(logs),
         cover=cover,
         short_cover=short_cover,
         restores_state=workload.state is not None,
         obstacle=obstacle,
         memory_bytes=torch.cuda.max_memory_reserved() if on_gpu else 2 * byte_count(workload.model.state_dict()),
     )
+
+
+def _has_images(logs: list[EntryLog]) -> bool:
+    """One convolution alone, such as a transformer's first, gains nothing from another order."""
+    calls = [each for log in logs for each in log.image_calls]
+    convolutions = sum(isinstance(module, torch.nn.Conv2d) for log in logs for module in log.model.modules())
+    return convolutions > 1 and bool(calls) and all(calls)
 
 
 def _called_paths(workload: LoadedWorkload, cover: Cover) -> tuple[list[str], bool]:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...problems.captured.recording import Size, all_sizes, draw_sizes, resized
 from ...problems.captured.redraw import redrawer
@@ -15,6 +16,9 @@ from ...runtime.tensors.kinds import same_bits
 from ...runtime.tensors.tree import attributes, clone_tensors, describe, flatten, map_tensors, objects_among, tensors
 from .stretching import Cost, Metered, ends_of
 from .targets import ModuleGroup
+
+_QUICK_TO_START = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN's attention takes a tenth of a second to plan for each new shape."""
 
 
 class CallTrial:
@@ -80,7 +84,7 @@ class CallTrial:
         args, kwargs = clone_tensors(call, index=index)
         torch.manual_seed(0)
         try:
-            with self._as_recorded(), meter or nullcontext():
+            with self._as_recorded(), sdpa_kernel(_QUICK_TO_START), meter or nullcontext():
                 output = module.forward(*args, **kwargs)
             return tensors(output, outside=(*map(id, objects_among(args, kwargs)),))
         except Exception:

@@ -57,18 +57,27 @@ class RemoteBench:
     def room_for_compiling(self) -> int:
         return self._ask("room_for_compiling")
 
+    @property
+    def spare_copies(self) -> int:
+        return self._ask("spare_copies")
+
     def take_survey(self) -> None:
         self._ask("take_survey")
 
-    def profile(self, into: Path, only: Sequence[str] = (), *, fixed_caches: bool = False) -> WorkloadProfile:
-        profile, paths = self._ask("record", [*only], fixed_caches)
+    def profile(self, only: Sequence[str] = (), *, as_on_a_gpu: bool = False) -> WorkloadProfile:
+        return self._ask("profile", [*only], as_on_a_gpu)
+
+    def record(self, name: str, into: Path) -> str | None:
+        failure, paths = self._ask("record", name)
         for path in paths:
             (into / path).parent.mkdir(parents=True, exist_ok=True)
             with (into / path).open("wb") as file:
                 while piece := self._ask("take_piece", path, file.tell()):
                     file.write(piece)
-        targets = [x.model_copy(update={"problem": x.problem and str(into / x.name)}) for x in profile.targets]
-        return profile.model_copy(update={"targets": targets})
+        return failure
+
+    def end_recording(self) -> None:
+        self._ask("end_recording")
 
     def require_checkable(self) -> None:
         self._ask("require_checkable")

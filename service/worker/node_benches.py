@@ -47,10 +47,13 @@ class NodeBench:
         """One start of a plan, which this may overtake, or else the whole bench."""
         (self._starts.setdefault(start_id, threading.Event()) if start_id else self._cancel).set()
 
-    def record(self, only: list[str], fixed_caches: bool) -> tuple[WorkloadProfile, list[str]]:
-        """Also returns the paths of the targets' files, for `take_piece`."""
-        profile = self._bench.profile(self._targets, only, fixed_caches=fixed_caches)
-        return profile, [str(x.relative_to(self._targets)) for x in self._targets.rglob("*") if x.is_file()]
+    def profile(self, only: list[str], as_on_a_gpu: bool) -> WorkloadProfile:
+        return self._bench.profile(only, as_on_a_gpu=as_on_a_gpu)
+
+    def record(self, name: str) -> tuple[str | None, list[str]]:
+        """Also returns the paths of the target's files, for `take_piece`."""
+        failure = self._bench.record(name, self._targets)
+        return failure, [str(x.relative_to(self._targets)) for x in self._targets.rglob("*") if x.is_file()]
 
     def take_piece(self, path: str, offset: int) -> bytes:
         """Empty at the end of the file, which is then deleted."""

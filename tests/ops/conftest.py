@@ -4,9 +4,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from kernelloop.agent.proposers.library_starters import entry_source
+from kernelloop.ops.matching.steps import ProgramStep
 from kernelloop.optimizer.workload.matches import match_operators
 from kernelloop.optimizer.workload.recorder import sample_calls
 from kernelloop.optimizer.workload.targets import groups_of
+
+
+@pytest.fixture
+def gains_anywhere(monkeypatch):
+    """A CPU then gets the programs that only pay on a GPU."""
+    monkeypatch.setattr(ProgramStep, "gains", property(lambda step: True, lambda step, value: None))
 
 
 @pytest.fixture

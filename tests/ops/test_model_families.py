@@ -1,8 +1,12 @@
 """What the library finds in a small model of each family, and that its programs compute what the modules do."""
 
+import re
+
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
+from torch import nn
 
 pytestmark = pytest.mark.slow
 
@@ -106,6 +110,7 @@ def test_an_encoder_decoder_has_both_kinds_of_attention(match):
         "decode_attention": 2,
         "layer_norm": 12,
         "linear": 33,
+        "self_attention": 2,
     }
     fused, ran = found.fused("BartDecoderLayer")
     torch.testing.assert_close(translate(fused, 3, 7), translate(model, 3, 7), atol=1e-4, rtol=1e-4)
@@ -121,20 +126,75 @@ def test_a_bias_by_position_is_a_near_miss_and_the_rest_is_still_fused(match):
     assert "linear" in ran
 
 
+def tokens(model, batch=3, length=9):
+    ids = torch.arange(batch * length).view(batch, length) % 47 + 3
+    return model(ids, attention_mask=(torch.arange(length) < length - torch.arange(batch)[:, None]).long())[0]
+
+
+def images(model, batch=9, side=16):
+    pixels = torch.arange(batch * 3 * side**2).sin().view(batch, 3, side, side)
+    return model(pixels.contiguous(memory_format=torch.channels_last))[0]
+
+
+ENCODER = {"activation": 2, "layer_norm": 5, "linear": 13, "self_attention": 2}
+RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 2]}
+
+
 @pytest.mark.parametrize(
-    ("family", "settings", "inputs", "counts"),
+    ("family", "settings", "run", "counts", "steps"),
     [
-        ("Bert", SIZES, torch.ones(3, 9, dtype=torch.long), {"activation": 2, "layer_norm": 5, "linear": 13}),
+        ("Bert", SIZES, tokens, ENCODER, "linear self_attention linear norm linear linear norm"),
+        ("Roberta", SIZES | EAGER, tokens, ENCODER, "linear self_attention linear norm linear linear norm"),
         (
             "ViT",
             SIZES | {"image_size": 16, "patch_size": 4},
-            torch.ones(9, 3, 16, 16),
-            {"activation": 2, "layer_norm": 5, "linear": 13},
+            images,
+            ENCODER | {"convolution": 1},
+            "linear self_attention linear linear linear",
         ),
-        ("ResNet", {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}, torch.ones(2, 3, 32, 32), {}),
+        ("ResNet", RESNET, images, {"convolution": 12}, "convolution convolution convolution convolution"),
     ],
 )
-def test_large_batches_are_left_to_the_compiler(match, family, settings, inputs, counts):
-    found = match(small(family, "Model", **settings), lambda model: model(inputs))
-    assert found.counts == counts and not any(name.endswith("Layer") for name in found.programs)
-    assert [*found.misses] == [("activation", "Tanh")] * bool(counts)  # The pooler's.
+def test_a_layer_for_large_batches_becomes_a_program(match, gains_anywhere, family, settings, run, counts, steps):
+    found = match(model := small(family, "Model", **settings), run)
+    assert found.counts == counts and {*found.misses} <= {("activation", "Tanh")}  # The pooler's.
+    layer = next(name for name in found.programs if name.endswith("Layer") and "Conv" not in name)
+    assert steps in [steps_of(each) for each in found.programs[layer].programs]
+    fused, ran = found.fused(layer)
+    torch.testing.assert_close(run(fused, 2, 16), run(model, 2, 16), atol=1e-4, rtol=1e-4)
+    assert {*ran} == {*steps.split()}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steer, self.qkv, self.out = nn.Linear(16, 96), nn.Linear(16, 48), nn.Linear(16, 16)
+        self.mlp = nn.Sequential(nn.Linear(16, 24), nn.GELU("tanh"), nn.Linear(24, 16))
+        self.norm = nn.RMSNorm(16, eps=1e-5)
+
+    def forward(self, x, condition):
+        shift, scale, gate, shift2, scale2, gate2 = self.steer(F.silu(condition))[:, None].chunk(6, -1)
+        heads = self.qkv(F.layer_norm(x, (16,)) * (1 + scale) + shift).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        x = x + gate * self.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        return self.mlp(torch.addcmul(shift2, scale2, self.norm(x))) * gate2 + x
+
+
+def test_a_diffusion_block_takes_one_pass_for_each_residual_with_its_norm(match, gains_anywhere):
+    def run(model, batch=3, length=7):
+        values = torch.arange(batch * length * 16).sin().view(batch, length, 16)
+        return model[0](values, values[:, 0].cos())
+
+    found = match(model := nn.ModuleList([Block()]), run)
+    steps = steps_of(found.programs["Block"].programs[0])
+    assert steps == "linear modulation linear self_attention linear modulation linear linear modulation"
+    assert found.counts["modulation"] == 2
+    torch.testing.assert_close(run(found.fused("Block")[0], 2, 5), run(model, 2, 5), atol=1e-4, rtol=1e-4)
+
+
+def test_on_a_cpu_large_batches_are_left_to_the_compiler(match):
+    for family, settings, run in [("ViT", SIZES | {"image_size": 16}, images), ("ResNet", RESNET, images)]:
+        assert not any(name.endswith("Layer") for name in match(small(family, "Model", **settings), run).programs)
+
+
+def steps_of(program):
+    return " ".join(re.findall(r"^x\d+ = (\w+)\(", "\n".join(program.lines), re.MULTILINE))

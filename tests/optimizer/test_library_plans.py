@@ -22,7 +22,8 @@ TARGET = "Qwen3MoeDecoderLayer"
 def test_a_mixture_of_experts_is_served_and_passes_the_check(evaluator, samples, tmp_path, device):
     workload, options = resolve_problem(str(samples / "families/experts.py")), Options(device=device, timeout=600)
     with closing(WorkloadBench(workload, options, None, [], threading.Event())) as bench:
-        profile = bench.profile(tmp_path, [TARGET], fixed_caches=True)
+        profile = bench.profile([TARGET], as_on_a_gpu=True)
+        assert bench.record(TARGET, tmp_path) is None
         assert {"decode_attention", "routed_experts"} <= {each.operator for each in profile.matches}
         (starter,) = library_starters(problem := resolve_problem(str(tmp_path / TARGET)), device)
         verdict = evaluator.evaluate(problem, starter.source, options.model_copy(update={"baselines": ("eager",)}))

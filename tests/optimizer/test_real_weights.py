@@ -23,6 +23,7 @@ def test_the_plain_model_passes_and_each_planted_fault_is_refused(samples):
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
     planted, options = runpy.run_path(str(samples / "planted_faults.py")), Options(device="cpu", timeout=400)
     with closing(WorkloadBench(resolve_problem(str(WORKLOAD)), options, None, [], threading.Event())) as bench:
+        bench.take_survey()
         bench.require_checkable()
         for fault in planted["FAULTS"]:
             with bench.accelerated(planted["package_with"](fault, bench.folder), frozen_weights=False) as process:

@@ -11,14 +11,14 @@ from triton.runtime.jit import mangle_type
 compiled = set()
 
 
-def compile_instead(kernel, *args, grid, warmup, num_warps=4, launch_pdl=False):
+def compile_instead(kernel, *args, grid, warmup, num_warps=4, num_stages=3, launch_pdl=False):
     constants = {each.name: x for each, x in zip(kernel.params, args, strict=True) if each.is_constexpr or x is None}
     types = {
         name: "constexpr" if name in constants else mangle_type(x)
         for name, x in zip(kernel.arg_names, args, strict=True)
     }
     source, target = ASTSource(kernel, types, constants), GPUTarget("cuda", architecture, 32)
-    assert triton.compile(source, target, {"num_warps": num_warps}).asm["cubin"]
+    assert triton.compile(source, target, {"num_warps": num_warps, "num_stages": num_stages}).asm["cubin"]
     compiled.add((kernel.__name__, architecture))
 
 
@@ -27,4 +27,4 @@ launching.overlaps = lambda device: architecture >= 90
 for architecture, dtype in [(90, torch.bfloat16), (75, torch.float16)]:
     for name, args, kwargs in [*cases(dtype, "cpu")][:: 1 if architecture == 90 else 4]:
         function(name, "cuda")(*args, **kwargs)
-assert len({name for name, architecture in compiled if architecture == 90}) == 6, compiled
+assert len({name for name, architecture in compiled if architecture == 90}) == 12, compiled

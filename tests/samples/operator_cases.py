@@ -9,8 +9,11 @@ import sys
 import torch
 from kernelloop.ops.activations import ACTIVATIONS
 from kernelloop.ops.attention.reference import AttentionSpec, HeadLayout, Rotary
+from kernelloop.ops.convolution.reference import BatchNorm, Geometry
 from kernelloop.ops.experts.reference import ExpertWeights
+from kernelloop.ops.modulation.reference import Modulation
 from kernelloop.ops.norm.reference import Norm
+from kernelloop.ops.self_attention.reference import SelfAttentionSpec
 from kernelloop.ops.table import OPERATORS
 from torch.utils._pytree import tree_map_only
 
@@ -21,7 +24,48 @@ def norm_cases(new):
     yield (new(3, 37), Norm(new(37), None, 1e-6)), {}
     yield (new(37, 5).T, Norm(new(37), new(37), 0.1, centered=True)), {"residual": new(5, 37)}
     yield (new(2, 1, 64) + 5, Norm(None, None, 1e-5, centered=True)), {}
+    yield (new(2, 3, 9), Norm(new(9), None, 1e-6)), {"residual": new(6, 9), "keeps_sum": False}
     yield (new(1, 7), Norm(new(7), new(7), 0.5, offset=1.0)), {}
+
+
+def modulation_cases(new):
+    gate, scale, shift = new(3, 1, 3 * 37).chunk(3, -1)
+    layer, rms = Norm(None, None, 1e-5, centered=True), Norm(new(37), None, 1e-6)
+    yield (new(3, 5, 37), Modulation(layer, scale, shift, 1.0)), {"residual": new(3, 5, 37), "gate": gate}
+    yield (new(3, 2, 37), Modulation(rms, scale, None)), {}
+    yield (new(3, 37, 4).mT, None), {"residual": new(3, 4, 37), "gate": gate}
+
+
+def self_attention_cases(new):
+    def call(batch, length, size, *, by_head=False, **how):
+        starts = (0, size, 2 * size, 3 * size) if by_head else (4 * size, 0, 2 * size, size)
+        return new(batch, length, 6 * size), SelfAttentionSpec(2, size, *starts, 0.2, **how)
+
+    places = torch.arange(150, device=new(1).device)
+    padded = torch.stack([places < 135, places >= 70, (places < 9) | (places > 140), places < 0])[:, None, None]
+    yield call(2, 70, 16), {}
+    yield call(4, 150, 10, by_head=True), {"mask": padded}
+    yield call(2, 150, 32), {"mask": ((places[:, None] - places).abs() < 40)[None, None]}
+    yield call(1, 1, 16), {"mask": padded[:1, ..., :1]}
+    yield call(2, 5, 8), {"mask": new(2, 2, 5, 5)}
+    yield call(2, 5, 8, is_causal=True), {}
+
+
+def convolution_cases(new):
+    def image(*shape):
+        return new(*shape).contiguous(memory_format=torch.channels_last)
+
+    def norm(size):
+        return BatchNorm(new(size), new(size).abs() + 0.5, new(size), new(size), 0.1)
+
+    plain, padded = Geometry([1, 1], [0, 0], [1, 1]), Geometry([2, 1], [1, 2], [1, 2])
+    after = {"norm": norm(40), "residual": new(2, 40, 5, 7), "activation": "relu"}
+    yield (image(2, 48, 5, 7), new(40, 48, 1, 1) / 7, None, plain), after
+    yield (image(3, 16, 7, 6), new(8, 16, 3, 2) / 10, new(8), padded), {"activation": "silu"}
+    bare = norm(24)._replace(weight=None, bias=None)
+    yield (image(2, 3, 9, 7), new(24, 3, 3, 3) / 5, new(24), padded), {"norm": bare}
+    yield (image(1, 16, 4, 4), new(16, 1, 3, 3) / 3, None, plain._replace(groups=16)), {"norm": norm(16)}
+    yield (new(1, 16, 4, 4), new(5, 16, 1, 1) / 4, None, plain), {"norm": norm(5)}
 
 
 def linear_cases(new):
@@ -37,6 +81,10 @@ def linear_cases(new):
     yield (new(2, 300), [columns.T[19:], columns.T[:19]], [None, None]), {"activation": "gelu", "gated": True}
     yield (new(2, 41), [new(41, 21).T / 6], [new(21)]), {"norm": layer._replace(weight=None, centered=False)}
     yield (new(3, 5, 41), weights(6, 6), [None, new(6)]), {"norm": rms, "gated": True, "residual": new(15, 6)}
+    yield (new(16, 41), weights(9, 3, 4), [new(9), new(3), new(4)]), {"norm": layer, "counter": counter.clone()}
+    yield (new(9, 41), weights(9, 3), [None, None]), {"activation": "gelu"}
+    for name in ("gelu_tanh", "relu"):
+        yield (new(2, 8, 41), weights(16), [new(16)]), {"activation": name, "residual": new(16, 16)}
     for name in ACTIVATIONS:
         yield (2 * new(1, 41), weights(6), [None]), {"activation": name}
 

@@ -1,0 +1,5 @@
+"""A convolution on a CPU is torch's own."""
+
+from .reference import convolution
+
+__all__ = ["convolution"]
