@@ -67,6 +67,9 @@ def race(processes: dict[str, subprocess.Popen]) -> dict[str, float]:
 
 def report(workload: Path, ours: str, started: dict[str, subprocess.Popen], warm: dict[str, dict]) -> None:
     seconds = race({way: started[way] for way in warm})
+    if ours in warm and torch.cuda.is_available():
+        print("profile", file=started[ours].stdin, flush=True)
+        warm[ours] |= json.loads(started[ours].stdout.readline())
     for way, process in started.items():
         process.communicate()
         found = f"{seconds[way] * 1e3:.4g} ms {warm[way]}" if way in warm else "failed, or was not warm in time"

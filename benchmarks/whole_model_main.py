@@ -1,6 +1,6 @@
 """One way to run a workload, for whole_model.py: `eager`, `static`, `liger`, a mode of torch.compile, or a package.
 
-It prints a line once it is warm, and then the seconds of one run for each seed that it reads.
+It prints a line once it is warm, and then the seconds of one run for each seed that it reads, or else a profile.
 """
 
 import importlib
@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import torch
+from gpu_profile import profile_of
 
 WARM_UP_RUNS = 6
 
@@ -54,7 +55,9 @@ def main() -> None:
     usage = package.usage(model)._asdict() if package else {}
     print(json.dumps({name: round(each, 3) for name, each in facts.items()} | usage), file=replies, flush=True)
     for line in sys.stdin:
-        print(seconds_of_a_run(int(line)), file=replies, flush=True)
+        is_seed = line.strip().isdigit()
+        reply = seconds_of_a_run(int(line)) if is_seed else profile_of(lambda: seconds_of_a_run(0))
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -23,5 +23,5 @@ def files_for(device: str) -> dict[str, str]:
     """The text of all kernels for one device, by path. All go together, so that a CPU builds them only once."""
     paths = [_FOLDER / name for name in (*_COMMON, *_COMMON_BY_DEVICE[device])]
     left_out = {"pattern", *_COMMON_BY_DEVICE} - {device}
-    paths += [x for name in OPERATORS for x in (_FOLDER / name).glob("*.*") if x.stem not in left_out]
+    paths += [x for name in OPERATORS for x in (_FOLDER / name).glob("*.*") if x.stem.split("_")[0] not in left_out]
     return {path.relative_to(_FOLDER).as_posix(): path.read_text(encoding="utf-8") for path in sorted(paths)}

@@ -89,7 +89,9 @@ class Contest:
             self.standings.note(plan, obstacle)
         else:
             self.standings.note(plan, BEING_COMPILED)
-            prepare = functools.partial(self._start_in_background, self._write_package(self._entrant(plan)), plan)
+            entrant, base = self._entrant(plan), self.standings.base
+            entrant.compile_cache = base.compile_cache if base and plan.kernels else None
+            prepare = functools.partial(self._start_in_background, self._write_package(entrant), entrant)
             self._queue.submit(plan, prepare, first=first)
 
     def compile_around_kernels(self) -> None:
@@ -101,6 +103,7 @@ class Contest:
         self._exports[decision.target], before = export, self.standings.base
         plan = (before.plan if before else Plan()).model_copy(update={"kernels": (*self.kept_kernels, decision.target)})
         entrant = self._entrant(plan)
+        entrant.compile_cache = before.compile_cache if before else None
         if isinstance(heat := self._run_heat(entrant, [before, self.standings.best]), str):
             self._journal.decide(decision.model_copy(update={"reason": heat}))
         else:
@@ -241,7 +244,9 @@ class Contest:
         """Checks it on the calls that are not timed, and keeps what it has then compiled."""
         if entrant.is_covered:
             return None
-        compiles = entrant.plan.compile_mode is not None
+        compiles = entrant.plan.compile_mode or (
+            self._bench.device.kind == "cuda" and entrant.plan.parts != ["CUDA graphs"]
+        )
         try:
             process = entrant.process = entrant.process or self._start(entrant)
             found = self._bench.check_cover(process, entrant.plan)
@@ -285,8 +290,9 @@ class Contest:
         frozen_weights = self._settings.frozen_weights
         return self._bench.accelerated(package, entrant.plan, entrant.compile_cache, frozen_weights=frozen_weights)
 
-    def _start_in_background(self, package: Path, plan: Plan, cancel: threading.Event) -> PlanProcess:
-        return self._bench.accelerated(package, plan, frozen_weights=self._settings.frozen_weights, cancel=cancel)
+    def _start_in_background(self, package: Path, entrant: Entrant, cancel: threading.Event) -> PlanProcess:
+        how = {"frozen_weights": self._settings.frozen_weights}
+        return self._bench.accelerated(package, entrant.plan, entrant.compile_cache, **how, cancel=cancel)
 
     def _note_shares(self) -> None:
         """Inside a graph, a module has no time of its own."""

@@ -105,14 +105,17 @@ def compiled_plans(device: str, survey: Survey, *, is_bound_by_launching: bool) 
     """Those without kernels, by falling gain for their cost."""
     tuned: CompileMode = "max-autotune-no-cudagraphs" if device == "cuda" else "max-autotune"
     plain: list[CompileMode] = ["default", *(_WITH_TORCHS_GRAPHS if device == "cuda" else [tuned])]
-    if device == "cuda" and (survey.has_steps or survey.trains):
+    if device == "cuda" and survey.has_steps:
         plain.append(tuned)
     if device == "cpu" and is_bound_by_launching:
         plain.insert(1, "cpp_wrapper")
     plans = [Plan(compile_mode=mode) for mode in plain]
     for quick in quick_plans(device, survey)[:1]:  # Inductor chooses the memory format itself.
         plans.insert(0, quick.model_copy(update={"compile_mode": "default"}))
-        plans += [quick.model_copy(update={"compile_mode": tuned})] if device == "cuda" else []
+        if device == "cuda" and survey.trains:
+            plans.insert(0, quick.model_copy(update={"compile_mode": "reduce-overhead"}))
+        if device == "cuda":
+            plans.append(quick.model_copy(update={"compile_mode": "max-autotune" if survey.trains else tuned}))
     return plans
 
 
@@ -120,8 +123,6 @@ def obstacle_to(plan: Plan, device: str, survey: Survey) -> str | None:
     """Why it is not tried."""
     if device != "cuda" or plan.compile_mode not in _WITH_TORCHS_GRAPHS:
         return None
-    if survey.trains:
-        return "torch's own CUDA graphs reuse the memory of gradients, which a loop may still hold."
     return "torch's own CUDA graphs cannot hold a growing cache." if survey.has_steps else None
 
 

@@ -1,5 +1,7 @@
 """The cross-entropy of a linear layer's output, and its gradients, from a few rows of logits at a time."""
 
+import importlib
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +54,32 @@ def loss_and_gradient(
     return torch.where(counts, losses, 0).sum(), gradient.masked_fill_(~counts, 0).to(product.dtype)
 
 
+def kernel_form(epilogue: Epilogue) -> tuple[float, bool, float] | None:
+    """A factor, whether a tanh follows, and the factor after that. None if it is more than that."""
+    factors = [1.0]
+    for name, value in epilogue:
+        if name == "tanh":
+            factors.append(1.0)
+        elif name != "to":
+            factors[-1] *= value if name == "mul" else 1 / value
+    return None if len(factors) > 2 else (factors[0], len(factors) == 2, [*factors, 1.0][1])
+
+
+def _kernels_for(tensor: torch.Tensor) -> Any:
+    has_kernels = tensor.is_cuda and tensor.dtype != torch.float64 and importlib.util.find_spec("triton")
+    return importlib.import_module(".loss_kernels", __package__) if has_kernels else None
+
+
+def _rows_that_count(target: torch.Tensor, ignore_index: int, classes: int) -> torch.Tensor | None:
+    """None inside a CUDA graph, since it waits for the GPU. Prompts and padding are often a third of a batch."""
+    if target.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    counts = (labels := target.cpu()) != ignore_index
+    if len(wrong := labels[counts & ((labels < 0) | (labels >= classes))]):
+        raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
+    return counts.nonzero()[:, 0].to(target.device)
+
+
 def chunked_cross_entropy(
     hidden: torch.Tensor, weights: Weights, copies: Weights, target: torch.Tensor, settings: LossSettings,
     chunk_function: Callable[..., Any],
@@ -73,6 +101,46 @@ def gradients_through(function: Callable[..., Any], tensors: Sequence[Any], upst
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
+class _Gradients(NamedTuple):
+    """Of the sum of the losses. None for one that is not wanted."""
+
+    hidden: torch.Tensor | None
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+
+
+def _in_chunks(
+    hidden: torch.Tensor, weights: Weights, target: torch.Tensor, chunk: Callable[..., Any], wanted: Sequence[bool],
+    own_dtype: torch.dtype,
+) -> tuple[torch.Tensor, _Gradients]:  # fmt: skip
+    """`chunk` gives the loss and the gradient of some rows' products. `own_dtype` is that of the weight that trains."""
+    (weight, bias), device = weights, "cuda" if hidden.is_cuda else "cpu"
+    # The head copies its weight afterwards. On a GPU, a chunk of that size leaves its memory to the copy.
+    rows = max(CHUNK_ELEMENTS[device] // len(weight) // 32 * 32, _FEWEST_ROWS[device], weight.shape[1] * hidden.is_cuda)
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    sums_in = own_dtype if len(hidden) <= _MOST_NARROW_SUMS * rows else wide
+    adds_in_product = sums_in == weight.dtype and len(hidden) > 0
+    total, found = weight.new_zeros((), dtype=wide), _Gradients(
+        hidden.new_empty(hidden.shape) if wanted[0] else None,
+        (torch.empty_like if adds_in_product else torch.zeros_like)(weight, dtype=sums_in) if wanted[1] else None,
+        weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None,
+    )  # fmt: skip
+    for start in range(0, len(hidden), rows):
+        part = hidden[start : start + rows]
+        loss, gradient = chunk(F.linear(part, weight, bias), target[start : start + rows])
+        total += loss
+        if found.hidden is not None:
+            torch.mm(gradient, weight, out=found.hidden[start : start + rows])
+        if found.weight is not None and adds_in_product:
+            found.weight.addmm_(gradient.T, part, beta=int(start > 0))
+        elif found.weight is not None:
+            found.weight.add_(gradient.T @ part)
+        if found.bias is not None:
+            found.bias.add_(gradient.sum(0, dtype=wide))
+        del gradient
+    return total, found
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """The gradients are made with the loss, which saves making each chunk's logits twice."""
 
@@ -80,41 +148,34 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, settings: LossSettings, chunk_function: Any, copies: Weights, target: Any, *tensors: Any
     ) -> Any:
-        wanted, (weight, bias) = ctx.needs_input_grad[4:], copies
-        device = "cuda" if weight.is_cuda else "cpu"
-        rows = max(CHUNK_ELEMENTS[device] // len(weight) // 32 * 32, _FEWEST_ROWS[device])
-        hidden, wide = tensors[0].to(weight.dtype), torch.promote_types(weight.dtype, torch.float32)
-        sums_in = tensors[1].dtype if len(hidden) <= _MOST_NARROW_SUMS * rows else wide
-        by_hidden = torch.empty_like(hidden) if wanted[0] else None
-        by_weight = torch.zeros_like(weight, dtype=sums_in) if wanted[1] else None
-        by_bias = weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None
-        total = weight.new_zeros((), dtype=wide)
+        hidden, kept = (
+            tensors[0].detach().to(copies[0].dtype),
+            _rows_that_count(target, settings.ignore_index, len(copies[0])),
+        )
+        kernels, form = kept is not None and _kernels_for(hidden), kernel_form(settings.epilogue)
+
+        def chunk(product: torch.Tensor, labels: torch.Tensor) -> Any:
+            if kernels and form:
+                return kernels.loss_into_gradient(product, labels, *form, settings.label_smoothing), product
+            return chunk_function(product, labels, settings.epilogue, settings.ignore_index, settings.label_smoothing)
+
+        rows, labels = (hidden, target) if kept is None else (hidden[kept], target[kept])
         with torch.autocast(hidden.device.type, enabled=False):
-            for start in range(0, len(hidden), rows):
-                part = hidden[start : start + rows].detach()
-                how = (settings.epilogue, settings.ignore_index, settings.label_smoothing)
-                loss, gradient = chunk_function(F.linear(part, weight, bias), target[start : start + rows], *how)
-                total += loss
-                if by_hidden is not None:
-                    by_hidden[start : start + rows] = gradient @ weight
-                if by_weight is not None and sums_in == weight.dtype:
-                    by_weight.addmm_(gradient.T, part)
-                elif by_weight is not None:
-                    by_weight += gradient.T @ part
-                if by_bias is not None:
-                    by_bias += gradient.sum(0, dtype=wide)
-                del gradient
+            total, found = _in_chunks(rows, copies, labels, chunk, ctx.needs_input_grad[4:], tensors[1].dtype)
+        if kept is not None and found.hidden is not None:
+            found = found._replace(hidden=torch.zeros_like(hidden).index_copy_(0, kept, found.hidden))
         count = (target != settings.ignore_index).sum() if settings.reduction == "mean" else total.new_ones(())
-        ctx.settings, ctx.dtype = settings, weight.dtype
-        ctx.save_for_backward(target, count, by_hidden, by_weight, by_bias, *tensors)
+        ctx.settings, ctx.dtype = settings, hidden.dtype
+        ctx.save_for_backward(target, count, *found, *tensors)
         return total / count
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
         target, count, *saved = ctx.saved_tensors
         if not torch.is_grad_enabled():
-            scale = upstream[0] / count.clamp(min=1)
-            return None, None, None, None, *(each if each is None else each * scale for each in saved[:3])
+            scale, kernels = upstream[0] / count.clamp(min=1), _kernels_for(upstream[0])
+            scaled = kernels.scaled if kernels else torch.mul
+            return None, None, None, None, *(each if each is None else scaled(each, scale) for each in saved[:3])
 
         def plain(*tensors: Any) -> torch.Tensor:
             product = F.linear(*(each if each is None else each.to(ctx.dtype) for each in tensors))  # pyright: ignore

@@ -280,3 +280,15 @@ class DropInBetweenGraphs(DropIn):
     """For a compiled plan's kernel that takes an object, which no operator can. Dynamo ends its graph here."""
 
     __call__ = torch.compiler.disable(DropIn.__call__)  # pyright: ignore[reportAssignmentType]
+
+
+class DropInForSteps(DropIn):
+    """The same where only decoding steps are replayed. A prompt is quicker in one compiled graph than in pieces."""
+
+    _between_graphs = DropInBetweenGraphs.__call__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        first = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)), None)
+        if is_compiling() and first is not None and first.dim() == 3 and first.shape[1] > 1:
+            return self.reference(*args, **kwargs)
+        return self._between_graphs(*args, **kwargs)

@@ -70,6 +70,8 @@ class _Buffer:
     places: list[int]
     """Theirs among the cache's tensors."""
     stacked: torch.Tensor
+    used: range = range(0)
+    """The tokens that are not zeros."""
 
 
 class _Slot:
@@ -102,6 +104,9 @@ class _Slot:
         return forward(**others | {step.cache_name: self.cache, step.mask_name: self.mask})
 
     def _fill(self, step: DecodingStep, tensors: Sequence[torch.Tensor]) -> None:
+        end = step.length + 1
+        if (last_end := max(each.used.stop for each in self.buffers)) > end:
+            self.mask[:, end:last_end] = False
         for buffer in self.buffers:
             given = _stacked([tensors[at] for at in buffer.places])
             if buffer.places[0] >= self.own_count:
@@ -109,19 +114,19 @@ class _Slot:
                 continue
             # A mask hides the rest, but would not hide another conversation's NaN.
             start = step.length - given.shape[-2]
-            for unused in (buffer.stacked[..., :start, :], buffer.stacked[..., step.length :, :]):
-                unused.zero_()
-            buffer.stacked[..., start : step.length, :].copy_(given)
+            for left in filter(None, (range(buffer.used.start, start), range(end, buffer.used.stop))):
+                buffer.stacked.narrow(-2, left.start, len(left)).zero_()
+            buffer.used = range(start, end)
+            buffer.stacked.narrow(-2, start, given.shape[-2]).copy_(given)
         self.lengths.fill_(step.length)
         mask = step.named.get(step.mask_name)
-        self.mask[:, : step.length + 1] = True if mask is None else mask
-        self.mask[:, step.length + 1 :] = False
+        self.mask.narrow(1, 0, end).fill_(True) if mask is None else self.mask.narrow(1, 0, end).copy_(mask)
 
     def hand_back(self, step: DecodingStep) -> None:
         layers, end, new = step.caches.layers, step.length + 1, {}
         for buffer in (each for each in self.buffers if each.places[0] < self.own_count):
             start = end - adapter.kept_length(layers[buffer.places[0] // 2], end)
-            kept = buffer.stacked[..., start:end, :].clone(memory_format=torch.contiguous_format)
+            kept = buffer.stacked.narrow(-2, start, end - start).clone(memory_format=torch.contiguous_format)
             new |= zip(buffer.places, kept.unbind(), strict=True)
         for at, layer in enumerate(layers):
             adapter.set_contents(layer, new[2 * at], new[2 * at + 1], end)
@@ -177,17 +182,10 @@ def _own_tensor(value: Any) -> Any:
 
 def _kinds(step: DecodingStep, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
     """Tensors of one kind have one shape in every step."""
+    windows = [*map(adapter.window_of, step.caches.layers)]
     for at, tensor in enumerate(tensors):
-        batch, heads, length, size = tensor.shape
-        is_own = at < 2 * len(step.caches.layers)
-        yield (
-            is_own,
-            batch,
-            heads,
-            size,
-            tensor.dtype,
-            adapter.window_of(step.caches.layers[at // 2]) if is_own else length,
-        )
+        (batch, heads, length, size), is_own = tensor.shape, at < 2 * len(windows)
+        yield is_own, batch, heads, size, tensor.dtype, windows[at // 2] if is_own else length
 
 
 def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:

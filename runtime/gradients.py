@@ -35,6 +35,8 @@ class Recomputation:
         self._call = map_tensors(lambda x: places[id(x)], call)
         self._model, self._held = model, [*map(id, held)]
         self._generators, self._states = generators, states_of(generators)
+        self.may_go_backward = True
+        """False after a backward pass that does not retain its graph."""
 
     def attached_to(self, output: Any) -> Any:
         found = {at: x for at, x in enumerate(flatten(output)) if isinstance(x, torch.Tensor) and x.requires_grad}
@@ -70,6 +72,7 @@ class _Switch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
+        ctx.recomputation.may_go_backward = torch._C._autograd._get_current_graph_task_keep_graph()  # pyright: ignore
         if not torch.is_grad_enabled() or all(each is None for each in upstream):
             return None, None, *upstream, *[None] * ctx.others
         return None, None, *[None] * len(upstream), *ctx.recomputation.gradients(ctx.saved_tensors, upstream)

@@ -30,6 +30,8 @@ _QUIET_CALLS = 2
 """So many calls in a row must have left everything as it was. They are also the warm-up."""
 CALLS_UNTIL_REPLAY = _QUIET_CALLS + 3
 """Watched, captured, compared and replayed."""
+_REPLAYS_TO_PAY, _MOST_QUIET_CALLS = 50, 64
+"""A capture takes about as long as so many replays save. If graphs are dropped sooner, a call must come more often."""
 _ALONE_SECONDS = 1.0
 """During a capture, other threads can neither draw on the GPU nor wait for it. So they must be out of the model."""
 
@@ -42,6 +44,7 @@ class _Graph:
     is_refused: bool = False
     draws: bool = False
     used_at: int = 0
+    replays: int = 0
 
 
 class _Known(NamedTuple):
@@ -69,7 +72,11 @@ class GraphedForward(StandIn):
         self._clock = itertools.count(1)
         self._keys = GraphKeys()
         self._left_at: dict[threading.Thread, float] = {}
-        self._changes_in_a_row = 0
+        self._changes_in_a_row, self._quiet_calls = 0, _QUIET_CALLS
+        self.unchanged_since: Snapshot | None = None
+        """Set for one call, with `LOCK` held, by a stand-in above that has just compared the model with this."""
+        self._twin: Snapshot | None = None
+        """One of those that has held together with our own, and so stands for it."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("model", "package", "previous", "is_removed")}
@@ -89,11 +96,12 @@ class GraphedForward(StandIn):
                 key, graph = self._graph_for(known, args, kwargs)
                 if graph and graph.replay and graph.is_checked:
                     self.replays += 1
+                    graph.replays += 1
                     return in_turn(known.device, graph.replay, args, kwargs)
                 if graph and graph.replay:
                     return in_turn(known.device, self._compare, known, graph, args, kwargs)
                 if graph and self._is_alone(thread):
-                    if graph.quiet_calls < _QUIET_CALLS:
+                    if graph.quiet_calls < self._quiet_calls:
                         return self._watch(known, key, graph, args, kwargs)
                     in_turn(known.device, self._capture, known, graph, args, kwargs)
             return self.reference(*args, **kwargs)
@@ -101,10 +109,12 @@ class GraphedForward(StandIn):
             self._left_at[thread] = time.monotonic()
 
     def _knowledge(self) -> _Known:
-        if self._known and self._known.snapshot.holds():
-            self._changes_in_a_row = 0
+        is_compared = self._twin is not None and self._twin is self.unchanged_since
+        if self._known and (self._known.snapshot.is_unwritten() if is_compared else self._known.snapshot.holds()):
+            self._changes_in_a_row, self._twin = 0, self.unchanged_since or self._twin
             return self._known
         self._graphs.clear()
+        self._twin = None
         self._changes_in_a_row += 1
         # A model that changes in every call is looked at again less and less often.
         if self._known and self._changes_in_a_row > 4 and self._changes_in_a_row.bit_count() > 1:
@@ -137,8 +147,12 @@ class GraphedForward(StandIn):
     def _make_room(self, most: int, *, captured: bool) -> None:
         """For one more of that sort. The least recently used go."""
         alike = [(key, each) for key, each in self._graphs.items() if bool(each.replay) == captured]
-        for key, _ in sorted(alike, key=lambda pair: pair[1].used_at)[: 1 - most]:
+        for key, graph in sorted(alike, key=lambda pair: pair[1].used_at)[: 1 - most]:
             del self._graphs[key]
+            if captured:
+                has_paid = graph.replays >= _REPLAYS_TO_PAY
+                calls = self._quiet_calls // 2 if has_paid else self._quiet_calls + _QUIET_CALLS
+                self._quiet_calls = min(max(calls, _QUIET_CALLS), _MOST_QUIET_CALLS)
 
     def _is_replayed(self, key: Any) -> bool:
         return key in self._graphs and self._graphs[key].is_checked
@@ -154,7 +168,7 @@ class GraphedForward(StandIn):
         on_device = torch.cuda.default_generators[known.device or 0]
         before, offset = host_state(known.generators), on_device.get_offset()
         # Nothing can be compiled during a capture, so compiled code must have met the strides of its inputs.
-        is_last = graph.quiet_calls == _QUIET_CALLS - 1
+        is_last = graph.quiet_calls == self._quiet_calls - 1
         output = call_on_copies(self.reference, args, kwargs) if is_last else self.reference(*args, **kwargs)
         graph.draws |= on_device.get_offset() != offset
         graph.is_refused = host_state(known.generators) != before or shares_memory(output, args, kwargs)

@@ -7,7 +7,7 @@ its gradients are made from a few rows at a time. Any other use of them computes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class HeadCall:
     chunk_function: Callable[..., Any]
     is_open: bool = True
     fused_losses: int = 0
+    aliases: list[torch.Tensor] = field(default_factory=list)
+    """Those `copies` that still share a weight's memory. They are copied last, when the chunks' memory is free."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,8 @@ class LossHead(StandIn):
             yield call
         finally:
             self._current.call, call.is_open = None, False
+            for alias in call.aliases:
+                alias.data = alias.clone()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (call := getattr(self._current, "call", None)) is None or len(args) != 1:
@@ -189,5 +193,6 @@ class LossHead(StandIn):
             is_plain and torch.is_grad_enabled() and dtype in _FUSED_DTYPES and (autocasts or dtype == weights[0].dtype)
         ):
             return self.reference(hidden)
-        copies: Any = tuple(None if each is None else each.detach().to(dtype, copy=True) for each in weights)
+        copies: Any = tuple(None if each is None else each.data.to(dtype) for each in weights)
+        call.aliases += [x for x, own in zip(copies, weights, strict=True) if own is not None and own.dtype == dtype]
         return _logits(_Source(call, hidden, weights, copies), is_lazy=True)

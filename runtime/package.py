@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .compiled import CompiledForward, load_compile_cache
-from .drop_in import DropIn, DropInBetweenGraphs
+from .compile_cache import load_compile_cache
+from .compiled import CompiledForward
+from .drop_in import DropIn, DropInBetweenGraphs, DropInForSteps
 from .graphs import CALLS_UNTIL_REPLAY, GraphedForward
 from .guards.hooks import foreign_code_in
 from .guards.matching import Refusal, match_entry, warn_once
@@ -54,8 +55,7 @@ class Package:
             raise TypeError(f"accelerate takes your model, an nn.Module, and not {type(model).__name__}.")
         chosen = {module: kernel for module in self.restore(model).modules() if (kernel := self._kernel_for(module))}
         for module, kernel in chosen.items():
-            kind = DropInBetweenGraphs if plan["compile_mode"] and kernel.manifest["takes_objects"] else DropIn
-            kind(module, kernel, **options).install()
+            _drop_in_for(plan, kernel)(module, kernel, **options).install()
         if self.kernels and not chosen:
             classes = ", ".join(str(each.manifest["target_class"]) for each in self.kernels.values())
             warn_once(Refusal("the model has no module that a kernel is for", classes))
@@ -118,13 +118,12 @@ class Package:
         for module, entry in (entries or {model: None}).items():
             head, body = _head_and_body(module, entry) if entry and plan["loss_head"] else (None, module)
             mode = entry and plan["compile_mode"]
-            compiled = CompiledForward(body, self._folder, mode).install() if mode else None
-            if plan["cuda_graphs"]:
-                GraphedForward(module, self._folder).install()
+            compiled = CompiledForward(body, self._folder, mode, saves_memory=bool(head)).install() if mode else None
+            graphs = GraphedForward(module, self._folder).install() if plan["cuda_graphs"] else None
             loss_head = head and LossHead(head, self._folder).install()
             parts = Parts(compiled, loss_head, plan["fixed_caches"], plan["channels_last"])
             if entry and any(parts):
-                PlannedForward(module, self._folder, entry, parts).install()
+                PlannedForward(module, self._folder, entry, parts, graphs).install()
 
     def _warm_up(self, plan: PlanManifest, model: torch.nn.Module) -> None:
         """Only a module as it was verified, whose calls were seen to leave no trace in it."""
@@ -160,6 +159,12 @@ def _accelerate_with(kernel: Kernel, model: Any, **options: bool) -> Any:
         model = placed(kernel.new_reference(guard["init"]), kernel.manifest["device"], guard["precision"])
     drop_in = DropIn(model, kernel, **options)
     return drop_in.install().model if isinstance(model, torch.nn.Module) else drop_in
+
+
+def _drop_in_for(plan: PlanManifest, kernel: Kernel) -> type[DropIn]:
+    if not (plan["compile_mode"] and kernel.manifest["takes_objects"]):
+        return DropIn
+    return DropInForSteps if plan["fixed_caches"] else DropInBetweenGraphs
 
 
 def _entries_in(plan: PlanManifest, model: torch.nn.Module) -> dict[torch.nn.Module, EntryManifest]:

@@ -9,7 +9,8 @@ import torch
 from .channels_last import with_channels_last
 from .chunked_loss import loss_and_gradient
 from .compiled import CompiledForward
-from .fixed_caches import CachePool, find_step
+from .fixed_caches import CachePool, DecodingStep, find_step
+from .graphs import GraphedForward
 from .guards.forms import call_form, form_key, named_arguments, positional_names
 from .guards.hooks import foreign_code_in
 from .guards.matching import FOREIGN_CODE, Refusal, is_traced, match_entry, match_form, warn_once
@@ -41,8 +42,11 @@ class _Known(NamedTuple):
 class PlannedForward(StandIn):
     """Serves the verified forms of call of a verified module, at any size."""
 
-    def __init__(self, model: torch.nn.Module, package: Path, entry: EntryManifest, parts: Parts) -> None:
+    def __init__(
+        self, model: torch.nn.Module, package: Path, entry: EntryManifest, parts: Parts, graphs: GraphedForward | None
+    ) -> None:
         super().__init__(model, package)
+        self._graphs = graphs
         self.entry, (self._compiled, self._loss_head, self._fixes_caches, self._channels_last) = entry, parts
         self._start()
 
@@ -86,11 +90,20 @@ class PlannedForward(StandIn):
                 return with_channels_last(self.reference, args, kwargs)
             if step is None:
                 return self._with_loss_head(key, args, kwargs)
-            with LOCK:
-                return in_turn(step.device.index, self.pool.decode, step, self.reference, self._plain)
+            return self._decode(step)
         finally:
             if self._compiled:
                 self._compiled.form.key = None
+
+    def _decode(self, step: DecodingStep) -> Any:
+        with LOCK:
+            if self._graphs and self._known:
+                self._graphs.unchanged_since = self._known.snapshot
+            try:
+                return in_turn(step.device.index, self.pool.decode, step, self.reference, self._plain)
+            finally:
+                if self._graphs:
+                    self._graphs.unchanged_since = None
 
     def _plain(self, /, *args: Any, **kwargs: Any) -> Any:
         """A graph that was captured from the compiled code must not answer either."""

@@ -27,6 +27,6 @@ def library_starters(problem: Problem, device: Literal["cpu", "cuda"]) -> list[S
 
 def entry_source(target: TargetPrograms, device: str) -> str:
     """The file that runs the target's programs. It imports the library as `kernelloop_ops`."""
-    knobs = {name: OPERATORS.get(name, {}) if device == "cuda" else {} for name in target.operators}
+    knobs = {name: OPERATORS.get(name, {}) if device == "cuda" else {} for name in target.tuned}
     template = Path(__file__).with_name("library_starter.py.j2")
     return render_file(template, target=target, device=device, operators=OPERATORS, knobs=knobs)

@@ -1,51 +1,44 @@
-"""Decode attention on a GPU: one block for each head, and over a long context for each split of it."""
+"""Decode attention on a GPU: one block for each head, and for each split of a long context. Also picks the kernel."""
 
 # Triton compiles the kernels, and their types are not Python's.
 # pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportOperatorIssue=false
 # pyright: reportAssignmentType=false, reportPossiblyUnboundVariable=false
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
-from ..launching import launch, load_fp32, next_power_of_2, overlaps, prefetch, wait_for_previous_kernel
-from ..norm.cuda import affine, moments
+from ..launching import (
+    has_tensor_cores,
+    launch,
+    load_fp32,
+    next_power_of_2,
+    overlaps,
+    prefetch,
+    wait_for_previous_kernel,
+)
 from ..norm.reference import norm_arguments
+from .cuda_grouped import MOST_MEMBERS, grouped_kernel
+from .cuda_heads import SIZES, embedded, masked, store_head
 from .reference import AttentionSpec, checked_inputs
 
-SHORTEST_SPLIT = 512
-MOST_SPLITS = 64
-_ENOUGH_BLOCKS = 1024
+_MOST_SPLITS = 64
+_LONG = 512
+"""From so many tokens on, tensor cores are quicker."""
 
 
-@triton.jit
-def embedded(
-    head, cos, sin, weight, bias, eps, offset, NORM: tl.constexpr,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, ROTARY: tl.constexpr, ADJACENT: tl.constexpr, PER_PAIR: tl.constexpr,
-):  # fmt: skip
-    """One head, after its norm and the rotary embedding."""
-    i = tl.arange(0, BLOCK)
-    own = load_fp32(head + i, i < SIZE)
-    mean, scale = 0.0, 1.0
-    if NORM != 0:
-        mean, scale = moments(own, i < SIZE, eps, SIZE, NORM)
-        own = tl.where(i < SIZE, affine((own - mean) * scale, i, i < SIZE, weight, bias, offset), 0.0)
-    if cos is not None:
-        if ADJACENT:
-            partner, pair = i ^ 1, i // 2
-        else:
-            partner, pair = (i + ROTARY // 2) % ROTARY, i % (ROTARY // 2)
-        turns, at = i < ROTARY, i
-        if PER_PAIR:
-            at = pair
-        other = load_fp32(head + partner, turns)
-        if NORM != 0:
-            other = affine((other - mean) * scale, partner, turns, weight, bias, offset)
-        rotated = own * load_fp32(cos + at, turns) + tl.where(i < partner, -other, other) * load_fp32(sin + at, turns)
-        own = tl.where(turns, rotated, own)
-    return own
+class _Schedule(NamedTuple):
+    kernel: Any
+    blocks_across: int
+    """For one sequence and split."""
+    tile: int
+    shortest_split: int
+    enough_blocks: int
+    warps: int
 
 
-@triton.jit(do_not_specialize=["past", "length", "span", "rope_stride", "mask_stride"])
+@triton.jit(do_not_specialize=SIZES)
 def attention_kernel(
     qkv, keys, values, new_keys, new_values, out, partials, position, mask, cos, sin,
     q_weight, q_bias, k_weight, k_bias,
@@ -74,12 +67,14 @@ def attention_kernel(
     qkv += batch * WIDTH
     if cos is not None:
         cos, sin = cos + batch * rope_stride, sin + batch * rope_stride
+    if mask is not None:
+        mask += batch * mask_stride
     i = tl.arange(0, BLOCK)
-    query = scale * embedded(qkv + QUERY + group * QUERY_STRIDE + member * SIZE, cos, sin, q_weight, q_bias,
-                             q_eps, q_offset, Q_NORM, SIZE, BLOCK, ROTARY, ADJACENT, PER_PAIR)  # fmt: skip
+    query = scale * embedded(qkv + QUERY + group * QUERY_STRIDE + member * SIZE, i, cos, sin, q_weight, q_bias,
+                             q_eps, q_offset, Q_NORM, SIZE, ROTARY, ADJACENT, PER_PAIR)  # fmt: skip
     if KEY >= 0:
-        key = embedded(qkv + KEY + group * KV_STRIDE, cos, sin, k_weight, k_bias, k_eps, k_offset, K_NORM,
-                       SIZE, BLOCK, ROTARY, ADJACENT, PER_PAIR).to(qkv.dtype.element_ty)  # fmt: skip
+        key = embedded(qkv + KEY + group * KV_STRIDE, i, cos, sin, k_weight, k_bias, k_eps, k_offset, K_NORM,
+                       SIZE, ROTARY, ADJACENT, PER_PAIR).to(qkv.dtype.element_ty)  # fmt: skip
         value = tl.load(qkv + VALUE + group * KV_STRIDE + i, i < SIZE, other=0.0)
 
     highest, total, mixed = -3.4e38, 0.0, tl.zeros([BLOCK], tl.float32)
@@ -88,12 +83,11 @@ def attention_kernel(
     while start < end:
         t = start + tl.arange(0, BLOCK_T)
         tile, is_new = t[:, None].to(tl.int64) * SIZE + i[None, :], (t == place)[:, None]
-        inside, visible = (t < end)[:, None] & (i < SIZE)[None, :], t < end
-        if IS_BOOLEAN:
-            visible &= tl.load(mask + batch * mask_stride + t, visible, other=0) != 0
+        inside = (t < end)[:, None] & (i < SIZE)[None, :]
         read = inside & ~is_new
-        if partials is not None and not GROWS:  # Over a short context, waiting for the mask costs more than it saves.
-            read &= visible[:, None]
+        # Over a short context, waiting for the mask costs more than it saves.
+        if IS_BOOLEAN and partials is not None and not GROWS:
+            read &= (tl.load(mask + t, t < end, other=0) != 0)[:, None]
         k, v = tl.load(keys + old + tile, read, other=0.0), tl.load(values + old + tile, read, other=0.0)
         if KEY >= 0:
             # The new token comes from registers, so no head waits for the one that writes it.
@@ -103,12 +97,7 @@ def attention_kernel(
                 stored &= is_new
             tl.store(new_keys + new + tile, k, stored)
             tl.store(new_values + new + tile, v, stored)
-        scores = tl.sum(k.to(tl.float32) * query[None, :], 1)
-        if SOFTCAP != 0:
-            scores = SOFTCAP * tanh(scores / SOFTCAP)
-        if mask is not None and not IS_BOOLEAN:
-            scores += load_fp32(mask + batch * mask_stride + t, visible)
-        scores = tl.where(visible, scores, -float("inf"))
+        scores = masked(tl.sum(k.to(tl.float32) * query[None, :], 1), mask, t, t < end, SOFTCAP, IS_BOOLEAN)
         higher = tl.maximum(highest, tl.max(scores))
         shares, fading = tl.exp(scores - higher), tl.exp(highest - higher)
         total = total * fading + tl.sum(shares)
@@ -118,21 +107,7 @@ def attention_kernel(
     if position is not None:
         # In a full cache the token has no place. The reference raises, which would take a wait for the GPU.
         total = tl.where((place >= 0) & (place < length), total, float("nan"))
-    if partials is None:
-        tl.store(out + (batch * HEADS + head) * SIZE + i, mixed / tl.where(total == 0, 1.0, total), i < SIZE)
-    else:
-        partials += ((batch * HEADS + head) * tl.num_programs(2) + split) * (SIZE + 2)
-        tl.store(partials + i, mixed, i < SIZE)
-        tl.store(partials + SIZE, highest)
-        tl.store(partials + SIZE + 1, total)
-
-
-@triton.jit
-def tanh(x):
-    """Near zero a series, since there the exponentials cancel."""
-    square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
-    return tl.where(square < 0.0625, series, 2 * tl.sigmoid(2 * x) - 1)
+    store_head(out, partials, batch * HEADS + head, i, head < HEADS, highest, total, mixed, SIZE)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -163,23 +138,30 @@ def attention(
     (batch, groups, past, size), heads, length = keys.shape, spec.layout.heads, given.length
     if length > past:
         keys, values = keys.new_empty(longer := (batch, groups, length, size)), keys.new_empty(longer)
-    block = next_power_of_2(size)
-    block_t = 16384 // block
-    splits = max(min(length // SHORTEST_SPLIT, MOST_SPLITS, _ENOUGH_BLOCKS // (batch * heads)), 1)
+    block = max(next_power_of_2(size), 16)
+    how = _schedule(qkv, heads, groups, block, length)
+    splits = max(min(length // how.shortest_split, _MOST_SPLITS, how.enough_blocks // (batch * how.blocks_across)), 1)
     out, early = qkv.new_empty((*qkv.shape[:-1], heads * size)), past > 0 and overlaps(qkv.device)
     partials = qkv.new_empty((batch, heads, splits, size + 2), dtype=torch.float32) if splits > 1 else None
     q_kind, *q_weights, q_eps, q_offset = norm_arguments(spec.q_norm)
     k_kind, *k_weights, k_eps, k_offset = norm_arguments(spec.k_norm)
     launch(
-        attention_kernel, (batch, heads, splits),
+        how.kernel, (batch, how.blocks_across, splits),
         (*given[:3], keys, values, out, partials, position, given.mask, given.cos, given.sin, *q_weights, *k_weights),
         (past, length, -(-length // splits), given.rope_stride, given.mask_stride),
         (spec.scale, q_eps, q_offset, k_eps, k_offset, spec.softcap, q_kind, k_kind,
          *spec.layout, *(spec.rotary[2:] if spec.rotary else (0, False, False)),
-         qkv.shape[-1], groups, size, block, block_t, mask is not None and mask.dtype == torch.bool, early),
-        launch_pdl=early, num_warps=8,
+         qkv.shape[-1], groups, size, block, how.tile, mask is not None and mask.dtype == torch.bool, early),
+        launch_pdl=early, num_warps=how.warps,
     )  # fmt: skip
     if partials is not None:
-        constants = (size, block, MOST_SPLITS, early)
+        constants = (size, block, _MOST_SPLITS, early)
         launch(merge_kernel, (batch * heads, 1, 1), (partials, out), (splits,), constants, launch_pdl=early)
     return out, keys, values
+
+
+def _schedule(qkv: torch.Tensor, heads: int, groups: int, block: int, length: int) -> _Schedule:
+    fits = heads // groups <= MOST_MEMBERS.value and block <= 256 and has_tensor_cores(qkv.device, qkv.dtype)
+    if fits and length >= _LONG:
+        return _Schedule(grouped_kernel, groups, min(8192 // block, 128), 128, 264, 4)
+    return _Schedule(attention_kernel, heads, max(16384 // block, 1), 512, 1024, 8)

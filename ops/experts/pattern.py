@@ -61,7 +61,7 @@ def _fitted(call: TracedCall, routed: list[TracedValue]) -> tuple[ExpertWeights,
     if len(stacks) not in (2, 3) or any(each.dim() != 3 or each.dtype != x.dtype for each in stacks.values()):
         return None
     # Activations differ only where their input is about 1.
-    spread = 1.5 / (min(float(each[0].float().std()) for each in stacks.values()) * x.shape[1] ** 0.5 + 1e-30)
+    spread = 1.5 / (min(float(each[0].detach().float().std()) for each in stacks.values()) * x.shape[1] ** 0.5 + 1e-30)
     generator = torch.Generator().manual_seed(0)
     x = (torch.randn(x.shape, generator=generator, device="cpu") * spread).to(x)
     shares = (torch.rand(shares.shape, generator=generator, device="cpu") + 0.25).to(shares)

@@ -117,6 +117,7 @@ def projection(products: Sequence[WeightProduct], lifter: Lifter, number: int, k
     is_fused = bool(keywords.keys() - {"residual"}) or len(products) > 1
     gains = rows_in(tensor) <= FEW_ROWS or (dtype != torch.float32 if tensor.is_cpu else is_fused)
     step = ProgramStep("linear", (rows, weights, biases), keywords, number, recognised, gains, takes_counter=True)
+    step.has_knobs = rows_in(tensor) <= FEW_ROWS
     width = sum(len(each.weight.rows) for each in (products[:1] if keywords.get("gated") else products))
     return Term(step, "", (*rows.shape[:-1], width), dtype)
 

@@ -37,6 +37,8 @@ class TargetPrograms(Record):
     """How the library computes each kind of call of one target."""
 
     operators: list[str]
+    tuned: list[str] = []
+    """The operators whose knobs are worth a search."""
     index: str | None
     """An expression for the module's place in a stack of layers."""
     facts: list[str]

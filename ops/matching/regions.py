@@ -103,10 +103,10 @@ def constants_in(ops: Iterable[TracedOp]) -> list[float]:
 
 def random_like(values: Iterable[TracedValue]) -> dict[TracedValue, torch.Tensor]:
     """The same in every call. Floats are normal, and a boolean is true at random and at the start of each row."""
-    generator, drawn = torch.Generator().manual_seed(0), {}
-    for value in values:
+    drawn = {}
+    for seed, value in enumerate(values):
         like = value.tensor
-        normal = torch.randn(like.shape, generator=generator, device="cpu")
+        normal = torch.randn(like.shape, generator=torch.Generator(like.device).manual_seed(seed), device=like.device)
         if like.dtype == torch.bool:
             normal[..., :1] = 1
             drawn[value] = torch.empty_like(like).copy_(normal > 0)
@@ -128,11 +128,17 @@ def replay(roots: list[TracedValue], given: Mapping[TracedValue, torch.Tensor]) 
         old = {value: argument(value) for value in op.written}
         known |= {value: tensor.clone() for value, tensor in old.items()}
         args, kwargs = tree_map(argument, (op.args, op.kwargs))
-        # Its last argument asks for fp32 from fp16.
-        result = op.function(*args[:2], False) if op.name == "_softmax" else op.function(*args, **kwargs)
-        outputs = (_wide(each) for each in tree_leaves(result) if isinstance(each, torch.Tensor))
+        outputs = (_wide(each) for each in tree_leaves(_in_fp64(op, args, kwargs)) if isinstance(each, torch.Tensor))
         known |= old | {x: y for x, y in zip(op.outputs, outputs, strict=True) if x not in given}
     return [argument(root) for root in roots]
+
+
+def _in_fp64(op: TracedOp, args: Any, kwargs: Any) -> Any:
+    if op.name == "_softmax":  # Its last argument asks for fp32 from fp16.
+        return op.function(*args[:2], False)
+    if op.name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
+        return args[0].reshape(args[1])  # On a GPU, attention gives other strides in fp64.
+    return op.function(*args, **kwargs)
 
 
 def are_close(got: torch.Tensor, wanted: torch.Tensor) -> bool:

@@ -53,6 +53,7 @@ def select_programs(calls: Sequence[ObservedCall], index: str | None) -> TargetP
         return None
     return TargetPrograms(
         operators=[name for name in OPERATORS if any(step.function == name for step in steps)],
+        tuned=[name for name in OPERATORS if any(step.function == name and step.has_knobs for step in steps)],
         index=index,
         facts=facts,
         programs=used,

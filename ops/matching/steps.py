@@ -38,6 +38,8 @@ class ProgramStep:
     recognised: list[Recognised] = field(default_factory=list)
     gains: bool = False
     """Whether it should beat what it replaces, at the traced sizes."""
+    has_knobs: bool = False
+    """Whether its operator's knobs matter, at the traced sizes."""
     requires: str | None = None
     """A condition on the call's sizes, under which alone it is right or quick."""
     covers: range = range(0)

@@ -51,6 +51,7 @@ _COMPILING = 6
 """A run that compiles gets so many times `--timeout`."""
 _CORES_FOR_A_COMPILE, _RACING_PROCESSES = 3, 5
 _UNCHECKABLE = "A faster model could not be checked."
+_FAR_BEHIND = 0.8
 _PROCESS_NOISE = 0.01
 """Two processes that run the same code differ by about this much, however long they are timed."""
 
@@ -68,6 +69,10 @@ class Race:
 
     def speedup(self, name: str, over: str) -> Speedup:
         return to_speedup(estimate(self.turns[over], self.turns[name]), _PROCESS_NOISE)
+
+    def is_far_behind(self) -> bool:
+        """Whether ours has clearly lost to one of the others. More rounds would only cost runs of eager."""
+        return any(self.speedup(OURS, name).high < _FAR_BEHIND for name in self.turns.keys() - {OURS})
 
     def seconds(self, name: str) -> float:
         return typical_seconds(self.turns[name])
@@ -147,6 +152,8 @@ class WorkloadBench:
     def profile(self, only: Sequence[str] = (), *, as_on_a_gpu: bool = False) -> WorkloadProfile:
         """Its process stays for `record`, until `end_recording`."""
         self.take_survey()
+        with self._in_slices(self._profiler, self._cancel):
+            self._profiler.ask(messages.CountWork(), self._slow_patience, runs=_MANY_RUNS)
         with self._holding_the_device():
             self._profiler.ask(messages.TimeWorkload(), self._slow_patience, runs=_MANY_RUNS)
         request = messages.ProfileWorkload(only=[*only], as_on_a_gpu=as_on_a_gpu)
@@ -264,7 +271,8 @@ class WorkloadBench:
                     agreement, late = self._agreement(ours, thorough=len(seeds) == 1)
                     found.turns[OURS][-1] = TimedTurn(found.turns[OURS][-1].seconds + late)
                     found.note(agreement)
-                if found.agreement.fault or (is_settled and len(seeds) >= _RULE.fewest_rounds):
+                is_decided = is_settled and len(seeds) >= _RULE.fewest_rounds
+                if found.agreement.fault or is_decided or (len(seeds) >= 3 and found.is_far_behind()):
                     break
                 seeds.append(secrets.randbits(53))
         return found

@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelloop.settings import cache_folder
 
 FOLDER = "compiled"
-"""Under the cache. `runtime/compiled.py` looks there."""
+"""Under the cache. `runtime/compile_cache.py` looks there."""
 _LARGEST_BYTES, _MOST_BYTES = 2**29, 2**31
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...runtime.compiled import saved_compile_cache
+from ...runtime.compile_cache import saved_compile_cache
 from ...sandbox.compile import intercept
 from ...sandbox.compile.request import BuildReply, BuildRequest
 from ...sandbox.ipc.channel import Channel, ChannelClosed
@@ -26,7 +26,7 @@ from .entries import installed, taps_for
 from .failures import failure_text
 from .loaded import LoadedWorkload
 from .profiling import Exercises, profile_model, time_model
-from .shares import measure_shares, seconds_of
+from .shares import count_work, measure_shares, seconds_of
 from .state import SavedState
 from .survey import SEED, take_survey
 from .targets import groups_of
@@ -79,15 +79,16 @@ class WorkloadRunner:
         return self._survey.model_dump() | {"opened": opened}
 
     @handle.register
+    def _count_work(self, _: messages.CountWork) -> None:
+        self._work = count_work(self._groups, self._plain_run)
+
+    @handle.register
     def _time(self, _: messages.TimeWorkload) -> None:
-        workload = self._workload
+        model, training = self._workload.model, None
         if self._survey.trains:
-            peak, run = self.handle(messages.MeasureMemory()), functools.partial(workload.run_on, SEED)
-            training = profile_training(workload.model, self._groups, run, self._device, peak)
-            self._timings = time_model(workload.model, run, self._device, training)
-            return
-        with torch.no_grad():
-            self._timings = time_model(workload.model, functools.partial(workload.run_with, SEED), self._device)
+            peak = self.handle(messages.MeasureMemory())
+            training = profile_training(model, self._groups, self._plain_run, self._device, peak)
+        self._timings = time_model(model, self._plain_run, self._device, self._work, training)
 
     @handle.register
     def _profile(self, request: messages.ProfileWorkload) -> dict[str, Any]:
@@ -170,6 +171,9 @@ class WorkloadRunner:
         groups = [group for group in self._groups if group.name in request.names]
         run = functools.partial(self._workload.run_with, SEED)
         return measure_shares(groups, run, self._device, seconds_of(run, self._device)).of
+
+    def _plain_run(self) -> Any:
+        return (self._workload.run_on if self._survey.trains else self._workload.run_with)(SEED)
 
     def _accelerate(self, package: Path, frozen_weights: bool) -> None:
         if self._device.type == "cpu":

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,13 +43,18 @@ class _SampleFindings(NamedTuple):
     structure: str | None
 
 
-def match_operators(groups: Sequence[ModuleGroup], samples: Mapping[str, list[KeptCall]]) -> ModelMatches:
-    """A place that lies in several groups' modules is counted once."""
+def match_operators(
+    groups: Sequence[ModuleGroup], samples: Mapping[str, list[KeptCall]], only_counted: Collection[str] = ()
+) -> ModelMatches:
+    """A place that lies in several groups' modules is counted once.
+
+    A stack of layers takes seconds to trace. Of the groups that are `only_counted`, one call is, and gives no program.
+    """
     usable, unusable, near_misses, programs = set[Recognised](), dict[Recognised, str](), list[NearMiss](), {}
     structures = {group.name: set[str]() for group in groups}
     for group in groups:
         observed = []
-        for sample in _smallest_and_largest(samples[group.name]):
+        for sample in _smallest_and_largest(samples[group.name])[: 1 if group.name in only_counted else None]:
             facts, lifted, structure = _examine(group, sample)
             if structure:
                 structures[group.name].add(structure)
@@ -60,7 +65,7 @@ def match_operators(groups: Sequence[ModuleGroup], samples: Mapping[str, list[Ke
                 usable |= {_in_model(each, group, path) for each in in_programs}
                 unusable |= {_in_model(each, group, path): reason for each, reason in lifted.unusable.items()}
         index = path_in_module(group.index_names[0]) if group.index_names else None
-        if selected := select_programs(observed, index):
+        if group.name not in only_counted and (selected := select_programs(observed, index)):
             programs[group.name] = selected
     counts = Counter(operator for operator, _ in {each[:2] for each in (*usable, *unusable)})
     matches = [OperatorMatch(operator=name, count=count) for name, count in sorted(counts.items())]

@@ -103,8 +103,12 @@ class SurveyWorkload(ToWorkload):
     """Replies with a `Survey`."""
 
 
+class CountWork(ToWorkload):
+    """Counts the operators, bytes and arithmetic of a run."""
+
+
 class TimeWorkload(ToWorkload):
-    """Takes the times that a profile needs."""
+    """After `CountWork`. Takes the times that a profile needs."""
 
 
 class ProfileWorkload(ToWorkload):

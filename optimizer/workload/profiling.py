@@ -12,7 +12,7 @@ from ...problems.tensors.contents import byte_count
 from .matches import ModelMatches, match_operators
 from .recorder import KeptCall, sample_calls, write_target
 from .report import TrainingProfile, WorkloadProfile, WorkloadTarget
-from .shares import Exercise, Rates, Shares, Work, count_work, find_stacks, measure_shares, seconds_of
+from .shares import Exercise, Rates, Shares, Work, find_stacks, measure_shares, seconds_of
 from .targets import ModuleGroup, groups_of
 
 LEAST_SHARE = 0.01
@@ -63,11 +63,10 @@ class Recordings:
 
 
 def time_model(
-    model: torch.nn.Module, run: Exercise, device: torch.device, training: TrainingProfile | None = None
+    model: torch.nn.Module, run: Exercise, device: torch.device, work: Work, training: TrainingProfile | None
 ) -> Timings:
-    run()
-    seconds, groups = seconds_of(run, device), groups_of(model)
-    shares, work = measure_shares(groups, run, device, seconds), count_work(groups, run)
+    seconds = seconds_of(run, device)
+    shares = measure_shares(groups_of(model), run, device, seconds)
     return Timings(seconds, shares, work, Rates.of(device, work), training)
 
 
@@ -76,7 +75,8 @@ def profile_model(
 ) -> tuple[WorkloadProfile, Recordings]:
     """With `only`, just those classes can be recorded. For training none can: no kernel is sought for that."""
     seconds, shares, work, rates, training = timings
-    stacks = find_stacks(groups := groups_of(model), exercises.run)
+    of_layers = find_stacks(groups := groups_of(model), exercises.run)
+    stacks = of_layers | {each.name for each in groups if "" in each.instances}
     called = sorted((each for each in groups if each.name in shares.of), key=lambda each: -shares.of[each.name])
     named = [each for each in called if {each.name, each.class_name} & set(only)]
     listed = [
@@ -88,7 +88,7 @@ def profile_model(
         # Whether an operator is counted must not depend on its share of the time, which is noisy.
         traced = [x for x in called if x in wanted or x.name not in stacks]
         samples = sample_calls(traced, exercises.timed, exercises.untimed)
-        found = match_operators(traced, samples)
+        found = match_operators(traced, samples, of_layers - {each.name for each in named})
         samples = {each.name: samples[each.name] for each in wanted}
 
     def target(group: ModuleGroup) -> WorkloadTarget:

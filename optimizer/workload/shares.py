@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ...problems.tensors.flops import flops_of
 from ...sandbox.runtime.torch_setup import synchronize
@@ -90,7 +89,7 @@ def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.d
 
 
 def find_stacks(groups: Sequence[ModuleGroup], run: Exercise) -> set[str]:
-    """The names of the whole model, and of the groups that hold a row of like layers, which are the better target.
+    """The names of the groups that hold a row of like layers, which are the better target.
 
     Experts lie in a list too. But they all get the same tensor, or each some rows of it, or no call.
     """
@@ -116,11 +115,8 @@ def find_stacks(groups: Sequence[ModuleGroup], run: Exercise) -> set[str]:
         return type(layers[0]) is type(layers[-1]) and bool(layers[0]._modules) and take_turns and not is_fed_alike
 
     firsts = {group.name: next(iter(group.instances.items())) for group in groups}
-    return {
-        x
-        for x, (path, own) in firsts.items()
-        if not path or any(is_row(at, held) for at, held in own.named_modules(prefix=path))
-    }
+    inside = {name: own.named_modules(prefix=path) for name, (path, own) in firsts.items()}
+    return {name for name, modules in inside.items() if any(is_row(path, each) for path, each in modules)}
 
 
 @dataclass
@@ -159,16 +155,23 @@ class _WorkCounter(TorchDispatchMode):
         flops = flops_of(func, args, kwargs or {}, output)
         work.operators += 1
         work.moved_bytes += sum(sizes.values()) + sum(x.nbytes for x in made if x.data_ptr() not in sizes)
-        work.flops.update(dict.fromkeys({"", *(name for name, _ in self._open)}, flops))
-        work.dtypes.update({x.dtype: flops for x in read[:1]})
+        if flops:
+            work.flops.update(dict.fromkeys({"", *(name for name, _ in self._open)}, flops))
+            work.dtypes.update({x.dtype: flops for x in read[:1]})
+        places = [*sizes, *(x.data_ptr() for x in made)]
         for name, known in self._open:
-            work.least_bytes[name] += sum(size for place, size in sizes.items() if place not in known)
-            known.update(sizes, (x.data_ptr() for x in made))
+            for place in sizes.keys() - known:
+                work.least_bytes[name] += sizes[place]
+            known.update(places)
         return output
 
 
 def _dense(value: Any) -> list[torch.Tensor]:
-    return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+    """Each operator of a run pays for this, and torch's own walk takes ten times as long."""
+    if isinstance(value, torch.Tensor):
+        return [value] * (value.layout == torch.strided)
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return [tensor for item in items for tensor in _dense(item)]
 
 
 def count_work(groups: Sequence[ModuleGroup], run: Exercise) -> Work:

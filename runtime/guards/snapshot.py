@@ -59,10 +59,13 @@ class Contents:
                 not any(self._empty)
                 and all(map(operator.eq, self._items, starmap(self._read, self._batches)))
                 and self._addresses == [*map(_address_of, self.tensors)]
-                and self._versions == [*map(_version_of, self._counted)]
+                and self.is_unwritten()
             )
         except (RuntimeError, ValueError):
             return False
+
+    def is_unwritten(self) -> bool:
+        return self._versions == [*map(_version_of, self._counted)]
 
     def holds_but_for_tensors(self) -> bool:
         """Whether nothing has changed, but that tensors were written to, or replaced by others of their kind."""

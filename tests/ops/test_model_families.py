@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from kernelloop.ops.matching.programs import programs_for
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.slow
 
@@ -189,6 +191,17 @@ def test_a_diffusion_block_takes_one_pass_for_each_residual_with_its_norm(match,
     assert steps == "linear modulation linear self_attention linear modulation linear linear modulation"
     assert found.counts["modulation"] == 2
     torch.testing.assert_close(run(found.fused("Block")[0], 2, 5), run(model, 2, 5), atol=1e-4, rtol=1e-4)
+
+
+def test_attention_matches_although_its_strides_differ_in_fp64(match, gains_anywhere, monkeypatch):
+    """As on a GPU, where only narrow types have a fused kernel, whose output can be viewed with the tokens first."""
+
+    def with_plain_attention(trace):
+        with sdpa_kernel(SDPBackend.MATH):
+            return programs_for(trace)
+
+    monkeypatch.setattr("kernelloop.optimizer.workload.matches.programs_for", with_plain_attention)
+    assert match(small("Bert", "Model", **SIZES), tokens).counts == ENCODER
 
 
 def test_on_a_cpu_large_batches_are_left_to_the_compiler(match):

@@ -1,5 +1,6 @@
 """A small model of each family, from its survey to a package that Inductor compiles and the check passes."""
 
+import functools
 import importlib
 import sys
 import warnings
@@ -109,3 +110,48 @@ def test_a_compiled_training_step_keeps_dropouts_stream_and_has_a_second_derivat
         results.append([[each.grad for each in model.parameters()], torch.rand(1)])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
     assert package.usage(models[1]).kernel_calls == before + 1
+
+
+def accumulating(loss_of):
+    for _ in range(5):
+        loss_of().backward()
+
+
+def pipelined(loss_of):
+    waiting = [loss_of()]
+    for _ in range(4):
+        waiting.append(loss_of())
+        waiting.pop(0).backward()
+
+
+def retained(loss_of):
+    for _ in range(3):
+        (first := loss_of()).backward(retain_graph=True)
+        loss_of().backward()
+        first.backward()
+
+
+def with_unused_calls(loss_of):
+    for _ in range(3):
+        loss_of()
+        kept, loss = loss_of(), loss_of()
+        loss.backward()
+        del kept
+        loss_of().backward()
+
+
+@pytest.mark.gpu
+def test_a_replayed_training_step_gives_the_plain_gradients_in_any_order_of_calls(accelerated):
+    *models, _ = accelerated("tiny_training.py", "cuda", "reduce-overhead", loss_head=True)
+    models[0].load_state_dict(models[1].state_dict())
+    for loop in (accumulating, pipelined, retained, with_unused_calls, accumulating):
+        results = []
+        for model in models:
+            torch.manual_seed(0)
+            model.zero_grad()
+            loop(functools.partial(sys.modules["tiny_training"].loss_of, model))
+            results.append([[each.grad for each in model.parameters()], torch.rand(1, device="cuda")])
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4, msg=lambda text: f"{loop.__name__}: {text}")  # noqa: B023
+    with torch.profiler.profile() as profile:
+        accumulating(functools.partial(sys.modules["tiny_training"].loss_of, models[1]))
+    assert sum(each.name == "cudaGraphLaunch" for each in profile.events()) >= 10

@@ -199,13 +199,23 @@ def test_no_dead_cache_is_kept_alive_and_every_new_one_is_replayed(package):
     for _ in range(24):
         before, cache = package.graph_replays(static), Cache()
         kept.append(cache.keys)  # So that each has an address of its own.
-        results = [static(x, cache) for _ in range(8)]
-        torch.testing.assert_close(results[-1][0], 8 * results[0][0])
+        results = [static(x, cache) for _ in range(60)]
+        torch.testing.assert_close(results[-1][0], 60 * results[0][0])
         assert results[-1][1] is cache and package.graph_replays(static) > before
         old += [weakref.ref(cache), weakref.ref(cache.keys)]
     del cache, kept, results
     gc.collect()
     assert not any(each() is not None for each in old)
+
+
+@torch.no_grad()
+def test_traffic_of_many_sizes_is_not_captured_again_and_again(package, monkeypatch):
+    model, captures, chance = package.accelerate(torch.nn.Linear(8, 8).cuda()), [], random.Random(0)
+    begin = torch.cuda.CUDAGraph.capture_begin
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", lambda *x, **y: (captures.append(1), begin(*x, **y)))
+    for _ in range(3000):
+        model(torch.ones(chance.randint(1, 60), 8, device="cuda"))
+    assert 16 <= len(captures) < 100
 
 
 @torch.no_grad()

@@ -2,6 +2,9 @@
 
 import copy
 import io
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -50,8 +53,8 @@ def both(plain, use, *, fused=1):
 
     for model, forward in ((plain, plain), (fast, fusing)):
         torch.manual_seed(0)
-        tokens = torch.randint(WORDS, (3, 21))
-        labels = tokens.where(torch.rand(3, 21) > 0.3, plain.loss.get("ignore_index", -100))
+        tokens = torch.randint(WORDS, (3, 21), device=plain.head.weight.device)
+        labels = tokens.where(torch.rand(3, 21, device=tokens.device) > 0.3, plain.loss.get("ignore_index", -100))
         results.append(
             [use(model, lambda f=forward, x=tokens, y=labels: f(x, y)), [x.grad for x in model.parameters()]]
         )
@@ -76,6 +79,24 @@ def test_the_loss_and_every_gradient_are_the_plain_ones(is_frozen, **how):
     model = Language(**how).double()
     model.head.weight.requires_grad_(not is_frozen)
     torch.testing.assert_close(*both(model, step))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", [{}, {"cap": 1.5, "bias": True, "label_smoothing": 0.2, "ignore_index": 0}])
+def test_a_gpus_kernel_gives_them_too(how):
+    torch.testing.assert_close(*both(Language(words=40_001, **how).cuda(), step), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_that_kernel_in_tritons_interpreter(samples):
+    argv, env = [sys.executable, samples / "loss_kernel_cases.py"], os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(argv, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_a_label_that_is_no_class_raises():
+    with LossHead((model := Language()).head, None).install().fusing(loss_and_gradient), pytest.raises(IndexError):
+        model(torch.ones(2, 5, dtype=torch.long), torch.full((2, 5), WORDS))
 
 
 def after_a_step(model, forward):

@@ -27,4 +27,4 @@ launching.overlaps = lambda device: architecture >= 90
 for architecture, dtype in [(90, torch.bfloat16), (75, torch.float16)]:
     for name, args, kwargs in [*cases(dtype, "cpu")][:: 1 if architecture == 90 else 4]:
         function(name, "cuda")(*args, **kwargs)
-assert len({name for name, architecture in compiled if architecture == 90}) == 12, compiled
+assert len({name for name, architecture in compiled if architecture == 90}) == 13, compiled

@@ -116,6 +116,9 @@ def attention_cases(new):
     # These are split.
     yield call(1100, apart, 1), {"mask": visible(1, 1101, 1100)}
     yield call(1600, apart, 1), {"position": torch.tensor([700], device=device), "mask": visible(1, 1600, 700)}
+    how = {"rotary": rotary(2, 3, 6, True, True), "q_norm": layer, "k_norm": rms, "softcap": 0.8}
+    yield call(600, grouped, **how), {"position": torch.tensor(0, device=device), "mask": new(2, 1, 1, 600)}
+    yield call(513, cross), {"mask": visible(2, 513, 400) & (torch.arange(513, device=device) > 140)}
 
 
 def experts_cases(new):
@@ -147,6 +150,7 @@ def tensors_of(nested):
 
 
 def main(kernels, device):
+    torch.backends.cudnn.allow_tf32 = False
     # Triton's interpreter rounds bf16 toward zero.
     for dtype in [*BOUNDS][: 2 if (kernels, device) == ("cuda", "cpu") else 3]:
         for number, (name, args, kwargs) in enumerate(cases(dtype, device)):
