@@ -2,8 +2,8 @@
 
 python benchmarks/served_steps.py PACKAGE
 
-Each batch of 1 to 8 gets left-padded prompts of 1 to 4,096 tokens. A step counts if a graph replays it, or if the kernels
-compute every layer. The first few steps of each batch size and bucket of lengths go to checks and to the capture.
+Each batch of 1 to 8 gets left-padded prompts of 1 to 4,096 tokens. A step counts if a graph replays it, or if the
+kernels compute every layer. The first few steps of each batch size and bucket of lengths go to checks and the capture.
 """
 
 import importlib

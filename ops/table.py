@@ -7,7 +7,7 @@ OPERATORS: dict[str, dict[str, list[int]]] = {
     "attention": {},
     "self_attention": {},
     "convolution": {},
-    "linear": {"block_n": [2, 4, 8, 16]},
+    "linear": {"block_n": [2, 4, 8]},
     "modulation": {},
     "norm": {},
 }

@@ -20,6 +20,8 @@ def with_channels_last(forward: Callable[..., Any], args: Any, kwargs: dict[str,
         return forward(*args, **kwargs)
     output = call_on_copies(forward, args, kwargs, _reordered)
     parts = flatten(output, outside=(*map(id, objects_among(args, kwargs)),))
+    if all(x.is_contiguous() for x in parts if isinstance(x, torch.Tensor)):
+        return output
     return with_parts(output, (x.contiguous() if isinstance(x, torch.Tensor) else x for x in parts))
 
 

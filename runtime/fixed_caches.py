@@ -20,6 +20,7 @@ SMALLEST_CAPACITY = 256
 MOST_SLOTS = 16
 MOST_BYTES = 2**31
 """For all slots but the one in use."""
+_LARGE_COPY = 2**22
 _TRIALS = 3
 """A rounding error can flip the choice of an expert, so one step that disagrees does not condemn a slot."""
 _TOLERANCES = {torch.bfloat16: 0.12, torch.float16: 0.03}
@@ -117,7 +118,7 @@ class _Slot:
             for left in filter(None, (range(buffer.used.start, start), range(end, buffer.used.stop))):
                 buffer.stacked.narrow(-2, left.start, len(left)).zero_()
             buffer.used = range(start, end)
-            buffer.stacked.narrow(-2, start, given.shape[-2]).copy_(given)
+            _in_words(buffer.stacked.narrow(-2, start, given.shape[-2])).copy_(_in_words(given))
         self.lengths.fill_(step.length)
         mask = step.named.get(step.mask_name)
         self.mask.narrow(1, 0, end).fill_(True) if mask is None else self.mask.narrow(1, 0, end).copy_(mask)
@@ -126,7 +127,8 @@ class _Slot:
         layers, end, new = step.caches.layers, step.length + 1, {}
         for buffer in (each for each in self.buffers if each.places[0] < self.own_count):
             start = end - adapter.kept_length(layers[buffer.places[0] // 2], end)
-            kept = buffer.stacked.narrow(-2, start, end - start).clone(memory_format=torch.contiguous_format)
+            used = buffer.stacked.narrow(-2, start, end - start)
+            kept = _in_words(used).clone(memory_format=torch.contiguous_format).view(used.dtype)
             new |= zip(buffer.places, kept.unbind(), strict=True)
         for at, layer in enumerate(layers):
             adapter.set_contents(layer, new[2 * at], new[2 * at + 1], end)
@@ -174,6 +176,12 @@ class CachePool:
         return slot
 
 
+def _in_words(tensor: torch.Tensor) -> torch.Tensor:
+    """A GPU copies a strided tensor element by element, so a large one goes faster as fewer, wider elements."""
+    is_wide = tensor.shape[-1] * tensor.element_size() % 8 == 0 and tensor.nbytes > _LARGE_COPY
+    return tensor.view(torch.int64) if is_wide else tensor
+
+
 def _own_tensor(value: Any) -> Any:
     """A token that is cut from a longer text has that text's strides. Each would be compiled and captured anew."""
     is_view = type(value) is torch.Tensor and value.dim() > 1 and value.stride(0) != value.shape[1:].numel()
@@ -193,10 +201,10 @@ def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
     first, storage = tensors[0], tensors[0].untyped_storage()
     start, end = first.data_ptr(), first.data_ptr() + len(tensors) * first.nbytes
     is_in_a_row = first.nbytes and [x.data_ptr() for x in tensors] == [*range(start, end, first.nbytes)]
-    is_alike = is_in_a_row and all(x.is_contiguous() and x.shape == first.shape for x in tensors)
+    is_alike = is_in_a_row and not start % 8 and all(x.is_contiguous() and x.shape == first.shape for x in tensors)
     if is_alike and end <= storage.data_ptr() + storage.nbytes():
         return first.as_strided((len(tensors), *first.shape), (first.numel(), *first.stride()))
-    return torch.stack(tensors)
+    return torch.stack(tensors).contiguous()
 
 
 def _agree(got: dict[str, torch.Tensor], wanted: dict[str, torch.Tensor], dtype: torch.dtype) -> bool:

@@ -73,8 +73,8 @@ class GraphedForward(StandIn):
         self._keys = GraphKeys()
         self._left_at: dict[threading.Thread, float] = {}
         self._changes_in_a_row, self._quiet_calls = 0, _QUIET_CALLS
-        self.unchanged_since: Snapshot | None = None
-        """Set for one call, with `LOCK` held, by a stand-in above that has just compared the model with this."""
+        self.compared = threading.local()
+        """For one call, a stand-in above sets its `snapshot` to one that it has just seen to hold."""
         self._twin: Snapshot | None = None
         """One of those that has held together with our own, and so stands for it."""
 
@@ -109,9 +109,10 @@ class GraphedForward(StandIn):
             self._left_at[thread] = time.monotonic()
 
     def _knowledge(self) -> _Known:
-        is_compared = self._twin is not None and self._twin is self.unchanged_since
+        compared = getattr(self.compared, "snapshot", None)
+        is_compared = compared is not None and compared is self._twin
         if self._known and (self._known.snapshot.is_unwritten() if is_compared else self._known.snapshot.holds()):
-            self._changes_in_a_row, self._twin = 0, self.unchanged_since or self._twin
+            self._changes_in_a_row, self._twin = 0, compared or self._twin
             return self._known
         self._graphs.clear()
         self._twin = None

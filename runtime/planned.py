@@ -9,7 +9,7 @@ import torch
 from .channels_last import with_channels_last
 from .chunked_loss import loss_and_gradient
 from .compiled import CompiledForward
-from .fixed_caches import CachePool, DecodingStep, find_step
+from .fixed_caches import CachePool, find_step
 from .graphs import GraphedForward
 from .guards.forms import call_form, form_key, named_arguments, positional_names
 from .guards.hooks import foreign_code_in
@@ -75,7 +75,8 @@ class PlannedForward(StandIn):
             return self.reference(*args, **kwargs)
         key = form_key(self.model, named)
         with LOCK:
-            if refusal := self._refusal(key, named):
+            refusal, known = self._refusal(key, named), self._known
+            if refusal:
                 self.reference_calls[refusal.cause] += 1
             else:
                 self.kernel_calls += bool(self._compiled or self._loss_head)
@@ -85,25 +86,20 @@ class PlannedForward(StandIn):
         if self._compiled:
             # With a mask or without, a step is one call of the compiled code.
             self._compiled.form.key = key if step is None else (key[1], *sorted(step.named.keys() - {step.mask_name}))
+        if self._graphs and known:
+            self._graphs.compared.snapshot = known.snapshot
         try:
             if step is None and self._channels_last:
                 return with_channels_last(self.reference, args, kwargs)
             if step is None:
                 return self._with_loss_head(key, args, kwargs)
-            return self._decode(step)
+            with LOCK:
+                return in_turn(step.device.index, self.pool.decode, step, self.reference, self._plain)
         finally:
             if self._compiled:
                 self._compiled.form.key = None
-
-    def _decode(self, step: DecodingStep) -> Any:
-        with LOCK:
-            if self._graphs and self._known:
-                self._graphs.unchanged_since = self._known.snapshot
-            try:
-                return in_turn(step.device.index, self.pool.decode, step, self.reference, self._plain)
-            finally:
-                if self._graphs:
-                    self._graphs.unchanged_since = None
+            if self._graphs:
+                self._graphs.compared.snapshot = None
 
     def _plain(self, /, *args: Any, **kwargs: Any) -> Any:
         """A graph that was captured from the compiled code must not answer either."""

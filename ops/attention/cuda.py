@@ -1,4 +1,4 @@
-"""Decode attention on a GPU: one block for each head, and for each split of a long context. Also picks the kernel."""
+"""Decode attention on a GPU. The kernel here needs no tensor cores: it has a block for each head and split."""
 
 # Triton compiles the kernels, and their types are not Python's.
 # pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportOperatorIssue=false
@@ -25,7 +25,7 @@ from .reference import AttentionSpec, checked_inputs
 
 _MOST_SPLITS = 64
 _LONG = 512
-"""From so many tokens on, tensor cores are quicker."""
+"""Under so many tokens, to join splits costs more than they save."""
 
 
 class _Schedule(NamedTuple):
@@ -162,6 +162,8 @@ def attention(
 
 def _schedule(qkv: torch.Tensor, heads: int, groups: int, block: int, length: int) -> _Schedule:
     fits = heads // groups <= MOST_MEMBERS.value and block <= 256 and has_tensor_cores(qkv.device, qkv.dtype)
-    if fits and length >= _LONG:
-        return _Schedule(grouped_kernel, groups, min(8192 // block, 128), 128, 264, 4)
-    return _Schedule(attention_kernel, heads, max(16384 // block, 1), 512, 1024, 8)
+    if not fits:
+        return _Schedule(attention_kernel, heads, max(16384 // block, 1), _LONG, 1024, 8)
+    if length < _LONG:
+        return _Schedule(grouped_kernel, groups, min(8192 // block, 64), _LONG, 1, 4)
+    return _Schedule(grouped_kernel, groups, min(8192 // block, 128), 128, 264, 4)

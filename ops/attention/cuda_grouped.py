@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from ..launching import wait_for_previous_kernel
+from ..launching import prefetch, wait_for_previous_kernel
 from .cuda_heads import SIZES, embedded, masked, store_head
 
 MOST_MEMBERS = tl.constexpr(16)
@@ -41,7 +41,14 @@ def grouped_kernel(
     GROWS: tl.constexpr = KEY >= 0 and position is None
     batch, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
     old, new = (batch * GROUPS + group) * past * SIZE, (batch * GROUPS + group) * length * SIZE
+    first = tl.program_id(2) * span
+    end = tl.minimum(first + span, length)
     if OVERLAPS:
+        for part in tl.static_range(2):  # It arrives while the query is made and the mask is read.
+            at = first.to(tl.int64) * SIZE + part * 8192
+            if at < end.to(tl.int64) * SIZE:
+                prefetch(keys, old + at, end.to(tl.int64) * SIZE - at, old + past * SIZE)
+                prefetch(values, old + at, end.to(tl.int64) * SIZE - at, old + past * SIZE)
         wait_for_previous_kernel()
     place = past
     if position is not None:
@@ -54,8 +61,6 @@ def grouped_kernel(
     member, i = tl.arange(0, MOST_MEMBERS)[:, None], tl.arange(0, BLOCK)[None, :]
     query = embedded(qkv + QUERY + group * QUERY_STRIDE + tl.minimum(member, PER_GROUP - 1) * SIZE, i, cos, sin,
                      q_weight, q_bias, q_eps, q_offset, Q_NORM, SIZE, ROTARY, ADJACENT, PER_PAIR)  # fmt: skip
-    first = tl.program_id(2) * span
-    end = tl.minimum(first + span, length)
     highest, total = tl.full([MOST_MEMBERS, 1], -3.4e38, tl.float32), tl.zeros([MOST_MEMBERS, 1], tl.float32)
     mixed = tl.zeros([MOST_MEMBERS, BLOCK], tl.float32)
     if KEY >= 0:  # noqa: SIM102 (only this test is settled when the kernel is compiled)

@@ -128,13 +128,17 @@ def epilogue_kernel(
     tl.store(y + at, result, inside)
 
 
-def tile_for(out_features: int, in_features: int, is_row_major: bool, block_n: int = 2) -> tuple[int, int]:
-    """`BLOCK_N` and `BLOCK_K`: enough blocks to fill the GPU, and no more than a grid can hold."""
+def tile_for(
+    out_features: int, in_features: int, is_row_major: bool, rows: int = 1, block_n: int = 2
+) -> tuple[int, int]:
+    """`BLOCK_N` and `BLOCK_K`: enough blocks to fill the GPU once, and no more than a grid can hold."""
     if out_features > 4096 or not is_row_major:  # Down a column, 16 neighbours fill a 32-byte sector.
         block_n, block_k = max(16, next_power_of_2(out_features // (_MOST_BLOCKS - 3) + 1)), 256
-    else:
-        block_n *= 2 if in_features > 4096 else 1
-        block_k = min(8192 // block_n, 2048)
+    elif in_features > 4096:
+        block_n, block_k = 2 * block_n, min(4096 // block_n, 2048)
+    else:  # All batches of several rows share a tile, and so one compiled kernel.
+        block_n = max(block_n, next_power_of_2(-(-out_features * (1 if rows == 1 else 4) // 1024)))
+        block_k = min(4096 // block_n, 2048)
     return block_n, min(block_k, next_power_of_2(in_features))
 
 
@@ -149,7 +153,7 @@ def linear(
     counter: torch.Tensor | None = None,
     block_n: int = 2,
 ) -> torch.Tensor:
-    """`block_n` is how many output features of a narrow layer one block computes."""
+    """`block_n` is the fewest output features that one block computes."""
     if not reference.suits_gemv(x, weights) or (rows_in(x) - 1) * sum(y.nbytes for y in weights) > _MOST_REREAD:
         if counter is not None:
             counter.add_(1)
@@ -159,7 +163,7 @@ def linear(
     out = x.new_empty((*x.shape[:-1], sum(written)))
     residual = None if residual is None else residual.reshape(out.shape).contiguous()
     kind, norm_weight, norm_bias, eps, offset = norm_arguments(norm)
-    block_n, block_k = tile_for(sum(written), width, strides[1] == 1, block_n)
+    block_n, block_k = tile_for(sum(written), width, strides[1] == 1, rows_in(x), block_n)
     early = overlaps(x.device)
     launch(
         linear_kernel, (rows_in(x), sum(-(-size // block_n) for size in written), 1),

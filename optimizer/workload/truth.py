@@ -1,13 +1,17 @@
 """Makes a model's calls in a higher precision: fp32 for a model in half precision, and fp64 for any other."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from ...problems.compare.native import RandomCall
 from ...problems.compare.precise import WIDER, WidenedRun
+from ...problems.tensors.dispatch import name_of, named_arguments
 from ...runtime.guards.snapshot import holders_in, tensors_in
 from ...runtime.tensors.kinds import same_bits
 from ...runtime.tensors.memory import writable
@@ -16,6 +20,25 @@ from .backward import BackwardPass, trainable_weights
 from .state import SavedState
 
 _HALF = (torch.bfloat16, torch.float16)
+_ATTENTION = F.scaled_dot_product_attention
+
+
+class _NativeAttention(TorchFunctionMode):
+    """A GPU has another attention kernel for each type, and each draws another mask for dropout."""
+
+    def __init__(self, truth: "_Truth") -> None:
+        super().__init__()
+        self._truth = truth
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.multi_head_attention_forward:  # No mode sees the calls that it makes.
+            with patch.object(F, "scaled_dot_product_attention", self._attention):
+                return func(*args, **(kwargs or {}))
+        return (self._attention if func is _ATTENTION else func)(*args, **(kwargs or {}))
+
+    def _attention(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        drops = kwargs.get("dropout_p") or any(args[4:5])
+        return self._truth.natively(_ATTENTION, args, kwargs) if drops else _ATTENTION(*args, **kwargs)
 
 
 class _Truth(WidenedRun):
@@ -25,8 +48,21 @@ class _Truth(WidenedRun):
         half = next((each.dtype for each in model.parameters() if each.dtype in _HALF), None)
         super().__init__(random_calls, dict.fromkeys(_HALF, torch.float32) if half else WIDER)
         self._narrow, self.is_in_backward = half or torch.float32, False
+        self._is_native = False
+
+    def natively(self, function: Callable[..., Any], args: Any, kwargs: Any) -> torch.Tensor:
+        """In the model's own type, in the backward pass too."""
+        self._is_native = True
+        try:
+            args, kwargs = map_tensors(lambda x: x.to(self._narrow) if x.dtype == self._wide else x, (args, kwargs))
+            return self.widen(function(*args, **kwargs))
+        finally:
+            self._is_native = False
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_attention = self.is_in_backward and name_of(op).startswith("_scaled_dot_product")
+        if self._is_native or (is_attention and named_arguments(op, args, kwargs).get("dropout_p")):
+            return op(*args, **kwargs)
         # Autograd insists on giving each gradient its tensor's type. What a checkpoint makes again is widened.
         if self.is_in_backward and op is torch.ops.aten._to_copy.default and not torch.is_grad_enabled():
             return op(*args, **kwargs)
@@ -47,6 +83,8 @@ class WideCalls:
 
     def __init__(self, model: torch.nn.Module, random_calls: list[RandomCall], *, all_weights: bool) -> None:
         self._model, self._mode, self._all_weights = model, _Truth(random_calls, model), all_weights
+        draws_on_a_gpu = random_calls and any(each.is_cuda for each in model.parameters())
+        self._attention = _NativeAttention(self._mode) if draws_on_a_gpu else nullcontext()
         self._narrow: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._training: dict[torch.Tensor, torch.Tensor] = {}
         """The weights that are wide until the next backward pass has ended, each with its own values."""
@@ -75,7 +113,7 @@ class WideCalls:
             x for x in flatten([*args, *kwargs.values()], depth=1) if torch.is_tensor(x) and id(x) not in self._narrow
         ]
         self._widen_in_place([*held, *(x for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor))])
-        with self._mode:
+        with self._mode, self._attention:
             output = forward(*args, **kwargs)
         kept = map_tensors(torch.clone, output) if any(x is y for x in flatten(output) for y in own) else output
         for tensor, narrow in (
@@ -90,7 +128,7 @@ class WideCalls:
         """The optimizer then gets the weights in their own type, as on the other side."""
         self._mode.is_in_backward = True
         try:
-            with self._mode, torch.no_grad():
+            with self._mode, self._attention, torch.no_grad():
                 return own(*args, **kwargs)
         finally:
             self._mode.is_in_backward = False

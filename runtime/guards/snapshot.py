@@ -3,13 +3,14 @@
 import gc
 import operator
 from collections.abc import Iterable
-from itertools import starmap
+from itertools import filterfalse, starmap
 from typing import Any
 
 import torch
 
 from ..tensors.tree import flatten
 from .code import bindings_hold, reachable_code
+from .dict_versions import DictVersions, has_version
 from .hooks import HOOK_TABLES, global_hook_tables
 from .modules import NOT_SETTINGS, codes_of, modules_of
 
@@ -31,14 +32,12 @@ class _Same:
         return other is self.item
 
 
-class Contents:
-    """What some dicts and lists hold, and where the tensors among that lie."""
+class _Items:
+    """What some dicts and lists hold."""
 
-    def __init__(self, holders: Iterable[Any], counted: Iterable[torch.Tensor] = ()) -> None:
-        """A write to one of the `counted` tensors is a change too."""
-        self.holders = list(holders)
-        self._empty = [each for each in self.holders if not each]
-        full = [each for each in self.holders if each]
+    def __init__(self, holders: list[Any]) -> None:
+        self._empty = [each for each in holders if not each]
+        full = [each for each in holders if each]
         # The collector lists them twice as fast as a loop, in the versions of Python where it sees them all.
         self._read = gc.get_referents if all(map(_collector_sees, full)) else _items_of
         self._batches = [tuple(full[at : at + _BATCH]) for at in range(0, len(full), _BATCH)]
@@ -47,6 +46,29 @@ class Contents:
             [_Same(x) if torch.is_tensor(x) and x.numel() <= 1 else x for x in self._read(*batch)]
             for batch in self._batches
         ]
+
+    def are_same(self) -> bool:
+        return not any(self._empty) and all(map(operator.eq, self._items, starmap(self._read, self._batches)))
+
+    def are_same_but_for_tensors(self) -> bool:
+        def kind(item: Any) -> Any:
+            item = item.item if isinstance(item, _Same) else item
+            return (item.shape, item.dtype, item.device) if isinstance(item, torch.Tensor) else id(item)
+
+        before, now = items_in(self._items), items_in(starmap(self._read, self._batches))
+        return not any(self._empty) and [*map(kind, before)] == [*map(kind, now)]
+
+
+class Contents:
+    """What some dicts and lists hold, and where the tensors among that lie."""
+
+    def __init__(self, holders: Iterable[Any], counted: Iterable[torch.Tensor] = ()) -> None:
+        """A write to one of the `counted` tensors is a change too."""
+        self.holders = list(holders)
+        dicts = [*filter(has_version, self.holders)]
+        self._dict_versions = DictVersions(dicts).read if dicts else bytes
+        self._known_versions = self._dict_versions()
+        self._dicts, self._others = _Items(dicts), _Items([*filterfalse(has_version, self.holders)])
         self.tensors = tensors_in(self.holders)
         self._addresses = [*map(_address_of, self.tensors)]
         self._counted = [each for each in counted if not each.is_inference()]
@@ -55,12 +77,12 @@ class Contents:
     def holds(self) -> bool:
         """Each call of a model pays for this, so all its loops run in C."""
         try:
-            return (
-                not any(self._empty)
-                and all(map(operator.eq, self._items, starmap(self._read, self._batches)))
-                and self._addresses == [*map(_address_of, self.tensors)]
-                and self.is_unwritten()
-            )
+            if (now := self._dict_versions()) != self._known_versions:
+                if not self._dicts.are_same():
+                    return False
+                self._known_versions = now  # A write may have put back what was there.
+            is_in_place = self._others.are_same() and self._addresses == [*map(_address_of, self.tensors)]
+            return is_in_place and self.is_unwritten()
         except (RuntimeError, ValueError):
             return False
 
@@ -69,13 +91,7 @@ class Contents:
 
     def holds_but_for_tensors(self) -> bool:
         """Whether nothing has changed, but that tensors were written to, or replaced by others of their kind."""
-
-        def kind(item: Any) -> Any:
-            item = item.item if isinstance(item, _Same) else item
-            return (item.shape, item.dtype, item.device) if isinstance(item, torch.Tensor) else id(item)
-
-        before, now = items_in(self._items), items_in(starmap(self._read, self._batches))
-        return not any(self._empty) and [*map(kind, before)] == [*map(kind, now)]
+        return self._dicts.are_same_but_for_tensors() and self._others.are_same_but_for_tensors()
 
 
 class Snapshot(Contents):

@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernelloop.optimizer.workload.check import WholeModelCheck
 from kernelloop.optimizer.workload.distances import Distance
+from kernelloop.optimizer.workload.loaded import LoadedWorkload
+from kernelloop.optimizer.workload.survey import take_survey
 from kernelloop.optimizer.workload.transcript import Transcriber, from_bytes, to_bytes, transcript_of
 from torch import nn
 
@@ -148,3 +150,21 @@ def test_a_distance_is_relative_and_fill_values_do_not_hide_it(seed, scale, fact
     masked = [torch.cat([each, torch.full((4,), fill)]) for each in (truth * factor, truth) for fill in (-1e9 * scale,)]
     for pair in ((truth * factor, truth), masked):
         assert Distance.of(*pair).typical == pytest.approx(abs(1 - factor), rel=0.02, abs=1e-9)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gpus_dropout_inside_attention_does_not_blur_the_truth(tmp_path, dtype):
+    (path := tmp_path / f"dropping_{dtype}.py").write_text(f"""import torch
+def get_model():
+    return torch.nn.TransformerEncoderLayer(64, 2, 96, activation="gelu", dtype=torch.{dtype})
+def run(model):
+    output = model(torch.randn(24, 4, 64, device="cuda", dtype=torch.{dtype}))
+    (loss := (output * torch.randn_like(output)).sum()).backward()
+    return loss.detach()
+""")
+    workload = LoadedWorkload(path, tmp_path, torch.device("cuda", 0), list, backward=True)
+    workload.listen_at([entry.path for entry in take_survey(workload).entries])
+    own = workload.transcribe(1)
+    found = workload.new_check().compare(own, own, 1, thorough=True)
+    assert found.passes and found.error < 0.03, found

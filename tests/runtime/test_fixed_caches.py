@@ -57,6 +57,7 @@ class WhereAGraphWouldBe(StandIn):
 @pytest.fixture
 def twins(monkeypatch):
     monkeypatch.setattr(fixed_caches, "SMALLEST_CAPACITY", 16)
+    monkeypatch.setattr(fixed_caches, "_LARGE_COPY", 2000)
 
     def twins(config):
         torch.manual_seed(0)

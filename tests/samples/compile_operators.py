@@ -24,7 +24,8 @@ def compile_instead(kernel, *args, grid, warmup, num_warps=4, num_stages=3, laun
 
 triton.JITFunction.run = compile_instead
 launching.overlaps = lambda device: architecture >= 90
+launching.has_tensor_cores = lambda device, dtype: architecture >= 80
 for architecture, dtype in [(90, torch.bfloat16), (75, torch.float16)]:
     for name, args, kwargs in [*cases(dtype, "cpu")][:: 1 if architecture == 90 else 4]:
         function(name, "cuda")(*args, **kwargs)
-assert len({name for name, architecture in compiled if architecture == 90}) == 13, compiled
+assert len({name for name, _ in compiled}) == 13, compiled

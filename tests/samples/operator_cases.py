@@ -5,6 +5,7 @@ python operator_cases.py cpu|cuda DEVICE
 
 import importlib
 import sys
+from unittest.mock import patch
 
 import torch
 from kernelloop.ops.activations import ACTIVATIONS
@@ -149,21 +150,28 @@ def tensors_of(nested):
     return [x for x in torch.utils._pytree.tree_leaves(nested) if isinstance(x, torch.Tensor)]
 
 
+def compare(kernels, dtype, device, only=None):
+    for number, (name, args, kwargs) in enumerate(each for each in cases(dtype, device) if only in (None, each[0])):
+        twin = wide((args, kwargs))
+        wanted, got = function(name, "reference")(*twin[0], **twin[1]), function(name, kernels)(*args, **kwargs)
+        assert {each.dtype for each in tensors_of(got)} == {dtype}
+        torch.testing.assert_close(
+            tensors_of(wide((got, args, kwargs))),
+            tensors_of((wanted, twin)),
+            atol=BOUNDS[dtype],
+            rtol=BOUNDS[dtype],
+            msg=lambda text: f"{name}, case {number}, {dtype}: {text}",  # noqa: B023
+        )
+
+
 def main(kernels, device):
     torch.backends.cudnn.allow_tf32 = False
-    # Triton's interpreter rounds bf16 toward zero.
-    for dtype in [*BOUNDS][: 2 if (kernels, device) == ("cuda", "cpu") else 3]:
-        for number, (name, args, kwargs) in enumerate(cases(dtype, device)):
-            twin = wide((args, kwargs))
-            wanted, got = function(name, "reference")(*twin[0], **twin[1]), function(name, kernels)(*args, **kwargs)
-            assert {each.dtype for each in tensors_of(got)} == {dtype}
-            torch.testing.assert_close(
-                tensors_of(wide((got, args, kwargs))),
-                tensors_of((wanted, twin)),
-                atol=BOUNDS[dtype],
-                rtol=BOUNDS[dtype],
-                msg=lambda text: f"{name}, case {number}, {dtype}: {text}",  # noqa: B023
-            )
+    is_interpreted = (kernels, device) == ("cuda", "cpu")
+    for dtype in [*BOUNDS][: 2 if is_interpreted else 3]:  # Triton's interpreter rounds bf16 toward zero.
+        compare(kernels, dtype, device)
+    if is_interpreted:
+        with patch("kernelloop.ops.attention.cuda.has_tensor_cores", return_value=False):
+            compare(kernels, torch.float32, device, only="attention")
     # A token for which a static cache has no place gives no numbers.
     for name, args, kwargs in cases(torch.float32, device):
         if "position" in kwargs:
