@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from command import KERNELLOOP
 
-ROUNDS = 15
+ROUNDS = 9
 WAY = Path(__file__).with_name("whole_model_main.py")
 
 

@@ -1,5 +1,6 @@
 """Runs a module's `forward` through `torch.compile`. The runtime's private imports of Inductor stand here."""
 
+import functools
 import importlib
 import itertools
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from .generators import torch_generators
 from .gradients import Recomputation
@@ -38,6 +40,8 @@ class CompiledForward(StandIn):
     def _start(self) -> None:
         inductor = importlib.import_module("torch._inductor")
         self.failure: Refusal | None = None
+        self._retains_graphs = False
+        """Set once a backward pass has. Such steps are quicker without replays."""
         self.form = threading.local()
         """Its `key` names the form of the call that is underway. Each form has Dynamo's limit of graphs to itself."""
         self._options = _OWN_MODES.get(self.mode) or inductor.list_mode_options(self.mode)
@@ -58,20 +62,26 @@ class CompiledForward(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_removed or torch.compiler.is_compiling() or (form := getattr(self.form, "key", None)) is None:
             return self.reference(*args, **kwargs)
-        replays = (
-            bool(self._options.get(_TORCHS_GRAPHS)) and threading.current_thread() is self._thread and _is_pool_free()
-        )
+        trains, is_own_thread = torch.is_grad_enabled(), threading.current_thread() is self._thread
+        may_replay = is_own_thread and not (trains and self._retains_graphs) and _is_pool_free()
+        replays = may_replay and bool(self._options.get(_TORCHS_GRAPHS))
         if (function := self._functions.get((form, replays))) is None:
             function = self._functions[form, replays] = self._compile(self.reference, replays=replays)
-        if torch.is_grad_enabled():
+        if trains:
             # Compiled code has no second derivative.
             device = next((x.device.index for x in self.model.parameters()), None)
             recomputation = Recomputation(self.model, (args, kwargs), torch_generators(device), stateful=False)
-            if not replays:
-                return recomputation.attached_to(function(*args, **kwargs))
-            _replayed_steps.add(recomputation)
-            return recomputation.attached_to(_replay(function, args, kwargs))
-        return _replay(function, args, kwargs) if replays else function(*args, **kwargs)
+            if replays:
+                recomputation.on_retained = lambda: setattr(self, "_retains_graphs", True)
+                _replayed_steps.add(recomputation)
+            return recomputation.attached_to(function(*args, **kwargs))
+        if not replays:
+            return function(*args, **kwargs)
+        torch.compiler.cudagraph_mark_step_begin()
+        output = function(*args, **kwargs)
+        # The next replay would overwrite these.
+        parts = flatten(output, outside=(*map(id, objects_among(args, kwargs)),))
+        return with_parts(output, (x.clone() if isinstance(x, torch.Tensor) else x for x in parts))
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Another function, in this mode."""
@@ -110,15 +120,6 @@ def _is_pool_free() -> bool:
     return not is_awaited and torch._C._autograd._top_saved_tensors_default_hooks(True) is None  # pyright: ignore
 
 
-def _replay(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """From torch's own graphs. The next replay would overwrite the outputs, so these are copies."""
-    if not torch.is_grad_enabled():  # In training, another compiled model may be waiting for its backward pass.
-        torch.compiler.cudagraph_mark_step_begin()
-    output = function(*args, **kwargs)
-    parts = flatten(output, outside=(*map(id, objects_among(args, kwargs)),))
-    return with_parts(output, (x.clone() if isinstance(x, torch.Tensor) else x for x in parts))
-
-
 def _compile_for_training(
     graph: Any, inputs: list[Any], options: dict[str, Any], *, saves_memory: bool
 ) -> Callable[..., Any]:
@@ -136,20 +137,38 @@ def _compile_for_training(
     def run(*args: Any) -> Any:
         outputs = compiled(*args)
         for node in {each.grad_fn for each in flatten(outputs) if isinstance(each, torch.Tensor) and each.grad_fn}:
-            if type(node).__name__ == "CompiledFunctionBackward" and options[_TORCHS_GRAPHS]:
-                node.register_hook(_copied)
             node.register_hook(_without_zeros)
         return outputs
 
-    return run
+    return functools.partial(_ReplayedStep.apply, compiled) if options[_TORCHS_GRAPHS] else run
 
 
-def _copied(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:
-    """They lie in the graphs' pool, and a weight keeps its gradient for longer than until the next replay."""
-    if not (found := [each for each in gradients if each is not None]):
-        return None
-    copies = iter(torch._foreach_mul(found, 1))
-    return tuple(each if each is None else next(copies) for each in gradients)
+class _ReplayedStep(torch.autograd.Function):
+    """Keeps the graphs' pool to itself. What it returns are copies, and a backward pass runs only if it is needed."""
+
+    @staticmethod
+    def forward(ctx: Any, compiled: Callable[..., Any], *args: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.sources = {at: x.detach().requires_grad_() for at, x in enumerate(args) if ctx.needs_input_grad[at + 1]}
+        with torch.enable_grad():
+            outputs = compiled(*(ctx.sources.get(at, x) for at, x in enumerate(args)))
+        ctx.edges = [get_gradient_edge(x) if torch.is_tensor(x) and x.requires_grad else None for x in outputs]
+        copies = [x.detach().clone() if torch.is_tensor(x) else x for x in outputs]
+        ctx.mark_non_differentiable(
+            *(x for x, edge in zip(copies, ctx.edges, strict=True) if torch.is_tensor(x) and not edge)
+        )
+        return tuple(copies)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        used = [(edge, x) for edge, x in zip(ctx.edges, upstream, strict=True) if edge and x is not None]
+        gradients: dict[int, Any] = {}
+        if used:
+            edges, upstreams = zip(*used, strict=True)
+            found = torch.autograd.grad(edges, [*ctx.sources.values()], upstreams, allow_unused=True)
+            gradients = {at: x for at, x in zip(ctx.sources, found, strict=True) if x is not None}
+        copies = dict(zip(gradients, torch._foreach_mul([*gradients.values()], 1), strict=True)) if gradients else {}
+        return tuple(copies.get(at - 1) for at in range(len(ctx.needs_input_grad)))
 
 
 def _without_zeros(gradients: tuple[Any, ...], upstream: tuple[Any, ...]) -> tuple[Any, ...] | None:

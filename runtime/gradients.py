@@ -1,5 +1,6 @@
 """Gives a second derivative to the reference. A kernel's backward was verified for the first one only."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class Recomputation:
         self._generators, self._states = generators, states_of(generators)
         self.may_go_backward = True
         """False after a backward pass that does not retain its graph."""
+        self.on_retained: Callable[[], None] | None = None
+        """Set if the kernel's backward pass can be made only once. One that retains its graph goes to the reference."""
 
     def attached_to(self, output: Any) -> Any:
         found = {at: x for at, x in enumerate(flatten(output)) if isinstance(x, torch.Tensor) and x.requires_grad}
@@ -47,6 +50,11 @@ class Recomputation:
         return map_tensors(lambda x: switched.get(id(x), x), output)
 
     def gradients(self, tensors: tuple[torch.Tensor, ...], upstream: tuple[Any, ...]) -> list[Any]:
+        is_recorded = torch.is_grad_enabled()
+        with torch.enable_grad():
+            return self._gradients(tensors, upstream, is_recorded)
+
+    def _gradients(self, tensors: tuple[torch.Tensor, ...], upstream: tuple[Any, ...], is_recorded: bool) -> list[Any]:
         # On aliases, or the gradient of a weight would include its path through an earlier call.
         aliases = [x.view_as(x) if x.requires_grad else x.clone() for x in tensors]
         args, kwargs = map_tensors(lambda place: aliases[int(place)], self._call)
@@ -56,7 +64,7 @@ class Recomputation:
         used = [(parts[at], x) for at, x in zip(self._places, upstream, strict=True) if x is not None]
         outputs, upstreams = [x for x, _ in used], [x for _, x in used]
         sources = [x for x in aliases if x.requires_grad]
-        found = iter(torch.autograd.grad(outputs, sources, upstreams, create_graph=True, allow_unused=True))
+        found = iter(torch.autograd.grad(outputs, sources, upstreams, create_graph=is_recorded, allow_unused=True))
         return [next(found) if x.requires_grad else None for x in aliases]
 
 
@@ -72,7 +80,10 @@ class _Switch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        ctx.recomputation.may_go_backward = torch._C._autograd._get_current_graph_task_keep_graph()  # pyright: ignore
-        if not torch.is_grad_enabled() or all(each is None for each in upstream):
+        recomputation, retains = ctx.recomputation, torch._C._autograd._get_current_graph_task_keep_graph()  # pyright: ignore
+        recomputation.may_go_backward = retains
+        if is_spared := retains and recomputation.on_retained is not None:
+            recomputation.on_retained()
+        if not (torch.is_grad_enabled() or is_spared) or all(each is None for each in upstream):
             return None, None, *upstream, *[None] * ctx.others
         return None, None, *[None] * len(upstream), *ctx.recomputation.gradients(ctx.saved_tensors, upstream)

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +21,8 @@ from .guards.snapshot import Snapshot, holders_in, items_in
 from .replay import Replay, call_on_copies, is_plain
 from .stand_in import StandIn
 from .tensors.memory import storages_of, writable
-from .tensors.tree import leaves
-from .transformers_adapter import is_collecting
+from .tensors.tree import leaves, objects_among
+from .transformers_adapter import as_if_captured, is_collecting
 from .turns import LOCK, in_turn
 
 MOST_GRAPHS = 16
@@ -104,6 +105,9 @@ class GraphedForward(StandIn):
                     if graph.quiet_calls < self._quiet_calls:
                         return self._watch(known, key, graph, args, kwargs)
                     in_turn(known.device, self._capture, known, graph, args, kwargs)
+                    if graph.replay:
+                        with as_if_captured():
+                            return self.reference(*args, **kwargs)
             return self.reference(*args, **kwargs)
         finally:
             self._left_at[thread] = time.monotonic()
@@ -170,7 +174,9 @@ class GraphedForward(StandIn):
         before, offset = host_state(known.generators), on_device.get_offset()
         # Nothing can be compiled during a capture, so compiled code must have met the strides of its inputs.
         is_last = graph.quiet_calls == self._quiet_calls - 1
-        output = call_on_copies(self.reference, args, kwargs) if is_last else self.reference(*args, **kwargs)
+        # A call with a cache is captured only if that stays as it is, which a prompt's does not.
+        with as_if_captured() if graph.quiet_calls or not objects_among(args, kwargs) else nullcontext():
+            output = call_on_copies(self.reference, args, kwargs) if is_last else self.reference(*args, **kwargs)
         graph.draws |= on_device.get_offset() != offset
         graph.is_refused = host_state(known.generators) != before or shares_memory(output, args, kwargs)
         graph.quiet_calls = (graph.quiet_calls + 1) * (self._keys.of(args, kwargs) == key and known.snapshot.holds())
@@ -205,7 +211,8 @@ class GraphedForward(StandIn):
         with at_states(torch_generators(known.device)[1:] * graph.draws):
             got = replay(args, kwargs)
         after = [_exchange(tensor, old) for tensor, old in zip(state, before, strict=True)]
-        output = self.reference(*args, **kwargs)
+        with as_if_captured():
+            output = self.reference(*args, **kwargs)
         if not difference(dict(leaves([got, after], "")), dict(leaves([output, state], "")), {}):
             graph.replay, graph.is_refused, graph.is_checked = replay, False, True
         return output

@@ -3,9 +3,11 @@
 import copy
 import inspect
 import sys
+import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
@@ -39,6 +41,22 @@ def without_output_hooks(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, hooks in before.items():
             module._forward_hooks = hooks
+
+
+@contextmanager
+def as_if_captured() -> Iterator[None]:
+    """In a capture transformers cannot look at a mask, so it makes a full one where it would otherwise pass None.
+
+    Inside this block it does the same, in this thread. So kernels meet that kind of call before a graph holds it.
+    """
+    is_capturing, thread = torch.cuda.is_current_stream_capturing, threading.current_thread()
+
+    def answer() -> bool:
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        return (asker.startswith("transformers.") and threading.current_thread() is thread) or is_capturing()
+
+    with patch.object(torch.cuda, "is_current_stream_capturing", answer):
+        yield
 
 
 class GrowingCaches(NamedTuple):

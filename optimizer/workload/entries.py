@@ -1,7 +1,8 @@
 """Notes how a workload calls the model from outside. A package's guards and its warm-up are made from that."""
 
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +17,7 @@ from ...runtime.guards.snapshot import Snapshot
 from ...runtime.manifest import WarmUpCall
 from ...runtime.stand_in import StandIn
 from ...runtime.tensors.tree import objects_among, tensors
+from ...runtime.transformers_adapter import as_if_captured
 from ...runtime.warm_up import NoOutline, make_call, outline_of_call
 from .messages import EntryPoint, Survey
 from .state import SavedState
@@ -136,8 +138,19 @@ class ChannelsLastTap(StandIn):
         return with_channels_last(self.reference, args, kwargs)
 
 
+class CaptureTap(StandIn):
+    """The same for a plan with CUDA graphs, and a call without a cache."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if objects_among(args, kwargs) else as_if_captured():
+            return self.reference(*args, **kwargs)
+
+
 def taps_for(model: torch.nn.Module, survey: Survey) -> list[StandIn]:
     """With these, the model's modules get the calls that a GPU's plans give them."""
     entries = [model.get_submodule(entry.path) for entry in survey.entries]
-    fixed: list[StandIn] = [FixedCacheTap(each) for each in entries if survey.has_steps]
-    return fixed + [ChannelsLastTap(each, None) for each in entries if survey.has_images]
+    taps: list[StandIn] = [FixedCacheTap(each) for each in entries if survey.has_steps]
+    for module, entry in zip(entries, survey.entries, strict=True):
+        has_no_cache = any("Cache" not in str([*form.values()]) for form in entry.forms)
+        taps += [CaptureTap(module, None)] * (has_no_cache and "transformers" in sys.modules)
+    return taps + [ChannelsLastTap(each, None) for each in entries if survey.has_images]

@@ -99,8 +99,9 @@ class WorkloadRunner:
             planned_run, planned_cover = (installed(taps)(each) for each in (run, cover))
             with suppress(Exception):  # Then no plan has those settings either.
                 planned_run(), planned_cover()  # pyright: ignore[reportUnusedExpression]
-                # A step is made with the caller's cache until a fixed one has agreed with it.
-                exercises = Exercises(run, timed=planned_run, untimed=[planned_cover, *[run, cover] * survey.has_steps])
+                # A call is made in the plain way too: before a fixed cache has agreed, or where no graph serves it.
+                plain = [run, cover] * (survey.has_steps or not survey.has_images)
+                exercises = Exercises(run, timed=planned_run, untimed=[planned_cover, *plain])
         with torch.set_grad_enabled(survey.trains):
             found, self._recordings = profile_model(
                 workload.model, exercises, self._device, request.only, self._timings

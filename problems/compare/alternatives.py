@@ -87,9 +87,9 @@ class Outcomes:
         reach.
         """
         stuck = count_true(self._unmatched & ~(self._high > self._low))
-        return (self._trials >= 2 and stuck > len(self._got) // 4 > 64) or (
-            self._trials >= _DECISIVE_TRIALS and stuck > 0
-        )
+        is_still = stuck > 64 and not bool((self._high > self._low).any())
+        is_mostly_stuck = stuck > len(self._got) // 4 > 64
+        return stuck > 0 and self._trials >= (2 if is_still or is_mostly_stuck else _DECISIVE_TRIALS)
 
     def mixes_choices(self) -> bool:
         """Whether the candidate mixes both outcomes of one choice.

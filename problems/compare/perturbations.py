@@ -14,6 +14,9 @@ from .precise import Operation, PreciseRun
 from .steps import Choice, StepCall, leaves_ties_open
 
 _SCALES = (1, 1 / 8, 1, 1 / 3, 1, 1 / 32)
+_EXCHANGES = [((0,), (1,)), ((1,), (0,)), ((1,), (1,)), ((0,), (2,)), ((2,), (0,)), ((0, 1), (0, 1)), ((1,), (2,))]
+_EXCHANGES += [((2,), (1,)), ((0,), (3,)), ((3,), (0,))]
+"""Which values leave a top-k and which enter it, each counted from its edge. Chance would seldom meet these."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,12 @@ class Perturbation:
     def scale(self) -> float:
         """The share of the bound. A kernel errs by much less than its bound, and so crosses few of the edges."""
         return _SCALES[(self.number - 3) % len(_SCALES)] if self.number > 2 else min(self.number, 1)
+
+    @property
+    def exchange(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+        """The first random trials of the full scale make these in a top-k."""
+        place, is_other = divmod(self.number - 3, 2)
+        return _EXCHANGES[place] if not is_other and 0 <= place < len(_EXCHANGES) else None
 
     @property
     def is_realistic(self) -> bool:
@@ -137,11 +146,16 @@ class PerturbedRun(PreciseRun):
         """Every index along `dim`, best first. Two values move, so each gets half of the bound."""
         assert step.ranking is not None
         direction = self._perturbation.direction
-        if bound:
+        descending = step.name.endswith("max") or bool(step.ranking.get("largest") or step.ranking.get("descending"))
+        if bound and step.name == "topk" and (exchange := self._perturbation.exchange):
+            beyond = operand.argsort(dim=dim, descending=descending).argsort(dim=dim) - step.ranking["k"]
+            moved = beyond.new_tensor([*(-1 - each for each in exchange[0]), *exchange[1]])
+            is_favoured = (beyond < 0) ^ torch.isin(beyond, moved)
+            operand = operand + _reach(operand, bound) * ((is_favoured == descending).double() - 0.5)
+        elif bound:
             # Neighbours in the order move against each other, or else at random.
             odd = operand.argsort(dim=dim).argsort(dim=dim) % 2 if direction else self._random(operand)
             operand = operand + _reach(operand, bound) * self._perturbation.scale * (odd - 0.5) * (direction or 1)
-        descending = step.name.endswith("max") or bool(step.ranking.get("largest") or step.ranking.get("descending"))
         if direction == 1 or not leaves_ties_open(step):
             return operand.argsort(dim=dim, descending=descending, stable=True)
         shuffle = self._random(operand).argsort(dim=dim)

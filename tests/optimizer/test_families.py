@@ -140,18 +140,25 @@ def with_unused_calls(loss_of):
         loss_of().backward()
 
 
-@pytest.mark.gpu
-def test_a_replayed_training_step_gives_the_plain_gradients_in_any_order_of_calls(accelerated):
-    *models, _ = accelerated("tiny_training.py", "cuda", "reduce-overhead", loss_head=True)
+def launches_of(call):
+    with torch.profiler.profile() as profile:
+        call()
+    return sum(each.name.startswith("cudaGraphLaunch") for each in profile.events())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_replayed_training_step_gives_the_plain_gradients_in_any_order_of_calls(accelerated, device, monkeypatch):
+    if device == "cpu":  # It has no graphs, so only what lies around them is tested.
+        monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph.forward)
+    *models, _ = accelerated("tiny_training.py", device, "reduce-overhead", loss_head=True)
+    loss_of = sys.modules["tiny_training"].loss_of
+    assert device == "cpu" or launches_of(lambda: accumulating(lambda: loss_of(models[1]))) >= 10
     models[0].load_state_dict(models[1].state_dict())
-    for loop in (accumulating, pipelined, retained, with_unused_calls, accumulating):
+    for loop in (accumulating, pipelined, with_unused_calls, accumulating, retained, accumulating):
         results = []
         for model in models:
             torch.manual_seed(0)
             model.zero_grad()
-            loop(functools.partial(sys.modules["tiny_training"].loss_of, model))
-            results.append([[each.grad for each in model.parameters()], torch.rand(1, device="cuda")])
+            loop(functools.partial(loss_of, model))
+            results.append([[each.grad for each in model.parameters()], torch.rand(1, device=device)])
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4, msg=lambda text: f"{loop.__name__}: {text}")  # noqa: B023
-    with torch.profiler.profile() as profile:
-        accumulating(functools.partial(sys.modules["tiny_training"].loss_of, models[1]))
-    assert sum(each.name == "cudaGraphLaunch" for each in profile.events()) >= 10

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernelloop.optimizer.workload.entries import EntryLog, installed, taps_for
+from kernelloop.optimizer.workload.messages import Survey
 from kernelloop.optimizer.workload.recorder import sample_calls
 from kernelloop.optimizer.workload.stretching import Cost, stretched
 from kernelloop.optimizer.workload.targets import CallKind, SeenCall, groups_of
@@ -129,3 +131,18 @@ def test_a_view_with_gaps_keeps_them_at_other_sizes():
     call = [(torch.randn(4, 9, 8)[:, -1],), {}]
     smaller = resized(copy.deepcopy(call), None, [3, 8])
     assert form_of(parts(smaller)) == form_of(parts(call)) and smaller[0][0].equal(call[0][0][:3])
+
+
+@torch.no_grad()
+def test_layers_are_recorded_with_the_mask_that_transformers_makes_inside_a_graph():
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(BertConfig(hidden_size=8, num_attention_heads=2, intermediate_size=8, num_hidden_layers=1)).eval()
+    masks, tokens = [], torch.ones(2, 5, dtype=torch.long)
+    model.encoder.layer[0].register_forward_pre_hook(lambda _, args: masks.append(args[1]))
+    with installed([log := EntryLog(model, "")]):
+        plain = model(tokens, attention_mask=tokens)
+    with installed(taps_for(model, Survey(entries=[log.entry([])]))):
+        torch.testing.assert_close(model(tokens, attention_mask=tokens)[0], plain[0])
+    model(tokens, attention_mask=tokens)
+    assert [each is None for each in masks] == [True, False, True]

@@ -240,3 +240,15 @@ def test_a_model_on_another_gpu_is_replayed_there(package):
     for x in torch.randn(10, 4, 8, device="cuda:1"):
         torch.testing.assert_close(model(x), plain(x))
     assert package.graph_replays(model)
+
+
+@torch.no_grad()
+def test_an_encoder_whose_mask_hides_nothing_is_replayed(package):
+    from transformers import BertConfig, BertModel
+
+    plain = BertModel(BertConfig(num_hidden_layers=4)).bfloat16().eval().cuda()
+    model = package.accelerate(copy.deepcopy(plain))
+    for tokens in torch.randint(1000, 9000, (8, 2, 23), device="cuda"):
+        got, wanted = (each(tokens, attention_mask=torch.ones_like(tokens))[0].float() for each in (model, plain))
+        assert (got - wanted).norm() < 0.03 * wanted.norm()
+    assert package.graph_replays(model) == 4

@@ -61,3 +61,21 @@ def test_rounding_passes_and_a_planted_fault_fails(name, seed, width):
     fused = x.to(wide) @ w.to(wide) * (scale / (1 + (-gate.to(wide)).exp()))
     reordered = (x.flip(1) @ w.flip(0)) * (gate.sigmoid() * scale)
     assert passes(fused) and passes(reordered) and not passes(fused * (1 + fault))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "is_right"),
+    [([0, 1, 5], True), ([0, 2, 3], True), ([0, 3, 4], True), ([0, 1, 6], False), ([1, 2, 3], False)],
+)
+def test_a_router_may_choose_any_of_several_experts_that_nearly_tie(chosen, is_right):
+    """In every row at once, which chance alone would never meet."""
+    scores = torch.tensor([3, 1.9141, 1.9063, 1.9063, 1.8984, 1.8906, 1.7]).bfloat16().repeat(64, 1)
+    inputs = Inputs((scores, torch.randn(7, 32, generator=torch.Generator().manual_seed(0))), {})
+
+    def reference(scores, experts):
+        return experts[(scores * 1.01).topk(3).indices].sum(1)
+
+    oracle = Oracle(reference, torch.device("cpu"), Rules({}, None, 2**32))
+    targets = oracle.targets(inputs, 0, oracle.run_native(inputs, 0), "")
+    got = {"output": inputs.args[1][chosen].sum(0).repeat(64, 1)}
+    assert oracle.steps_explain(got, targets, thorough=False) == is_right
