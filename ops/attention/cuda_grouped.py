@@ -44,11 +44,11 @@ def grouped_kernel(
     first = tl.program_id(2) * span
     end = tl.minimum(first + span, length)
     if OVERLAPS:
-        for part in tl.static_range(2):  # It arrives while the query is made and the mask is read.
-            at = first.to(tl.int64) * SIZE + part * 8192
-            if at < end.to(tl.int64) * SIZE:
-                prefetch(keys, old + at, end.to(tl.int64) * SIZE - at, old + past * SIZE)
-                prefetch(values, old + at, end.to(tl.int64) * SIZE - at, old + past * SIZE)
+        if partials is None:  # A short context arrives while the query is made. A long one only loses by this.
+            for at in tl.static_range(0, 16384, 8192):
+                if at < past * SIZE:
+                    prefetch(keys, old + at, past * SIZE - at, old + past * SIZE)
+                    prefetch(values, old + at, past * SIZE - at, old + past * SIZE)
         wait_for_previous_kernel()
     place = past
     if position is not None:
