@@ -161,10 +161,14 @@ class StudyProgress(Record):
 
     def ended(self, outcome: Outcome) -> "StudyProgress":
         """As it is left by an end that comes from outside the study."""
-        unfinished = {"reason": "The study ended first."}
-        plans = [x.model_copy(update=unfinished) if x.reason == BEING_COMPILED else x for x in self.plans]
         outcome = outcome.model_copy(update={"seconds": self.seconds_used})
-        return self.model_copy(update={"step": "done", "run": None, "plans": plans, "outcome": outcome})
+        changes = {"step": "done", "run": None, "outcome": outcome}
+        return self.without_compiling("The study ended first.").model_copy(update=changes)
+
+    def without_compiling(self, reason: str) -> "StudyProgress":
+        """With this reason for the plans that were being compiled."""
+        plans = [x.model_copy(update={"reason": reason}) if x.reason == BEING_COMPILED else x for x in self.plans]
+        return self.model_copy(update={"plans": plans})
 
     def resumed(self, *, has_new_settings: bool) -> "StudyProgress":
         """Ready to go on. Runs are always kept, and the rest where its settings and its timings still hold."""

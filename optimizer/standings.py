@@ -111,7 +111,10 @@ class Standings:
         self._set_row(PlanResult(name=plan.name, reason=reason, plan=plan, **figures))
 
     def note_eager(self, seconds: float) -> None:
+        """The times before and after follow it, so that all times are on one scale."""
         profile, plan = self._journal.progress.profile, Plan()
+        if gain := self._journal.progress.end_to_end:
+            self._journal.update(seconds_before=seconds, seconds_after=seconds / gain.eager.ratio)
         peak = profile.training.peak_bytes if profile and profile.training else None
         self._set_row(
             PlanResult(name=plan.name, seconds=seconds, reason="The plain model.", peak_bytes=peak, plan=plan)
@@ -177,14 +180,16 @@ class Standings:
                 else quotient(entrant.speedup, peer.speedup)
             )
         sources = sources_of_gain(entrant.plan, self._speedups | {entrant.plan: entrant.speedup})
+        eager = next((each.seconds for each in self._journal.progress.plans if each.plan == Plan()), None)
+        before = eager or entrant.seconds * entrant.speedup.ratio
         return {
             "recipe": entrant.recipe(self._entries),
             "end_to_end": EndToEnd(eager=entrant.speedup, compile=over_peer),
             "compile_mode": peer.plan.compile_mode if peer else None,
             "sources": sources,
             "cuda_graphs": sources.get("CUDA graphs"),
-            "seconds_before": entrant.seconds * entrant.speedup.ratio,
-            "seconds_after": entrant.seconds,
+            "seconds_before": before,
+            "seconds_after": before / entrant.speedup.ratio,
             "error": entrant.agreement.error,
             "error_bound": entrant.agreement.bound,
         }

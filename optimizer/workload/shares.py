@@ -1,5 +1,7 @@
 """How much of a run each target takes, and the least that it could."""
 
+import functools
+import itertools
 import statistics
 import time
 from collections import Counter
@@ -20,15 +22,24 @@ _LOOKUPS = ("embedding", "index", "index_select", "gather", "index_copy_", "inde
 """These touch only as much of their first argument as they move."""
 
 
-def seconds_of(run: Exercise, device: torch.device, repeats: int = 3) -> float:
+def seconds_of(run: Exercise, device: torch.device) -> float:
     times = []
-    while len(times) < repeats and sum(times) < 5:
+    while len(times) < 3 and sum(times) < 5:
         synchronize(device)
         start = time.perf_counter()
         run()
         synchronize(device)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def _mark(device: torch.device) -> Any:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if on_gpu else time.perf_counter()
+
+
+def _seconds_between(start: Any, end: Any) -> float:
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1e3
 
 
 @dataclass
@@ -46,12 +57,7 @@ def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.d
     spans: list[tuple[str, str, Any, Any, int, list[str]]] = []
     calls, open_calls = Counter[str](), Counter[str]()
     on_gpu = device.type == "cuda"
-
-    def mark() -> Any:
-        return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if on_gpu else time.perf_counter()
-
-    def between(start: Any, end: Any) -> float:
-        return start.elapsed_time(end) / 1e3 if on_gpu else end - start
+    mark = functools.partial(_mark, device)
 
     def timed(group: ModuleGroup, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         open_calls[group.name] += 1
@@ -73,12 +79,12 @@ def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.d
         run()
         last = mark()
         synchronize(device)
-    whole = between(first, last)
+    whole = _seconds_between(first, last)
     each = min(max(whole - plain_seconds, 0) / max(calls.total(), 1), 30e-6 if on_gpu else 4e-6)
     shares, plain = Shares(dict.fromkeys(calls, 0.0), calls, {name: {} for name in calls}), whole - calls.total() * each
     shares.outside = 1.0
     for name, path, start, end, marks, around in spans:
-        share = max(between(start, end) - marks * each, 0) / plain
+        share = max(_seconds_between(start, end) - marks * each, 0) / plain
         shares.inside[name] |= {outer: shares.inside[name].get(outer, 0) + share for outer in around}
         # `generate` calls an encoder by itself. That is still time in the model which holds it.
         holders = [] if around else [x.name for x in groups if x.name != name and x.holds(path) and x.name in calls]
@@ -180,6 +186,16 @@ def count_work(groups: Sequence[ModuleGroup], run: Exercise) -> Work:
     return counter.work
 
 
+def _least_seconds(work: Exercise, device: torch.device) -> float:
+    """A busy device must not look like a slow one, or targets that could gain would be passed over."""
+    marks = [_mark(device)]
+    for _ in range(24 if device.type == "cuda" else 6):
+        work()
+        marks.append(_mark(device))
+    synchronize(device)
+    return min(itertools.starmap(_seconds_between, itertools.pairwise(marks)))
+
+
 @dataclass(frozen=True)
 class Rates:
     """What this device reaches on a plain sum and on a large matrix product."""
@@ -194,7 +210,7 @@ class Rates:
         long, side = torch.ones(2**28 if on_gpu else 2**24, device=device), 4096 if on_gpu else 512
         # On a CPU, a kernel can widen narrow types and work at the rate of fp32.
         square = torch.ones(side, side, device=device, dtype=dtype if on_gpu and dtype.itemsize > 1 else torch.float32)
-        summing, product = (seconds_of(each, device, 5) for each in (long.sum, lambda: square @ square))
+        summing, product = (_least_seconds(each, device) for each in (long.sum, lambda: square @ square))
         return cls(long.nbytes / summing, 2 * side**3 / product)
 
     def floor(self, byte_count: int, flops: int) -> float:

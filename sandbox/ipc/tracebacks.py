@@ -7,6 +7,7 @@ from pathlib import Path
 _MOST_FRAMES = 6
 _LONGEST_MESSAGE = 1800
 _NOT_OWN = ("inductor", "tmp", ".", "capture_support", "recording_support", "trace_support")
+_OURS = {Path(__file__).parents[2] / name for name in ("sandbox", "optimizer", "runtime", "problems")}
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _GAP = "\n[...]\n"
 _NOISE = (
@@ -21,12 +22,14 @@ _NOISE = (
 
 
 def own_frames(error: BaseException, folder: Path) -> list[traceback.FrameSummary]:
-    """In the folder and below it, but for what compilers and kernelloop have put there."""
+    """In the folder and below it, but for what compilers, kernelloop and a virtual environment have put there."""
 
     def is_own(path: Path) -> bool:
-        return folder in path.parents and (
-            path.parent == folder or not path.relative_to(folder).parts[0].startswith(_NOT_OWN)
-        )
+        if folder not in path.parents or path.parent == folder:
+            return path.parent == folder
+        below = path.relative_to(folder).parts
+        is_ours = any(each in path.parents and folder in each.parents for each in _OURS)
+        return not (below[0].startswith(_NOT_OWN) or "site-packages" in below or is_ours)
 
     return [frame for frame in traceback.extract_tb(error.__traceback__) if is_own(Path(frame.filename))]
 

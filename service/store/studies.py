@@ -96,6 +96,8 @@ def _study(connection: Connection, row: Row[Any]) -> Study:
     progress = StudyProgress.model_validate_json(row.progress)
     is_abandoned = row.job_state is None and (row.hosted or is_silent(row))
     state = "interrupted" if is_abandoned else "stopping" if row.stop_requested else "running"
+    if is_abandoned:
+        progress = progress.without_compiling("The study was interrupted first.")
     parsed = {"settings": StudySettings.model_validate_json(row.settings), "progress": progress}
     standing = {"state": "done" if progress.outcome else state, "waits_for": _waits_for(connection, row)}
     return Study.model_validate(row._asdict() | parsed | standing)

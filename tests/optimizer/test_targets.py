@@ -1,6 +1,7 @@
 """Kinds of call and their ranges, by which a verdict on a few calls covers many."""
 
 import copy
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from kernelloop.optimizer.workload.entries import EntryLog, installed, taps_for
 from kernelloop.optimizer.workload.messages import Survey
 from kernelloop.optimizer.workload.recorder import sample_calls
+from kernelloop.optimizer.workload.shares import Rates, Work
 from kernelloop.optimizer.workload.stretching import Cost, stretched
 from kernelloop.optimizer.workload.targets import CallKind, SeenCall, groups_of
 from kernelloop.problems.captured.recording import all_sizes, draw_sizes, resized
@@ -146,3 +148,9 @@ def test_layers_are_recorded_with_the_mask_that_transformers_makes_inside_a_grap
         torch.testing.assert_close(model(tokens, attention_mask=tokens)[0], plain[0])
     model(tokens, attention_mask=tokens)
     assert [each is None for each in masks] == [True, False, True]
+
+
+def test_a_device_that_is_often_taken_away_keeps_its_rates(monkeypatch):
+    clock = itertools.accumulate(itertools.cycle([0.5, 0.5, 0.001, 0.5]))
+    monkeypatch.setattr("kernelloop.optimizer.workload.shares.time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    assert round(Rates.of(torch.device("cpu"), Work()).flops_a_second / (2 * 512**3)) == 1000

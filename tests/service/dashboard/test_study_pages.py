@@ -8,7 +8,8 @@ import torch
 from fastapi.testclient import TestClient
 from kernelloop.agent.ledger import Outcome, Proposal
 from kernelloop.agent.settings import RunSettings
-from kernelloop.optimizer.records import Decision, StudyProgress, StudySettings, TargetSearch
+from kernelloop.optimizer.plans import Plan, PlanResult
+from kernelloop.optimizer.records import BEING_COMPILED, Decision, StudyProgress, StudySettings, TargetSearch
 from kernelloop.optimizer.workload.report import WorkloadProfile, WorkloadTarget
 from kernelloop.problems.captured.storage import save
 from kernelloop.problems.source.catalog import problem_from_source
@@ -83,6 +84,15 @@ def test_each_ending_has_its_own_words_and_next_steps(
         "queued" if steps else badge,
         SETTINGS,
     )
+
+
+def test_an_interrupted_study_is_not_said_to_be_compiling(client, gateway, monkeypatch):
+    study = gateway.studies.get(stored_study(gateway, None)[0])
+    plans = [PlanResult(name="torch.compile default", plan=Plan(compile_mode="default"), reason=BEING_COMPILED)]
+    gateway.studies.save(study.id, study.progress.model_copy(update={"plans": plans}))
+    assert BEING_COMPILED in text_of(client.get(f"/workloads/{study.id}"))
+    monkeypatch.setattr("kernelloop.service.store.runs.SILENT_SECONDS", -1)
+    assert "default The study was interrupted first." in text_of(client.get(f"/workloads/{study.id}"))
 
 
 def test_advice_names_the_forms_settings_and_leaves_the_users_code_alone():
