@@ -1,12 +1,15 @@
 import contextlib
 import shutil
+import threading
 
 import pytest
+import uvicorn
+from browsing import assert_fits
 from kernelloop.service.api.context import Server
 from kernelloop.service.app.access import Access
 from kernelloop.service.app.hosting import RunHost
 from kernelloop.service.server.app import create_app
-from service_harness import TOKEN
+from service_harness import TOKEN, eventually, free_port
 
 
 @pytest.fixture
@@ -30,3 +33,21 @@ def browser():
         browser = driver.chromium.launch(executable_path=chromium)
         yield browser
         browser.close()
+
+
+@pytest.fixture(params=[1280, 360])
+def page(request, browser, app):
+    """Logged in as the owner. No page that it leaves may be wider than the window, nor may a table in it."""
+    port, faults = free_port(), []
+    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="critical"))
+    (thread := threading.Thread(target=server.run, daemon=True)).start()
+    eventually(lambda: server.started)
+    page = browser.new_page(base_url=f"http://127.0.0.1:{port}", viewport={"width": request.param, "height": 800})
+    page.on("pageerror", faults.append)
+    page.goto(f"/login?token={TOKEN}")
+    yield page
+    assert_fits(page)
+    page.close()
+    server.should_exit = True
+    thread.join()
+    assert faults == []

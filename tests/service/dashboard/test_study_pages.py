@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from browsing import press, shown
 from fastapi.testclient import TestClient
 from kernelloop.agent.ledger import Outcome, Proposal
 from kernelloop.agent.settings import RunSettings
@@ -70,16 +71,20 @@ def text_of(page):
         ("exhausted", "No gain found.", "attempts", "no gain", "Higher limits", []),
     ],
 )
+@pytest.mark.usefixtures("client")
 def test_each_ending_has_its_own_words_and_next_steps(
-    client, gateway, monkeypatch, ending, message, search, badge, words, steps
+    page, gateway, monkeypatch, ending, message, search, badge, words, steps
 ):
     study, _ = stored_study(gateway, ending, message, search)
     monkeypatch.setattr("kernelloop.service.store.runs.SILENT_SECONDS", -1)
-    page = client.get(f"/workloads/{study}")
-    standing = re.search(r'id="standing">.*?</section>', page.text, re.DOTALL)[0]
-    assert f">{badge}</span>" in page.text and words in text_of(page) and "--" not in text_of(page)
-    assert re.findall(r'class="(?:button|primary|")[^>]*>([^<]+)<', standing) == [*steps, "Try other settings"]
-    client.post(f"/workloads/{study}/resume")
+    text = shown(page, f"/workloads/{study}").inner_text()
+    assert page.locator("h1 .badge").inner_text() == badge and words in text and "--" not in text
+    assert page.locator("#standing :is(button, .button)").all_inner_texts() == [*steps, "Try other settings"]
+    if steps:
+        with page.expect_navigation():
+            press(page, "Resume")
+    else:
+        page.request.post(f"/workloads/{study}/resume")
     assert (gateway.studies.get(study).result, gateway.studies.get(study).settings) == (
         "queued" if steps else badge,
         SETTINGS,
@@ -101,14 +106,17 @@ def test_advice_names_the_forms_settings_and_leaves_the_users_code_alone():
     assert told.startswith(f"{code}It gave no result. The setting “Timeout” raises that. Add the files")
 
 
-def test_a_study_and_its_live_run_lead_to_each_other(client, gateway):
+def test_a_study_and_its_live_run_lead_to_each_other(page, client, gateway):
     study, run = stored_study(gateway, None)
-    page = client.get(f"/workloads/{study}")
-    assert f'<a href="/runs/{run}">Watch its run' in page.text and "1,234 tokens openai/mine" in text_of(page)
-    assert re.search("First.*is being sought.*Second.*waits for its turn.*Third.*Too little", text_of(page))
+    text = " ".join(shown(page, f"/workloads/{study}").inner_text().split())
+    assert "1,234 tokens openai/mine" in text
+    assert re.search("First.*is being sought.*Second.*waits for its turn.*Third.*Too little", text)
     gateway.runs.finish(run, Outcome(ending="stopped", message=""))
-    page = client.get(f"/runs/{run}")
-    assert f'href="/workloads/{study}"' in page.text and "terminal" not in page.text and ">Resume<" not in page.text
+    page.get_by_role("link", name="Watch its run").click()
+    page.wait_for_url(f"/runs/{run}")
+    assert "terminal" not in page.inner_text("main") and not page.get_by_role("button", name="Resume").count()
+    page.locator(f'main a[href="/workloads/{study}"]').first.click()
+    page.wait_for_url(f"/workloads/{study}")
     assert client.post(f"/v1/runs/{run}/resume").json()["error"]["code"] == "part_of_study"
 
 

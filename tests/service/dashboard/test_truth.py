@@ -2,58 +2,26 @@
 
 import json
 import re
-import threading
 
 import pytest
-import uvicorn
+from browsing import assert_fits, choose, press, shown
 from kernelloop.agent.ledger import Outcome, Proposal, Reservation
 from kernelloop.agent.settings import RunSettings
 from kernelloop.agent.turns import ToolAnswer, ToolCall, Turn
+from kernelloop.optimizer.records import StudySettings
 from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.times import CaseResult, Speedup, Timing
+from kernelloop.sandbox.verdict import Notice
 from kernelloop.service.library.exporting import files_of
 from kernelloop.service.records.attempts import Details, Submission
 from kernelloop.service.store import tokens
 from service_doubles import WRONG, claim, correct, finish, judged, propose
-from service_harness import PROBLEM, TOKEN, eventually, free_port
+from service_harness import PROBLEM, TOKEN, eventually
 
 from kernelloop.errors import Refused
 
 expect = pytest.importorskip("playwright.sync_api").expect
-
-
-@pytest.fixture(params=[1280, 360])
-def page(request, browser, app):
-    """Logged in as the owner. No page that it leaves may be wider than the window, nor may a table in it."""
-    port, faults = free_port(), []
-    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="critical"))
-    (thread := threading.Thread(target=server.run, daemon=True)).start()
-    eventually(lambda: server.started)
-    page = browser.new_page(base_url=f"http://127.0.0.1:{port}", viewport={"width": request.param, "height": 800})
-    page.on("pageerror", faults.append)
-    page.goto(f"/login?token={TOKEN}")
-    yield page
-    assert_fits(page)
-    page.close()
-    server.should_exit = True
-    thread.join()
-    assert faults == []
-
-
-def assert_fits(page):
-    too_wide = "[...document.querySelectorAll('html, .scroll')].filter(each => each.scrollWidth > each.clientWidth)"
-    assert page.evaluate(f"{too_wide}.map(each => each.innerText.slice(0, 80))") == [], page.url
-
-
-def shown(page, path, selector="main"):
-    page.goto(path)
-    assert_fits(page)
-    return page.locator(selector)
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def source_field(page):
@@ -315,11 +283,6 @@ def test_a_long_heading_does_not_squeeze_the_source_under_it(page):
     assert card.locator("h2 + *").bounding_box()["width"] > 0.8 * card.bounding_box()["width"]
 
 
-def choose(page, files):
-    chosen = [{"name": name, "mimeType": "text/plain", "buffer": text.encode()} for name, text in files.items()]
-    page.locator("input[type=file]").set_input_files(chosen)
-
-
 def test_chosen_files_outlive_a_login_that_ended_and_a_confirmation(page, gateway):
     page.goto("/add-problem")
     page.get_by_label("Name").fill("relu")
@@ -373,3 +336,48 @@ def test_emptying_the_problem_box_leaves_no_hidden_filter(page, gateway):
     shown(page, f"/attempts?problem_digest={newest.digest}").get_by_label("Only relu, version 2").uncheck()
     press(page, "Filter")
     expect(page.locator("#found tbody tr")).to_have_count(1)
+
+
+def test_a_workload_of_several_files_is_taken_listed_and_shown_whole(page, gateway):
+    page.goto("/add-problem")
+    page.get_by_label("Name").fill("work")
+    choose(page, {"workload.py": "from helper import get_model\ndef run(m): ...", "helper.py": "def get_model(): ..."})
+    press(page, "Add the problem")
+    expect(page.locator("#files")).to_contain_text("def get_model()")
+    shown(page, "/workloads").get_by_role("link", name="work", exact=True).click()
+    study = gateway.studies.create("work", StudySettings()).id
+    page.reload()
+    expect(page.locator(f'a[href="/workloads/{study}"]').first).to_be_visible()
+
+
+def test_attempts_on_equal_versions_are_compared_and_an_old_one_is_resubmitted_to_the_newest(page, gateway, problem):
+    first = judged(gateway, correct(2))
+    gateway.add_problem(problem_from_source("relu", f"{PROBLEM}# changed")), gateway.add_problem(problem)
+    third = judged(gateway, correct(4))
+    expect(shown(page, f"/compare?id={first}&id={third}")).to_contain_text("The second is 2.00 times as fast")
+    gateway.add_problem(problem_from_source("twin", PROBLEM))
+    expect(shown(page, "/problems/twin")).to_contain_text("2 correct")
+    newest = gateway.add_problem(problem_from_source("relu", f"{PROBLEM}# again"))
+    shown(page, f"/attempts/{first}").get_by_role("link", name="Edit and resubmit").click()
+    expect(page.get_by_role("link", name="Use that version")).to_be_in_viewport()
+    press(page, "Submit")
+    expect(page.locator("#headline")).to_be_visible()
+    assert gateway.get(page.url.rpartition("/")[2]).problem_id == newest.id
+
+
+def test_a_failed_recheck_is_listed_as_failed_and_a_wide_bound_leaves_the_problem_sound(page, gateway):
+    gateway.verify(judged(gateway, correct()))
+    finish(gateway, claim(gateway), WRONG)
+    expect(shown(page, "/attempts?status=failed")).to_contain_text("0 correct, 2 failed")
+    weak = correct().model_copy(update={"warnings": [Notice(code="weak_problem", message="Anything passes.")]})
+    judged(gateway, weak, options=Options(tolerances={"fp32": {"atol": 1000}}))
+    expect(shown(page, "/")).not_to_contain_text("could pass them")
+
+
+def test_a_conversations_last_call_shows_its_refusal(page, gateway):
+    run = gateway.runs.create("relu", RunSettings()).id
+    propose(gateway, run, 1, WRONG, conversation=1, turn=Turn(api="chat"))
+    edit = ToolCall(id="b", name="edit_kernel", arguments=json.dumps({"old_text": "absent", "new_text": ""}))
+    turn = Turn(api="chat", calls=[edit])
+    gateway.runs.save(run, Proposal(number=2, turn=turn, origin="model", label="turn", conversation=1))
+    expect(shown(page, f"/runs/{run}/conversations/1").get_by_text("Attempt 1 does not hold old_text")).to_be_visible()
