@@ -43,6 +43,7 @@ def is_left_to_gain(target: WorkloadTarget, kept: Sequence[Decision], *, is_aske
 class StudyBudget:
     settings: RunSettings
     left: dict[str, float]
+    asks_model: bool
 
     @classmethod
     def of(
@@ -50,7 +51,7 @@ class StudyBudget:
     ) -> "StudyBudget":
         """`seconds_left` are the whole study's. `earlier` are its searches from before it was interrupted."""
         left = {name: value for name in _LIMITS if (value := getattr(settings, name))}
-        budget = cls(settings, left or ({"attempts": DEFAULT_MODEL_ATTEMPTS} if asks_model else {}))
+        budget = cls(settings, left or ({"attempts": DEFAULT_MODEL_ATTEMPTS} if asks_model else {}), asks_model)
         for search in earlier:
             budget.charge(search)
         budget.left |= {} if seconds_left is None else {"seconds": seconds_left * _SHARE_FOR_SEARCHES}
@@ -62,6 +63,8 @@ class StudyBudget:
             return None
         part = waiting[0].share / sum(target.share for target in waiting) if waiting[0].share else 1
         limits = {name: value * part for name, value in self.left.items()}
+        if "seconds" in limits and not self.asks_model:  # Such a search ends by itself, and gives nothing if it is cut.
+            limits["seconds"] = self.left["seconds"]
         counts = {name: max(round(limits[name]), 1) for name in ("attempts", "tokens") if name in limits}
         return self.settings.model_copy(update=limits | counts)
 

@@ -1,15 +1,19 @@
 """Gives a second derivative to the reference. A kernel's backward was verified for the first one only."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from .binding import tensors_of
 from .generators import at_states, states_of
+from .guards.modules import modules_of
 from .stand_in import bare_copy
 from .tensors.tree import flatten, map_tensors
 from .turns import LOCK
+
+_DEVICES = ("cpu", "cuda")
 
 
 def differentiable(value: Any) -> list[torch.Tensor]:
@@ -36,6 +40,8 @@ class Recomputation:
         self._call = map_tensors(lambda x: places[id(x)], call)
         self._model, self._held = model, [*map(id, held)]
         self._generators, self._states = generators, states_of(generators)
+        self._modes = [each.training for each in modules_of(model).values()]
+        self._autocasts = {x: torch.get_autocast_dtype(x) for x in _DEVICES if torch.is_autocast_enabled(x)}
         self.may_go_backward = True
         """False after a backward pass that does not retain its graph."""
         self.on_retained: Callable[[], None] | None = None
@@ -59,7 +65,11 @@ class Recomputation:
         aliases = [x.view_as(x) if x.requires_grad else x.clone() for x in tensors]
         args, kwargs = map_tensors(lambda place: aliases[int(place)], self._call)
         model = bare_copy(self._model, dict(zip(self._held, aliases[len(aliases) - len(self._held) :], strict=True)))
-        with LOCK, at_states(self._generators, self._states):
+        for module, mode in zip(modules_of(model).values(), self._modes, strict=True):
+            module.training = mode
+        with LOCK, at_states(self._generators, self._states), ExitStack() as autocasts:
+            for device in {*self._autocasts, *filter(torch.is_autocast_enabled, _DEVICES)}:
+                autocasts.enter_context(torch.autocast(device, self._autocasts.get(device), device in self._autocasts))
             parts = flatten(model(*args, **kwargs))
         used = [(parts[at], x) for at, x in zip(self._places, upstream, strict=True) if x is not None]
         outputs, upstreams = [x for x, _ in used], [x for _, x in used]
@@ -82,8 +92,8 @@ class _Switch(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Any) -> Any:
         recomputation, retains = ctx.recomputation, torch._C._autograd._get_current_graph_task_keep_graph()  # pyright: ignore
         recomputation.may_go_backward = retains
-        if is_spared := retains and recomputation.on_retained is not None:
-            recomputation.on_retained()
-        if not (torch.is_grad_enabled() or is_spared) or all(each is None for each in upstream):
+        if on_retained := retains and recomputation.on_retained:
+            on_retained()
+        if not (torch.is_grad_enabled() or on_retained) or all(each is None for each in upstream):
             return None, None, *upstream, *[None] * ctx.others
         return None, None, *[None] * len(upstream), *ctx.recomputation.gradients(ctx.saved_tensors, upstream)

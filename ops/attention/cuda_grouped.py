@@ -2,7 +2,7 @@
 
 # Triton compiles the kernels, and their types are not Python's.
 # pyright: reportArgumentType=false, reportAttributeAccessIssue=false, reportOperatorIssue=false
-# pyright: reportAssignmentType=false, reportPossiblyUnboundVariable=false, reportIndexIssue=false
+# pyright: reportAssignmentType=false, reportPossiblyUnboundVariable=false, reportGeneralTypeIssues=false
 import triton
 import triton.language as tl
 
