@@ -281,6 +281,8 @@ class _Studying:
             return self._journal.decide(decision)
         if not earlier and (failure := self._recorder.failure_of(target.name)):
             return self._journal.decide(decision.model_copy(update={"reason": failure}))
+        if not any(map(self._has_a_start, waiting[1:])):
+            self._bench.end_recording()
         if winner := self._remembered(target):
             self._journal.announce(f"{target.name}: trying the kernel for {winner.problem}, of the same structure")
             settings = settings.model_copy(update={"start_from": winner.source})

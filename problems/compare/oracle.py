@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...runtime.tensors.compare import EXACT, Bound
 from ...runtime.tensors.kinds import as_bits, is_narrow_float, is_wide_float
 from ...runtime.tensors.tree import clone_tensors
+from ..findings import OutputError
 from ..spec import Tolerance
 from ..task import Inputs, Model
 from ..tensors.contents import byte_count
@@ -24,7 +25,7 @@ from .native import NativeResult, NativeRun, call_under, run_native
 from .perturbations import Leeway, Perturbation, PerturbedRun
 from .precise import PreciseRun, RoundedRun, widen, widened_copy
 from .replays import PastCall, Replays
-from .sensitivity import Results, excused_by_rounding, nearby_first_weight, nearby_inputs
+from .sensitivity import Results, excused_by_rounding, nearby_first_weight, nearby_inputs, tips_as_far
 
 _ROOM_TO_COMPARE = 2**31
 _NO_ROOM = "it does not fit in memory"
@@ -164,6 +165,10 @@ class Oracle:
         got = got | {path: targets[path].truth.to(got[path].dtype).where(x, got[path]) for path, x in excused.items()}
         rest = {path: tensor for path, tensor in got.items() if wrong_elements(tensor, targets[path]).any()}
         return not rest or self.steps_explain(rest, targets, thorough=thorough)
+
+    def tips_as_far(self, errors: list[OutputError]) -> bool:
+        """Whether the latest call is so near a tie that the reference's own rounding makes such errors."""
+        return self._has_truth and tips_as_far(errors, self._run_nearby)
 
     def steps_explain(self, got: Results, targets: dict[str, Target], *, thorough: bool) -> bool:
         """Whether steps that went the other way explain the results in `got`, which are outside their targets."""

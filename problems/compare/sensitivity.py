@@ -14,6 +14,7 @@ from ...runtime.tensors.compare import sample
 from ...runtime.tensors.kinds import is_wide_float
 from ...runtime.tensors.memory import writable
 from ...runtime.tensors.tree import clone_tensors
+from ..findings import OutputError
 from ..task import Inputs, Model
 from ..tensors.contents import input_tensors
 from .elements import Target, count_true, wrong_elements
@@ -98,6 +99,30 @@ def excused_by_rounding(got: Results, targets: dict[str, Target], run: NearbyRun
             break
     excused = {path: mask.masked_scatter(mask, errors[path] <= _ALLOWED * own[path]) for path, mask in wrong.items()}
     return {path: mask for path, mask in excused.items() if 0 < count_true(mask) <= _few_of(mask)}
+
+
+def tips_as_far(errors: Sequence[OutputError], run: NearbyRuns) -> bool:
+    """Whether the reference's own rounding, on nearby inputs, puts about as many elements about as far off.
+
+    A saturated softmax tips one way or the other at a near-tie. In a call of one row that spoils the whole result.
+    """
+    left, deadline = list(errors), time.monotonic() + _MOST_SECONDS
+    for number in range(1, _MOST_RUNS + 1):
+        if time.monotonic() > deadline or (found := run(number)) is None:
+            break
+        truths, rounded = found
+        for results in rounded:
+            left = [x for x in left if not _errs_like(x, results.get(x.output), truths.get(x.output))]
+        if not left:
+            return True
+    return False
+
+
+def _errs_like(error: OutputError, result: torch.Tensor | None, truth: torch.Tensor | None) -> bool:
+    if result is None or truth is None or result.shape != truth.shape:
+        return False
+    own = (result - truth).abs().nan_to_num_(0, 0)
+    return _ALLOWED * own.max().item() >= error.error and 2 * count_true(own > error.bound) >= error.wrong
 
 
 def _usual_error(result: torch.Tensor, truth: torch.Tensor) -> float:

@@ -231,7 +231,7 @@ def test_the_tuner_finds_a_gpu_starters_knob_and_a_damaged_file_gives_no_starter
 
     text = match(Stage(), step).programs["Stage"].model_dump_json()
     ((on_gpu,), (on_cpu,)) = starters(text, "cuda"), starters(text, "cpu")
-    (knob,) = read_knobs(set_knobs(on_gpu.source, {"LINEAR_BLOCK_N": 16}))
-    assert (knob.value, knob.choices, on_gpu.name) == (16, (2, 4, 8, 16), "library: attention, linear")
+    (knob,) = read_knobs(set_knobs(on_gpu.source, {"LINEAR_BLOCK_N": 8}))
+    assert (knob.value, knob.choices, on_gpu.name) == (8, (2, 4, 8), "library: attention, linear")
     assert "block_n=LINEAR_BLOCK_N" in on_gpu.source and not read_knobs(on_cpu.source)
     assert starters(text[:-9], "cpu") == []

@@ -98,6 +98,10 @@ def one_rank(rank, store):
     report(f"Rank {rank}", *losses)
     distributed.all_gather_object(sums := [None, None], [each.sum().item() for each in model.parameters()])
     assert sums[0] == sums[1]
+    # Gloo's threads abort the process if they outlive the interpreter.
+    del shared
+    distributed.barrier()
+    distributed.destroy_process_group()
 
 
 def under_ddp():

@@ -9,6 +9,7 @@ from kernelloop.errors import ProblemError
 
 from ....problems.compare.elements import Target, worst_error
 from ....problems.compare.native import NativeResult
+from ....problems.compare.oracle import Oracle
 from ....problems.findings import OutputError
 from ....runtime.tensors.compare import form_fault
 from ....runtime.tensors.kinds import is_wide_float
@@ -24,6 +25,7 @@ _CLEARLY_WRONG = 30
 _CLEARLY_WRONG_IN_HALF = 4
 """Thirty times the bound of bf16 is the whole value."""
 _RARE, _MOST = 0.02, 0.5
+_FEW_ROWS = 4
 
 
 class ProbeOutcome(NamedTuple):
@@ -60,14 +62,24 @@ def outcome_of(pair: ModelPair, call: Call, mode: CallMode = "plain") -> ProbeOu
             pair.rule(call, native, answer)
     except Rejected as rejection:
         verdict = rejection.verdict
-        near_miss = verdict.errors and all(
-            _says_little(error, pair.reference.oracle.strayed) for error in verdict.errors
-        )
         if verdict.code == "out_of_memory":
             raise
-        if not near_miss and verdict.code != "ill_conditioned":
+        if verdict.code != "ill_conditioned" and not _is_near_miss(verdict.errors, pair.reference.oracle):
             return ProbeOutcome(True, rejection.without_frames())
     return ProbeOutcome(True)
+
+
+def _is_near_miss(errors: list[OutputError], oracle: Oracle) -> bool:
+    clear = [error for error in errors if not _says_little(error, oracle.strayed)]
+    if not clear:
+        return bool(errors)
+    # In a call of few rows, one that tips is not rare.
+    may_have_tipped = all("float16" in x.dtype and math.isfinite(x.error) and _fits_few_rows(x) for x in clear)
+    return may_have_tipped and oracle.tips_as_far(clear)
+
+
+def _fits_few_rows(error: OutputError) -> bool:
+    return error.wrong <= _FEW_ROWS * math.prod(error.shape[-1:])
 
 
 def _says_little(error: OutputError, strayed: float) -> bool:

@@ -170,3 +170,15 @@ def test_a_probe_that_runs_out_of_memory_is_warned_of(judge):
             raise torch.OutOfMemoryError("out of memory")
         return x * 2"""
     assert codes(judge("return x * 2", kernel)) == {"not_probed", "low_memory"}
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [("(q * 0.7).float() @ (k * (3 / 7)).float().mT", set()), ("(q @ k.mT * 0.3).clamp(max=20)", {"narrow_domain"})],
+)
+def test_a_softmax_that_tips_in_the_only_row_is_no_narrow_domain(judge, scores, expected):
+    attend = "return (({}).softmax(-1).to(k.dtype) @ k).reshape(1, 1, -1) @ self.w.weight".format
+    inputs = "torch.randn(8, 1, 16).bfloat16(), torch.randn(8, 40, 16).bfloat16()"
+    # With this seed, two scores of one head nearly tie at 100 times the scale.
+    how = {"init": "self.w = nn.Linear(128, 128, False).bfloat16()", "arguments": "q, k", "seed": 91}
+    assert codes(judge(attend("q @ k.mT * 0.3"), attend(scores), inputs, **how)) == expected
