@@ -106,4 +106,7 @@ def test_only_the_settings_module_reads_our_variables():
         return any(re.fullmatch(r"KERNELLOOP_[A-Z_]+", str(text)) for text in texts)
 
     # A package must find the cache without kernelloop.
-    assert [module for module, tree in MODULES.items() if names_one(tree)] == [("settings",), ("runtime", "compile_cache")]
+    assert [module for module, tree in MODULES.items() if names_one(tree)] == [
+        ("settings",),
+        ("runtime", "compile_cache"),
+    ]

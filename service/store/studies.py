@@ -3,15 +3,15 @@
 import time
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from kernelloop.errors import NotFound
 
 from ...agent.ledger import Outcome
-from ...optimizer.records import Study, StudyProgress, StudySettings
+from ...optimizer.records import PlanTrial, Study, StudyProgress, StudySettings
 from ..records.common import Page
 from ..records.ids import new_id
-from .db.schema import jobs, problems, runs, studies
+from .db.schema import jobs, plan_trials, problems, runs, studies
 from .queue import STUDY_POOL
 from .runs import is_silent
 
@@ -56,7 +56,8 @@ def latest_optimization(connection: Connection, workload_digest: str, who: str) 
 
 def save(connection: Connection, study_id: str, progress: StudyProgress) -> None:
     """Also shows that it is alive. Its end is that of its runs."""
-    _change(connection, study_id, progress=progress.model_dump_json(), seen_at=time.time())
+    _change(connection, study_id, progress=progress.model_dump_json(exclude={"trials"}), seen_at=time.time())
+    _save_trials(connection, study_id, progress.trials)
     if progress.run:
         submitter = select(studies.c.submitter).filter_by(id=study_id).scalar_subquery()
         its_own = (runs.c.id == progress.run, runs.c.study.is_(None), runs.c.submitter == submitter)
@@ -87,13 +88,27 @@ def _change(connection: Connection, study_id: str, **values: object) -> None:
     connection.execute(update(studies).where(studies.c.id == study_id).values(values))
 
 
+def _stored_trials(connection: Connection, study_id: str) -> list[str]:
+    return [*connection.scalars(select(plan_trials.c.trial).filter_by(study=study_id).order_by(plan_trials.c.position))]
+
+
+def _save_trials(connection: Connection, study_id: str, trials: list[PlanTrial]) -> None:
+    """Most saves only show that the study is alive, and write no trial."""
+    texts = [trial.model_dump_json() for trial in trials]
+    if texts != _stored_trials(connection, study_id):
+        connection.execute(delete(plan_trials).filter_by(study=study_id))
+        for position, text in enumerate(texts):
+            connection.execute(insert(plan_trials), {"study": study_id, "position": position, "trial": text})
+
+
 def _set_runs_stopping(connection: Connection, study_id: str, *, is_stopping: bool) -> None:
     unfinished = update(runs).where(runs.c.finished_at.is_(None), runs.c.study == study_id)
     connection.execute(unfinished.values(stop_requested=is_stopping))
 
 
 def _study(connection: Connection, row: Row[Any]) -> Study:
-    progress = StudyProgress.model_validate_json(row.progress)
+    trials = [*map(PlanTrial.model_validate_json, _stored_trials(connection, row.id))]
+    progress = StudyProgress.model_validate_json(row.progress).model_copy(update={"trials": trials})
     is_abandoned = row.job_state is None and (row.hosted or is_silent(row))
     state = "interrupted" if is_abandoned else "stopping" if row.stop_requested else "running"
     if is_abandoned:

@@ -253,6 +253,15 @@ studies = Table(
     Column("progress", Text, nullable=False),
 )
 
+# The plans that a study has tried to their end. Its `progress` is stored without them.
+plan_trials = Table(
+    "plan_trials",
+    metadata,
+    Column("study", Id, ForeignKey("studies.id", ondelete="CASCADE"), primary_key=True),
+    Column("position", Integer, primary_key=True, autoincrement=False),
+    Column("trial", Text, nullable=False),
+)
+
 # Unfinished work only: the transaction that stores a result deletes its job.
 jobs = Table(
     "jobs",

@@ -8,12 +8,14 @@ import pytest
 from kernelloop.agent.ledger import Outcome
 from kernelloop.agent.settings import RunSettings
 from kernelloop.optimizer.budget import StudyBudget
-from kernelloop.optimizer.records import Decision, StudyProgress, StudySettings, TargetSearch
+from kernelloop.optimizer.plans import Plan
+from kernelloop.optimizer.records import Decision, PlanTrial, StudyProgress, StudySettings, TargetSearch
 from kernelloop.optimizer.workload.report import WorkloadTarget
 from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.service.app.direct import DirectGateway
 from kernelloop.service.records.common import Caller
 from kernelloop.service.store import queue
+from kernelloop.service.store.db.schema import plan_trials
 from kernelloop.service.worker.recovery import MAX_LOSSES, count_loss
 from kernelloop.service.worker.worker import Worker
 from service_doubles import H100, WRONG, ScriptedPool, claim
@@ -129,6 +131,23 @@ def test_to_resume_is_to_go_on_with_the_same_study_and_its_settings(studies, gat
     more = studies.create("tiny", again.model_copy(update={"search": RunSettings(attempts=9)}))
     assert (more.id, more.settings.search.model, more.settings.search.attempts) == (study, "openai/any", 9)
     assert (more.settings.only, more.progress.searches, more.progress.decisions) == (["First"], searches, [])
+
+
+def test_a_studys_trials_are_rows_that_go_with_it(studies, gateway, database):
+    def rows():
+        with database.read() as connection:
+            return len(connection.execute(plan_trials.select()).all())
+
+    study, other = (studies.create("tiny", SETTINGS).id for _ in range(2))
+    first, second = (PlanTrial(plan=Plan(compile_mode=mode), is_out=False) for mode in ("default", "max-autotune"))
+    for trials in ([first], [first, second], [second, first.model_copy(update={"is_out": True})]):
+        studies.save(study, StudyProgress(trials=trials))
+        assert (studies.get(study).progress.trials, rows()) == (trials, len(trials))
+    assert studies.get(other).progress.trials == []
+    studies.save(other, FINISHED)
+    studies.save(study, FINISHED.model_copy(update={"trials": trials}))
+    gateway.delete_study(study)
+    assert rows() == 0
 
 
 def test_only_an_admin_resumes_a_study_on_the_servers_key(studies, gateway):
