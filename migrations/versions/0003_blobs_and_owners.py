@@ -1,4 +1,4 @@
-"""Moves data files into the blob folder, gives each problem an owner and each run its study, and adds plans' trials."""
+"""Moves data files out of the database into the blob folder, gives each problem an owner, and each run its study."""
 
 import hashlib
 import json
@@ -58,15 +58,6 @@ def _create_tables() -> None:
     )
     op.create_table(
         "blob_folder", sa.Column("id", _ID, nullable=False), sa.PrimaryKeyConstraint("id", name="pk_blob_folder")
-    )
-    op.create_table(
-        "plan_trials",
-        sa.Column(
-            "study", _ID, sa.ForeignKey("studies.id", name="fk_plan_trials_study", ondelete="CASCADE"), nullable=False
-        ),
-        sa.Column("position", sa.Integer(), nullable=False, autoincrement=False),
-        sa.Column("trial", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("study", "position", name="pk_plan_trials"),
     )
 
 

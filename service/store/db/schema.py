@@ -20,7 +20,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 """The newest revision. Knowing it saves importing Alembic when there is nothing to do."""
 
 metadata = MetaData(

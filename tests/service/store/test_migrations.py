@@ -14,6 +14,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
+from kernelloop.optimizer.plans import Plan
+from kernelloop.optimizer.records import PlanTrial, StudyProgress
 from kernelloop.problems.spec import Problem
 from kernelloop.service.app.direct import DirectGateway
 from kernelloop.service.library.local import LocalGateway
@@ -125,7 +127,7 @@ def saved_database(revision, url, tmp_path):
         old.executescript(Path(__file__).with_name("data").joinpath(f"{revision}.sql").read_text())
     engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
     with engine.begin() as new, create_engine(f"sqlite:///{tmp_path}/old.db").connect() as old:
-        config = Config(attributes={"connection": new})
+        config = Config(attributes={"connection": new, "blob_root": tmp_path.joinpath})
         config.set_main_option("script_location", str(SCRIPTS))
         alembic.command.upgrade(config, revision)
         (tables := MetaData()).reflect(new, only=lambda name, _: name != "alembic_version")
@@ -169,6 +171,19 @@ def test_a_released_database_keeps_its_leaderboard_and_its_weights_move_out(revi
         allowed = [[user.may_use(user.problem_summary(f"mine@{number}")) for number in (1, 2)] for user in users]
         assert allowed == [[True, False], [False, False]]
         assert gateway.delete_problem("mine").freed_bytes == len(weights)
+
+
+def test_a_studys_trials_move_into_rows(database_url, tmp_path):
+    trials = [PlanTrial(plan=Plan(compile_mode=mode), is_out=False) for mode in ("max-autotune", "default")]
+    with saved_database("0003", database_url, tmp_path) as insert:
+        problem = Problem(name="mine", files={"problem.py": b""})
+        insert("problem_contents", digest=problem.digest, format=problem.format, entry=problem.entry, summary="")
+        insert("problems", id="mine", name="mine", version=1, digest=problem.digest, created_at=1)
+        study = {"hosted": True, "stop_requested": False, "seen_at": 1, "created_at": 1, "settings": "{}"}
+        progress = StudyProgress(trials=trials, plan="eager")
+        insert("studies", id="old", problem_id="mine", submitter="ann", progress=progress.model_dump_json(), **study)
+    with LocalGateway(database_url=database_url, device_pool=ScriptedPool(lambda *_: WRONG)) as gateway:
+        assert gateway.studies.get("old").progress == progress
 
 
 def test_an_old_sqlite_is_refused_with_its_remedy(tmp_path, monkeypatch):
