@@ -91,7 +91,7 @@ class Contest:
             self.standings.note(plan, BEING_COMPILED)
             entrant, base = self._entrant(plan), self.standings.base
             entrant.compile_cache = base.compile_cache if base and plan.kernels else None
-            prepare = functools.partial(self._start_in_background, self._write_package(entrant), entrant)
+            prepare = functools.partial(self._start_package, self._write_package(entrant), entrant)
             self._queue.submit(plan, prepare, first=first)
 
     def compile_around_kernels(self) -> None:
@@ -286,11 +286,9 @@ class Contest:
         return folder
 
     def _start(self, entrant: Entrant, *, is_final: bool = False) -> PlanProcess:
-        package = self._write_package(entrant, warms_up=is_final)
-        frozen_weights = self._settings.frozen_weights
-        return self._bench.accelerated(package, entrant.plan, entrant.compile_cache, frozen_weights=frozen_weights)
+        return self._start_package(self._write_package(entrant, warms_up=is_final), entrant)
 
-    def _start_in_background(self, package: Path, entrant: Entrant, cancel: threading.Event) -> PlanProcess:
+    def _start_package(self, package: Path, entrant: Entrant, cancel: threading.Event | None = None) -> PlanProcess:
         how = {"frozen_weights": self._settings.frozen_weights}
         return self._bench.accelerated(package, entrant.plan, entrant.compile_cache, **how, cancel=cancel)
 

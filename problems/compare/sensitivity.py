@@ -78,11 +78,7 @@ def excused_by_rounding(got: Results, targets: dict[str, Target], run: NearbyRun
         return {}
     errors = {path: (got[path][mask] - targets[path].truth[mask]).abs() for path, mask in wrong.items()}
     own = {path: torch.zeros_like(error) for path, error in errors.items()}
-    deadline = time.monotonic() + _MOST_SECONDS
-    for number in range(1, _MOST_RUNS + 1):
-        if (found := run(number)) is None:
-            break
-        truths, rounded = found
+    for number, truths, rounded in _each_run(run):
         for path, mask in wrong.items():
             alike = [x[path] for x in rounded if path in x.keys() & truths and x[path].shape == mask.shape]
             if not alike or truths[path].shape != mask.shape:
@@ -93,9 +89,9 @@ def excused_by_rounding(got: Results, targets: dict[str, Target], run: NearbyRun
                     return {}
             for result in alike:
                 own[path] = own[path].maximum((result[mask] - truths[path][mask]).abs().nan_to_num(0, 0))
-        del found, truths, rounded
+        del truths, rounded
         hopeless = not has_steps and number >= _FEWEST_RUNS and not _all_within(errors, own, _HOPELESS)
-        if hopeless or _all_within(errors, own, _ALLOWED) or time.monotonic() > deadline:
+        if hopeless or _all_within(errors, own, _ALLOWED):
             break
     excused = {path: mask.masked_scatter(mask, errors[path] <= _ALLOWED * own[path]) for path, mask in wrong.items()}
     return {path: mask for path, mask in excused.items() if 0 < count_true(mask) <= _few_of(mask)}
@@ -106,16 +102,23 @@ def tips_as_far(errors: Sequence[OutputError], run: NearbyRuns) -> bool:
 
     A saturated softmax tips one way or the other at a near-tie. In a call of one row that spoils the whole result.
     """
-    left, deadline = list(errors), time.monotonic() + _MOST_SECONDS
-    for number in range(1, _MOST_RUNS + 1):
-        if time.monotonic() > deadline or (found := run(number)) is None:
-            break
-        truths, rounded = found
+    left = list(errors)
+    for _, truths, rounded in _each_run(run):
         for results in rounded:
             left = [x for x in left if not _errs_like(x, results.get(x.output), truths.get(x.output))]
         if not left:
             return True
     return False
+
+
+def _each_run(run: NearbyRuns) -> Iterator[tuple[int, Results, list[Results]]]:
+    """Each nearby run's number and results, until the reference fails or the runs or the seconds are used up."""
+    deadline = time.monotonic() + _MOST_SECONDS
+    for number in range(1, _MOST_RUNS + 1):
+        if time.monotonic() > deadline or (found := run(number)) is None:
+            return
+        yield number, *found
+        del found  # The next run needs the memory.
 
 
 def _errs_like(error: OutputError, result: torch.Tensor | None, truth: torch.Tensor | None) -> bool:
