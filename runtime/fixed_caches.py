@@ -5,9 +5,10 @@ the buffers belong to no conversation, and the caller may read, crop, reorder or
 cache copies itself in each step anyway.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -35,12 +36,15 @@ class DecodingStep(NamedTuple):
     cache_name: str
     mask_name: str
     caches: adapter.GrowingCaches
-    length: int
-    """Before the step. A sliding window's layer holds only the last of these."""
+
+    @property
+    def length(self) -> int:
+        """Before the step."""
+        return self.caches.length
 
     @property
     def device(self) -> torch.device:
-        return self.caches.layers[0].keys.device
+        return self.caches.tensors[0].device
 
 
 def find_step(named: dict[str, Any]) -> DecodingStep | None:
@@ -53,15 +57,14 @@ def find_step(named: dict[str, Any]) -> DecodingStep | None:
     tokens = next(
         (named[x] for x in (f"{prefix}input_ids", f"{prefix}inputs_embeds") if named.get(x) is not None), None
     )
-    lengths = {layer.get_seq_length() for layer in caches.layers}
-    batch, length, mask = caches.layers[0].keys.shape[0], lengths.pop(), named.get(f"{prefix}attention_mask")
-    if lengths or not length or not isinstance(tokens, torch.Tensor) or tokens.shape[:2] != (batch, 1):
+    batch, length, mask = caches.shapes[0][0], caches.length, named.get(f"{prefix}attention_mask")
+    if not length or not isinstance(tokens, torch.Tensor) or tokens.shape[:2] != (batch, 1):
         return None
     if mask is not None and getattr(mask, "shape", None) != (batch, length + 1):
         return None
-    if len({layer.keys.device for layer in (*caches.layers, *caches.cross_layers)}) > 1:
+    if len({*map(torch.Tensor.get_device, caches.tensors)}) > 1:
         return None
-    return DecodingStep(named, name, f"{prefix}attention_mask", caches, length)
+    return DecodingStep(named, name, f"{prefix}attention_mask", caches)
 
 
 @dataclass
@@ -78,10 +81,8 @@ class _Buffer:
 class _Slot:
     """A static cache for one batch size and capacity."""
 
-    def __init__(
-        self, step: DecodingStep, tensors: Sequence[torch.Tensor], kinds: Sequence[Any], capacity: int
-    ) -> None:
-        self.buffers, self.own_count, fixed = [], 2 * len(step.caches.layers), {}
+    def __init__(self, step: DecodingStep, kinds: Sequence[Any], capacity: int) -> None:
+        self.buffers, self.own_count, tensors, fixed = [], 2 * len(step.caches.layers), step.caches.tensors, {}
         for kind in dict.fromkeys(kinds):
             places = [at for at, other in enumerate(kinds) if other == kind]
             batch, heads, length, size = (like := tensors[places[0]]).shape
@@ -98,18 +99,18 @@ class _Slot:
         self.trials_left, self.is_checked = _TRIALS, False
         self.byte_count = sum(each.stacked.nbytes for each in self.buffers)
 
-    def call(self, step: DecodingStep, tensors: Sequence[torch.Tensor], forward: Callable[..., Any]) -> Any:
+    def call(self, step: DecodingStep, forward: Callable[..., Any]) -> Any:
         """It changes nothing of the caller's."""
-        self._fill(step, tensors)
+        self._fill(step)
         others = {name: _own_tensor(value) for name, value in step.named.items() if name != step.mask_name}
         return forward(**others | {step.cache_name: self.cache, step.mask_name: self.mask})
 
-    def _fill(self, step: DecodingStep, tensors: Sequence[torch.Tensor]) -> None:
+    def _fill(self, step: DecodingStep) -> None:
         end = step.length + 1
         if (last_end := max(each.used.stop for each in self.buffers)) > end:
             self.mask[:, end:last_end] = False
         for buffer in self.buffers:
-            given = _stacked([tensors[at] for at in buffer.places])
+            given = _stacked([step.caches.tensors[at] for at in buffer.places])
             if buffer.places[0] >= self.own_count:
                 buffer.stacked.copy_(given)
                 continue
@@ -126,7 +127,7 @@ class _Slot:
     def hand_back(self, step: DecodingStep) -> None:
         layers, end, new = step.caches.layers, step.length + 1, {}
         for buffer in (each for each in self.buffers if each.places[0] < self.own_count):
-            start = end - adapter.kept_length(layers[buffer.places[0] // 2], end)
+            start = end - adapter.kept_length(step.caches.windows[buffer.places[0] // 2], end)
             used = buffer.stacked.narrow(-2, start, end - start)
             kept = _in_words(used).clone(memory_format=torch.contiguous_format).view(used.dtype)
             new |= zip(buffer.places, kept.unbind(), strict=True)
@@ -149,29 +150,28 @@ class CachePool:
 
         If there is a `plain` function, it answers until a step in that slot has agreed with it.
         """
-        tensors = [x for layer in (*step.caches.layers, *step.caches.cross_layers) for x in (layer.keys, layer.values)]
-        slot, own = self._slot_for(step, tensors), step.named[step.cache_name]
+        slot, own, dtype = self._slot_for(step), step.named[step.cache_name], step.caches.tensors[0].dtype
         if slot.is_checked or plain is None:
-            output = slot.call(step, tensors, forward)
+            output = slot.call(step, forward)
             slot.hand_back(step)
-            return _with_cache(output, slot.cache, own)
+            return with_cache(output, slot.cache, own)
         got = None
         if slot.trials_left:
             slot.trials_left -= 1
             with suppress(Exception), at_states(torch_generators(step.device.index)):
-                got = tensors_by_path(slot.call(step, tensors, forward), outside=(id(slot.cache),))
+                got = tensors_by_path(slot.call(step, forward), outside=(id(slot.cache),))
         output = plain(**step.named)
-        slot.is_checked = got is not None and _agree(got, tensors_by_path(output, outside=(id(own),)), tensors[0].dtype)
+        slot.is_checked = got is not None and _agree(got, tensors_by_path(output, outside=(id(own),)), dtype)
         return output
 
-    def _slot_for(self, step: DecodingStep, tensors: Sequence[torch.Tensor]) -> _Slot:
+    def _slot_for(self, step: DecodingStep) -> _Slot:
         capacity = max(1 << step.length.bit_length(), SMALLEST_CAPACITY)
-        key = (capacity, step.device, *(kinds := [*_kinds(step, tensors)]))
+        key = (capacity, step.device, *(kinds := _kinds(step.caches)))
         if (slot := self._slots.pop(key, None)) is None:
             while len(self._slots) >= MOST_SLOTS or self.byte_count > MOST_BYTES:
                 del self._slots[next(iter(self._slots))]
             with torch.inference_mode(False):
-                slot = _Slot(step, tensors, kinds, capacity)
+                slot = _Slot(step, kinds, capacity)
         self._slots[key] = slot
         return slot
 
@@ -188,20 +188,20 @@ def _own_tensor(value: Any) -> Any:
     return value.clone(memory_format=torch.contiguous_format) if is_view else value
 
 
-def _kinds(step: DecodingStep, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
+def _kinds(caches: adapter.GrowingCaches) -> list[Any]:
     """Tensors of one kind have one shape in every step."""
-    windows = [*map(adapter.window_of, step.caches.layers)]
-    for at, tensor in enumerate(tensors):
-        (batch, heads, length, size), is_own = tensor.shape, at < 2 * len(windows)
-        yield is_own, batch, heads, size, tensor.dtype, windows[at // 2] if is_own else length
+    limits = [x for x in caches.windows for _ in "kv"]
+    limits += [(shape[-2],) for shape in caches.shapes[len(limits) :]]
+    sizes, dtypes = map(itemgetter(0, 1, 3), caches.shapes), map(attrgetter("dtype"), caches.tensors)
+    return [*zip(sizes, dtypes, limits, strict=True)]
 
 
 def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
     """With no copy, if they still lie as the last step handed them back."""
     first, storage = tensors[0], tensors[0].untyped_storage()
     start, end = first.data_ptr(), first.data_ptr() + len(tensors) * first.nbytes
-    is_in_a_row = first.nbytes and [x.data_ptr() for x in tensors] == [*range(start, end, first.nbytes)]
-    is_alike = is_in_a_row and not start % 8 and all(x.is_contiguous() and x.shape == first.shape for x in tensors)
+    is_in_a_row = first.nbytes and [*map(torch.Tensor.data_ptr, tensors)] == [*range(start, end, first.nbytes)]
+    is_alike = is_in_a_row and not start % 8 and all(map(torch.Tensor.is_contiguous, tensors))
     if is_alike and end <= storage.data_ptr() + storage.nbytes():
         return first.as_strided((len(tensors), *first.shape), (first.numel(), *first.stride()))
     return torch.stack(tensors).contiguous()
@@ -214,13 +214,14 @@ def _agree(got: dict[str, torch.Tensor], wanted: dict[str, torch.Tensor], dtype:
     return all((one - other).norm() <= _TOLERANCES.get(dtype, _WIDE_TOLERANCE) * other.norm() for one, other in pairs)
 
 
-def _with_cache(output: Any, slots: Any, own: Any) -> Any:
-    """The output, with the caller's cache wherever it has the slot's."""
-    if output is slots:
-        return own
+def with_cache(output: Any, old: Any, new: Any) -> Any:
+    """The output, with the `new` cache wherever it has the `old`."""
+    if output is old:
+        return new
     if type(output) in (tuple, list):
-        return type(output)(_with_cache(item, slots, own) for item in output)
+        return type(output)(with_cache(item, old, new) for item in output)
     if isinstance(output, dict):
         for key, item in [*output.items()]:
-            output[key] = _with_cache(item, slots, own)
+            if (changed := with_cache(item, old, new)) is not item:
+                output[key] = changed
     return output

@@ -25,7 +25,6 @@ from .tensors.tree import leaves, objects_among
 from .transformers_adapter import as_if_captured, is_collecting
 from .turns import LOCK, in_turn
 
-MOST_GRAPHS = 16
 _MOST_WATCHED = 64
 _QUIET_CALLS = 2
 """So many calls in a row must have left everything as it was. They are also the warm-up."""
@@ -35,6 +34,7 @@ _REPLAYS_TO_PAY, _MOST_QUIET_CALLS = 50, 64
 """A capture takes about as long as so many replays save. If graphs are dropped sooner, a call must come more often."""
 _ALONE_SECONDS = 1.0
 """During a capture, other threads can neither draw on the GPU nor wait for it. So they must be out of the model."""
+_left_at: dict[threading.Thread, float] = {}
 
 
 @dataclass
@@ -62,7 +62,9 @@ class _Known(NamedTuple):
 class GraphedForward(StandIn):
     """Each kind of call is watched, captured, and compared with eager once, before a replay answers it."""
 
-    def __init__(self, model: torch.nn.Module, package: Path) -> None:
+    most_graphs = 16
+
+    def __init__(self, model: torch.nn.Module, package: Path | None) -> None:
         super().__init__(model, package)
         self._start()
 
@@ -72,7 +74,6 @@ class GraphedForward(StandIn):
         self._graphs: dict[Any, _Graph] = {}
         self._clock = itertools.count(1)
         self._keys = GraphKeys()
-        self._left_at: dict[threading.Thread, float] = {}
         self._changes_in_a_row, self._quiet_calls = 0, _QUIET_CALLS
         self.compared = threading.local()
         """For one call, a stand-in above sets its `snapshot` to one that it has just seen to hold."""
@@ -92,7 +93,7 @@ class GraphedForward(StandIn):
         thread = threading.current_thread()
         try:
             with LOCK:
-                self._left_at[thread] = float("inf")
+                _left_at[thread] = float("inf")
                 known = self._knowledge()
                 key, graph = self._graph_for(known, args, kwargs)
                 if graph and graph.replay and graph.is_checked:
@@ -110,7 +111,7 @@ class GraphedForward(StandIn):
                             return self.reference(*args, **kwargs)
             return self.reference(*args, **kwargs)
         finally:
-            self._left_at[thread] = time.monotonic()
+            _left_at[thread] = time.monotonic()
 
     def _knowledge(self) -> _Known:
         compared = getattr(self.compared, "snapshot", None)
@@ -164,9 +165,9 @@ class GraphedForward(StandIn):
 
     def _is_alone(self, thread: threading.Thread) -> bool:
         since = time.monotonic() - _ALONE_SECONDS
-        for other in [x for x, left_at in [*self._left_at.items()] if left_at < since or not x.is_alive()]:
-            del self._left_at[other]
-        return [*self._left_at] == [thread]
+        for other in [x for x, left_at in [*_left_at.items()] if left_at < since or not x.is_alive()]:
+            del _left_at[other]
+        return [*_left_at] == [thread]
 
     def _watch(self, known: _Known, key: Any, graph: _Graph, args: Any, kwargs: Any) -> Any:
         """A replay runs no Python, so a call that draws on the host or changes an object is never captured."""
@@ -174,17 +175,20 @@ class GraphedForward(StandIn):
         before, offset = host_state(known.generators), on_device.get_offset()
         # Nothing can be compiled during a capture, so compiled code must have met the strides of its inputs.
         is_last = graph.quiet_calls == self._quiet_calls - 1
-        # A call with a cache is captured only if that stays as it is, which a prompt's does not.
-        with as_if_captured() if graph.quiet_calls or not objects_among(args, kwargs) else nullcontext():
+        with nullcontext() if not graph.quiet_calls and self._may_be_seen_once(args, kwargs) else as_if_captured():
             output = call_on_copies(self.reference, args, kwargs) if is_last else self.reference(*args, **kwargs)
         graph.draws |= on_device.get_offset() != offset
         graph.is_refused = host_state(known.generators) != before or shares_memory(output, args, kwargs)
         graph.quiet_calls = (graph.quiet_calls + 1) * (self._keys.of(args, kwargs) == key and known.snapshot.holds())
         return output
 
+    def _may_be_seen_once(self, args: Any, kwargs: Any) -> bool:
+        """Then it should not pay for a capture's full masks. A call that changes its cache never comes again."""
+        return bool(objects_among(args, kwargs))
+
     def _capture(self, known: _Known, graph: _Graph, args: Any, kwargs: Any) -> None:
         graph.is_refused = True
-        self._make_room(MOST_GRAPHS, captured=True)
+        self._make_room(self.most_graphs, captured=True)
         try:
             replay = Replay(self.reference, args, kwargs)
         except RuntimeError:

@@ -19,6 +19,7 @@ from .loading import Kernel, open_kernel, placed, read_manifest
 from .loss_head import LossHead
 from .manifest import EntryManifest, PlanManifest
 from .planned import Parts, PlannedForward
+from .prompts import GraphedPrompts
 from .stand_in import stand_ins_of
 from .warm_up import make_call
 
@@ -120,8 +121,9 @@ class Package:
             mode = entry and plan["compile_mode"]
             compiled = CompiledForward(body, self._folder, mode, saves_memory=bool(head)).install() if mode else None
             graphs = GraphedForward(module, self._folder).install() if plan["cuda_graphs"] else None
+            prompts = GraphedPrompts.beside(graphs) if graphs and entry and plan["fixed_caches"] else None
             loss_head = head and LossHead(head, self._folder).install()
-            parts = Parts(compiled, loss_head, plan["fixed_caches"], plan["channels_last"])
+            parts = Parts(compiled, loss_head, prompts, plan["fixed_caches"], plan["channels_last"])
             if entry and any(parts):
                 PlannedForward(module, self._folder, entry, parts, graphs).install()
 

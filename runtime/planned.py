@@ -17,6 +17,7 @@ from .guards.matching import FOREIGN_CODE, Refusal, is_traced, match_entry, matc
 from .guards.snapshot import Snapshot
 from .loss_head import LossHead
 from .manifest import EntryManifest
+from .prompts import GraphedPrompts, find_prompt
 from .stand_in import StandIn
 from .turns import LOCK, in_turn
 
@@ -26,6 +27,7 @@ class Parts(NamedTuple):
 
     compiled: CompiledForward | None
     loss_head: LossHead | None
+    prompts: GraphedPrompts | None
     fixes_caches: bool
     channels_last: bool
 
@@ -46,8 +48,8 @@ class PlannedForward(StandIn):
         self, model: torch.nn.Module, package: Path, entry: EntryManifest, parts: Parts, graphs: GraphedForward | None
     ) -> None:
         super().__init__(model, package)
-        self._graphs = graphs
-        self.entry, (self._compiled, self._loss_head, self._fixes_caches, self._channels_last) = entry, parts
+        self.entry, self._graphs = entry, graphs
+        self._compiled, self._loss_head, self._prompts, self._fixes_caches, self._channels_last = parts
         self._start()
 
     def _start(self) -> None:
@@ -70,8 +72,10 @@ class PlannedForward(StandIn):
             return self.reference(*args, **kwargs)
         self._names = self._names or positional_names(self.__signature__)
         named = named_arguments(self._names, args, kwargs)
-        step = find_step(named) if self._fixes_caches and len(args) <= len(self._names) else None
-        if step is None and not (self._compiled or self._loss_head or self._channels_last):
+        is_named = len(args) <= len(self._names)
+        step = find_step(named) if self._fixes_caches and is_named else None
+        prompt = find_prompt(named) if self._prompts and is_named and not step else None
+        if not (step or prompt or self._compiled or self._loss_head or self._channels_last):
             return self.reference(*args, **kwargs)
         key = form_key(self.model, named)
         with LOCK:
@@ -89,6 +93,8 @@ class PlannedForward(StandIn):
         if self._graphs and known:
             self._graphs.compared.snapshot = known.snapshot
         try:
+            if prompt and self._prompts:
+                return self._prompts.serve(prompt)
             if step is None and self._channels_last:
                 return with_channels_last(self.reference, args, kwargs)
             if step is None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import SUPPORTED_NODES, tree_flatten, tree_unflatten
 
-_PLAIN = (int, float, str, torch.dtype, torch.device, type(None))
+_PLAIN = (int, float, str, torch.dtype, torch.device, type, type(None))
 
 
 class Replay:

@@ -1,17 +1,21 @@
 """What the runtime knows of transformers. It never imports it."""
 
 import copy
+import functools
 import inspect
 import sys
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 
 _CAPTURING, _CACHES = "transformers.utils.output_capturing", "transformers.cache_utils"
+_WINDOW = "sliding_window"
 
 
 def is_output_hook(hook: Any) -> bool:
@@ -66,6 +70,13 @@ class GrowingCaches(NamedTuple):
     layers: list[Any]
     cross_layers: list[Any]
     """These hold the encoder's keys and values, which no step changes."""
+    length: int
+    """A sliding window's layer holds only the last of these tokens."""
+    tensors: list[torch.Tensor]
+    """Keys and values in turn, of `layers` and then of `cross_layers`."""
+    shapes: list[torch.Size]
+    windows: list[int | None]
+    """One for each of `layers`."""
 
 
 def is_cache(value: Any) -> bool:
@@ -73,35 +84,94 @@ def is_cache(value: Any) -> bool:
 
 
 def growing_caches(cache: Any) -> GrowingCaches | None:
-    """None unless every class in it is one whose behaviour is known, and every layer holds something."""
+    """None unless every class in it is one whose behaviour is known, and all layers hold the same tokens.
+
+    Each step pays for this, so most of its loops run in C.
+    """
     known = sys.modules[_CACHES]
     is_pair = type(cache) is known.EncoderDecoderCache
     parts = [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
     if not all(type(part) is known.DynamicCache and part.layers and not part.offloading for part in parts):
         return None
-    for layer in (layer for part in parts for layer in part.layers):
-        is_known = type(layer) in (known.DynamicLayer, known.DynamicSlidingWindowLayer)
-        if not is_known or vars(layer).get("record_past") or layer.keys is None or layer.keys.dim() != 4:
+    own, cross = parts[0].layers, parts[1].layers if is_pair else []
+    if not {*map(type, own + cross)} <= {known.DynamicLayer, known.DynamicSlidingWindowLayer}:
+        return None
+    held = [*map(vars, own + cross)]
+    tensors = [*chain.from_iterable(map(itemgetter("keys", "values"), held))]
+    if {*map(type, tensors)} != {torch.Tensor} or any(map(methodcaller("get", "record_past"), held)):
+        return None
+    shapes, windows = [*map(attrgetter("shape"), tensors)], [*map(methodcaller("get", _WINDOW), held[: len(own)])]
+    if {*map(len, shapes)} != {4} or not all(cache.is_updated.get(at) for at in range(len(cross))):
+        return None
+    length = own[0].get_seq_length()
+    counted = map(methodcaller("get", "cumulative_length", length), held)
+    for window, count, keys, values in {*zip(windows, counted, shapes[::2], shapes[1::2], strict=False)}:
+        if count != length or not keys[-2] == values[-2] == kept_length(window, length):
             return None
-    if any(x.keys.shape[-2] != kept_length(x, x.get_seq_length()) for x in parts[0].layers):
+    return GrowingCaches(cache, own, cross, length, tensors, shapes, windows)
+
+
+EmptyCache = tuple[int | None, ...]
+"""The window of each layer of a `DynamicCache` that holds nothing. One with no layers adds them as they come."""
+CacheContents = tuple[dict[str, Any], list[tuple[type, dict[str, Any]]]]
+"""The attributes of a cache, and the class and attributes of each layer."""
+
+
+def empty_cache(cache: Any) -> EmptyCache | None:
+    """None unless `new_cache` makes its equal."""
+    known = sys.modules[_CACHES]
+    if type(cache) is not known.DynamicCache or any(getattr(x, "is_initialized", True) for x in cache.layers):
         return None
-    if is_pair and not all(cache.is_updated.get(at) for at in range(len(parts[1].layers))):
-        return None
-    return GrowingCaches(cache, parts[0].layers, parts[1].layers if is_pair else [])
+    windows = (*(vars(layer).get(_WINDOW) for layer in cache.layers),)
+    return windows if _settings_of(cache) == _settings_of_new(windows) else None
 
 
-def window_of(layer: Any) -> int | None:
-    return vars(layer).get("sliding_window")
+def new_cache(windows: EmptyCache, device: torch.device) -> Any:
+    """With all its tensors on that device, since a graph cannot copy one there."""
+    known = sys.modules[_CACHES]
+    layers = [known.DynamicLayer() if x is None else known.DynamicSlidingWindowLayer(x) for x in windows]
+    for held in map(vars, layers):
+        held |= {x: torch.full_like(y, y.item(), device=device) for x, y in held.items() if torch.is_tensor(y)}
+    cache = known.DynamicCache()
+    if layers:
+        known.Cache.__init__(cache, layers=layers)
+    return cache
 
 
-def kept_length(layer: Any, length: int) -> int:
+@functools.lru_cache(maxsize=16)
+def _settings_of_new(windows: EmptyCache) -> list[Any]:
+    return _settings_of(new_cache(windows, torch.device("cpu")))
+
+
+def _settings_of(cache: Any) -> list[Any]:
+    """The tensors of an empty one only repeat its settings."""
+    return [
+        (type(each), {x: y for x, y in vars(each).items() if x != "layers" and not torch.is_tensor(y)})
+        for each in (cache, *cache.layers)
+    ]
+
+
+def contents_of(cache: Any) -> CacheContents:
+    return vars(cache) | {"layers": None}, [(type(layer), {**vars(layer)}) for layer in cache.layers]
+
+
+def fill_cache(cache: Any, contents: CacheContents) -> None:
+    """It is empty, and like the one that the contents came from."""
+    vars(cache).update(contents[0], layers=cache.layers)
+    for at, (kind, held) in enumerate(contents[1]):
+        if at == len(cache.layers) or type(cache.layers[at]) is not kind:
+            cache.layers[at : at + 1] = [object.__new__(kind)]
+        vars(cache.layers[at]).update(held)
+
+
+def kept_length(window: int | None, length: int) -> int:
     """How many of so many tokens a growing layer holds."""
-    return length if (window := window_of(layer)) is None else min(length, window - 1)
+    return length if window is None else min(length, window - 1)
 
 
 def set_contents(layer: Any, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
     layer.keys, layer.values = keys, values
-    if window_of(layer) is not None:
+    if _WINDOW in vars(layer):
         layer.cumulative_length = length
 
 

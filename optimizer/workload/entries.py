@@ -15,9 +15,10 @@ from ...runtime.guards.forms import call_form, named_arguments, positional_names
 from ...runtime.guards.modules import describe_module
 from ...runtime.guards.snapshot import Snapshot
 from ...runtime.manifest import WarmUpCall
+from ...runtime.prompts import find_prompt
 from ...runtime.stand_in import StandIn
 from ...runtime.tensors.tree import objects_among, tensors
-from ...runtime.transformers_adapter import as_if_captured
+from ...runtime.transformers_adapter import as_if_captured, is_cache
 from ...runtime.warm_up import NoOutline, make_call, outline_of_call
 from .messages import EntryPoint, Survey
 from .state import SavedState
@@ -36,6 +37,7 @@ class EntryLog(StandIn):
         self._whole, self.path, self.calls = model, path, 0
         self.forms: list[dict[str, str]] = []
         self.first_step: DecodingStep | None = None
+        self.has_calls_without_cache = False
         self.image_calls: list[bool] = []
         """For each, whether its caller could not tell if the model had got the channels last."""
         self._states: list[Any] = []
@@ -62,6 +64,7 @@ class EntryLog(StandIn):
         named = named_arguments(positional_names(self.__signature__), args, kwargs)
         self.calls += 1
         self.first_step = self.first_step or find_step(named)
+        self.has_calls_without_cache |= not any(map(is_cache, named.values()))
         if len(self._states) < _MOST_STATES and not (self._snapshot and self._snapshot.holds()):
             self._snapshot = Snapshot(self.model)
             if (state := describe_module(self.model)) not in self._states:
@@ -139,10 +142,11 @@ class ChannelsLastTap(StandIn):
 
 
 class CaptureTap(StandIn):
-    """The same for a plan with CUDA graphs, and a call without a cache."""
+    """The same for a plan with CUDA graphs, and a prompt or a call without a cache."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with nullcontext() if objects_among(args, kwargs) else as_if_captured():
+        named = named_arguments(positional_names(self.__signature__), args, kwargs)
+        with as_if_captured() if find_prompt(named) or not objects_among(args, kwargs) else nullcontext():
             return self.reference(*args, **kwargs)
 
 
@@ -150,7 +154,6 @@ def taps_for(model: torch.nn.Module, survey: Survey) -> list[StandIn]:
     """With these, the model's modules get the calls that a GPU's plans give them."""
     entries = [model.get_submodule(entry.path) for entry in survey.entries]
     taps: list[StandIn] = [FixedCacheTap(each) for each in entries if survey.has_steps]
-    for module, entry in zip(entries, survey.entries, strict=True):
-        has_no_cache = any("Cache" not in str([*form.values()]) for form in entry.forms)
-        taps += [CaptureTap(module, None)] * (has_no_cache and "transformers" in sys.modules)
+    if (survey.has_steps or survey.has_calls_without_cache) and "transformers" in sys.modules:
+        taps += [CaptureTap(each, None) for each in entries]
     return taps + [ChannelsLastTap(each, None) for each in entries if survey.has_images]

@@ -64,6 +64,7 @@ class Survey(BaseModel):
     trains: bool = False
     has_steps: bool = False
     """It decodes with a growing cache."""
+    has_calls_without_cache: bool = False
     has_images: bool = False
     """Its convolutions get their channels first, though its callers would not notice another order."""
     cover: Cover = Cover()

@@ -46,6 +46,7 @@ def take_survey(workload: LoadedWorkload) -> Survey:
         entries=[log.entry(calls, head) for log, calls, head in zip(logs, warm_ups, heads, strict=True)],
         trains=trains,
         has_steps=has_steps,
+        has_calls_without_cache=any(log.has_calls_without_cache for log in logs),
         has_images=not trains and _has_images(logs),
         cover=cover,
         short_cover=short_cover,

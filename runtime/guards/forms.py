@@ -51,14 +51,16 @@ def _key_of(value: Any) -> Any:
             kind,
             value.dtype if value.dim() else None,
             value.dim(),
-            value.device.type,
+            "cuda" if value.is_cuda else value.device.type,  # To name a device's type is slow.
             value.requires_grad and torch.is_grad_enabled(),
         )
+    if value is None or type(value) is bool:
+        return repr(value)
     if isinstance(value, dict):
         return dict, *((repr(key), _key_of(item)) for key, item in value.items())
     if isinstance(value, tuple | list):
         return list, *dict.fromkeys(("", _key_of(item)) for item in value)
-    return leaf_form(value) if isinstance(value, bool | str | None) else f"of the type {type(value).__name__}"
+    return leaf_form(value) if isinstance(value, str) else f"of the type {type(value).__name__}"
 
 
 def _text(key: Any) -> str:
