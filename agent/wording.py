@@ -29,7 +29,10 @@ def outcome_of(entry: Entry, width: int = 200) -> str:
 
 def feedback_of(verdict: Verdict) -> str:
     """A verdict's feedback, for whoever writes the next candidate."""
-    risks = [f"It cannot win until this is repaired. {risk.code}: {risk.message}" for risk in verdict.risks]
+    whose = {"weak_problem": "No candidate can win until the problem is changed."}
+    risks = [
+        f"{whose.get(x.code, 'It cannot win until this is repaired.')} {x.code}: {x.message}" for x in verdict.risks
+    ]
     return "\n".join([*risks, verdict.feedback])
 
 

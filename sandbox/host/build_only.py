@@ -1,6 +1,7 @@
 """Compiles for a GPU that will not run the candidate, and reports exactly what was compiled."""
 
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 from ..compile.toolchain.targets import DEFAULT_ARCH
@@ -8,7 +9,7 @@ from ..compile.triton_record import TritonRecord, write_target
 from ..devices.inventory import Device
 from ..devices.targets import TargetGpu, find_target
 from ..ipc.messages import Failure
-from ..languages import LANGUAGES
+from ..languages import LANGUAGES, may_build
 from ..options import Options
 from ..verdict import BuildReport, Notice, Verdict
 
@@ -30,10 +31,11 @@ class BuildTarget:
     def ends_with_build(self, source: str) -> bool:
         """Whether the attempt stops after its build.
 
-        Triton's interpreter is far too slow for sizes meant for a GPU, so with a target GPU it runs only under
-        `--stop-after check`.
+        The CPU is far too slow for sizes meant for a GPU, so with a target GPU, torch and Triton's interpreter run only
+        under `--stop-after check`.
         """
-        is_for_gpu = _compiled_at_launch(source) or (self.compiles_triton(source) and self._stop_after != "check")
+        runs_in_python = self.compiles_triton(source) or not may_build(source)
+        is_for_gpu = _compiled_at_launch(source) or (runs_in_python and self._stop_after != "check")
         return self._stop_after == "build" or bool(self._absent and is_for_gpu)
 
     def prepare(self, source: str, scratch: Path) -> Device:
@@ -78,7 +80,8 @@ class BuildTarget:
             feedback = f"{done} {self._why_not(source, failure)}\n{unchecked}"
             return Verdict(status="built", code="partly_compiled", feedback=feedback)
         which = ", with the Triton kernels that its first case launches" if self.reports else ""
-        return Verdict(status="built", feedback=f"It compiles{where}{which}. {unchecked}")
+        version = f" Another Triton than this {metadata.version('triton')} may refuse it." if self.reports else ""
+        return Verdict(status="built", feedback=f"It compiles{where}{which}.{version} {unchecked}")
 
     def _misses_triton(self, source: str) -> bool:
         record = self._record or TritonRecord()

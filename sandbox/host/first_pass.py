@@ -1,5 +1,6 @@
 """The worker's side of the first pass: builds what a candidate asks for before the device is taken."""
 
+import re
 import threading
 import time
 from dataclasses import replace
@@ -16,6 +17,7 @@ from .fork_server import ForkServer
 from .judges import await_message, device_policy
 
 _MOST_SECONDS = 30
+_PRINTED_ERROR = re.compile(r"[\w.]+:\d+:\d+: (?:error|note: Pipeline).*|Assertion `.*")
 
 
 def run_first_pass(
@@ -40,10 +42,18 @@ def run_first_pass(
         runner.channel.send(FindBuilds(staged=staged, source=source, arch=device.arch).to_wire(), timeout=_MOST_SECONDS)
         while "build" in (reply := await_message(runner.channel, deadline + builds.seconds - time.monotonic(), cancel)):
             runner.channel.send(builds.answer(reply["build"], builds.folder), timeout=_MOST_SECONDS)
-        return None if "done" in reply else Failure.model_validate(reply.get("failure"))
+        if "done" in reply:
+            return None
+        return with_compilers_errors(Failure.model_validate(reply.get("failure")), runner.process.output_so_far())
     except (ChannelClosed, TimeoutError, ValidationError) as error:
         if isinstance(error, ChannelClosed) and runner.process.has_ended(within=1) and runner.stop().was_killed:
             raise Killed("The process that finds a candidate's builds was killed from outside.") from None
         return Failure(status="runtime_error", code="crash", message="The candidate crashed or hung on import.")
     finally:
         runner.stop()
+
+
+def with_compilers_errors(failure: Failure, output: str) -> Failure:
+    """Where one of Triton's passes fails, its exception says only that. The pass prints the line and the cause."""
+    printed = [*dict.fromkeys(_PRINTED_ERROR.findall(output))][:4] if failure.code == "triton_error" else []
+    return failure.model_copy(update={"message": "\n".join([failure.message, *(each[:400] for each in printed)])})

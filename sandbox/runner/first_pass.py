@@ -85,7 +85,7 @@ def _leave_interpreter() -> None:
     """Processes for the CPU have Triton's interpreter on, and Triton's own functions choose that as it is imported."""
     if os.environ.pop("TRITON_INTERPRET", None):
         for name in [name for name in sys.modules if name.partition(".")[0] == "triton"]:
-            if not name.startswith("triton._C."):  # An extension cannot be loaded twice.
+            if not name.startswith("triton._C"):  # An extension cannot be loaded twice.
                 del sys.modules[name]
 
 

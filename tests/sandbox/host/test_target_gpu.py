@@ -5,7 +5,10 @@ from kernelloop.problems.source.catalog import problem_from_source
 from kernelloop.sandbox.compile.triton_record import TritonRecord
 from kernelloop.sandbox.devices.inventory import Device
 from kernelloop.sandbox.devices.targets import TARGET_GPUS, find_target
+from kernelloop.sandbox.evaluate import Evaluator
 from kernelloop.sandbox.host.build_only import BuildTarget
+from kernelloop.sandbox.host.first_pass import with_compilers_errors
+from kernelloop.sandbox.ipc.messages import Failure
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import BuildReport
 
@@ -65,6 +68,28 @@ def test_triton_is_compiled_for_the_target_which_answers_for_the_gpu(judge):
     assert (verdict.status, verdict.code) == ("built", None) and "compiles for sm_80 (A100)" in verdict.feedback
     [kernel] = verdict.builds[0].kernels
     assert (kernel.name, kernel.spill_bytes) == ("square(N=64)", 0) and kernel.registers > 16 < kernel.shared_bytes
+
+
+@pytest.mark.nvcc
+def test_a_warm_evaluator_which_has_imported_triton_compiles_it_too():
+    source = CANDIDATE.replace("import triton\n", "import triton\nimport triton._C.libtriton.ir as ir\n")
+    with Evaluator(warm=True) as warm:
+        verdict = warm.evaluate(PROBLEM, source, Options(device="cpu", target_gpu="H100"))
+    assert (verdict.status, verdict.code) == ("built", None), verdict.feedback
+
+
+def test_a_candidate_of_torch_alone_is_not_run_at_a_gpus_sizes(judge):
+    source = "class ModelNew(Model): ..."
+    assert judge(source, target_gpu="H100").status == "built"
+    assert judge(source, target_gpu="H100", stop_after="check").status == "correct"
+
+
+def test_the_line_that_a_pass_of_triton_printed_reaches_the_feedback():
+    failure = Failure(status="compile_error", code="triton_error", message="PassManager::run failed")
+    printed = "module {\n/scratch/candidate.py:41:8: error: operand #0 does not dominate this use\n}"
+    assert with_compilers_errors(failure, printed).message.endswith(
+        "\ncandidate.py:41:8: error: operand #0 does not dominate this use"
+    )
 
 
 @pytest.mark.nvcc
