@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from .embeddings import keep_embeddings
 from .generators import torch_generators
 from .gradients import Recomputation
 from .guards.matching import Refusal, warn_once
@@ -127,6 +128,8 @@ def _compile_for_training(
     # One that reuses its saved tensors' memory runs only once. torch's switch for that must also be off when it runs.
     keeps_tensors = patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", lambda *_: [])
     budget = {"activation_memory_budget": _SHARE_OF_ACTIVATIONS} if saves_memory else {}
+    if saves_memory and any(getattr(each, "is_cuda", False) for each in inputs):
+        keep_embeddings(graph)
     with (
         keeps_tensors,
         importlib.import_module("torch.compiler.config").patch(cache_key_tag="keeps saved tensors"),
