@@ -58,10 +58,12 @@ def tensors_in_objects(args: Any, kwargs: Any) -> list[torch.Tensor]:
 
 
 def shares_memory(output: Any, args: Any, kwargs: Any) -> bool:
-    """Whether the output does with a tensor among the arguments. With a copy of that, it would not."""
-    given = [x.untyped_storage().data_ptr() for x in leaves_of(args, kwargs)[0] if _is_dense(x) and x.numel()]
+    """Whether the output holds a view of an argument. An argument itself, such as an encoder's output, is no view."""
+    given = {id(x): x.untyped_storage().data_ptr() for x in leaves_of(args, kwargs)[0] if _is_dense(x) and x.numel()}
     returned = flatten(output, outside=(*map(id, graph_key(args, kwargs)[1]),))
-    return any(x.untyped_storage().data_ptr() in given for x in returned if _is_dense(x))
+    return any(
+        x.untyped_storage().data_ptr() in given.values() for x in returned if _is_dense(x) and id(x) not in given
+    )
 
 
 def can_capture(device: int, args: Any, kwargs: Any) -> bool:

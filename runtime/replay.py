@@ -54,7 +54,7 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def call_on_copies(function: Callable[..., Any], args: Any, kwargs: Any, copy: Callable[..., Any] = _clone) -> Any:
-    """By default on such tensors as a capture gets. What it writes to a copy is written to the caller's tensor."""
+    """By default on such tensors as a capture gets. The caller's own are written to, or returned, in a copy's place."""
     leaves, layout = tree_flatten((args, kwargs))
     copies = _copies(leaves, copy)
     watched = [(own, other, other._version) for own, other in zip(leaves, copies, strict=True) if own is not other]
@@ -63,7 +63,10 @@ def call_on_copies(function: Callable[..., Any], args: Any, kwargs: Any, copy: C
     for own, other, version in watched:
         if other._version != version:
             own.copy_(other)
-    return output
+    originals, (returned, layout) = {id(other): own for own, other, _ in watched}, tree_flatten(output)
+    if originals.keys().isdisjoint(map(id, returned)):
+        return output
+    return tree_unflatten([originals.get(id(each), each) for each in returned], layout)
 
 
 def _copies(leaves: list[Any], copy: Callable[..., Any]) -> list[Any]:

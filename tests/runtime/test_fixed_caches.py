@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from kernelloop.optimizer.workload.entries import FixedCacheTap
 from kernelloop.runtime import fixed_caches
-from kernelloop.runtime.graph_keys import GraphKeys
+from kernelloop.runtime.graph_keys import GraphKeys, shares_memory
 from kernelloop.runtime.stand_in import StandIn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -39,7 +39,7 @@ class Waits(TorchDispatchMode):
 
 
 class WhereAGraphWouldBe(StandIn):
-    """Notes the key of each step that has a fixed cache, and whether the step leaves that key as it was."""
+    """Notes the key of each step that has a fixed cache, and whether the step does what no replay could."""
 
     def __init__(self, model):
         super().__init__(model, None)
@@ -50,7 +50,7 @@ class WhereAGraphWouldBe(StandIn):
             return self.reference(*args, **kwargs)
         self.keys.append(GraphKeys().of(args, kwargs))
         output = self.reference(*args, **kwargs)
-        self.changes += GraphKeys().of(args, kwargs) != self.keys[-1]
+        self.changes += GraphKeys().of(args, kwargs) != self.keys[-1] or shares_memory(output, args, kwargs)
         return output
 
 

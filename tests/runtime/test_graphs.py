@@ -81,6 +81,8 @@ FINISHES = {
     "waits": (lambda y, x, state: (torch.cuda.synchronize(), y)[1], False),
     "writes input": (lambda y, x, state: y + x.mul_(2), False),
     "returns a view": (lambda y, x, state: (y, state.total.add_(1)[:4]), False),
+    "returns its input": (lambda y, x, state: (y, x), True),
+    "returns a view of its input": (lambda y, x, state: (y, x[:1]), False),
     "counts": (lambda y, x, state: (setattr(state, "calls", state.calls + 1), y * state.calls)[1], False),
 }
 
