@@ -87,7 +87,11 @@ def _at_shape(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
     order = list(range(tensor.dim())) if tensor.is_contiguous() else list(tensor.dim_order())
     gaps = None if tensor.permute(order).is_contiguous() else tensor.stride()
     for dim, size in enumerate(shape):
-        tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % max(tensor.size(dim), 1))
+        whole = tensor
+        tensor = whole.index_select(dim, torch.arange(size, device=whole.device) % max(whole.size(dim), 1))
+        if tensor.dtype == torch.bool and dim == tensor.dim() - 1 and size:
+            # A cut may leave only padding. Attention over nothing gives another answer in each of torch's kernels.
+            tensor[..., -1] |= whole.any(-1) & ~tensor.any(-1)
     if gaps:
         like = torch.empty_strided(shape, gaps, dtype=tensor.dtype, device=tensor.device)
         writable(like).copy_(writable(tensor, like=like))
