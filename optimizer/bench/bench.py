@@ -49,7 +49,7 @@ _SLOWDOWN = 50
 """How many times as long a run may take while each of its operators is watched, or widened."""
 _COMPILING = 6
 """A run that compiles gets so many times `--timeout`."""
-_CORES_FOR_A_COMPILE, _RACING_PROCESSES = 3, 5
+_CORES_FOR_A_COMPILE, _RACING_PLANS = 3, 4
 _UNCHECKABLE = "A faster model could not be checked."
 _FAR_BEHIND = 0.8
 _PROCESS_NOISE = 0.01
@@ -134,8 +134,8 @@ class WorkloadBench:
     @property
     def spare_copies(self) -> int:
         """How many processes with the model the device's memory holds, beside those of a race."""
-        copies = (self.device.memory_bytes or usable_memory()) // max(self.survey.memory_bytes, 2**30)
-        return max(copies - _RACING_PROCESSES, 0)
+        free = (self.device.memory_bytes or usable_memory()) - max(self.survey.checking_bytes, 2**30)
+        return max(free // max(self.survey.memory_bytes, 2**30) - _RACING_PLANS, 0)
 
     def take_survey(self) -> None:
         """Learn what a few plain runs show of the workload, unless that is known."""

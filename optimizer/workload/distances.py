@@ -15,6 +15,8 @@ from .transcript import RESULT, Outputs, Returned, Transcript
 Key = tuple[str, str]
 """A caller and a path. Its outputs of all calls are judged together."""
 
+_PIECE = 2**25
+"""Of elements. A training step's logits in fp64, and their differences, would not fit on the device."""
 _MARGIN = 2.0
 """For the root mean square over all calls. docs/figures.md has what right kernels and Inductor reach."""
 _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT = 3.0, 4.0
@@ -36,18 +38,23 @@ class Distance(NamedTuple):
     def of(cls, got: torch.Tensor, truth: torch.Tensor) -> "Distance":
         if not truth.numel():
             return cls(0.0, 0.0)
-        got = got.to(truth.device)
         if not truth.is_floating_point():
-            return cls(*[(got != truth).double().mean().item()] * 2)
-        narrow = truth.to(got.dtype).double()
-        got, truth = got.double(), truth.double()
-        # A mask's fill value, or an overflow, is as near as the narrow type can come.
-        is_same = (got == truth) | (got.isnan() & truth.isnan()) | ((got == narrow) & (narrow.abs() > 1e4))
-        error = (got - truth).abs().nan_to_num(math.inf, math.inf).masked_fill(is_same, 0)
+            return cls(*[(got.to(truth.device) != truth).double().mean().item()] * 2)
+        pieces = (each.reshape(-1).split(_PIECE) for each in (got, truth))
+        squares, worst, counts = torch.stack([*map(_errors, *pieces)], dim=1).tolist()
         sizes = sample(truth).abs()
-        scale = typical_size(sizes[sizes.isfinite()]) or 1.0
-        counted = max(int((truth != 0).sum()), 1)  # As the typical size, which leaves zeros out.
-        return cls(math.sqrt(error.square().sum().item() / counted) / scale, error.max().item() / scale)
+        scale = typical_size(sizes.nan_to_num(0, 0)) or 1.0
+        return cls(math.sqrt(sum(squares) / max(sum(counts), 1)) / scale, max(worst) / scale)
+
+
+def _errors(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """The sum of their squares, the largest, and how many count. As in the typical size, the truth's zeros do not."""
+    narrow = truth.to(got.dtype).double()
+    got, truth = got.to(truth.device).double(), truth.double()
+    # A mask's fill value, or an overflow, is as near as the narrow type can come.
+    is_same = (got == truth) | (got.isnan() & truth.isnan()) | ((got == narrow) & (narrow.abs() > 1e4))
+    error = (got - truth).abs().nan_to_num(math.inf, math.inf).masked_fill(is_same, 0)
+    return torch.stack([error.square().sum(), error.max(), truth.count_nonzero().double()])
 
 
 class Spread(NamedTuple):

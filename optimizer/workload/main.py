@@ -147,7 +147,10 @@ class WorkloadRunner:
                 return messages.Agreement(fault="its outputs cannot be read").model_dump()
         check = self._workload.new_check(cover) if (cover := self._prepared.cover) else self._check
         own = transcript_of(*self._last)
-        return check.compare(got, own, self._prepared.seed, thorough=request.thorough).model_dump()
+        found = check.compare(got, own, self._prepared.seed, thorough=request.thorough)
+        del got, own
+        self._free_cached_memory()
+        return found.model_dump()
 
     @handle.register
     def _count(self, _: messages.CountCalls) -> dict[str, Any]:
@@ -172,6 +175,13 @@ class WorkloadRunner:
         groups = [group for group in self._groups if group.name in request.names]
         run = functools.partial(self._workload.run_with, SEED)
         return measure_shares(groups, run, self._device, seconds_of(run, self._device)).of
+
+    def _free_cached_memory(self) -> None:
+        """The truth takes several times a run's memory, which others need. No timed run pays to get its own back."""
+        if self._device.type == "cuda" and torch.cuda.memory_reserved() > 1.25 * self._survey.memory_bytes + 2**31:
+            self._last = None
+            torch.cuda.empty_cache()
+            self._workload.run_with(SEED)
 
     def _plain_run(self) -> Any:
         return (self._workload.run_on if self._survey.trains else self._workload.run_with)(SEED)

@@ -72,6 +72,8 @@ class Survey(BaseModel):
     """It brings every form of call, with as few sizes as can be, since a compiled plan compiles again for new ones."""
     memory_bytes: int = 0
     """About what one process with the model takes on the device."""
+    checking_bytes: int = 0
+    """The same for the one that checks the others."""
     restores_state: bool = False
     """A run changes what the next one gives, so the state is put back before each."""
     obstacle: str | None = None

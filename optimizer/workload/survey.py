@@ -39,7 +39,7 @@ def take_survey(workload: LoadedWorkload) -> Survey:
     heads = [find_loss_head(log.model, run) if trains else None for log in logs]
     holders = workload.holders()
     warm_ups = [[] if workload.state else harmless_calls(log, holders, workload.device) for log in logs]
-    on_gpu = workload.device.type == "cuda"
+    memory_bytes, checking_bytes = _memory(workload, cover)
     return Survey(
         seconds=seconds,
         calls=calls,
@@ -52,8 +52,21 @@ def take_survey(workload: LoadedWorkload) -> Survey:
         short_cover=short_cover,
         restores_state=workload.state is not None,
         obstacle=obstacle,
-        memory_bytes=torch.cuda.max_memory_reserved() if on_gpu else 2 * byte_count(workload.model.state_dict()),
+        memory_bytes=memory_bytes,
+        checking_bytes=checking_bytes,
     )
+
+
+def _memory(workload: LoadedWorkload, cover: Cover) -> tuple[int, int]:
+    """What a process takes that runs the model, and one that also finds the truth, as this one has."""
+    if workload.device.type != "cuda":
+        return (weights := 2 * byte_count(workload.model.state_dict())), weights
+    so_far = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for each in (None, cover):
+        workload.run_with(SEED, each)
+    return (plain := torch.cuda.max_memory_reserved()), max(so_far, 2 * plain)
 
 
 def _has_images(logs: list[EntryLog]) -> bool:

@@ -168,3 +168,10 @@ def run(model):
     own = workload.transcribe(1)
     found = workload.new_check().compare(own, own, 1, thorough=True)
     assert found.passes and found.error < 0.03, found
+
+
+def test_a_distance_is_the_same_in_pieces(monkeypatch):
+    truth = torch.randn(7, 9, generator=torch.Generator().manual_seed(0)).relu()
+    whole = Distance.of(truth.bfloat16(), truth)
+    monkeypatch.setattr("kernelloop.optimizer.workload.distances._PIECE", 8)
+    assert whole.worst > whole.typical > 0 and Distance.of(truth.bfloat16(), truth) == pytest.approx(whole)

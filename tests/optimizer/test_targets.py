@@ -144,7 +144,9 @@ def test_layers_are_recorded_with_the_mask_that_transformers_makes_inside_a_grap
     model.encoder.layer[0].register_forward_pre_hook(lambda _, args: masks.append(args[1]))
     with installed([log := EntryLog(model, "")]):
         plain = model(tokens, attention_mask=tokens)
-    with installed(taps_for(model, Survey(entries=[log.entry([])]))):
+    with installed(
+        taps_for(model, Survey(entries=[log.entry([])], has_calls_without_cache=log.has_calls_without_cache))
+    ):
         torch.testing.assert_close(model(tokens, attention_mask=tokens)[0], plain[0])
     model(tokens, attention_mask=tokens)
     assert [each is None for each in masks] == [True, False, True]
@@ -154,3 +156,9 @@ def test_a_device_that_is_often_taken_away_keeps_its_rates(monkeypatch):
     clock = itertools.accumulate(itertools.cycle([0.5, 0.5, 0.001, 0.5]))
     monkeypatch.setattr("kernelloop.optimizer.workload.shares.time", SimpleNamespace(perf_counter=lambda: next(clock)))
     assert round(Rates.of(torch.device("cpu"), Work()).flops_a_second / (2 * 512**3)) == 1000
+
+
+def test_a_cut_mask_still_shows_each_sequence_a_token():
+    padded = torch.arange(6) >= torch.tensor([[0], [4], [6]])
+    (cut,) = resized([padded], None, [3, 2])
+    assert cut.tolist() == [[True, True], [False, True], [False, False]]
