@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import torch
 
 
-def profile_of(call, most_kernels=8):
+def profile_of(call, most_kernels=12):
     """A kernel that overlaps the one before it is charged only the time that it adds."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()

@@ -79,7 +79,9 @@ def _floor_lines(case: CaseResult, time: float) -> list[str]:
         "arithmetic on tensor cores" if case.floor_needs_tensor_cores else "arithmetic": arithmetic,
     }
     bound, floor = max(floors.items(), key=lambda item: item[1])
-    if floor:
+    if time < 0.9 * floor:
+        lines.append(f"It avoids traffic that the reference has, which alone would take {time_text(floor)}.")
+    elif floor:
         advice = " Little is left to gain." if time < 1.3 * floor else ""
         lines.append(
             f"The floor set by {bound} is {time_text(floor)}. This takes {time / floor:.1f} times that.{advice}"

@@ -15,7 +15,7 @@ def limiter_line(case: CaseResult, on_gpu: bool) -> str:
     slowest = max(case.kernels, key=lambda kernel: kernel.total_us, default=None)
     memory, arithmetic = case.floor_us or 0, case.compute_floor_us or 0
     arithmetic = arithmetic if time > 0.9 * arithmetic else 0
-    if on_gpu and time < 0.6 * call:
+    if on_gpu and time < 0.6 * call and time < (case.host_us or call):
         return _line("launching", "Fuse kernels, and cut allocations and Python between launches", "launch-overhead")
     if slowest and not slowest.custom and slowest.total_us > 0.5 * busy:
         advice = "Look for algebra that shrinks it, or fuse its neighbours into a kernel that replaces it"

@@ -60,6 +60,8 @@ def _where_the_time_goes(case: CaseResult, time_us: float, device_us: float) -> 
     launches, host_us = sum(kernel.launches for kernel in case.kernels), case.host_us or 0
     if device_us > max(host_us, time_us / 2):
         advice = "The device sets the pace: make the kernels faster."
+    elif device_us > host_us:
+        advice = "Host and device explain under half of a call, so others may be using them. Go by the device's time."
     else:
         advice = (
             "Launching sets the pace: " + ("fuse kernels, " * (launches > 1)) + "cut host code, or use a CUDA graph."

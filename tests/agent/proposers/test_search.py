@@ -131,11 +131,17 @@ def test_a_gain_that_noise_hid_is_measured_again(entry):
         ({"compute_floor_us": 38}, "Little is left", "tensor cores"),
         ({"compute_floor_us": 10, "floor_needs_tensor_cores": True}, "on tensor cores is 10.0 us", "Little is left"),
         ({"compute_floor_us": 2000}, "writing the outputs is 5.0 us", "Little is left"),
+        ({"floor_us": 400}, "avoids traffic", "Little is left"),
+        (
+            {"host_us": 9, "device_times": {"candidate": Timing(median_us=20, calls=9, samples_us=[20])}},
+            "4.0 times",
+            "by launching",
+        ),
     ],
 )
 def test_a_floor_is_given_only_with_what_it_assumes(entry, floors, said, unsaid):
     times = {"candidate": Timing(median_us=40, calls=9, samples_us=[40])}
-    case = CaseResult(name="a", weight=1, times=times, speedup={}, confirmable_us=1, floor_us=5, **floors)
+    case = CaseResult(name="a", weight=1, times=times, speedup={}, confirmable_us=1, **{"floor_us": 5} | floors)
     text = "\n".join(profile_lines(entry(1, 2.0).verdict.model_copy(update={"cases": [case], "environment": GPU})))
     assert said in text and unsaid not in text
 
