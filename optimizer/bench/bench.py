@@ -318,12 +318,14 @@ class WorkloadBench:
     def _check(self, process: WorkloadProcess, seed: int, cover: messages.Cover | None = None) -> messages.Agreement:
         for each in (self._plain(), process):
             self._run(each, seed, cover or (messages.Cover(trains=True) if self.survey.trains else None))
-        return self._agreement(process, thorough=True)[0]
+        return self._agreement(process, thorough=True, is_timed=False)[0]
 
-    def _agreement(self, ours: WorkloadProcess, *, thorough: bool = False) -> tuple[messages.Agreement, float]:
+    def _agreement(
+        self, ours: WorkloadProcess, *, thorough: bool, is_timed: bool = True
+    ) -> tuple[messages.Agreement, float]:
         """On the last run of each. Also the seconds of work that was put off until the outputs were asked for."""
         eager = self._plain()
-        for process in (eager, ours):
+        for process in (eager, ours)[not is_timed :]:
             process.ask(messages.SendTranscript(), self._patience)
         late, request = max(ours.seconds - 3 * eager.seconds - 0.002, 0), messages.CheckTranscript(thorough=thorough)
         try:

@@ -9,7 +9,7 @@ import warnings
 from contextlib import nullcontext, suppress
 from functools import singledispatchmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -31,7 +31,8 @@ from .state import SavedState
 from .survey import SEED, take_survey
 from .targets import groups_of
 from .training import peak_bytes, profile_training
-from .transcript import from_bytes, to_bytes, transcript_of
+from .transcript import transcript_of
+from .transcript_file import read_transcript, write_transcript
 
 
 class WorkloadRunner:
@@ -130,11 +131,13 @@ class WorkloadRunner:
     @handle.register
     def _send_transcript(self, _: messages.SendTranscript) -> None:
         assert self._last
-        self._attach(to_bytes(transcript_of(*self._last)))
+        with self._attachment() as file:
+            write_transcript(transcript_of(*self._last), file)
 
     @handle.register
     def _send_compile_cache(self, _: messages.SendCompileCache) -> None:
-        self._attach(saved_compile_cache())
+        with self._attachment() as file:
+            file.write(saved_compile_cache())
 
     @handle.register
     def _check_transcript(self, request: messages.CheckTranscript) -> dict[str, Any]:
@@ -142,7 +145,9 @@ class WorkloadRunner:
         with os.fdopen(self._channel.take_descriptors()[0], "rb") as file:
             file.seek(0)
             try:
-                got = from_bytes(file.read())
+                got = read_transcript(file, self._device)
+            except torch.OutOfMemoryError:
+                return messages.Agreement(fault="its outputs do not fit on the device").model_dump()
             except Exception:
                 return messages.Agreement(fault="its outputs cannot be read").model_dump()
         check = self._workload.new_check(cover) if (cover := self._prepared.cover) else self._check
@@ -195,10 +200,10 @@ class WorkloadRunner:
         self._package.build()
         self._package.accelerate(self._workload.model, frozen_weights=frozen_weights)
 
-    def _attach(self, content: bytes) -> None:
+    def _attachment(self) -> BinaryIO:
+        """What is written to it goes with the next reply."""
         self.descriptors = [libc.memory_file("reply")]
-        with os.fdopen(self.descriptors[0], "wb", closefd=False) as file:
-            file.write(content)
+        return os.fdopen(self.descriptors[0], "wb", closefd=False)
 
     def _note_opened(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(arguments[0], str | os.PathLike):

@@ -5,7 +5,6 @@ every later call gets the same inputs on both sides, and one flipped token does 
 """
 
 import hashlib
-import json
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from kernelloop.errors import ProblemError
@@ -30,7 +28,6 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 RESULT = "run"
 _MOST_BYTES = 2**34
-_SEPARATOR = "\n"
 
 
 class Returned(NamedTuple):
@@ -141,32 +138,6 @@ def outputs_of(parts: list[Any]) -> Outputs:
         elif type(leaf) is not tuple:
             found[path] = hashlib.sha256(text_of(leaf).encode(errors="replace")).hexdigest()
     return found
-
-
-def to_bytes(transcript: Transcript) -> bytes:
-    tensors = {
-        f"{number}{_SEPARATOR}{path}": leaf.to("cpu", copy=True).contiguous()
-        for number, step in enumerate(transcript)
-        for path, leaf in step.outputs.items()
-        if isinstance(leaf, torch.Tensor)
-    }
-    outline = [
-        [x.caller, {path: y if isinstance(y, str) else None for path, y in x.outputs.items()}] for x in transcript
-    ]
-    text = torch.frombuffer(bytearray(json.dumps(outline).encode()), dtype=torch.uint8)
-    return safetensors.torch.save(tensors | {"outline": text})
-
-
-def from_bytes(data: bytes) -> Transcript:
-    """Nothing is unpickled: the bytes come from a process that ran a kernel."""
-    tensors = safetensors.torch.load(data)
-    outline = json.loads(tensors["outline"].numpy().tobytes())
-    return [
-        Returned(
-            str(caller), {x: tensors[f"{number}{_SEPARATOR}{x}"] if y is None else str(y) for x, y in held.items()}
-        )
-        for number, (caller, held) in enumerate(outline)
-    ]
 
 
 def _like(own: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from kernelloop.optimizer.workload.check import WholeModelCheck
 from kernelloop.optimizer.workload.distances import Distance
 from kernelloop.optimizer.workload.loaded import LoadedWorkload
 from kernelloop.optimizer.workload.survey import take_survey
-from kernelloop.optimizer.workload.transcript import Transcriber, from_bytes, to_bytes, transcript_of
+from kernelloop.optimizer.workload.transcript import Transcriber, transcript_of
 from torch import nn
 
 
@@ -27,7 +27,7 @@ class Checked:
             return transcript_of(calls, self._run(self.model))
 
     def agreement(self, other, seed, run=None):
-        got = from_bytes(to_bytes(Checked(other, run or self._run).transcribe(seed)))
+        got = Checked(other, run or self._run).transcribe(seed)
         return self.check.compare(got, self.transcribe(seed), seed)
 
 

@@ -9,7 +9,6 @@ from kernelloop.optimizer.workload.loaded import LoadedWorkload
 from kernelloop.optimizer.workload.messages import Cover
 from kernelloop.optimizer.workload.state import SavedState
 from kernelloop.optimizer.workload.survey import take_survey
-from kernelloop.optimizer.workload.transcript import from_bytes, to_bytes
 from kernelloop.runtime.chunked_loss import loss_and_gradient
 from kernelloop.runtime.loss_head import LossHead
 
@@ -40,7 +39,7 @@ def load(samples, write):
 def agreement(plain, other, seed):
     for each in (plain, other):
         each.state = each.state or SavedState(each.holders(), values=True)
-    got = from_bytes(to_bytes(other.transcribe(seed, cover=TRAINS)))
+    got = other.transcribe(seed, cover=TRAINS)
     return plain.new_check(TRAINS).compare(got, plain.transcribe(seed, cover=TRAINS), seed, thorough=True)
 
 
