@@ -15,6 +15,7 @@ Weights = tuple[torch.Tensor, torch.Tensor | None]
 CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**21}
 _FEWEST_ROWS = {"cuda": 256, "cpu": 32}
 """Each chunk reads the weight and writes its gradient, so few rows would be slow."""
+_ROUND_ROWS = 64
 _MOST_NARROW_SUMS = 8
 """Up to so many chunks are added up in the weight's own type. More would lose too much in bf16."""
 
@@ -70,14 +71,23 @@ def _kernels_for(tensor: torch.Tensor) -> Any:
     return importlib.import_module(".loss_kernels", __package__) if has_kernels else None
 
 
-def _rows_that_count(target: torch.Tensor, ignore_index: int, classes: int) -> torch.Tensor | None:
-    """None inside a CUDA graph, since it waits for the GPU. Prompts and padding are often a third of a batch."""
-    if target.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
-    counts = (labels := target.cpu()) != ignore_index
-    if len(wrong := labels[counts & ((labels < 0) | (labels >= classes))]):
-        raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
-    return counts.nonzero()[:, 0].to(target.device)
+class _RowsThatCount:
+    """Puts them first. Prompts and padding are often a third of a batch, and need no logits."""
+
+    def __init__(self, target: torch.Tensor, ignore_index: int, classes: int) -> None:
+        self.order = (target == ignore_index).argsort(stable=True)
+        self._ignore_index, self._classes = ignore_index, classes
+        self._labels = target.to("cpu", non_blocking=True)
+        self._arrival = torch.cuda.current_stream(target.device).record_event() if target.is_cuda else None
+
+    def count(self) -> int:
+        """On a GPU it waits for the labels, and rounds up, since cuBLAS takes long to plan for each new size."""
+        if self._arrival:
+            self._arrival.synchronize()
+        counted = self._labels[self._labels != self._ignore_index]
+        if len(wrong := counted[(counted < 0) | (counted >= self._classes)]):
+            raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
+        return -(-len(counted) // _ROUND_ROWS) * _ROUND_ROWS if self._arrival else len(counted)
 
 
 def chunked_cross_entropy(
@@ -111,26 +121,30 @@ class _Gradients(NamedTuple):
 
 def _in_chunks(
     hidden: torch.Tensor, weights: Weights, target: torch.Tensor, chunk: Callable[..., Any], wanted: Sequence[bool],
-    own_dtype: torch.dtype,
+    own_dtype: torch.dtype, count: Callable[[], int],
 ) -> tuple[torch.Tensor, _Gradients]:  # fmt: skip
-    """`chunk` gives the loss and the gradient of some rows' products. `own_dtype` is that of the weight that trains."""
+    """`chunk` gives the loss and the gradient of some rows' products. `own_dtype` is that of the weight that trains.
+
+    Only the first `count()` rows matter. That is asked after the first chunk, which keeps the GPU busy meanwhile.
+    """
     (weight, bias), device = weights, "cuda" if hidden.is_cuda else "cpu"
     # The head copies its weight afterwards. On a GPU, a chunk of that size leaves its memory to the copy.
     rows = max(CHUNK_ELEMENTS[device] // len(weight) // 32 * 32, _FEWEST_ROWS[device], weight.shape[1] * hidden.is_cuda)
     wide = torch.promote_types(weight.dtype, torch.float32)
     sums_in = own_dtype if len(hidden) <= _MOST_NARROW_SUMS * rows else wide
-    adds_in_product = sums_in == weight.dtype and len(hidden) > 0
+    adds_in_product = sums_in == weight.dtype
     total, found = weight.new_zeros((), dtype=wide), _Gradients(
-        hidden.new_empty(hidden.shape) if wanted[0] else None,
+        hidden.new_zeros(hidden.shape) if wanted[0] else None,
         (torch.empty_like if adds_in_product else torch.zeros_like)(weight, dtype=sums_in) if wanted[1] else None,
         weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None,
     )  # fmt: skip
-    for start in range(0, len(hidden), rows):
-        part = hidden[start : start + rows]
-        loss, gradient = chunk(F.linear(part, weight, bias), target[start : start + rows])
+    start, end = 0, len(hidden)
+    while start < end:
+        part = hidden[own := slice(start, min(start + rows, end))]
+        loss, gradient = chunk(F.linear(part, weight, bias), target[own])
         total += loss
         if found.hidden is not None:
-            torch.mm(gradient, weight, out=found.hidden[start : start + rows])
+            torch.mm(gradient, weight, out=found.hidden[own])
         if found.weight is not None and adds_in_product:
             found.weight.addmm_(gradient.T, part, beta=int(start > 0))
         elif found.weight is not None:
@@ -138,6 +152,7 @@ def _in_chunks(
         if found.bias is not None:
             found.bias.add_(gradient.sum(0, dtype=wide))
         del gradient
+        start, end = start + rows, end if start else min(count(), end)
     return total, found
 
 
@@ -148,22 +163,26 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, settings: LossSettings, chunk_function: Any, copies: Weights, target: Any, *tensors: Any
     ) -> Any:
-        hidden, kept = (
-            tensors[0].detach().to(copies[0].dtype),
-            _rows_that_count(target, settings.ignore_index, len(copies[0])),
-        )
-        kernels, form = kept is not None and _kernels_for(hidden), kernel_form(settings.epilogue)
+        hidden = tensors[0].detach().to(copies[0].dtype)
+        is_captured = target.is_cuda and torch.cuda.is_current_stream_capturing()  # Then nothing may wait.
+        kept = None if is_captured else _RowsThatCount(target, settings.ignore_index, len(copies[0]))
+        kernels, form = _kernels_for(hidden), kernel_form(settings.epilogue)
+        if kept and not (kernels and form):  # Only our kernel is safe with a label that is out of bounds.
+            kept.count()
 
         def chunk(product: torch.Tensor, labels: torch.Tensor) -> Any:
             if kernels and form:
-                return kernels.loss_into_gradient(product, labels, *form, settings.label_smoothing), product
+                return kernels.loss_into_gradient(
+                    product, labels, *form, settings.label_smoothing, settings.ignore_index
+                ), product
             return chunk_function(product, labels, settings.epilogue, settings.ignore_index, settings.label_smoothing)
 
-        rows, labels = (hidden, target) if kept is None else (hidden[kept], target[kept])
+        rows, labels = (hidden, target) if kept is None else (hidden[kept.order], target[kept.order])
+        counted = kept.count if kept else lambda: len(rows)
         with torch.autocast(hidden.device.type, enabled=False):
-            total, found = _in_chunks(rows, copies, labels, chunk, ctx.needs_input_grad[4:], tensors[1].dtype)
+            total, found = _in_chunks(rows, copies, labels, chunk, ctx.needs_input_grad[4:], tensors[1].dtype, counted)
         if kept is not None and found.hidden is not None:
-            found = found._replace(hidden=torch.zeros_like(hidden).index_copy_(0, kept, found.hidden))
+            found = found._replace(hidden=torch.empty_like(hidden).index_copy_(0, kept.order, found.hidden))
         count = (target != settings.ignore_index).sum() if settings.reduction == "mean" else total.new_ones(())
         ctx.settings, ctx.dtype = settings, hidden.dtype
         ctx.save_for_backward(target, count, *found, *tensors)

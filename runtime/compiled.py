@@ -1,33 +1,29 @@
 """Runs a module's `forward` through `torch.compile`. The runtime's private imports of Inductor stand here."""
 
-import functools
 import importlib
 import itertools
 import threading
 import types
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.autograd.graph import get_gradient_edge
 
 from .embeddings import keep_embeddings
 from .generators import torch_generators
-from .gradients import Recomputation
+from .gradients import Inventory, Recomputation
 from .guards.matching import Refusal, warn_once
 from .stand_in import StandIn
 from .tensors.tree import flatten, objects_among, with_parts
+from .training_graphs import CompiledStep
 
 _OWN_MODES = {"cpp_wrapper": {"cpp_wrapper": True}}
 _TORCHS_GRAPHS = "triton.cudagraphs"
 _SHARE_OF_ACTIVATIONS = 0.95
 """Just under all, which makes Inductor compute cheap ones again in place of keeping them."""
 _numbers = itertools.count()
-_replayed_steps: weakref.WeakSet[Recomputation] = torch.__dict__.setdefault("_kernelloop_steps", weakref.WeakSet())
-"""Of the whole process, as torch's graphs share one pool."""
 
 
 class CompiledForward(StandIn):
@@ -44,7 +40,9 @@ class CompiledForward(StandIn):
         self._retains_graphs = False
         """Set once a backward pass has. Such steps are quicker without replays."""
         self.form = threading.local()
-        """Its `key` names the form of the call that is underway. Each form has Dynamo's limit of graphs to itself."""
+        """Its `key` names the form of the call that is underway. Each form has Dynamo's limit of graphs to itself.
+        Its `snapshot` is one of the model that holds."""
+        self._inventory: tuple[object, Inventory] | None = None
         self._options = _OWN_MODES.get(self.mode) or inductor.list_mode_options(self.mode)
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._number, self._thread = next(_numbers), threading.current_thread()
@@ -64,18 +62,11 @@ class CompiledForward(StandIn):
         if self.is_removed or torch.compiler.is_compiling() or (form := getattr(self.form, "key", None)) is None:
             return self.reference(*args, **kwargs)
         trains, is_own_thread = torch.is_grad_enabled(), threading.current_thread() is self._thread
-        may_replay = is_own_thread and not (trains and self._retains_graphs) and _is_pool_free()
-        replays = may_replay and bool(self._options.get(_TORCHS_GRAPHS))
+        replays = is_own_thread and not trains and bool(self._options.get(_TORCHS_GRAPHS))
         if (function := self._functions.get((form, replays))) is None:
             function = self._functions[form, replays] = self._compile(self.reference, replays=replays)
         if trains:
-            # Compiled code has no second derivative.
-            device = next((x.device.index for x in self.model.parameters()), None)
-            recomputation = Recomputation(self.model, (args, kwargs), torch_generators(device), stateful=False)
-            if replays:
-                recomputation.on_retained = lambda: setattr(self, "_retains_graphs", True)
-                _replayed_steps.add(recomputation)
-            return recomputation.attached_to(function(*args, **kwargs))
+            return self._train(function, args, kwargs)
         if not replays:
             return function(*args, **kwargs)
         torch.compiler.cudagraph_mark_step_begin()
@@ -83,6 +74,23 @@ class CompiledForward(StandIn):
         # The next replay would overwrite these.
         parts = flatten(output, outside=(*map(id, objects_among(args, kwargs)),))
         return with_parts(output, (x.clone() if isinstance(x, torch.Tensor) else x for x in parts))
+
+    def _train(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Compiled code has no second derivative, and a replay no second backward pass. Those go to the reference."""
+        if self._inventory is None or self._inventory[0] is not self.form.snapshot:
+            self._inventory = self.form.snapshot, Inventory.of(self.model)
+        inventory = self._inventory[1]
+        device = next((x.device.index for x in inventory.tensors), None)
+        recomputation = Recomputation(inventory, (args, kwargs), torch_generators(device), stateful=False)
+        if self._may_replay_training():
+            recomputation.on_retained = lambda: setattr(self, "_retains_graphs", True)
+        return recomputation.attached_to(function(*args, **kwargs))
+
+    def _may_replay_training(self) -> bool:
+        """A checkpoint around the model would want to drop or move the activations."""
+        is_plain = torch._C._autograd._top_saved_tensors_default_hooks(True) is None  # pyright: ignore
+        is_wanted = bool(self._options.get(_TORCHS_GRAPHS)) and not self._retains_graphs
+        return is_wanted and is_plain and threading.current_thread() is self._thread
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Another function, in this mode."""
@@ -102,7 +110,8 @@ class CompiledForward(StandIn):
             try:
                 if not torch.is_grad_enabled():
                     return importlib.import_module("torch._inductor").compile(graph, inputs, options)
-                return _compile_for_training(graph, inputs, options, saves_memory=self.saves_memory)
+                may_replay = self._may_replay_training
+                return _compile_for_training(graph, inputs, options, may_replay, saves_memory=self.saves_memory)
             except (signals.RestartAnalysis, signals.SkipFrame):
                 raise
             except Exception as error:  # Earlier graphs of this call may have run, so it cannot start again.
@@ -115,14 +124,8 @@ class CompiledForward(StandIn):
         return torch.compile(types.FunctionType(code, globals(), closure=forward.__closure__), backend=backend)
 
 
-def _is_pool_free() -> bool:
-    """A replay overwrites the activations of the one before it. A checkpoint would want to drop or move them."""
-    is_awaited = any(step.may_go_backward for step in _replayed_steps)
-    return not is_awaited and torch._C._autograd._top_saved_tensors_default_hooks(True) is None  # pyright: ignore
-
-
 def _compile_for_training(
-    graph: Any, inputs: list[Any], options: dict[str, Any], *, saves_memory: bool
+    graph: Any, inputs: list[Any], options: dict[str, Any], may_replay: Callable[[], bool], *, saves_memory: bool
 ) -> Callable[..., Any]:
     """Its backward pass can be made twice, and stays out of a second derivative."""
     # One that reuses its saved tensors' memory runs only once. torch's switch for that must also be off when it runs.
@@ -136,44 +139,5 @@ def _compile_for_training(
         importlib.import_module("torch._functorch.config").patch(budget),
     ):
         compiled = importlib.import_module("torch._inductor").compile(graph, inputs, options)
-
-    def run(*args: Any) -> Any:
-        outputs = compiled(*args)
-        for node in {each.grad_fn for each in flatten(outputs) if isinstance(each, torch.Tensor) and each.grad_fn}:
-            node.register_hook(_without_zeros)
-        return outputs
-
-    return functools.partial(_ReplayedStep.apply, compiled) if options[_TORCHS_GRAPHS] else run
-
-
-class _ReplayedStep(torch.autograd.Function):
-    """Keeps the graphs' pool to itself. What it returns are copies, and a backward pass runs only if it is needed."""
-
-    @staticmethod
-    def forward(ctx: Any, compiled: Callable[..., Any], *args: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.sources = {at: x.detach().requires_grad_() for at, x in enumerate(args) if ctx.needs_input_grad[at + 1]}
-        with torch.enable_grad():
-            outputs = compiled(*(ctx.sources.get(at, x) for at, x in enumerate(args)))
-        ctx.edges = [get_gradient_edge(x) if torch.is_tensor(x) and x.requires_grad else None for x in outputs]
-        copies = [x.detach().clone() if torch.is_tensor(x) else x for x in outputs]
-        ctx.mark_non_differentiable(
-            *(x for x, edge in zip(copies, ctx.edges, strict=True) if torch.is_tensor(x) and not edge)
-        )
-        return tuple(copies)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> Any:
-        used = [(edge, x) for edge, x in zip(ctx.edges, upstream, strict=True) if edge and x is not None]
-        gradients: dict[int, Any] = {}
-        if used:
-            edges, upstreams = zip(*used, strict=True)
-            found = torch.autograd.grad(edges, [*ctx.sources.values()], upstreams, allow_unused=True)
-            gradients = {at: x for at, x in zip(ctx.sources, found, strict=True) if x is not None}
-        copies = dict(zip(gradients, torch._foreach_mul([*gradients.values()], 1), strict=True)) if gradients else {}
-        return tuple(copies.get(at - 1) for at in range(len(ctx.needs_input_grad)))
-
-
-def _without_zeros(gradients: tuple[Any, ...], upstream: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Given no gradient, compiled code still returns zeros, and those cannot be differentiated."""
-    return (None,) * len(gradients) if all(each is None for each in upstream) else None
+    step = CompiledStep(compiled, graph, inputs)
+    return lambda *args: step(may_replay, *args)

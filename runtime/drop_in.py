@@ -15,7 +15,7 @@ from .agreement import has_checker
 from .binding import BoundKernel, bind, follow, tensors_of
 from .first_call import FirstCall, Orders, in_orders, orders_to_restore
 from .generators import torch_generators
-from .gradients import Recomputation
+from .gradients import Inventory, Recomputation
 from .guards import matching
 from .guards.calls import key_of, likeness_to, parts_of
 from .guards.hooks import foreign_code_in, outputs_collected_in
@@ -191,7 +191,9 @@ class DropIn(StandIn):
         bound, recomputation, autocasts = known.bound[kind.device], None, self.kernel.manifest["autocast"]
         if kind.with_gradients:
             stateful = self.kernel.manifest["stateful"]
-            recomputation = Recomputation(self.model, (args, kwargs), self._generators(kind), stateful=stateful)
+            recomputation = Recomputation(
+                Inventory.of(self.model), (args, kwargs), self._generators(kind), stateful=stateful
+            )
         output = in_turn(kind.device, bound.forward, *args, **kwargs)
         self.kernel_calls += 1
         if bound.state_ties:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,21 +29,31 @@ def gradients_of(output: Any, sources: list[torch.Tensor]) -> tuple[Any, ...]:
     return torch.autograd.grad(outputs, sources, upstream, allow_unused=True)
 
 
+class Inventory(NamedTuple):
+    """To walk a large model takes a millisecond, so this is kept for as long as the model is unchanged."""
+
+    model: Any
+    modules: list[torch.nn.Module]
+    tensors: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, model: Any) -> "Inventory":
+        return cls(model, [*modules_of(model).values()], tensors_of(model))
+
+
 class Recomputation:
     """Made before a kernel's call. It can repeat that call through the reference, as it would have gone."""
 
-    def __init__(self, model: Any, call: Any, generators: list[torch.Generator], *, stateful: bool) -> None:
-        given, held = [x for x in flatten(call) if isinstance(x, torch.Tensor)], tensors_of(model)
-        self._tensors = given + [x.clone() if stateful and not x.requires_grad else x for x in held]
+    def __init__(self, inventory: Inventory, call: Any, generators: list[torch.Generator], *, stateful: bool) -> None:
+        given, (model, modules, held) = [x for x in flatten(call) if isinstance(x, torch.Tensor)], inventory
+        self._tensors = given + ([x if x.requires_grad else x.clone() for x in held] if stateful else held)
         # It keeps no tensor itself, so that checkpointing and offloading can free them.
         places = {id(tensor): torch.tensor(place, device="cpu") for place, tensor in enumerate(given)}
         self._call = map_tensors(lambda x: places[id(x)], call)
         self._model, self._held = model, [*map(id, held)]
         self._generators, self._states = generators, states_of(generators)
-        self._modes = [each.training for each in modules_of(model).values()]
+        self._modes = [each.training for each in modules]
         self._autocasts = {x: torch.get_autocast_dtype(x) for x in _DEVICES if torch.is_autocast_enabled(x)}
-        self.may_go_backward = True
-        """False after a backward pass that does not retain its graph."""
         self.on_retained: Callable[[], None] | None = None
         """Set if the kernel's backward pass can be made only once. One that retains its graph goes to the reference."""
 
@@ -91,7 +101,6 @@ class _Switch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         recomputation, retains = ctx.recomputation, torch._C._autograd._get_current_graph_task_keep_graph()  # pyright: ignore
-        recomputation.may_go_backward = retains
         if on_retained := retains and recomputation.on_retained:
             on_retained()
         if not (torch.is_grad_enabled() or on_retained) or all(each is None for each in upstream):

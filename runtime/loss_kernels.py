@@ -22,9 +22,9 @@ def logits_of(product, before, after, CAPS: tl.constexpr):
     return x * after, slope
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ignore_index"])
 def loss_kernel(
-    product, target, losses, classes, before, after, smoothing,
+    product, target, losses, classes, before, after, smoothing, ignore_index,
     CAPS: tl.constexpr, SMOOTHS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -45,14 +45,15 @@ def loss_kernel(
     loss = highest - own + tl.log(total)
     if SMOOTHS:
         loss = (1 - smoothing) * loss + smoothing * (highest - plain_sum / classes + tl.log(total))
-    tl.store(losses + row, loss)
+    counts = chosen != ignore_index
+    tl.store(losses + row, tl.where(counts, loss, 0.0))
     tl.debug_barrier()  # Every thread has read the chosen logit.
     blocks = tl.cdiv(classes, BLOCK)
     for block in range(blocks):  # From the end, which is still in the cache.
         at = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
         logits, slope = logits_of(tl.load(product + at, at < classes, other=0.0), before, after, CAPS)
         gradient = tl.exp(logits - highest) * (1 / total) - tl.where(at == chosen, 1 - smoothing, 0.0)
-        tl.store(product + at, (gradient - smoothing / classes) * slope, at < classes)
+        tl.store(product + at, tl.where(counts, (gradient - smoothing / classes) * slope, 0.0), at < classes)
 
 
 @triton.jit
@@ -62,7 +63,13 @@ def scale_kernel(x, factor, out, count, BLOCK: tl.constexpr):
 
 
 def loss_into_gradient(
-    product: torch.Tensor, target: torch.Tensor, before: float, caps: bool, after: float, smoothing: float
+    product: torch.Tensor,
+    target: torch.Tensor,
+    before: float,
+    caps: bool,
+    after: float,
+    smoothing: float,
+    ignore_index: int,
 ) -> torch.Tensor:
     """Returns the sum of the rows' losses, and leaves its gradient in `product`. Both arguments are contiguous.
 
@@ -72,7 +79,7 @@ def loss_into_gradient(
     block = min(triton.next_power_of_2(classes), _ROW_BLOCK)
     with torch.cuda.device_of(product):
         loss_kernel[(rows,)](
-            product, target, losses, classes, before, after, smoothing, caps, bool(smoothing), block,
+            product, target, losses, classes, before, after, smoothing, ignore_index, caps, bool(smoothing), block,
             num_warps=max(block // 512, 1),
         )  # fmt: skip
     return losses.sum()

@@ -21,6 +21,8 @@ from .prompts import GraphedPrompts, find_prompt
 from .stand_in import StandIn
 from .turns import LOCK, in_turn
 
+_TRACED = Refusal("the call is being traced or transformed")
+
 
 class Parts(NamedTuple):
     """What lies beneath it."""
@@ -36,6 +38,7 @@ class _Known(NamedTuple):
     """About the module. It is thrown away when the module changes."""
 
     snapshot: Snapshot
+    parameters: list[torch.nn.Parameter]
     weights: list[Any]
     refusal: Refusal | None
     forms: dict[Any, Refusal | None]
@@ -77,20 +80,22 @@ class PlannedForward(StandIn):
         prompt = find_prompt(named) if self._prompts and is_named and not step else None
         if not (step or prompt or self._compiled or self._loss_head or self._channels_last):
             return self.reference(*args, **kwargs)
-        key = form_key(self.model, named)
         with LOCK:
-            refusal, known = self._refusal(key, named), self._known
+            known = None if is_traced() else self._knowledge()
+            key = form_key(known.parameters if known else (), named)
+            refusal = self._refusal(known, key, named) if known else _TRACED
             if refusal:
                 self.reference_calls[refusal.cause] += 1
             else:
                 self.kernel_calls += bool(self._compiled or self._loss_head)
-        if refusal:
-            warn_once(refusal)
+        if refusal or known is None:
+            warn_once(refusal or _TRACED)
             return self._plain(*args, **kwargs)
         if self._compiled:
             # With a mask or without, a step is one call of the compiled code.
             self._compiled.form.key = key if step is None else (key[1], *sorted(step.named.keys() - {step.mask_name}))
-        if self._graphs and known:
+            self._compiled.form.snapshot = known.snapshot
+        if self._graphs:
             self._graphs.compared.snapshot = known.snapshot
         try:
             if prompt and self._prompts:
@@ -122,10 +127,8 @@ class PlannedForward(StandIn):
             self._without_loss.add(key)
         return output
 
-    def _refusal(self, key: Any, named: dict[str, Any]) -> Refusal | None:
-        if is_traced():
-            return Refusal("the call is being traced or transformed")
-        if refusal := (known := self._knowledge()).refusal or (self._compiled and self._compiled.failure):
+    def _refusal(self, known: _Known, key: Any, named: dict[str, Any]) -> Refusal | None:
+        if refusal := known.refusal or (self._compiled and self._compiled.failure):
             return refusal
         if key not in known.forms:
             known.forms[key] = match_form(self.entry, call_form(self.model, named))
@@ -134,7 +137,7 @@ class PlannedForward(StandIn):
     def _knowledge(self) -> _Known:
         if (known := self._known) and known.snapshot.holds():
             return known
-        snapshot = Snapshot(self.model)
+        snapshot, parameters = Snapshot(self.model), [*self.model.parameters()]
         weights = [(each.shape, each.dtype, each.device) for each in snapshot.tensors]
         # A model may replace a buffer in each call, and to describe it again takes long.
         if (
@@ -143,9 +146,9 @@ class PlannedForward(StandIn):
             and known.snapshot.holds_but_for_tensors()
             and known.snapshot.has_its_code()
         ):
-            self._known = known._replace(snapshot=snapshot)
+            self._known = known._replace(snapshot=snapshot, parameters=parameters)
         else:
             foreign = foreign_code_in(self.model, self.previous)
             refusal = Refusal(FOREIGN_CODE, foreign) if foreign else match_entry(self.entry, self.model)
-            self._known, self.pool = _Known(snapshot, weights, refusal, {}), CachePool()
+            self._known, self.pool = _Known(snapshot, parameters, weights, refusal, {}), CachePool()
         return self._known

@@ -25,7 +25,7 @@ class Replay:
         args, kwargs = tree_unflatten(leaves, layout)
         self._graph, self._device = torch.cuda.CUDAGraph(), torch.cuda.current_device()
         self._stream = torch._C._cuda_getCurrentRawStream(self._device)
-        with _capturing(self._graph):
+        with capturing(self._graph):
             outputs, self._layout = tree_flatten(function(*args, **kwargs))
         self.written = [place for place, tensor in self.inputs.items() if tensor._version != versions[place]]
         # An argument that is returned, such as a cache, is the caller's own each time, and must not be kept alive.
@@ -98,10 +98,13 @@ def graph_key(args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
 
 
 @contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    """After a capture that CUDA broke off, torch puts back neither the stream, its allocator nor its generator."""
+def capturing(graph: torch.cuda.CUDAGraph, memory: tuple[Any, Any] | None = None) -> Iterator[None]:
+    """Graphs that get the same `memory`, a pool and a stream, share it.
+
+    After a capture that CUDA broke off, torch puts back neither the stream, its allocator nor its generator.
+    """
     # torch's own stream for captures belongs to the device that first asked for one.
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    pool, stream = memory or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
     try:
         with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool, stream, "thread_local"):
             yield

@@ -1,14 +1,13 @@
 """The form of a call of a whole model: which arguments it has and of what types, but not their sizes or contents."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from ..tensors.kinds import dtype_name
 from .calls import leaf_form
-from .modules import trainable_of
 
 _DEVICES = ("cpu", "cuda")
 
@@ -27,7 +26,7 @@ def named_arguments(names: Sequence[str], args: Sequence[Any], kwargs: dict[str,
 
 def call_form(model: torch.nn.Module, named: dict[str, Any]) -> dict[str, str]:
     """In words, by argument. It also has the state of autograd and autocast, where either is on."""
-    trainable, autocast, _ = form_key(model, named)
+    trainable, autocast, _ = form_key(model.parameters(), named)
     form = {name: _text(_key_of(value)) for name, value in named.items() if value is not None}
     if trainable is not None:
         form["the gradient mode"] = f"on, with the trainable weights {leaf_form(f'{trainable} ')[-12:]}"
@@ -36,9 +35,9 @@ def call_form(model: torch.nn.Module, named: dict[str, Any]) -> dict[str, str]:
     return form
 
 
-def form_key(model: torch.nn.Module, named: dict[str, Any]) -> tuple[str | None, Any, Any]:
+def form_key(parameters: Iterable[torch.Tensor], named: dict[str, Any]) -> tuple[str | None, Any, Any]:
     """Quicker than the form. Calls with equal keys have equal forms."""
-    trainable = trainable_of(model) if torch.is_grad_enabled() else ""
+    trainable = "".join(["01"[each.requires_grad] for each in parameters]) if torch.is_grad_enabled() else ""
     autocast = (*((x, torch.get_autocast_dtype(x)) for x in _DEVICES if torch.is_autocast_enabled(x)),)
     return trainable if "1" in trainable else None, autocast, (*named, *map(_key_of, named.values()))
 

@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 import warnings
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from kernelloop.optimizer.workload.loaded import LoadedWorkload
 from kernelloop.optimizer.workload.messages import Cover
 from kernelloop.optimizer.workload.state import SavedState
 from kernelloop.optimizer.workload.survey import take_survey
-from kernelloop.optimizer.workload.transcript import from_bytes, to_bytes
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelloop.folders import write_folder
 
@@ -25,7 +27,7 @@ pytestmark = pytest.mark.slow
 def accelerated(samples, tmp_path, monkeypatch):
     """Returns the plain model, one with a package that has passed the check on its run, and that package."""
 
-    def accelerated(name, device="cpu", compile_mode="default", **parts):
+    def accelerated(name, device="cpu", compile_mode="default", change=id, **parts):
         path = samples / name
         surveyed, plain, fast = (
             LoadedWorkload(path, path.parent, torch.empty(0, device=device).device, list, backward="train" in name)
@@ -37,13 +39,14 @@ def accelerated(samples, tmp_path, monkeypatch):
             package_files([], Recipe(plan=Plan(compile_mode=compile_mode, **parts), entries=survey.entries)), folder
         )
         monkeypatch.syspath_prepend(tmp_path)
-        (package := importlib.import_module(folder.name)).accelerate(fast.model)
+        change(package := importlib.import_module(folder.name))
+        package.accelerate(fast.model)
         cover = Cover(trains=True) if survey.trains else None
         for workload in (plain, fast):
             workload.listen_at([entry.path for entry in survey.entries])
             workload.state = surveyed.state and SavedState(workload.holders(), values=True)
-        for seed in range(2 if device == "cpu" else 7):
-            got = from_bytes(to_bytes(fast.transcribe(seed, cover=cover)))
+        for seed in range(2 if device == "cpu" and change is id else 7):
+            got = fast.transcribe(seed, cover=cover)
             found = plain.new_check(cover).compare(got, plain.transcribe(seed, cover=cover), seed, thorough=True)
             assert found.passes, found
         for workload in (plain, fast):
@@ -140,6 +143,32 @@ def with_unused_calls(loss_of):
         loss_of().backward()
 
 
+class Tape(TorchDispatchMode):
+    """A CUDA graph for the CPU: it repeats each operator on the very tensors that it first met."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.steps.append(tree_map_only(torch.Tensor, lambda x: x.data, (func, args, kwargs or {}, result)))
+        return result
+
+    def replay(self):
+        with torch.profiler.record_function("cudaGraphLaunch"):
+            for func, args, kwargs, result in self.steps:
+                for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                    torch.is_tensor(old) and old.copy_(new)
+
+
+@contextmanager
+def taping(tape, memory):
+    with torch.random.fork_rng([]), tape:
+        yield
+
+
 def launches_of(call):
     with torch.profiler.profile() as profile:
         call()
@@ -148,11 +177,17 @@ def launches_of(call):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_replayed_training_step_gives_the_plain_gradients_in_any_order_of_calls(accelerated, device, monkeypatch):
-    if device == "cpu":  # It has no graphs, so only what lies around them is tested.
+    def with_tapes(package):
         monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph.forward)
-    *models, _ = accelerated("tiny_training.py", device, "reduce-overhead", loss_head=True)
+        for name, stand_in in {"CUDAGraph": Tape, "graph_pool_handle": list, "Stream": list}.items():
+            monkeypatch.setattr(torch.cuda, name, stand_in)
+        module = sys.modules[f"{package.__name__}.runtime.training_graphs"]
+        module.capturing, module.can_replay = taping, lambda graph: True
+
+    change = with_tapes if device == "cpu" else id
+    *models, _ = accelerated("tiny_training.py", device, "reduce-overhead", change, loss_head=True)
     loss_of = sys.modules["tiny_training"].loss_of
-    assert device == "cpu" or launches_of(lambda: accumulating(lambda: loss_of(models[1]))) >= 10
+    assert launches_of(lambda: accumulating(lambda: loss_of(models[1]))) >= 10
     models[0].load_state_dict(models[1].state_dict())
     for loop in (accumulating, pipelined, with_unused_calls, accumulating, retained, accumulating):
         results = []

@@ -2,7 +2,7 @@
 
 import torch
 from kernelloop.runtime.generators import torch_generators
-from kernelloop.runtime.gradients import Recomputation
+from kernelloop.runtime.gradients import Inventory, Recomputation
 from torch import nn
 
 
@@ -11,7 +11,9 @@ def test_under_its_autocast_and_in_its_mode():
     for is_recomputed in (False, True):
         torch.manual_seed(0)
         with torch.autocast("cpu"):
-            recomputation = Recomputation(model.train(), ((x,), {}), torch_generators(None), stateful=False)
+            recomputation = Recomputation(
+                Inventory.of(model.train()), ((x,), {}), torch_generators(None), stateful=False
+            )
             output = recomputation.attached_to(model(x)) if is_recomputed else model(x)
         results.append(torch.autograd.grad(output.float().sum(), [*model.eval().parameters()], create_graph=True))
     torch.testing.assert_close(*results, atol=0, rtol=0)
