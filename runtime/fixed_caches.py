@@ -78,7 +78,7 @@ class _Buffer:
     """The tokens that are not zeros."""
 
 
-class _Slot:
+class Slot:
     """A static cache for one batch size and capacity."""
 
     def __init__(self, step: DecodingStep, kinds: Sequence[Any], capacity: int) -> None:
@@ -98,10 +98,22 @@ class _Slot:
         self.cache = adapter.static_cache(step.caches, [fixed[at] for at in range(len(tensors))], lengths)
         self.trials_left, self.is_checked = _TRIALS, False
         self.byte_count = sum(each.stacked.nbytes for each in self.buffers)
+        self.on_vacate: Callable[[], None] | None = None
+        """Set while a cache stays in it between steps."""
 
-    def call(self, step: DecodingStep, forward: Callable[..., Any]) -> Any:
-        """It changes nothing of the caller's."""
-        self._fill(step)
+    def vacate(self) -> None:
+        if self.on_vacate:
+            self.on_vacate()
+
+    def call(self, step: DecodingStep, forward: Callable[..., Any], *, is_filled: bool = False) -> Any:
+        """It changes nothing of the caller's. If it `is_filled`, its last call was the step before this one."""
+        if not is_filled:
+            self._fill(step)
+        end, mask = step.length + 1, step.named.get(step.mask_name)
+        for buffer in (each for each in self.buffers if each.places[0] < self.own_count):
+            buffer.used = range(buffer.used.start, end)
+        self.lengths.fill_(step.length)
+        self.mask.narrow(1, 0, end).fill_(True) if mask is None else self.mask.narrow(1, 0, end).copy_(mask)
         others = {name: _own_tensor(value) for name, value in step.named.items() if name != step.mask_name}
         return forward(**others | {step.cache_name: self.cache, step.mask_name: self.mask})
 
@@ -120,9 +132,6 @@ class _Slot:
                 buffer.stacked.narrow(-2, left.start, len(left)).zero_()
             buffer.used = range(start, end)
             _in_words(buffer.stacked.narrow(-2, start, given.shape[-2])).copy_(_in_words(given))
-        self.lengths.fill_(step.length)
-        mask = step.named.get(step.mask_name)
-        self.mask.narrow(1, 0, end).fill_(True) if mask is None else self.mask.narrow(1, 0, end).copy_(mask)
 
     def hand_back(self, step: DecodingStep) -> None:
         layers, end, new = step.caches.layers, step.length + 1, {}
@@ -139,7 +148,7 @@ class CachePool:
     """The slots of one module. Its steps must take turns."""
 
     def __init__(self) -> None:
-        self._slots: dict[Any, _Slot] = {}
+        self._slots: dict[Any, Slot] = {}
 
     @property
     def byte_count(self) -> int:
@@ -150,7 +159,8 @@ class CachePool:
 
         If there is a `plain` function, it answers until a step in that slot has agreed with it.
         """
-        slot, own, dtype = self._slot_for(step), step.named[step.cache_name], step.caches.tensors[0].dtype
+        slot, own, dtype = self.slot_for(step), step.named[step.cache_name], step.caches.tensors[0].dtype
+        slot.vacate()
         if slot.is_checked or plain is None:
             output = slot.call(step, forward)
             slot.hand_back(step)
@@ -164,14 +174,14 @@ class CachePool:
         slot.is_checked = got is not None and _agree(got, tensors_by_path(output, outside=(id(own),)), dtype)
         return output
 
-    def _slot_for(self, step: DecodingStep) -> _Slot:
+    def slot_for(self, step: DecodingStep) -> Slot:
         capacity = max(1 << step.length.bit_length(), SMALLEST_CAPACITY)
         key = (capacity, step.device, *(kinds := _kinds(step.caches)))
         if (slot := self._slots.pop(key, None)) is None:
             while len(self._slots) >= MOST_SLOTS or self.byte_count > MOST_BYTES:
                 del self._slots[next(iter(self._slots))]
             with torch.inference_mode(False):
-                slot = _Slot(step, kinds, capacity)
+                slot = Slot(step, kinds, capacity)
         self._slots[key] = slot
         return slot
 

@@ -98,6 +98,8 @@ class EntryManifest(TypedDict):
     warm_up: list[WarmUpCall]
     loss_head: dict[str, str] | None
     """Below it, the paths of the linear layer that feeds its loss (`head`), and of all that comes before (`body`)."""
+    generate_loop: str | None
+    """A digest of transformers' loop for `generate`, if ours was seen to give the same."""
 
 
 class PlanManifest(TypedDict):

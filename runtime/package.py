@@ -11,6 +11,7 @@ import torch
 from .compile_cache import load_compile_cache
 from .compiled import CompiledForward
 from .drop_in import DropIn, DropInBetweenGraphs, DropInForSteps
+from .generation import OwnGenerate
 from .graphs import CALLS_UNTIL_REPLAY, GraphedForward
 from .guards.hooks import foreign_code_in
 from .guards.matching import Refusal, match_entry, warn_once
@@ -125,7 +126,9 @@ class Package:
             loss_head = head and LossHead(head, self._folder).install()
             parts = Parts(compiled, loss_head, prompts, plan["fixed_caches"], plan["channels_last"])
             if entry and any(parts):
-                PlannedForward(module, self._folder, entry, parts, graphs).install()
+                planned = PlannedForward(module, self._folder, entry, parts, graphs).install()
+                if plan["fixed_caches"] and entry["generate_loop"]:
+                    OwnGenerate(module, self._folder, entry["generate_loop"], planned).install()
 
     def _warm_up(self, plan: PlanManifest, model: torch.nn.Module) -> None:
         """Only a module as it was verified, whose calls were seen to leave no trace in it."""

@@ -9,6 +9,7 @@ import torch
 
 from ...runtime.channels_last import is_image, with_channels_last
 from ...runtime.fixed_caches import CachePool, DecodingStep, find_step
+from ...runtime.generation import OwnGenerate
 from ...runtime.generators import host_state
 from ...runtime.graph_keys import shares_memory
 from ...runtime.guards.forms import call_form, named_arguments, positional_names
@@ -154,6 +155,8 @@ def taps_for(model: torch.nn.Module, survey: Survey) -> list[StandIn]:
     """With these, the model's modules get the calls that a GPU's plans give them."""
     entries = [model.get_submodule(entry.path) for entry in survey.entries]
     taps: list[StandIn] = [FixedCacheTap(each) for each in entries if survey.has_steps]
+    for module, entry in zip(entries, survey.entries, strict=True):
+        taps += [OwnGenerate(module, None, entry.generate_loop, None)] if entry.generate_loop else []
     if (survey.has_steps or survey.has_calls_without_cache) and "transformers" in sys.modules:
         taps += [CaptureTap(each, None) for each in entries]
     return taps + [ChannelsLastTap(each, None) for each in entries if survey.has_images]

@@ -17,6 +17,7 @@ class EntryPoint(BaseModel):
     forms: list[dict[str, str]]
     warm_up: list[dict[str, Any]]
     loss_head: dict[str, str] | None = None
+    generate_loop: str | None = None
 
 
 class DecodingStyle(BaseModel):

@@ -9,6 +9,7 @@ from .backward import BACKWARD
 from .entries import EntryLog, harmless_calls, installed
 from .loaded import LoadedWorkload
 from .messages import Cover, DecodingStyle, Survey
+from .own_loop import verified_loop
 from .state import SavedState
 from .targets import groups_of
 from .traffic import decoding_of, noting_generate, prompts_for
@@ -39,11 +40,16 @@ def take_survey(workload: LoadedWorkload) -> Survey:
     heads = [find_loss_head(log.model, run) if trains else None for log in logs]
     holders = workload.holders()
     warm_ups = [[] if workload.state else harmless_calls(log, holders, workload.device) for log in logs]
+    entries = [log.entry(calls, head) for log, calls, head in zip(logs, warm_ups, heads, strict=True)]
+    for log, entry in zip(logs, entries, strict=True):
+        # With calls that are fit for a warm-up, a step that is made in vain leaves no trace either.
+        if decoding and decoding.cache_name is None and decoding.path == log.path and entry.warm_up:
+            entry.generate_loop = verified_loop(log.model)
     memory_bytes, checking_bytes = _memory(workload, cover)
     return Survey(
         seconds=seconds,
         calls=calls,
-        entries=[log.entry(calls, head) for log, calls, head in zip(logs, warm_ups, heads, strict=True)],
+        entries=entries,
         trains=trains,
         has_steps=has_steps,
         has_calls_without_cache=any(log.has_calls_without_cache for log in logs),

@@ -16,7 +16,7 @@ from .calls import layout_of, leaf_form, tensor_form
 from .code import ReachableCode, is_constant, reachable_code
 from .hooks import hooks_of, is_reparametrization
 
-NOT_SETTINGS = {*vars(torch.nn.Module()), "_compiled_call_impl", "forward", *OWN_ATTRIBUTES}
+NOT_SETTINGS = {*vars(torch.nn.Module()), "_compiled_call_impl", "forward", "generate", *OWN_ATTRIBUTES}
 _MOST_FACTS = 200
 """A description is stored in each verdict, so a larger one is shortened to a digest for each child."""
 

@@ -94,6 +94,7 @@ def test_a_real_decoder_gives_the_same_tokens_for_a_real_text(accelerated):
         pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
     *models, package = accelerated("families/decoder.py", fixed_caches=True)
     prompt, before = tokenizer("The river that runs through Paris", return_tensors="pt"), package.usage(models[1])
+    assert "generate" in vars(models[1])
     plain, ours = (model.generate(**prompt, min_new_tokens=30, max_new_tokens=30, pad_token_id=0) for model in models)
     assert ours.equal(plain) and package.usage(models[1]).kernel_calls == before.kernel_calls + 30
 
