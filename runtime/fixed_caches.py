@@ -78,7 +78,7 @@ class _Buffer:
     """The tokens that are not zeros."""
 
 
-class Slot:
+class CacheSlot:
     """A static cache for one batch size and capacity."""
 
     def __init__(self, step: DecodingStep, kinds: Sequence[Any], capacity: int) -> None:
@@ -148,7 +148,7 @@ class CachePool:
     """The slots of one module. Its steps must take turns."""
 
     def __init__(self) -> None:
-        self._slots: dict[Any, Slot] = {}
+        self._slots: dict[Any, CacheSlot] = {}
 
     @property
     def byte_count(self) -> int:
@@ -174,14 +174,14 @@ class CachePool:
         slot.is_checked = got is not None and _agree(got, tensors_by_path(output, outside=(id(own),)), dtype)
         return output
 
-    def slot_for(self, step: DecodingStep) -> Slot:
+    def slot_for(self, step: DecodingStep) -> CacheSlot:
         capacity = max(1 << step.length.bit_length(), SMALLEST_CAPACITY)
         key = (capacity, step.device, *(kinds := _kinds(step.caches)))
         if (slot := self._slots.pop(key, None)) is None:
             while len(self._slots) >= MOST_SLOTS or self.byte_count > MOST_BYTES:
                 del self._slots[next(iter(self._slots))]
             with torch.inference_mode(False):
-                slot = Slot(step, kinds, capacity)
+                slot = CacheSlot(step, kinds, capacity)
         self._slots[key] = slot
         return slot
 

@@ -16,20 +16,20 @@ MOST_TOKENS = 2048
 _CACHE = "the caller's cache"
 
 
-class Prompt(NamedTuple):
+class PromptCall(NamedTuple):
     named: dict[str, Any]
     cache_name: str
     cache: adapter.EmptyCache
 
 
-def find_prompt(named: dict[str, Any]) -> Prompt | None:
+def find_prompt(named: dict[str, Any]) -> PromptCall | None:
     """None for any other call."""
     name = next((name for name, value in named.items() if adapter.is_cache(value)), None)
     tokens = next((named[x] for x in ("input_ids", "inputs_embeds") if named.get(x) is not None), None)
     if name is None or torch.is_grad_enabled() or not isinstance(tokens, torch.Tensor):
         return None
     empty = adapter.empty_cache(named[name]) if tokens.shape[:2].numel() <= MOST_TOKENS else None
-    return None if empty is None else Prompt(named, name, empty)
+    return None if empty is None else PromptCall(named, name, empty)
 
 
 class GraphedPrompts(GraphedForward):
@@ -44,7 +44,7 @@ class GraphedPrompts(GraphedForward):
         prompts.previous = graphs.previous
         return prompts
 
-    def serve(self, prompt: Prompt) -> Any:
+    def serve(self, prompt: PromptCall) -> Any:
         named = {name: value for name, value in prompt.named.items() if name != prompt.cache_name}
         output, contents = self(prompt.cache_name, prompt.cache, **named)
         adapter.fill_cache(own := prompt.named[prompt.cache_name], contents)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .fixed_caches import DecodingStep, Slot, find_step, with_cache
+from .fixed_caches import DecodingStep, CacheSlot, find_step, with_cache
 from .turns import in_turn
 
 
@@ -15,7 +15,7 @@ class ResidentCache:
 
     def __init__(self, cache: Any) -> None:
         self.cache, self.is_contended = cache, False
-        self._slot: Slot | None = None
+        self._slot: CacheSlot | None = None
         self._last: DecodingStep | None = None
         """The last step that was taken, if the cache's own tensors do not hold it."""
         self._prepared: tuple[DecodingStep, Any] | None = None
@@ -27,7 +27,7 @@ class ResidentCache:
             return find_step(named)
         return last._replace(named=named, caches=last.caches._replace(length=last.length + 1))
 
-    def prepare(self, step: DecodingStep, slot: Slot, forward: Callable[..., Any]) -> None:
+    def prepare(self, step: DecodingStep, slot: CacheSlot, forward: Callable[..., Any]) -> None:
         if is_new := slot is not self._slot:
             self.leave()
             if (found := find_step(step.named)) is None:

@@ -15,7 +15,7 @@ from .entries import installed
 _SETTINGS = {"max_new_tokens": 4, "pad_token_id": 0, "num_beams": 1}
 _OUTPUTS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 _SWITCH = "_optimize_model_for_decode"
-"""Some versions switch to other kernels for experts in their loop. Ours does not, since graphs would not outlast that."""
+"""Some versions switch to other kernels for experts in their loop. Ours does not: no graph would outlast that."""
 
 
 class _Streamer(list[Any]):

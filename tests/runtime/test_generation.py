@@ -112,7 +112,7 @@ def test_tokens_scores_caches_and_the_random_stream_are_the_same(twins, config):
 
 def test_the_cache_is_copied_only_when_it_changes_its_buffers(twins, monkeypatch):
     _, ours, package = twins()
-    slots, copies = sys.modules[f"{package.__name__}.runtime.fixed_caches"].Slot, []
+    slots, copies = sys.modules[f"{package.__name__}.runtime.fixed_caches"].CacheSlot, []
     monkeypatch.setattr(slots, "hand_back", lambda *args, own=slots.hand_back: copies.append(own(*args)))
     before = package.graph_replays(ours)
     generate(ours, min_new_tokens=30)
