@@ -76,8 +76,8 @@ class Contest:
                 self._report(leader, f"The model fails with it. {failure}")
 
     def close(self, reason: str) -> None:
-        """`reason` is for the plans that are still compiling."""
-        for plan in self._queue.plans:
+        """`reason` is for the plans that are still compiling, or racing."""
+        for plan in [each.plan for each in self._journal.progress.plans if each.reason == BEING_COMPILED]:
             self.standings.note(plan, reason)
         self._queue.close()
 

@@ -116,6 +116,8 @@ def compiled_plans(device: str, survey: Survey, *, is_bound_by_launching: bool) 
             plans.insert(0, quick.model_copy(update={"compile_mode": "reduce-overhead"}))
         if device == "cuda":
             plans.append(quick.model_copy(update={"compile_mode": "max-autotune" if survey.trains else tuned}))
+    if device == "cuda" and survey.trains:  # Without graphs, a step is seldom the fastest.
+        plans.sort(key=lambda plan: plan.compile_mode != "reduce-overhead")
     return plans
 
 

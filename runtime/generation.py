@@ -1,9 +1,9 @@
 """Our own loop for transformers' `generate`, for greedy and sampled decoding. Other calls keep the stock loop.
 
 At a millisecond a step, the stock loop takes as long as the GPU, which idles during the test for the end. This one
-keeps the cache in its fixed buffers, and starts each step before that test's result has arrived. Everything else is
-transformers' own: the settings, the prompt, the processors and the stopping rules. The model is still called for each
-token. A study compares the two loops, and the package uses ours only with the code that it was compared with.
+keeps the cache in its fixed buffers, and starts each step before that test's result has arrived. The settings, the
+prompt and most processors and stopping rules stay transformers' own, and the model is still called for each token.
+A study compares the two loops, and the package uses ours only with the code that it was compared with.
 """
 
 import functools
@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 
 from .guards.hooks import global_hook_tables, hooks_of, is_foreign
+from .sequences import Sequences, restated_classes
 from .stand_in import StandIn, stand_ins_of
 from .transformers_adapter import is_cache
 
@@ -51,8 +52,10 @@ def stock_loop_of(model: Any) -> str | None:
 
 @functools.cache
 def _digest(methods: tuple[Any, ...]) -> str | None:
-    with suppress(OSError, TypeError):
-        return hashlib.sha256("".join(map(inspect.getsource, methods)).encode()).hexdigest()[:12]
+    with suppress(OSError, TypeError, AttributeError):
+        return hashlib.sha256(
+            "".join(map(inspect.getsource, (*methods, *(x.__call__ for x in restated_classes())))).encode()
+        ).hexdigest()[:12]
     return None
 
 
@@ -108,7 +111,7 @@ class OwnGenerate(StandIn):
         self.loops += 1
         if streamer is not None:
             streamer.put(input_ids.cpu())
-        text, cache = _Text(input_ids, logits_processor, stopping_criteria, config), model_kwargs[cache_name]
+        text, cache = Sequences(input_ids, logits_processor, stopping_criteria, config), model_kwargs[cache_name]
         output, inputs = model._prefill(input_ids, config, model_kwargs, is_first_iteration=True), None
         if output.get(cache_name) is not cache:
             raise RuntimeError("The model has returned another cache than it was given.")
@@ -118,21 +121,21 @@ class OwnGenerate(StandIn):
         keeping = self._steps.keeping if self._steps else _plain_steps
         with keeping(cache, is_returned=bool(config.return_dict_in_generate)) as prepare:
             while True:
-                text.add_token(output.logits)
-                news = _on_the_host(text.running, text.ids[:, -1] if streamer is not None else None)
-                inputs = (
-                    _next_inputs(inputs, text.ids) if inputs else _first_inputs(model, output, text.ids, model_kwargs)
-                )
+                token = text.add_token(output.logits)
+                if inputs is None:
+                    inputs = _StepInputs(model, output, text.ids, model_kwargs)
+                else:
+                    inputs.advance(token)
                 if is_ahead := may_run_ahead and text.ids.shape[1] < longest:
-                    prepare(inputs, True)
-                running, token = news()
+                    prepare(inputs.named, True)
+                token = text.await_token()
                 if streamer is not None:
                     streamer.put(token)
-                if not running.any():
+                if text.is_over:
                     break
                 if not is_ahead:
-                    prepare(inputs, False)
-                output = model(**inputs)
+                    prepare(inputs.named, False)
+                output = model(**inputs.named)
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
@@ -158,55 +161,19 @@ def _cache_name(model: Any, config: Any, given: dict[str, Any]) -> str:
     return min(others)
 
 
-class _Text:
-    """The sequences so far, and which of them still run."""
+class _StepInputs:
+    """The first step's are transformers' own. Each later one has the next token and position, and a longer mask."""
 
-    def __init__(self, ids: torch.Tensor, processors: Any, criteria: Any, config: Any) -> None:
-        self.ids, self._criteria, self._samples = ids, criteria, config.do_sample
-        self.running = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
-        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
-        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-        # transformers' list looks at each processor's signature in every step.
-        is_plain = type(processors).__name__ == "LogitsProcessorList"
-        are_plain = is_plain and all(len(inspect.signature(each.__call__).parameters) == 2 for each in processors)
-        self._processors = processors if are_plain else [processors]
-        has_end = any(hasattr(each, "eos_token_id") for each in criteria)
-        self._padding = config._pad_token_tensor.to(ids.device) if has_end else None
+    def __init__(self, model: Any, output: Any, ids: torch.Tensor, given: dict[str, Any]) -> None:
+        given = model._update_model_kwargs_for_generation(output, given, is_encoder_decoder=False)
+        self.named = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **given) | {"return_dict": True}
+        self._masks: Any = self.named.get("attention_mask")
 
-    def add_token(self, all_logits: torch.Tensor) -> None:
-        scores = logits = all_logits[:, -1].to(copy=True, dtype=torch.float32, device=self.ids.device)
-        for processor in self._processors:
-            scores = processor(self.ids, scores)
-        self.scores = None if self.scores is None else (*self.scores, scores)
-        self.logits = None if self.logits is None else (*self.logits, logits)
-        token = torch.multinomial(scores.softmax(-1), 1).squeeze(1) if self._samples else scores.argmax(-1)
-        token = token if self._padding is None else torch.where(self.running, token, self._padding)
-        self.ids = torch.cat([self.ids, token[:, None]], dim=-1)
-        self.running = self.running & ~self._criteria(self.ids, self.scores)
-
-
-def _on_the_host(running: torch.Tensor, token: torch.Tensor | None) -> Callable[[], list[Any]]:
-    """Starts to copy them. What it returns waits for that, and for no later work."""
-    copies = [x if x is None else x.to("cpu", non_blocking=x.is_cuda, copy=True) for x in (running, token)]
-    arrival = torch.cuda.current_stream(running.device).record_event() if running.is_cuda else None
-
-    def wait() -> list[Any]:
-        if arrival:
-            arrival.synchronize()
-        return copies
-
-    return wait
-
-
-def _first_inputs(model: Any, output: Any, ids: torch.Tensor, given: dict[str, Any]) -> dict[str, Any]:
-    given = model._update_model_kwargs_for_generation(output, given, is_encoder_decoder=False)
-    return model.prepare_inputs_for_generation(ids, next_sequence_length=1, **given) | {"return_dict": True}
-
-
-def _next_inputs(last: dict[str, Any], ids: torch.Tensor) -> dict[str, Any]:
-    inputs = last | {"input_ids": ids[:, -1:].to(last["input_ids"].device).clone(memory_format=torch.contiguous_format)}
-    if (positions := last.get("position_ids")) is not None:
-        inputs["position_ids"] = positions + 1
-    if (mask := last.get("attention_mask")) is not None:
-        inputs["attention_mask"] = F.pad(mask, (0, 1), value=1)
-    return inputs
+    def advance(self, token: torch.Tensor) -> None:
+        self.named = named = self.named | {"input_ids": token.to(self.named["input_ids"].device)}
+        if named.get("position_ids") is not None:
+            named["position_ids"] = named["position_ids"] + 1
+        if self._masks is not None:
+            if (length := named["attention_mask"].shape[1]) == self._masks.shape[1]:
+                self._masks = F.pad(self._masks, (0, length), value=1)
+            named["attention_mask"] = self._masks[:, : length + 1]

@@ -174,7 +174,7 @@ class PlannedForward(StandIn):
         chunk_function = self._compiled.compiled(loss_and_gradient) if self._compiled else loss_and_gradient
         with self._loss_head.fusing(chunk_function) as call:
             output = self.reference(*args, **kwargs)
-        if not call.fused_losses:  # Then to put the logits off only costs time.
+        if not call.fused_logits:  # Then to put the logits off only costs time.
             self._without_loss.add(key)
         return output
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .fixed_caches import DecodingStep, CacheSlot, find_step, with_cache
+from .fixed_caches import CacheSlot, DecodingStep, find_step, with_cache
 from .turns import in_turn
 
 

@@ -14,12 +14,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .generators import states_of, torch_generators
+from .gradients import require_unchanged, version_of
 from .replay import capturing
 from .turns import LOCK, in_turn
 
 MOST_SHAPES = 2
 """Each keeps a set of gradients. Calls of further shapes run the compiled code without graphs."""
 _CALLS_BEFORE_CAPTURE, _MOST_COUNTED = 2, 256
+_SMALL_BYTES, _MOST_JOINED_BYTES = 2**20, 2**25
 _KIND = attrgetter("shape", "dtype", "requires_grad")
 
 
@@ -30,6 +32,31 @@ def can_replay(graph: torch.fx.GraphModule) -> bool:
     devices = {each.device for each in values if isinstance(each, torch.Tensor)}
     is_collective = any("c10d" in str(node.target) for node in nodes)
     return len(devices) == 1 and devices.pop().type == "cuda" and not is_collective
+
+
+class _Gradients:
+    """Those of a captured pass. Each copy costs the host several microseconds, so small ones are copied as one."""
+
+    def __init__(self, found: Sequence[torch.Tensor | None]) -> None:
+        self._count, self._apart = len(found), {at: x for at, x in enumerate(found) if x is not None}
+        small, room = dict[torch.dtype, list[int]](), _MOST_JOINED_BYTES
+        for at, x in sorted(self._apart.items(), key=lambda pair: pair[1].nbytes):
+            # Each must begin at a multiple of 16 bytes, or an optimizer's kernels are slower.
+            if x.is_contiguous() and x.nbytes and not x.nbytes % 16 and x.nbytes <= min(room, _SMALL_BYTES):
+                small.setdefault(x.dtype, []).append(at)
+                room -= x.nbytes
+        self._joined = []
+        for places in small.values():
+            parts = [*map(self._apart.pop, places)]
+            likes = [torch.empty_like(each, device="meta") for each in parts]
+            self._joined.append((places, torch.cat([each.view(-1) for each in parts]), likes))
+
+    def copies(self) -> list[Any]:
+        copied = torch._foreach_mul([*self._apart.values()], 1) if self._apart else ()
+        found = dict(zip(self._apart, copied, strict=True))
+        for places, joined, likes in self._joined:
+            found |= zip(places, torch.ops.aten.unflatten_dense_tensors(joined.clone(), likes), strict=True)
+        return [*map(found.get, range(self._count))]
 
 
 class _Passes:
@@ -59,8 +86,7 @@ class _Passes:
             found = torch.autograd.grad(
                 [outputs[at] for at in self.upstream], sources, [*self.upstream.values()], allow_unused=True
             )
-        self.gradients = {place: x for place, x in enumerate(found) if x is not None}
-        """By their place among `sources`."""
+            self.gradients = _Gradients(found)
         self.outputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in outputs]
 
     def run_forward(self, args: Sequence[Any]) -> list[Any]:
@@ -78,15 +104,15 @@ class _Passes:
                 held.zero_()
         self.zeros = {at for at in self.upstream if upstream[at] is None}
         self.backward.replay()
-        copies = torch._foreach_mul([*self.gradients.values()], 1) if self.gradients else ()
-        return [*map(dict(zip(self.gradients, copies, strict=True)).get, range(len(self.sources)))]
+        return self.gradients.copies()
 
 
 class _Turn:
     """One replay's hold on the activations. It ends with the backward pass, or when autograd drops the step."""
 
-    def __init__(self, passes: _Passes, device: int | None) -> None:
+    def __init__(self, passes: _Passes, device: int | None, weights: list[torch.Tensor]) -> None:
         self.passes, self.device, self.is_over = passes, device, False
+        self.weights, self.versions = weights, [*map(version_of, weights)]
 
 
 class _Replay(torch.autograd.Function):
@@ -95,7 +121,6 @@ class _Replay(torch.autograd.Function):
         """The forward pass is already underway, so the GPU does not wait for autograd."""
         ctx.turn = turn
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*sources)
         ctx.mark_non_differentiable(
             *(x for at, x in enumerate(outputs) if isinstance(x, torch.Tensor) and at not in turn.passes.upstream)
         )
@@ -106,7 +131,7 @@ class _Replay(torch.autograd.Function):
         turn = ctx.turn
         if all(each is None for each in upstream):
             return (None,) * len(ctx.needs_input_grad)
-        _ = ctx.saved_tensors  # It raises if a weight has changed since the forward pass.
+        require_unchanged(turn.weights, turn.versions)
         if turn.is_over or torch.is_grad_enabled():
             raise RuntimeError("A replayed step goes backward only once. Use accelerate(model, cuda_graphs=False).")
         gradients = in_turn(turn.device, turn.passes.run_backward, upstream)
@@ -122,6 +147,7 @@ class CompiledStep:
         tensors = {at: x for at, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
         self._compiled, self._device = compiled, next((x.device.index for x in tensors.values() if x.is_cuda), None)
         self._kept = [at for at, x in tensors.items() if _is_the_models(x)]
+        self._weights = [at for at, x in tensors.items() if isinstance(x, torch.nn.Parameter)]
         self._copied = [at for at in tensors if at not in self._kept]
         self._numbers = [at for at in range(len(inputs)) if at not in tensors]
         self._passes: dict[Any, _Passes | None] = {}
@@ -152,9 +178,9 @@ class CompiledStep:
                 return None
             if (passes := self._passes_for(args)) is None:
                 return None
-            self._last_turn = weakref.ref(turn := _Turn(passes, self._device))
             with torch.no_grad():
                 outputs = in_turn(self._device, passes.run_forward, args)
+            self._last_turn = weakref.ref(turn := _Turn(passes, self._device, [args[at] for at in self._weights]))
         return _Replay.apply(turn, outputs, *(args[at] for at in passes.sources))
 
     def _passes_for(self, args: Sequence[Any]) -> _Passes | None:

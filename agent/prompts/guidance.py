@@ -101,4 +101,7 @@ def _kernel_line(kernel: KernelTime) -> str:
 
 def _resource_line(kernel: KernelResources) -> str:
     spills = f"spills {kernel.spill_bytes} B, so keep fewer values live" if kernel.spill_bytes else "no spills"
-    return f"Compiled {kernel.name[:100]}: {kernel.registers} registers, {kernel.shared_bytes} B shared, {spills}."
+    # Triton's figure is whole. The assembler's, for CUDA, lacks what is sized at the launch.
+    shared = f"{kernel.shared_bytes} B shared" if kernel.shared_bytes else "no static shared memory"
+    name = kernel.name if len(kernel.name) <= 100 else kernel.name.partition("(")[0][:100]
+    return f"Compiled {name}: {kernel.registers} registers, {shared}, {spills}."

@@ -52,7 +52,10 @@ def _agrees(model: Any, own: OwnGenerate) -> bool:
     if after != untouched:  # A step that is started in vain must leave no trace.
         return False
     end = int(getattr(greedy, "sequences", greedy)[0, 7 : 7 + 2][-1])
-    trials = [{"do_sample": False, "eos_token_id": end, **_OUTPUTS}, {"do_sample": True, "repetition_penalty": 1.2}]
+    trials = [
+        {"do_sample": False, "eos_token_id": [1, end], **_OUTPUTS},
+        {"do_sample": True, "eos_token_id": end, "min_new_tokens": 2, "repetition_penalty": 1.2, **_OUTPUTS},
+    ]
     wanted = flatten([generate(**each) for each in trials])
     with installed([own]):
         got = flatten([generate(**each) for each in trials])

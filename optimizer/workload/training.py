@@ -26,6 +26,8 @@ from .targets import ModuleGroup, intercepted
 
 _MOVED_BY = 0.1
 _SIZE_OF_ZEROS = 0.1
+_LEAST_LOGITS = 0.005
+"""As a share of the weights. For fewer, as a classifier has, a loss head only costs time."""
 
 
 @torch.no_grad()
@@ -73,8 +75,10 @@ def find_loss_head(model: torch.nn.Module, run: Exercise) -> dict[str, str] | No
         stack.enter_context(model.register_forward_pre_hook(lambda *_: setattr(call, "is_open", True)))
         stack.enter_context(model.register_forward_hook(lambda *_: setattr(call, "is_open", False)))
         run()
+    if call.fused_logits < _LEAST_LOGITS * sum(each.numel() for each in model.parameters()):
+        return None
     rest = [path for path in dict.fromkeys(called) if path and not f"{head}.".startswith(f"{path}.")]
-    if not (call.fused_losses and rest):
+    if not (call.fused_logits and rest):
         return None
     body = max(rest, key=lambda path: (sum(x.numel() for x in model.get_submodule(path).parameters()), -len(path)))
     return {"head": head, "body": body}

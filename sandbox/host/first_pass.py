@@ -56,4 +56,7 @@ def run_first_pass(
 def with_compilers_errors(failure: Failure, output: str) -> Failure:
     """Where one of Triton's passes fails, its exception says only that. The pass prints the line and the cause."""
     printed = [*dict.fromkeys(_PRINTED_ERROR.findall(output))][:4] if failure.code == "triton_error" else []
-    return failure.model_copy(update={"message": "\n".join([failure.message, *(each[:400] for each in printed)])})
+    lines = [each.partition(": reproducer")[0][:400] for each in printed]
+    if any("Pipeline`" in each for each in lines):
+        lines.append("That pass overlaps a loop's loads with its products. Try num_stages=1, or no `if` in the loop.")
+    return failure.model_copy(update={"message": "\n".join([failure.message, *lines])})

@@ -189,6 +189,12 @@ def test_a_replayed_training_step_gives_the_plain_gradients_in_any_order_of_call
     *models, _ = accelerated("tiny_training.py", device, "reduce-overhead", change, loss_head=True)
     loss_of = sys.modules["tiny_training"].loss_of
     assert launches_of(lambda: accumulating(lambda: loss_of(models[1]))) >= 10
+    loss = loss_of(models[1])
+    with torch.no_grad():
+        models[1].model.norm.weight.mul_(1.5)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+    del loss
     models[0].load_state_dict(models[1].state_dict())
     for loop in (accumulating, pipelined, with_unused_calls, accumulating, retained, accumulating):
         results = []

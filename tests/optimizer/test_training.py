@@ -9,6 +9,7 @@ from kernelloop.optimizer.workload.loaded import LoadedWorkload
 from kernelloop.optimizer.workload.messages import Cover
 from kernelloop.optimizer.workload.state import SavedState
 from kernelloop.optimizer.workload.survey import take_survey
+from kernelloop.optimizer.workload.training import find_loss_head
 from kernelloop.runtime.chunked_loss import loss_and_gradient
 from kernelloop.runtime.loss_head import LossHead
 
@@ -50,7 +51,7 @@ def test_the_loss_head_passes(load, variant):
     with LossHead(other.model.lm_head, None).install().fusing(loss_and_gradient) as call:
         found = [agreement(plain, other, seed) for seed in range(2)]
     assert all(each.passes for each in found), found
-    assert bool(call.fused_losses) == (variant != "own loss")
+    assert bool(call.fused_logits) == (variant != "own loss")
     assert 0 < found[0].bound < (0.1 if variant in ("bf16", "autocast") else 1e-4)
 
 
@@ -99,3 +100,13 @@ def test_each_run_starts_from_the_same_weights_and_optimizer_state(load):
     assert survey.entries[0].loss_head == {"head": "lm_head", "body": "model"}
     assert ["num_items_in_batch" in form for form in survey.entries[0].forms] == [False, True]
     assert workload.run_with(5).equal(workload.run_with(5))
+
+
+@pytest.mark.parametrize(("classes", "is_found"), [(3, False), (300, True)])
+def test_a_loss_head_is_a_plan_only_where_there_are_many_logits(classes, is_found):
+    class Classifier(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.nn.functional.cross_entropy(super().forward(x), torch.zeros(len(x), dtype=torch.long))
+
+    model = Classifier(torch.nn.Linear(64, 64), torch.nn.Linear(64, classes))
+    assert bool(find_loss_head(model, lambda: model(torch.ones(2, 64)))) == is_found

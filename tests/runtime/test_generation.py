@@ -15,7 +15,7 @@ from kernelloop.optimizer.plans import Plan
 from kernelloop.optimizer.records import Recipe
 from kernelloop.optimizer.workload.entries import EntryLog, installed
 from kernelloop.optimizer.workload.own_loop import verified_loop
-from kernelloop.runtime import generation
+from kernelloop.runtime import sequences
 from kernelloop.runtime.tensors.tree import leaves
 
 from kernelloop.folders import write_folder
@@ -104,10 +104,12 @@ def test_tokens_scores_caches_and_the_random_stream_are_the_same(twins, config):
             generate(model, min_new_tokens=30, **ALL),
             generate(model, 1, do_sample=True, num_return_sequences=2, top_p=0.8, no_repeat_ngram_size=2),
             generate(model, max_new_tokens=1, **ALL),
+            generate(model, do_sample=True, temperature=4.0, eos_token_id=[2, 5, 40], min_length=11, **ALL),
+            generate(model, do_sample=True, stopping_criteria=hf.StoppingCriteriaList([lambda ids, _: ids[:, -1] < 9])),
             (generate(model, do_sample=True, streamer=(seen := Streamer())), [*seen]),
         ]
 
-    assert agree(twins(config), use) == 12
+    assert agree(twins(config), use) == 14
 
 
 def test_the_cache_is_copied_only_when_it_changes_its_buffers(twins, monkeypatch):
@@ -174,7 +176,5 @@ def test_a_loop_that_differs_from_the_installed_one_is_not_verified(monkeypatch)
     model = hf.AutoModelForCausalLM.from_config(CONFIGS["llama"]).eval()
     assert verified_loop(model)
     assert not verified_loop(hf.AutoModelForCausalLM.from_config(CONFIGS["gpt2"]).train())
-    monkeypatch.setattr(generation, "_next_inputs", lambda last, ids, own=generation._next_inputs: (
-        own(last, ids) | {"position_ids": last["position_ids"]}
-    ))  # fmt: skip
+    monkeypatch.setattr(sequences._NoEndBefore, "__call__", lambda _, ids, scores: scores)
     assert not verified_loop(model)

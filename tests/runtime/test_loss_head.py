@@ -48,7 +48,7 @@ def both(plain, use, *, fused=1):
     def fusing(*args):
         with head.fusing(loss_and_gradient) as call:
             output = fast(*args)
-        assert call.fused_losses == fused
+        assert bool(call.fused_logits) == bool(fused)
         return output
 
     for model, forward in ((plain, plain), (fast, fusing)):
@@ -176,7 +176,7 @@ def test_a_batch_with_no_label_has_no_gradient():
         return step(model, lambda: model(torch.ones(2, 5, dtype=torch.long), torch.full((2, 5), -100)))
 
     with LossHead((model := Language()).head, None).install().fusing(loss_and_gradient) as call:
-        assert unlabelled(model, None).isnan() and call.fused_losses
+        assert unlabelled(model, None).isnan() and call.fused_logits
     assert not any(each.grad.any() for each in model.parameters())
 
 
