@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from .host_copies import HostCopies
+
 Epilogue = tuple[tuple[str, Any], ...]
 """What the model does to the product, such as soft-capping: each a method of a tensor, and its argument."""
 Weights = tuple[torch.Tensor, torch.Tensor | None]
@@ -77,17 +79,15 @@ class _RowsThatCount:
     def __init__(self, target: torch.Tensor, ignore_index: int, classes: int) -> None:
         self.order = (target == ignore_index).argsort(stable=True)
         self._ignore_index, self._classes = ignore_index, classes
-        self._labels = target.to("cpu", non_blocking=True)
-        self._arrival = torch.cuda.current_stream(target.device).record_event() if target.is_cuda else None
+        self._labels = HostCopies(target)
 
     def count(self) -> int:
         """On a GPU it waits for the labels, and rounds up, since cuBLAS takes long to plan for each new size."""
-        if self._arrival:
-            self._arrival.synchronize()
-        counted = self._labels[self._labels != self._ignore_index]
+        (labels,) = self._labels.wait()
+        counted = labels[labels != self._ignore_index]
         if len(wrong := counted[(counted < 0) | (counted >= self._classes)]):
             raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
-        return -(-len(counted) // _ROUND_ROWS) * _ROUND_ROWS if self._arrival else len(counted)
+        return -(-len(counted) // _ROUND_ROWS) * _ROUND_ROWS if self.order.is_cuda else len(counted)
 
 
 def chunked_cross_entropy(

@@ -49,7 +49,7 @@ class DecodingStep(NamedTuple):
 
 def find_step(named: dict[str, Any]) -> DecodingStep | None:
     """None for any other call."""
-    name = next((name for name, value in named.items() if adapter.is_cache(value)), None)
+    name = adapter.cache_name_in(named)
     caches = None if name is None or torch.is_grad_enabled() else adapter.growing_caches(named[name])
     if name is None or caches is None or named.get("use_cache") is False or named.get("output_attentions"):
         return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +9,12 @@ import torch
 from .binding import tensors_of
 from .generators import at_states, states_of
 from .guards.modules import modules_of
+from .guards.snapshot import version_of
 from .stand_in import bare_copy
 from .tensors.tree import flatten, map_tensors
 from .turns import LOCK
 
 _DEVICES = ("cpu", "cuda")
-version_of = attrgetter("_version")
 
 
 def differentiable(value: Any) -> list[torch.Tensor]:
@@ -57,7 +56,6 @@ class Recomputation:
         self._given, self._held = given, held
         self._weights = [x if x.requires_grad else x.clone() for x in held] if stateful else held
         self._trainable = [x for x in held if x.requires_grad]
-        self._versions = [*map(version_of, self._trainable)]
         # It keeps no tensor itself, so that checkpointing and offloading can free them.
         places = {id(tensor): torch.tensor(place, device="cpu") for place, tensor in enumerate(given)}
         self._call = map_tensors(lambda x: places[id(x)], call)
@@ -73,13 +71,14 @@ class Recomputation:
         if not found:
             return output
         self._places, outputs, given, self._given = [*found], [*found.values()], self._given, []
+        self._versions = [*map(version_of, self._weights)]
         new: Any = _Switch.apply(self, len(outputs), len(given), *outputs, *given, *self._trainable)
         switched = dict(zip(map(id, outputs), new, strict=True))
         return map_tensors(lambda x: switched.get(id(x), x), output)
 
     def gradients(self, given: tuple[torch.Tensor, ...], upstream: tuple[Any, ...]) -> list[Any]:
         """Of the call's tensors, and of the weights that train."""
-        require_unchanged(self._trainable, self._versions)
+        require_unchanged(self._weights, self._versions)
         is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():
             found = self._gradients((*given, *self._weights), upstream, is_recorded)

@@ -32,7 +32,8 @@ class HeadCall:
 
     chunk_function: Callable[..., Any]
     is_open: bool = True
-    fused_logits: int = 0
+    fused_logits: list[int] = field(default_factory=list)
+    """How many each fused loss stood for."""
     aliases: list[torch.Tensor] = field(default_factory=list)
     """Those `copies` that still share a weight's memory. They are copied last, when the chunks' memory is free."""
 
@@ -62,7 +63,7 @@ class _Source:
             return None
         if given.get("reduction", "mean") not in ("mean", "sum") or not target.numel():
             return None
-        self.call.fused_logits += len(target) * self.shape[-1]
+        self.call.fused_logits.append(len(target) * self.shape[-1])
         settings = LossSettings(self.epilogue, **given)
         loss = chunked_cross_entropy(self.hidden, self.weights, self.copies, target, settings, self.call.chunk_function)
         return loss if torch.is_autocast_enabled(self.hidden.device.type) else loss.to(self.dtype)

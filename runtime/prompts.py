@@ -24,7 +24,7 @@ class PromptCall(NamedTuple):
 
 def find_prompt(named: dict[str, Any]) -> PromptCall | None:
     """None for any other call."""
-    name = next((name for name, value in named.items() if adapter.is_cache(value)), None)
+    name = adapter.cache_name_in(named)
     tokens = next((named[x] for x in ("input_ids", "inputs_embeds") if named.get(x) is not None), None)
     if name is None or torch.is_grad_enabled() or not isinstance(tokens, torch.Tensor):
         return None

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .host_copies import HostCopies
+
 RESTATED = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor", "MaxLengthCriteria", "EosTokenCriteria")
 
 
@@ -78,15 +80,12 @@ class Sequences:
             token = torch.where(self._ended_mask, self._padding.to(token.device), token)
         self.ids = torch.cat([self.ids, token], dim=-1)
         news = [token, self._criteria(self.ids, self.scores)] if self._criteria else [token]
-        self._news = [each.to("cpu", non_blocking=each.is_cuda, copy=True) for each in news]
-        self._arrival = torch.cuda.current_stream(token.device).record_event() if token.is_cuda else None
+        self._news = HostCopies(*news)
         return token
 
     def await_token(self) -> torch.Tensor:
         """Returns it on the host, and notes which sequences it ends."""
-        if self._arrival:
-            self._arrival.synchronize()
-        token, *by_criteria = (each.flatten() for each in self._news)
+        token, *by_criteria = (each.flatten() for each in self._news.wait())
         length, ended = self.ids.shape[1], [each in self._ends for each in token.tolist()]
         # Beyond the model's positions, the rule also warns.
         near = [x for x in self._lengths if length >= min(x.max_length, x.max_position_embeddings or x.max_length)]

@@ -14,7 +14,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .generators import states_of, torch_generators
-from .gradients import require_unchanged, version_of
+from .gradients import require_unchanged
+from .guards.snapshot import version_of
 from .replay import capturing
 from .turns import LOCK, in_turn
 

@@ -83,6 +83,11 @@ def is_cache(value: Any) -> bool:
     return _CACHES in sys.modules and isinstance(value, sys.modules[_CACHES].Cache)
 
 
+def cache_name_in(named: dict[str, Any]) -> str | None:
+    """Of the first argument that is a cache."""
+    return next((name for name, value in named.items() if is_cache(value)), None)
+
+
 def growing_caches(cache: Any) -> GrowingCaches | None:
     """None unless every class in it is one whose behaviour is known, and all layers hold the same tokens.
 

@@ -325,7 +325,7 @@ class WorkloadBench:
     ) -> tuple[messages.Agreement, float]:
         """On the last run of each. Also the seconds of work that was put off until the outputs were asked for."""
         eager = self._plain()
-        for process in (eager, ours)[not is_timed :]:
+        for process in (eager, ours) if is_timed else (ours,):
             process.ask(messages.SendTranscript(), self._patience)
         late, request = max(ours.seconds - 3 * eager.seconds - 0.002, 0), messages.CheckTranscript(thorough=thorough)
         try:

@@ -13,7 +13,7 @@ from .own_loop import verified_loop
 from .state import SavedState
 from .targets import groups_of
 from .traffic import decoding_of, noting_generate, prompts_for
-from .training import find_loss_head, suits_trainer
+from .training import find_loss_head, peak_bytes, suits_trainer
 
 SEED, _OTHER_SEED = 1, 2
 
@@ -68,11 +68,13 @@ def _memory(workload: LoadedWorkload, cover: Cover) -> tuple[int, int]:
     if workload.device.type != "cuda":
         return (weights := 2 * byte_count(workload.model.state_dict())), weights
     so_far = torch.cuda.max_memory_reserved()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    for each in (None, cover):
-        workload.run_with(SEED, each)
-    return (plain := torch.cuda.max_memory_reserved()), max(so_far, 2 * plain)
+
+    def run_both() -> None:
+        for each in (None, cover):
+            workload.run_with(SEED, each)
+
+    plain = peak_bytes(workload.model, run_both, workload.device, own_bytes=0)
+    return plain, max(so_far, 2 * plain)
 
 
 def _has_images(logs: list[EntryLog]) -> bool:

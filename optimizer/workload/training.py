@@ -75,10 +75,9 @@ def find_loss_head(model: torch.nn.Module, run: Exercise) -> dict[str, str] | No
         stack.enter_context(model.register_forward_pre_hook(lambda *_: setattr(call, "is_open", True)))
         stack.enter_context(model.register_forward_hook(lambda *_: setattr(call, "is_open", False)))
         run()
-    if call.fused_logits < _LEAST_LOGITS * sum(each.numel() for each in model.parameters()):
-        return None
+    has_many = sum(call.fused_logits) >= _LEAST_LOGITS * sum(each.numel() for each in model.parameters())
     rest = [path for path in dict.fromkeys(called) if path and not f"{head}.".startswith(f"{path}.")]
-    if not (call.fused_logits and rest):
+    if not (has_many and rest):
         return None
     body = max(rest, key=lambda path: (sum(x.numel() for x in model.get_submodule(path).parameters()), -len(path)))
     return {"head": head, "body": body}

@@ -8,6 +8,7 @@ import torch
 
 from ..tensors.kinds import dtype_name
 from .calls import leaf_form
+from .modules import trainable_among
 
 _DEVICES = ("cpu", "cuda")
 
@@ -37,7 +38,7 @@ def call_form(model: torch.nn.Module, named: dict[str, Any]) -> dict[str, str]:
 
 def form_key(parameters: Iterable[torch.Tensor], named: dict[str, Any]) -> tuple[str | None, Any, Any]:
     """Quicker than the form. Calls with equal keys have equal forms."""
-    trainable = "".join(["01"[each.requires_grad] for each in parameters]) if torch.is_grad_enabled() else ""
+    trainable = trainable_among(parameters) if torch.is_grad_enabled() else ""
     autocast = (*((x, torch.get_autocast_dtype(x)) for x in _DEVICES if torch.is_autocast_enabled(x)),)
     return trainable if "1" in trainable else None, autocast, (*named, *map(_key_of, named.values()))
 

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -54,8 +54,12 @@ def describe_module(model: Any, index_names: Sequence[str] = ()) -> ModuleDescri
 
 
 def trainable_of(model: Any) -> str:
-    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    return "".join(str(int(each.requires_grad)) for each in parameters)
+    return trainable_among(model.parameters() if isinstance(model, torch.nn.Module) else ())
+
+
+def trainable_among(parameters: Iterable[torch.Tensor]) -> str:
+    """A 0 or 1 for each."""
+    return "".join(["01"[each.requires_grad] for each in parameters])
 
 
 def facts_of(model: Any, index_names: Sequence[str] = ()) -> dict[str, str]:

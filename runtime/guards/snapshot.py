@@ -19,7 +19,7 @@ _DEEPEST = 3
 TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _BATCH = 32
 """So many holders are read at once. One list of all would grow and shrink the heap in every call."""
-_address_of, _version_of = torch.Tensor.data_ptr, operator.attrgetter("_version")
+_address_of, version_of = torch.Tensor.data_ptr, operator.attrgetter("_version")
 
 
 class _Same:
@@ -72,7 +72,7 @@ class Contents:
         self.tensors = tensors_in(self.holders)
         self._addresses = [*map(_address_of, self.tensors)]
         self._counted = [each for each in counted if not each.is_inference()]
-        self._versions = [*map(_version_of, self._counted)]
+        self._versions = [*map(version_of, self._counted)]
 
     def holds(self) -> bool:
         """Each call of a model pays for this, so all its loops run in C."""
@@ -87,7 +87,7 @@ class Contents:
             return False
 
     def is_unwritten(self) -> bool:
-        return self._versions == [*map(_version_of, self._counted)]
+        return self._versions == [*map(version_of, self._counted)]
 
     def holds_but_for_tensors(self) -> bool:
         """Whether nothing has changed, but that tensors were written to, or replaced by others of their kind."""

@@ -48,7 +48,7 @@ def both(plain, use, *, fused=1):
     def fusing(*args):
         with head.fusing(loss_and_gradient) as call:
             output = fast(*args)
-        assert bool(call.fused_logits) == bool(fused)
+        assert len(call.fused_logits) == fused
         return output
 
     for model, forward in ((plain, plain), (fast, fusing)):
