@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -26,6 +27,9 @@ def main() -> None:
             verbose=True,
         )
     except (RuntimeError, ValueError) as error:
+        if isinstance(ninja := error.__cause__, subprocess.CalledProcessError):
+            # The tools have printed the cause, if there is one. A signal is passed on as a shell does.
+            sys.exit(ninja.returncode if ninja.returncode > 0 else 128 - ninja.returncode)
         sys.exit(f"{type(error).__name__}: {error}")
     sys.stdout.flush()
     os._exit(0)  # Unloading torch takes a second.

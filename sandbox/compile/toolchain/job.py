@@ -27,7 +27,7 @@ _DEMANGLED = (
     'exec 3>&1; status=$({ { (eval "$1") 2>&1 3>&- 4>&-; echo $? >&4; } | c++filt >&3; } 4>&1) && exit ${status:-137}'
 )
 _ABOUT_THE_SOURCE = re.compile(r"^(?:\s.*|\S+(?::\d+:(?:\d+:)?|\(\d+\):) (?:error|warning|note)\b.*)", re.MULTILINE)
-_A_CAUSE = re.compile(r"error(?! building extension)|fatal|not found|cannot|denied", re.IGNORECASE)
+_A_CAUSE = re.compile(r"error|fatal|not found|cannot|denied", re.IGNORECASE)
 LOG = "log.txt"
 
 

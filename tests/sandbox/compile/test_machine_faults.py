@@ -30,13 +30,14 @@ def plain(code="", **fields):
 
 
 def build_and_kill(build, request, program, number, **settings):
-    """None if the program was too quick to be caught."""
+    """None if the program, with these words after it, was too quick to be caught."""
+    name, *words = program.split()
     with ThreadPoolExecutor(1) as pool:
         built = pool.submit(build, request, **settings)
         while not built.done():
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
-                    if child.name().endswith(program):
+                    if child.name().endswith(name) and set(words) <= set(child.cmdline()):
                         child.send_signal(number)
     return built.exception() or (None if built.result().report.ok else built.result())
 
@@ -50,6 +51,7 @@ def build_and_kill(build, request, program, number, **settings):
         ("c++filt", signal.SIGKILL, "fast"),
         ("c++", signal.SIGKILL, "stock"),
         ("ninja", signal.SIGTERM, "stock"),
+        ("ninja -v", signal.SIGKILL, "stock"),  # The build itself, which then has no last words.
     ],
 )
 def test_a_killed_tool_is_the_machines_fault(build, program, number, mode):
