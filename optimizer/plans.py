@@ -123,6 +123,8 @@ def compiled_plans(device: str, survey: Survey, *, is_bound_by_launching: bool) 
 
 def obstacle_to(plan: Plan, device: str, survey: Survey) -> str | None:
     """Why it is not tried."""
+    if plan.fixed_caches and survey.fixed_cache_fault:
+        return f"A graph needs a fixed cache, on which the model goes wrong: {survey.fixed_cache_fault}."
     if device != "cuda" or plan.compile_mode not in _WITH_TORCHS_GRAPHS:
         return None
     return "torch's own CUDA graphs cannot hold a growing cache." if survey.has_steps else None

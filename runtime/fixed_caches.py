@@ -5,6 +5,7 @@ the buffers belong to no conversation, and the caller may read, crop, reorder or
 cache copies itself in each step anyway.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ _TRIALS = 3
 _TOLERANCES = {torch.bfloat16: 0.12, torch.float16: 0.03}
 _WIDE_TOLERANCE = 0.01
 """Of a whole output, as a root mean square. They catch a model that takes the capacity for the length."""
+_POISON = 1e12
+"""A value that shows in the output even if its share of the attention is tiny."""
 
 
 class DecodingStep(NamedTuple):
@@ -96,7 +99,8 @@ class CacheSlot:
         self.mask = torch.zeros(tensors[0].shape[0], capacity, dtype=torch.bool, device=step.device)
         lengths = [torch.from_dlpack(row[0]) for row in self.lengths]
         self.cache = adapter.static_cache(step.caches, [fixed[at] for at in range(len(tensors))], lengths)
-        self.trials_left, self.is_checked = _TRIALS, False
+        self._windows = {*filter(None, step.caches.windows)}
+        self._trials, self._checked_windows = Counter[int](), -1
         self.byte_count = sum(each.stacked.nbytes for each in self.buffers)
         self.on_vacate: Callable[[], None] | None = None
         """Set while a cache stays in it between steps."""
@@ -105,17 +109,50 @@ class CacheSlot:
         if self.on_vacate:
             self.on_vacate()
 
+    def is_checked_for(self, step: DecodingStep) -> bool:
+        """A step that has agreed says nothing of a window that was not yet full."""
+        return self._full_windows(step) <= self._checked_windows
+
     def call(self, step: DecodingStep, forward: Callable[..., Any], *, is_filled: bool = False) -> Any:
         """It changes nothing of the caller's. If it `is_filled`, its last call was the step before this one."""
         if not is_filled:
             self._fill(step)
+        return forward(**self._arguments(step))
+
+    def try_beside(self, step: DecodingStep, forward: Callable[..., Any], plain: Callable[..., Any]) -> Any:
+        """Returns what `plain` gives on the caller's cache, and notes whether `forward` gave the same on this one."""
+        got, full, own = None, self._full_windows(step), step.named[step.cache_name]
+        if self._trials[full] < _TRIALS:
+            self._trials[full] += 1
+            with suppress(Exception), at_states(torch_generators(step.device.index)):
+                self._fill(step)
+                arguments = self._arguments(step)
+                self._poison_dropped(step)
+                got = tensors_by_path(forward(**arguments), outside=(id(self.cache),))
+        output = plain(**step.named)
+        if got is not None and _agree(got, tensors_by_path(output, outside=(id(own),)), step.caches.tensors[0].dtype):
+            self._checked_windows = full
+        return output
+
+    def _full_windows(self, step: DecodingStep) -> int:
+        return sum(window <= step.length for window in self._windows)
+
+    def _poison_dropped(self, step: DecodingStep) -> None:
+        """Some models leave their window to the growing cache, and do not mask the tokens that it has dropped."""
+        for buffer in (each for each in self.buffers if each.used.start):
+            dropped, buffer.used = buffer.used.start, range(buffer.used.stop)
+            for values in (part for at, part in zip(buffer.places, buffer.stacked, strict=True) if at % 2):
+                values[:, :, :dropped] = min(_POISON, torch.finfo(values.dtype).max / 2)
+            self.mask[0, dropped - 1] |= ~self.mask[:, dropped - 1].any()  # Or padding would hide it in every row.
+
+    def _arguments(self, step: DecodingStep) -> dict[str, Any]:
         end, mask = step.length + 1, step.named.get(step.mask_name)
         for buffer in (each for each in self.buffers if each.places[0] < self.own_count):
             buffer.used = range(buffer.used.start, end)
         self.lengths.fill_(step.length)
         self.mask.narrow(1, 0, end).fill_(True) if mask is None else self.mask.narrow(1, 0, end).copy_(mask)
         others = {name: _own_tensor(value) for name, value in step.named.items() if name != step.mask_name}
-        return forward(**others | {step.cache_name: self.cache, step.mask_name: self.mask})
+        return others | {step.cache_name: self.cache, step.mask_name: self.mask}
 
     def _fill(self, step: DecodingStep) -> None:
         end = step.length + 1
@@ -159,20 +196,12 @@ class CachePool:
 
         If there is a `plain` function, it answers until a step in that slot has agreed with it.
         """
-        slot, own, dtype = self.slot_for(step), step.named[step.cache_name], step.caches.tensors[0].dtype
-        slot.vacate()
-        if slot.is_checked or plain is None:
-            output = slot.call(step, forward)
-            slot.hand_back(step)
-            return with_cache(output, slot.cache, own)
-        got = None
-        if slot.trials_left:
-            slot.trials_left -= 1
-            with suppress(Exception), at_states(torch_generators(step.device.index)):
-                got = tensors_by_path(slot.call(step, forward), outside=(id(slot.cache),))
-        output = plain(**step.named)
-        slot.is_checked = got is not None and _agree(got, tensors_by_path(output, outside=(id(own),)), dtype)
-        return output
+        (slot := self.slot_for(step)).vacate()
+        if plain is not None and not slot.is_checked_for(step):
+            return slot.try_beside(step, forward, plain)
+        output = slot.call(step, forward)
+        slot.hand_back(step)
+        return with_cache(output, slot.cache, step.named[step.cache_name])
 
     def slot_for(self, step: DecodingStep) -> CacheSlot:
         capacity = max(1 << step.length.bit_length(), SMALLEST_CAPACITY)

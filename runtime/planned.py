@@ -134,7 +134,7 @@ class PlannedForward(StandIn):
                 return
             if isinstance(call := self._admit(named), Refusal) or (step := resident.next_step(named)) is None:
                 return
-            if (slot := self.pool.slot_for(step)).is_checked:
+            if (slot := self.pool.slot_for(step)).is_checked_for(step):
                 with self._announced(call, step):
                     in_turn(step.device.index, resident.prepare, step, slot, self.reference)
 

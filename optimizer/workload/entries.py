@@ -154,7 +154,7 @@ class CaptureTap(StandIn):
 def taps_for(model: torch.nn.Module, survey: Survey) -> list[StandIn]:
     """With these, the model's modules get the calls that a GPU's plans give them."""
     entries = [model.get_submodule(entry.path) for entry in survey.entries]
-    taps: list[StandIn] = [FixedCacheTap(each) for each in entries if survey.has_steps]
+    taps: list[StandIn] = [FixedCacheTap(each) for each in entries if survey.has_steps and not survey.fixed_cache_fault]
     for module, entry in zip(entries, survey.entries, strict=True):
         taps += [OwnGenerate(module, None, entry.generate_loop, None)] if entry.generate_loop else []
     if (survey.has_steps or survey.has_calls_without_cache) and "transformers" in sys.modules:

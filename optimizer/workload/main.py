@@ -22,13 +22,14 @@ from ...sandbox.runner.compilers import allow_autotuning
 from ...sandbox.runtime.heap import LargeBlocks
 from ...sandbox.runtime.torch_setup import open_device, synchronize
 from . import messages
+from .covering import SEED
 from .entries import installed, taps_for
 from .failures import failure_text
 from .loaded import LoadedWorkload
 from .profiling import Exercises, profile_model, time_model
 from .shares import count_work, measure_shares, seconds_of
 from .state import SavedState
-from .survey import SEED, take_survey
+from .survey import take_survey
 from .targets import groups_of
 from .training import peak_bytes, profile_training
 from .transcript import transcript_of

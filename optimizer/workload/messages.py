@@ -65,6 +65,8 @@ class Survey(BaseModel):
     trains: bool = False
     has_steps: bool = False
     """It decodes with a growing cache."""
+    fixed_cache_fault: str | None = None
+    """How the plain model's steps go wrong on a fixed cache."""
     has_calls_without_cache: bool = False
     has_images: bool = False
     """Its convolutions get their channels first, though its callers would not notice another order."""

@@ -6,16 +6,17 @@ import torch
 
 from ...problems.tensors.contents import byte_count
 from .backward import BACKWARD
-from .entries import EntryLog, harmless_calls, installed
+from .covering import SEED, Covers, decoding_covers, log_calls, training_covers
+from .entries import EntryLog, harmless_calls
 from .loaded import LoadedWorkload
 from .messages import Cover, DecodingStyle, Survey
 from .own_loop import verified_loop
 from .state import SavedState
 from .targets import groups_of
-from .traffic import decoding_of, noting_generate, prompts_for
-from .training import find_loss_head, peak_bytes, suits_trainer
+from .traffic import decoding_of, noting_generate
+from .training import find_loss_head, peak_bytes
 
-SEED, _OTHER_SEED = 1, 2
+_OTHER_SEED = SEED + 1
 
 
 def take_survey(workload: LoadedWorkload) -> Survey:
@@ -28,14 +29,17 @@ def take_survey(workload: LoadedWorkload) -> Survey:
     workload.transcribe(SEED)
     seconds, logs = workload.seconds, [EntryLog(workload.model, path) for path in paths]
     workload.listen_at([])
-    _log(workload, logs, None)
+    log_calls(workload, logs, None)
     decoding = _decoding(workload, logs)
     calls, has_steps = sum(log.calls for log in logs), any(log.first_step for log in logs)
     if own_cover.has_own:
-        _log(workload, logs, own_cover)
-    cover, short_cover = _with_prompts(workload, logs, own_cover, None if obstacle else decoding)
+        log_calls(workload, logs, own_cover)
     if trains:
-        cover = short_cover = _with_trainer(workload, logs, own_cover)
+        covers = training_covers(workload, logs, own_cover)
+    elif has_steps and not obstacle:
+        covers = decoding_covers(workload, logs, own_cover, decoding)
+    else:
+        covers = Covers(own_cover, own_cover)
     run = functools.partial(workload.run_with, SEED)
     heads = [find_loss_head(log.model, run) if trains else None for log in logs]
     holders = workload.holders()
@@ -45,7 +49,7 @@ def take_survey(workload: LoadedWorkload) -> Survey:
         # With calls that are fit for a warm-up, a step that is made in vain leaves no trace either.
         if decoding and decoding.cache_name is None and decoding.path == log.path and entry.warm_up:
             entry.generate_loop = verified_loop(log.model)
-    memory_bytes, checking_bytes = _memory(workload, cover)
+    memory_bytes, checking_bytes = _memory(workload, covers.cover)
     return Survey(
         seconds=seconds,
         calls=calls,
@@ -54,8 +58,7 @@ def take_survey(workload: LoadedWorkload) -> Survey:
         has_steps=has_steps,
         has_calls_without_cache=any(log.has_calls_without_cache for log in logs),
         has_images=not trains and _has_images(logs),
-        cover=cover,
-        short_cover=short_cover,
+        **covers._asdict(),
         restores_state=workload.state is not None,
         obstacle=obstacle,
         memory_bytes=memory_bytes,
@@ -110,11 +113,6 @@ def _obstacle(workload: LoadedWorkload, cover: Cover | None) -> str | None:
     )
 
 
-def _log(workload: LoadedWorkload, logs: list[EntryLog], cover: Cover | None) -> None:
-    with installed(logs):
-        workload.run_with(SEED, cover)
-
-
 def _decoding(workload: LoadedWorkload, logs: list[EntryLog]) -> DecodingStyle | None:
     """How the run decodes, if it does."""
     if (log := next((log for log in logs if log.first_step), None)) is None or log.first_step is None:
@@ -123,42 +121,3 @@ def _decoding(workload: LoadedWorkload, logs: list[EntryLog]) -> DecodingStyle |
     with noting_generate(log.model) as calls:
         workload.run()
     return decoding_of(log.path, log.first_step, next(iter(calls), None))
-
-
-def _with_prompts(
-    workload: LoadedWorkload, logs: list[EntryLog], own: Cover, decoding: DecodingStyle | None
-) -> tuple[Cover, Cover]:
-    """With each of our prompts on which the plain model passes its own check, and with those that bring a new form."""
-    prompts, needed = [], []
-    model = workload.model.get_submodule(decoding.path) if decoding else None
-    for prompt in prompts_for(model, workload.device) if hasattr(model, "config") else ():
-        cover, forms = Cover(decoding=decoding, prompts=[prompt]), sum(len(log.forms) for log in logs)
-        if _is_checkable(workload, [log.path for log in logs], cover):
-            prompts.append(prompt)
-            _log(workload, trial := [log.for_trial() for log in logs], cover)
-            if sum(len(log.forms) for log in trial) > forms:
-                needed.append(prompt)
-                _log(workload, logs, cover)
-    whole, short = (own.model_copy(update={"decoding": decoding, "prompts": each}) for each in (prompts, needed))
-    return whole, short
-
-
-def _with_trainer(workload: LoadedWorkload, logs: list[EntryLog], own: Cover) -> Cover:
-    for log in logs:
-        cover = Cover(trains=True, as_trainer=log.path)
-        has_labels = any("labels" in form for form in log.forms)
-        if has_labels and suits_trainer(log.model) and _is_checkable(workload, [each.path for each in logs], cover):
-            _log(workload, logs, cover)
-            return cover.model_copy(update={"has_own": own.has_own})
-    return own
-
-
-def _is_checkable(workload: LoadedWorkload, paths: list[str], cover: Cover) -> bool:
-    workload.listen_at(paths)
-    try:
-        own = workload.transcribe(SEED, cover=cover)
-        return workload.new_check(cover).compare(own, own, SEED, thorough=True).passes
-    except Exception:
-        return False
-    finally:
-        workload.listen_at([])

@@ -23,6 +23,9 @@ def prompts_for(model: Any, device: torch.device) -> list[PromptSize]:
     """No two sizes are equal, or the recorder would take them to be tied."""
     longest = min(_LONGEST[device.type], getattr(model.config, "max_position_embeddings", 2**31) - _NEW_TOKENS)
     sizes = [(3, 7, True), (8, 19, True), (1, 1, False), (8, 5, False), (2, longest, False)]
+    # A model that takes a fixed cache's capacity for the length is nearly right in a full one.
+    if longest > 1.5 * (half := max(2 ** (longest.bit_length() - 1), SMALLEST_CAPACITY)):
+        sizes.append((2, half, False))
     return [PromptSize(batch=batch, length=length, is_padded=is_padded) for batch, length, is_padded in sizes]
 
 

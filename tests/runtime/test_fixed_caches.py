@@ -12,6 +12,7 @@ from kernelloop.runtime import fixed_caches
 from kernelloop.runtime.graph_keys import GraphKeys, shares_memory
 from kernelloop.runtime.stand_in import StandIn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.masking_utils import create_causal_mask
 
 SIZES = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -153,21 +154,41 @@ def test_a_step_never_waits_for_the_device(twins, config):
     assert waits.count == 0
 
 
-def test_a_model_that_takes_the_capacity_for_the_length_keeps_its_growing_cache(twins):
-    """GPT-Neo cuts its window out of a table by the number of keys. That is right only if they all fit into it."""
-    sizes = {"vocab_size": 97, "hidden_size": 32, "num_layers": 2, "num_heads": 4, "window_size": 16}
-    plain, _, graph = twins(hf.GPTNeoConfig(**sizes, attention_types=[[["local"], 2]]))
-    pool, tokens, results = fixed_caches.CachePool(), torch.randint(97, (1, 30)), []
+def agree_with_trials(twins, tokens, mask=None):
+    """Token by token, as in a package. Returns how many steps had a fixed cache."""
+    (plain, _, graph), pool = twins, fixed_caches.CachePool()
 
     def checked(**named):
         step = fixed_caches.find_step(named)
         return pool.decode(step, graph, graph.reference) if step else graph.reference(**named)
 
-    for forward in (plain, checked):
-        cache = hf.DynamicCache()
-        results.append([forward(input_ids=x, past_key_values=cache).logits for x in tokens.split(1, dim=1)])
+    def decode(forward):
+        cache = hf.DynamicCache(config=plain.config)
+        masks = [None if mask is None else mask[:, :end] for end in range(1, tokens.shape[1] + 1)]
+        steps = zip(tokens.split(1, dim=1), masks, strict=True)
+        return [forward(input_ids=x, attention_mask=y, past_key_values=cache).logits for x, y in steps]
+
+    results = [[decode(forward), decode(forward)] for forward in (plain, checked)]
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
-    assert len(graph.keys) == 15 + 3
+    return len(graph.keys)
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_a_model_that_leaves_its_window_to_the_cache_keeps_that_once_it_is_full(twins, monkeypatch, padding):
+    """Like Moshi. In half precision the tolerance is wide, and one token too many would pass it."""
+    monkeypatch.setattr(fixed_caches, "_WIDE_TOLERANCE", 0.5)
+    tokens, mask = torch.randint(97, (1, 16)), (torch.arange(16) >= padding).long()[None]
+    config = hf.MistralConfig(**SIZES, **HEADS, **TOKENS, sliding_window=10)
+    assert agree_with_trials(twins(config), tokens, mask) == 2 * 15
+    monkeypatch.setattr(f"{hf.MistralModel.__module__}.create_sliding_window_causal_mask", create_causal_mask)
+    assert agree_with_trials(twins(config), tokens, mask) == 2 * 9 + 3
+
+
+def test_a_model_that_takes_the_capacity_for_the_length_keeps_its_growing_cache(twins):
+    """GPT-Neo cuts its window out of a table by the number of keys. That is right only if they all fit into it."""
+    sizes = {"vocab_size": 97, "hidden_size": 32, "num_layers": 2, "num_heads": 4, "window_size": 16}
+    config = hf.GPTNeoConfig(**sizes, attention_types=[[["local"], 2]])
+    assert agree_with_trials(twins(config), torch.randint(97, (1, 30))) == 2 * 15 + 3
 
 
 def test_a_cache_of_an_unknown_class_is_left_alone(twins):
