@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ..dispatch import rows_in
-from ..linear.pattern import WeightProduct, product_at, projection
+from ..linear.pattern import WeightProduct, product_at
 from ..matching.lifting import Lifter, term_like
 from ..matching.regions import Subgraph, are_close, constants_in, random_like, region_above, replay, rows_behind
-from ..matching.steps import Expression, ProgramStep, Recognised, Term
+from ..matching.steps import Expression, ProgramStep, Recognised, Term, Unexplained
 from ..matching.trace import TracedOp, TracedValue
 from ..norm.pattern import REDUCTIONS, FoundNorm, find_norm
+from .pattern_projections import Projections
 from .reference import AttentionSpec, HeadLayout, Rotary, attention, embedded, heads_of
 
 _UPDATES = ("cat", "index_copy_", "index_put_", "scatter_")
@@ -33,7 +34,7 @@ class _CacheUse(NamedTuple):
 class _Roles:
     """What each of a region's inputs is for."""
 
-    products: list[WeightProduct]
+    projections: Projections
     keys: _CacheUse
     values: _CacheUse
     q_norm: FoundNorm | None
@@ -54,15 +55,27 @@ def match(value: TracedValue, lifter: Lifter) -> Term | None:
     region, products = found
     query, keys, values = operands_of(products)
     caches = _cache_behind(keys), _cache_behind(values)
-    if not (caches[0] and caches[1]) or rows_in(value.tensor) != len(caches[0].before.tensor):
-        return None
-    if value.tensor.shape[-1] % caches[0].before.tensor.shape[-1]:
-        return None
+    module = products[0].module
+    if not (caches[0] and caches[1]):
+        updates = (op.outputs[0] for op in lifter.trace.ops if op.name in _UPDATES and op.module == module)
+        reason = "its cache does not hold the keys and values that it uses, as in latent attention"
+        return _refuse_step(value, lifter, module, reason) if any(map(_cache_behind, updates)) else None
+    if rows_in(value.tensor) != len(cache := caches[0].before.tensor) or value.tensor.shape[-1] % cache.shape[-1]:
+        return _refuse_step(
+            value, lifter, module, "its heads go through something, such as a gate, before they are joined"
+        )
     try:
         roles = _roles_in(region, query, caches[0], caches[1], lifter)
-        return _step_for(value, roles, _fitted(value, region, roles), lifter, products[0].module)
-    except _Unsupported as reason:
-        return lifter.refuse("attention", products[0].module, str(reason))
+        return _step_for(value, roles, _fitted(value, region, roles), lifter, module)
+    except (_Unsupported, Unexplained) as reason:
+        return lifter.refuse("attention", module, str(reason))
+
+
+def _refuse_step(value: TracedValue, lifter: Lifter, module: str, reason: str) -> None:
+    """Not for a prompt, and not on the lifter's way up from an output that was refused for another reason."""
+    is_refused = any((each.operator, each.module) == ("attention", module) for each in lifter.near_misses)
+    if value.tensor.shape[1:2] == (1,) and not is_refused:
+        lifter.refuse("attention", module, reason)
 
 
 def attention_at(value: TracedValue) -> tuple[Subgraph, list[TracedOp]] | None:
@@ -104,8 +117,8 @@ def _cache_behind(value: TracedValue) -> _CacheUse | None:
 
 def _roles_in(region: Subgraph, query: TracedValue, keys: _CacheUse, values: _CacheUse, lifter: Lifter) -> _Roles:
     products = [found for each in region.inputs if (found := product_at(each))]
-    of_query, of_keys = _back_to_products(query), _back_to_products(keys.after)
-    norms = [_norm_in(each, lifter) for each in (of_query, of_keys)]
+    of_query, of_keys, of_values = (_back_to_products(each) for each in (query, keys.after, values.after))
+    norms = [_norm_in(each, lifter) for each in (of_query, of_keys, of_values)]
     known = {*(each.output for each in products), keys.before, values.before}
     known |= {weight for norm in norms if norm for weight in norm.weights}
     tables = [each for each in of_query.inputs if each not in known]
@@ -128,9 +141,19 @@ def _roles_in(region: Subgraph, query: TracedValue, keys: _CacheUse, values: _Ca
         raise _Unsupported("its cache is not contiguous")
     if len(masks) > 1 or not all(_has_rows(x, batch, is_mask=True) for x in masks):
         raise _Unsupported("its scores take more than one mask that all heads share, such as a bias by position")
-    return _Roles(
-        products, keys, values, norms[0], norms[1], tables, next(iter(positions), None), next(iter(masks), None)
-    )
+    q_norm, k_norm = (each if each and each.input.tensor.shape[-1] == size else None for each in norms[:2])
+    others = [each for each in norms if each and each is not q_norm and each is not k_norm]
+    projections = Projections(products, {_product_behind(each, products): each for each in others})
+    position, mask = next(iter(positions), None), next(iter(masks), None)
+    return _Roles(projections, keys, values, q_norm, k_norm, tables, position, mask)
+
+
+def _product_behind(norm: FoundNorm, products: list[WeightProduct]) -> int:
+    behind = _back_to_products(norm.input).inputs
+    for at, product in enumerate(products):
+        if behind == [product.output] and product.output.tensor.numel() == norm.input.tensor.numel():
+            return at
+    raise _Unsupported("it has a norm that is neither of each query or key head, nor of a whole projection")
 
 
 def _has_rows(value: TracedValue, batch: int, *, is_mask: bool = False) -> bool:
@@ -158,7 +181,7 @@ def _fitted(value: TracedValue, region: Subgraph, roles: _Roles) -> AttentionSpe
     if roles.position:
         given[roles.position] = torch.full_like(roles.position.tensor, place)
     wanted = replay([value, roles.keys.after, roles.values.after], given)
-    qkv = torch.cat([given[x.output].reshape(len(cache), -1) for x in roles.products], -1)
+    qkv = roles.projections.row_from(given).reshape(len(cache), -1)
     q_norm, k_norm = (each and each.with_weights(given.get) for each in (roles.q_norm, roles.k_norm))
 
     def drawn(rotary: Any) -> Rotary | None:
@@ -230,13 +253,13 @@ def _step_for(value: TracedValue, roles: _Roles, spec: AttentionSpec, lifter: Li
     rotary = spec.rotary and spec.rotary._replace(cos=path(spec.rotary.cos), sin=path(spec.rotary.sin))
     q_norm, k_norm = (each and each.as_argument() for each in (roles.q_norm, roles.k_norm))
     spec, keys = spec._replace(rotary=rotary, q_norm=q_norm, k_norm=k_norm), path(roles.keys.before)
-    qkv = projection(roles.products, lifter, max(each.output.number for each in roles.products), {})
+    qkv = roles.projections.term(lifter, number := rows_behind(value).number)
     keywords = {name: path(x) for name, x in {"position": roles.position, "mask": roles.mask}.items() if x}
     name = "decode_attention" if roles.appends else "cross_attention"
-    recognised = [Recognised(name, roles.products[0].weight.path, module)]
+    recognised = [Recognised(name, roles.projections.products[0].weight.path, module)]
     recognised += [each.recognised(lifter) for each in (roles.q_norm, roles.k_norm) if each]
     arguments = (qkv, keys, path(roles.values.before), spec)
-    step = ProgramStep("attention", arguments, keywords, rows_behind(value).number, recognised, gains=True)
+    step = ProgramStep("attention", arguments, keywords, number, recognised, gains=True)
     step.requires = f"{lifter.row_count(value)} == len({keys})"
     if roles.appends:
         _provide_cache(step, roles, lifter)

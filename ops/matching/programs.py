@@ -110,6 +110,11 @@ def _change_lines(lifter: Lifter, names: Mapping[ProgramStep, str]) -> Iterator[
         for each in (*step.args, *step.kwargs.values())
         if step in names and (isinstance(each, Expression) or (isinstance(each, Term) and each.step is None))
     ]
+    for path, items in trace.tuples.items():
+        if not stored.keys().isdisjoint(items):
+            if not stored.keys() >= {*items}:
+                raise Unexplained(f"it changes {path}")
+            yield f"{path} = {code_for((*map(stored.pop, items),), names)}"
     for path in changed:
         before = trace.before.get(path)
         if path in stored:

@@ -93,6 +93,8 @@ class ModuleTrace:
     after: dict[str, Any]
     objects: dict[int, str]
     """The path of each argument by its id."""
+    tuples: dict[str, list[str]]
+    """Among the arguments after the call: the paths of each one's items, by its own."""
 
 
 def values_in(nested: Any) -> list[TracedValue]:
@@ -112,7 +114,11 @@ def trace_call(module: torch.nn.Module, args: Any, kwargs: dict[str, Any], index
             hook.remove()
     after = {path: recorder.traced(leaf) for path, leaf in _leaves_of(module, args, kwargs, index)}
     objects = {id(x): f"args[{at}]" for at, x in enumerate(args)} | {id(x): f"kwargs[{y!r}]" for y, x in kwargs.items()}
-    return ModuleTrace(recorder.ops, recorder.calls, before, after, objects)
+    held = (
+        (x, part[1]) for x, part in argument_parts(args, kwargs, index) if type(part) is tuple and part[0] == "tuple"
+    )
+    tuples = {path: [f"{path}[{at}]" for at in places] for path, places in held}
+    return ModuleTrace(recorder.ops, recorder.calls, before, after, objects, tuples)
 
 
 def path_in_module(dotted: str) -> str:

@@ -28,6 +28,7 @@ DECODERS = {
     "Glm": (GROUPED | {"head_dim": 16}, LLAMA | {"linear": 13}),
     "Granite": (GROUPED | {"residual_multiplier": 0.3, "attention_multiplier": 0.11}, LLAMA),
     "Cohere": (GROUPED, {"decode_attention": 2, "gated_activation": 2, "layer_norm": 3, "linear": 15}),
+    "Olmo2": (GROUPED, LLAMA | {"rms_norm": 9}),
     "GPT2": ({}, GPT),
     "GPTNeoX": ({"hidden_size": 64}, GPT),
     "OPT": ({"ffn_dim": 40, "word_embed_proj_dim": 48}, GPT | {"linear": 13}),
@@ -64,7 +65,8 @@ def chat(model, batch=2, prompt=4, steps=2, is_static=False):
         model(tokens[:, start:stop], attention_mask=padding[:, :stop], past_key_values=cache).logits[:, -1]
         for start, stop in [(0, prompt), *((at, at + 1) for at in range(prompt, end))]
     ]
-    return logits, [(x.keys[:, :, 2:], x.values[:, :, 2:], int(x.get_seq_length())) for x in cache.layers]
+    layers = [each for each in cache.layers if each.keys is not None]
+    return logits, [(x.keys[:, :, 2:], x.values[:, :, 2:], int(x.get_seq_length())) for x in layers]
 
 
 def layer_of(found):
@@ -117,6 +119,23 @@ def test_an_encoder_decoder_has_both_kinds_of_attention(match):
     fused, ran = found.fused("BartDecoderLayer")
     torch.testing.assert_close(translate(fused, 3, 7), translate(model, 3, 7), atol=1e-4, rtol=1e-4)
     assert ran.count("attention") == 2 * 2 * 3
+
+
+def test_a_norm_of_the_values_and_keys_that_later_layers_share_are_kept(match):
+    sizes = SIZES | GROUPED | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0}
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 6, "global_head_dim": 16}
+    found = match(model := transformers.Gemma4ForCausalLM(transformers.Gemma4TextConfig(**sizes)), chat)
+    fused, ran = found.fused("Gemma4TextDecoderLayer")
+    torch.testing.assert_close(chat(fused, 3, 5, 4), chat(model, 3, 5, 4), atol=1e-4, rtol=1e-4)
+    assert ran.count("attention") == 4 * 4
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [("DeepseekV3", {"num_key_value_heads": 4}, "latent attention"), ("DiffLlama", GROUPED, "before they are joined")],
+)
+def test_other_attention_is_a_near_miss_with_its_reason(match, family, settings, reason):
+    assert reason in match(decoder(family, settings), chat).misses["attention", f"{family}Attention"]
 
 
 def test_a_bias_by_position_is_a_near_miss_and_the_rest_is_still_fused(match):

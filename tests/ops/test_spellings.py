@@ -147,6 +147,22 @@ def test_a_hand_written_layer_matches_as_transformers_llama_does(match):
     assert ran == ["linear", "attention", "linear", "linear", "linear"]
 
 
+@pytest.mark.parametrize("before", [None, (None, None)])
+def test_a_cache_may_be_stored_as_a_tuple(match, before):
+    class Storing(Stage):
+        def forward(self, x, angles, past, store):
+            store["present"], x = super().forward(x, angles, past)
+            return x
+
+    def stored(model, *sizes):
+        store = {} if before is None else {"present": before}
+        return step(lambda *args: model(*args, store), *sizes), store
+
+    fused, ran = match(model := Storing(), stored).fused("Storing")
+    torch.testing.assert_close(stored(fused, 3, 11), stored(model, 3, 11))
+    assert "attention" in ran
+
+
 @pytest.mark.parametrize(("twist", "reason"), [("mirrored", "rotary embedding"), ("a sink", "softmax")])
 def test_other_attention_is_refused_with_its_reason(match, twist, reason):
     found = match(Stage(twist), step)
