@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import transformers_adapter as adapter
+from .fixed_states import FixedStates
 from .generators import at_states, torch_generators
 from .tensors.tree import tensors as tensors_by_path
 
@@ -47,7 +48,11 @@ class DecodingStep(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        return self.caches.tensors[0].device
+        return _first_tensor(self.caches).device
+
+    def following(self, named: dict[str, Any]) -> "DecodingStep":
+        """`named` are like its arguments, for one token more."""
+        return self._replace(named=named, caches=self.caches._replace(length=self.length + bool(self.caches.layers)))
 
 
 def find_step(named: dict[str, Any]) -> DecodingStep | None:
@@ -60,14 +65,20 @@ def find_step(named: dict[str, Any]) -> DecodingStep | None:
     tokens = next(
         (named[x] for x in (f"{prefix}input_ids", f"{prefix}inputs_embeds") if named.get(x) is not None), None
     )
-    batch, length, mask = caches.shapes[0][0], caches.length, named.get(f"{prefix}attention_mask")
-    if not length or not isinstance(tokens, torch.Tensor) or tokens.shape[:2] != (batch, 1):
+    batch, mask = len(_first_tensor(caches)), named.get(f"{prefix}attention_mask")
+    if not isinstance(tokens, torch.Tensor) or tokens.shape[:2] != (batch, 1):
         return None
-    if mask is not None and getattr(mask, "shape", None) != (batch, length + 1):
+    shape = getattr(mask, "shape", ())
+    if mask is not None and (shape[:-1] != (batch,) or (caches.layers and shape[-1] != caches.length + 1)):
         return None
-    if len({*map(torch.Tensor.get_device, caches.tensors)}) > 1:
+    if len({*map(torch.Tensor.get_device, caches.tensors + caches.states.tensors)}) > 1:
         return None
     return DecodingStep(named, name, f"{prefix}attention_mask", caches)
+
+
+def _first_tensor(caches: adapter.GrowingCaches) -> torch.Tensor:
+    """It has a row for each sequence, and the model's dtype."""
+    return (caches.tensors or caches.states.tensors)[0]
 
 
 @dataclass
@@ -96,12 +107,13 @@ class CacheSlot:
             # Each gets a storage of its own over that memory. torch.compile cannot cope with writes to views of one.
             fixed |= {at: torch.from_dlpack(part) for at, part in zip(places, stacked, strict=True)}
         self.lengths = torch.zeros(len(step.caches.layers), 2, dtype=torch.int64, device=step.device)  # Aligned.
-        self.mask = torch.zeros(tensors[0].shape[0], capacity, dtype=torch.bool, device=step.device)
+        self.mask = torch.zeros(len(_first_tensor(step.caches)), capacity, dtype=torch.bool, device=step.device)
         lengths = [torch.from_dlpack(row[0]) for row in self.lengths]
-        self.cache = adapter.static_cache(step.caches, [fixed[at] for at in range(len(tensors))], lengths)
+        self._states, ordered = FixedStates(step.caches.states.tensors), [fixed[at] for at in range(len(tensors))]
+        self.cache = adapter.static_cache(step.caches, ordered, lengths, self._states.tensors)
         self._windows = {*filter(None, step.caches.windows)}
         self._trials, self._checked_windows = Counter[int](), -1
-        self.byte_count = sum(each.stacked.nbytes for each in self.buffers)
+        self.byte_count = sum(each.stacked.nbytes for each in self.buffers) + self._states.byte_count
         self.on_vacate: Callable[[], None] | None = None
         """Set while a cache stays in it between steps."""
 
@@ -115,8 +127,7 @@ class CacheSlot:
 
     def call(self, step: DecodingStep, forward: Callable[..., Any], *, is_filled: bool = False) -> Any:
         """It changes nothing of the caller's. If it `is_filled`, its last call was the step before this one."""
-        if not is_filled:
-            self._fill(step)
+        self._states.back_up() if is_filled else self._fill(step)
         return forward(**self._arguments(step))
 
     def try_beside(self, step: DecodingStep, forward: Callable[..., Any], plain: Callable[..., Any]) -> Any:
@@ -130,9 +141,19 @@ class CacheSlot:
                 self._poison_dropped(step)
                 got = tensors_by_path(forward(**arguments), outside=(id(self.cache),))
         output = plain(**step.named)
-        if got is not None and _agree(got, tensors_by_path(output, outside=(id(own),)), step.caches.tensors[0].dtype):
+        wanted, dtype = tensors_by_path(output, outside=(id(own),)), _first_tensor(step.caches).dtype
+        if got is not None and _agree(got, wanted, dtype) and self._has_states_of(step, dtype):
             self._checked_windows = full
         return output
+
+    def _has_states_of(self, step: DecodingStep, dtype: torch.dtype) -> bool:
+        """After that step on both caches. A model that replaces a state, or changes a setting, cannot be followed."""
+        if not (before := step.caches.states).kind:
+            return True
+        ours, theirs = (adapter.recurrent_states(each.layers) for each in (self.cache, step.caches.whole))
+        are_in_place = [*map(id, ours.tensors + theirs.tensors)] == [*map(id, self._states.tensors + before.tensors)]
+        got, wanted = (tensors_by_path(each.tensors) for each in (ours, theirs))
+        return are_in_place and theirs.kind == before.kind and _agree(got, wanted, dtype)
 
     def _full_windows(self, step: DecodingStep) -> int:
         return sum(window <= step.length for window in self._windows)
@@ -150,13 +171,15 @@ class CacheSlot:
         for buffer in (each for each in self.buffers if each.places[0] < self.own_count):
             buffer.used = range(buffer.used.start, end)
         self.lengths.fill_(step.length)
+        mask = mask if mask is None or self.buffers else mask[:, -1:]  # A recurrence has already met the rest.
         self.mask.narrow(1, 0, end).fill_(True) if mask is None else self.mask.narrow(1, 0, end).copy_(mask)
         others = {name: _own_tensor(value) for name, value in step.named.items() if name != step.mask_name}
         return others | {step.cache_name: self.cache, step.mask_name: self.mask}
 
     def _fill(self, step: DecodingStep) -> None:
         end = step.length + 1
-        if (last_end := max(each.used.stop for each in self.buffers)) > end:
+        self._states.fill(step.caches.states.tensors)
+        if (last_end := max((each.used.stop for each in self.buffers), default=0)) > end:
             self.mask[:, end:last_end] = False
         for buffer in self.buffers:
             given = _stacked([step.caches.tensors[at] for at in buffer.places])
@@ -170,7 +193,9 @@ class CacheSlot:
             buffer.used = range(start, end)
             _in_words(buffer.stacked.narrow(-2, start, given.shape[-2])).copy_(_in_words(given))
 
-    def hand_back(self, step: DecodingStep) -> None:
+    def hand_back(self, step: DecodingStep, is_ahead: bool = False) -> None:
+        """If it `is_ahead`, its last call was the step after this one."""
+        self._states.hand_back(step.caches.states.tensors, from_backup=is_ahead)
         layers, end, new = step.caches.layers, step.length + 1, {}
         for buffer in (each for each in self.buffers if each.places[0] < self.own_count):
             start = end - adapter.kept_length(step.caches.windows[buffer.places[0] // 2], end)
@@ -204,8 +229,8 @@ class CachePool:
         return with_cache(output, slot.cache, step.named[step.cache_name])
 
     def slot_for(self, step: DecodingStep) -> CacheSlot:
-        capacity = max(1 << step.length.bit_length(), SMALLEST_CAPACITY)
-        key = (capacity, step.device, *(kinds := _kinds(step.caches)))
+        capacity = max(1 << step.length.bit_length(), SMALLEST_CAPACITY) if step.caches.layers else 1
+        key = (capacity, step.device, step.caches.states.kind, *(kinds := _kinds(step.caches)))
         if (slot := self._slots.pop(key, None)) is None:
             while len(self._slots) >= MOST_SLOTS or self.byte_count > MOST_BYTES:
                 del self._slots[next(iter(self._slots))]

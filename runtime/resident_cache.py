@@ -19,13 +19,13 @@ class ResidentCache:
         self._last: DecodingStep | None = None
         """The last step that was taken, if the cache's own tensors do not hold it."""
         self._prepared: tuple[DecodingStep, Any] | None = None
+        self._is_ahead = False
+        """Whether the slot has begun a step that was not taken."""
         self._stream: Any = None
 
     def next_step(self, named: dict[str, Any]) -> DecodingStep | None:
         """`named` are like the last step's arguments, for one token more."""
-        if (last := self._last) is None:
-            return find_step(named)
-        return last._replace(named=named, caches=last.caches._replace(length=last.length + 1))
+        return self._last.following(named) if self._last else find_step(named)
 
     def prepare(self, step: DecodingStep, slot: CacheSlot, forward: Callable[..., Any]) -> None:
         if is_new := slot is not self._slot:
@@ -35,6 +35,7 @@ class ResidentCache:
             slot.vacate()
             step, self._slot, slot.on_vacate = found, slot, self._make_way
             self._stream = torch.cuda.current_stream(step.device) if step.device.type == "cuda" else None
+        self._is_ahead = True
         self._prepared = step, slot.call(step, forward, is_filled=not is_new)
 
     def take(self, named: dict[str, Any]) -> Any:
@@ -42,7 +43,7 @@ class ResidentCache:
         prepared, self._prepared = self._prepared, None
         if prepared is None or self._slot is None or _identities(prepared[0].named) != _identities(named):
             return self.leave()
-        self._last = prepared[0]
+        self._last, self._is_ahead = prepared[0], False
         return with_cache(prepared[1], self._slot.cache, self.cache)
 
     def leave(self, *, is_needed: bool = True) -> None:
@@ -53,7 +54,7 @@ class ResidentCache:
         if slot and last and is_needed:
             # On the loop's own stream, where the new tensors will be used and freed.
             with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                in_turn(last.device.index, slot.hand_back, last)
+                in_turn(last.device.index, slot.hand_back, last, self._is_ahead)
             in_turn(last.device.index, lambda: None)
 
     def _make_way(self) -> None:

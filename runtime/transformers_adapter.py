@@ -14,8 +14,13 @@ from unittest.mock import patch
 
 import torch
 
+from .tensors.tree import flatten
+
 _CAPTURING, _CACHES = "transformers.utils.output_capturing", "transformers.cache_utils"
 _WINDOW = "sliding_window"
+_WITH_KEYS = ("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer")
+_WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
+"""These two are the layers of hybrid and recurrent models. Not every version has them."""
 
 
 def is_output_hook(hook: Any) -> bool:
@@ -63,11 +68,20 @@ def as_if_captured() -> Iterator[None]:
         yield
 
 
+class RecurrentStates(NamedTuple):
+    """What the layers of a cache hold beside keys and values. Its size does not grow."""
+
+    tensors: list[torch.Tensor]
+    kind: tuple[Any, ...]
+    """The layers' classes and settings, and the tensors' shapes and dtypes. Empty if all are attention layers."""
+
+
 class GrowingCaches(NamedTuple):
     """The parts of a `DynamicCache`, or of an encoder-decoder's two."""
 
     whole: Any
     layers: list[Any]
+    """Those with keys and values. A purely recurrent model has none, and its `length` is 0."""
     cross_layers: list[Any]
     """These hold the encoder's keys and values, which no step changes."""
     length: int
@@ -77,6 +91,7 @@ class GrowingCaches(NamedTuple):
     shapes: list[torch.Size]
     windows: list[int | None]
     """One for each of `layers`."""
+    states: RecurrentStates
 
 
 def is_cache(value: Any) -> bool:
@@ -89,7 +104,7 @@ def cache_name_in(named: dict[str, Any]) -> str | None:
 
 
 def growing_caches(cache: Any) -> GrowingCaches | None:
-    """None unless every class in it is one whose behaviour is known, and all layers hold the same tokens.
+    """None unless every class in it is one whose behaviour is known, and all layers hold the same tokens, and some.
 
     Each step pays for this, so most of its loops run in C.
     """
@@ -99,21 +114,44 @@ def growing_caches(cache: Any) -> GrowingCaches | None:
     if not all(type(part) is known.DynamicCache and part.layers and not part.offloading for part in parts):
         return None
     own, cross = parts[0].layers, parts[1].layers if is_pair else []
-    if not {*map(type, own + cross)} <= {known.DynamicLayer, known.DynamicSlidingWindowLayer}:
+    states = RecurrentStates([], ())
+    if any(map(methodcaller("get", "record_past"), map(vars, own + cross))):
         return None
+    if others := {*map(type, own + cross)} - {known.DynamicLayer, known.DynamicSlidingWindowLayer}:
+        if is_pair or not others <= {getattr(known, name, None) for name in _WITH_KEYS + _WITHOUT_KEYS}:
+            return None
+        states, own = recurrent_states(own), [x for x in own if type(x).__name__ not in _WITHOUT_KEYS]
     held = [*map(vars, own + cross)]
     tensors = [*chain.from_iterable(map(itemgetter("keys", "values"), held))]
-    if {*map(type, tensors)} != {torch.Tensor} or any(map(methodcaller("get", "record_past"), held)):
+    if {*map(type, tensors + states.tensors)} != {torch.Tensor}:
         return None
     shapes, windows = [*map(attrgetter("shape"), tensors)], [*map(methodcaller("get", _WINDOW), held[: len(own)])]
-    if {*map(len, shapes)} != {4} or not all(cache.is_updated.get(at) for at in range(len(cross))):
+    if {*map(len, shapes)} - {4} or not all(cache.is_updated.get(at) for at in range(len(cross))):
         return None
-    length = own[0].get_seq_length()
+    length = own[0].get_seq_length() if own else 0
     counted = map(methodcaller("get", "cumulative_length", length), held)
     for window, count, keys, values in {*zip(windows, counted, shapes[::2], shapes[1::2], strict=False)}:
         if count != length or not keys[-2] == values[-2] == kept_length(window, length):
             return None
-    return GrowingCaches(cache, own, cross, length, tensors, shapes, windows)
+    has_begun = length if own else any(any(_state_of(x).get("has_previous_state", {}).values()) for x in cache.layers)
+    return GrowingCaches(cache, own, cross, length, tensors, shapes, windows, states) if has_begun else None
+
+
+def recurrent_states(layers: list[Any]) -> RecurrentStates:
+    parts = flatten([*map(_state_of, layers)])
+    tensors = [x for x in parts if isinstance(x, torch.Tensor)]
+    settings = ((x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for x in parts)
+    return RecurrentStates(tensors, (*map(type, layers), *settings))
+
+
+def _state_of(layer: Any) -> dict[str, Any]:
+    """Empty unless it is recurrent."""
+    return {name: vars(layer)[name] for name in _state_names()} if "conv_states" in vars(layer) else {}
+
+
+@functools.cache
+def _state_names() -> list[str]:
+    return [*vars(sys.modules[_CACHES].LinearAttentionLayer())]
 
 
 EmptyCache = tuple[int | None, ...]
@@ -180,15 +218,23 @@ def set_contents(layer: Any, keys: torch.Tensor, values: torch.Tensor, length: i
         layer.cumulative_length = length
 
 
-def static_cache(caches: GrowingCaches, tensors: Sequence[torch.Tensor], lengths: Sequence[torch.Tensor]) -> Any:
+def static_cache(
+    caches: GrowingCaches, tensors: Sequence[torch.Tensor], lengths: Sequence[torch.Tensor], states: list[torch.Tensor]
+) -> Any:
     """Over these keys and values, in turn for each layer. The model's own mask makes a layer a sliding window."""
-    known, layers = sys.modules[_CACHES], []
-    for at, length in enumerate(lengths):
+    known, static = sys.modules[_CACHES], {}
+    for at, (growing, length) in enumerate(zip(caches.layers, lengths, strict=True)):
         keys, values = tensors[2 * at : 2 * at + 2]
-        layers.append(layer := known.StaticLayer(max_cache_len=keys.shape[-2]))
+        kind = known.LinearAttentionAndStaticFullAttentionLayer if _state_of(growing) else known.StaticLayer
+        static[id(growing)] = layer = kind(max_cache_len=keys.shape[-2])
         layer.lazy_initialization(keys[:, :, :0], values[:, :, :0])
         layer.keys, layer.values = keys, values
         layer.cumulative_length = length.view(getattr(layer, "cumulative_length", length).shape)
+    given = (caches.whole.self_attention_cache if caches.cross_layers else caches.whole).layers
+    layers = [static.get(id(each)) or type(each)() for each in given]
+    for layer, other in zip(layers, given, strict=True):
+        fixed = dict(zip(map(id, caches.states.tensors), states, strict=True))
+        vars(layer).update(copy.deepcopy(_state_of(other), fixed))
     own = object.__new__(known.StaticCache)
     known.Cache.__init__(own, layers=layers)
     if not caches.cross_layers:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...runtime.stand_in import StandIn
-from .entries import EntryLog, FixedCacheTap, installed
+from .entries import EntryLog, RepeatingTap, installed
 from .loaded import LoadedWorkload
 from .messages import Agreement, Cover, DecodingStyle
 from .traffic import prompts_for
@@ -34,16 +34,17 @@ def decoding_covers(
     It makes them on fixed caches first. A package compares only one step in each of those, and loosely, so it may keep
     a fault from the plan's check and still let it through at another length.
     """
-    model, taps = (
-        workload.model.get_submodule(decoding.path) if decoding else None,
-        [FixedCacheTap(x.model) for x in logs],
-    )
+    model = workload.model.get_submodule(decoding.path) if decoding else None
+    taps = [RepeatingTap(log.model, workload.holders()) for log in logs]
     prompts = prompts_for(model, workload.device) if hasattr(model, "config") else []
     cover = own.model_copy(update={"decoding": decoding, "prompts": prompts})
     if not (found := _check(workload, logs, cover, taps)).passes:
         prompts = [x for x in prompts if _check(workload, logs, Cover(decoding=decoding, prompts=[x])).passes]
         found = _check(workload, logs, cover := cover.model_copy(update={"prompts": prompts}), taps)
-    return Covers(cover, _shortened(workload, logs, cover), found.fault or _check(workload, logs, None, taps).fault)
+    fault = found.fault or _check(workload, logs, None, taps).fault
+    if any(tap.leaves_a_trace for tap in taps):
+        fault = "a step changes more than its cache, so it cannot be made twice"
+    return Covers(cover, _shortened(workload, logs, cover), fault)
 
 
 def training_covers(workload: LoadedWorkload, logs: list[EntryLog], own: Cover) -> Covers:

@@ -1,7 +1,8 @@
 """Notes how a workload calls the model from outside. A package's guards and its warm-up are made from that."""
 
+import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
@@ -110,17 +111,26 @@ def installed(stand_ins: Iterable[StandIn]) -> Iterator[None]:
 
 def harmless_calls(log: EntryLog, holders: list[Any], device: torch.device) -> list[WarmUpCall]:
     """Those of its outlines that the model takes, and that leave no trace in it or in the workload's modules."""
+
+    def make(call: WarmUpCall) -> None:
+        with Metered():
+            make_call(log.model.forward, call, device)
+
     found = []
     for call in log.outlines:
-        state, drawn = SavedState(holders, values=True, but=log.model.parameters()), host_state([])
-        try:
-            with Metered():
-                make_call(log.model.forward, call, device)
-        except Exception:
-            state.restore()
-        else:
-            found += [] if state.restore() or host_state([]) != drawn else [call]
+        with suppress(Exception):
+            found += [] if _leaves_a_trace(functools.partial(make, call), log.model, holders) else [call]
     return found
+
+
+def _leaves_a_trace(call: Callable[[], Any], model: torch.nn.Module, holders: list[Any]) -> bool:
+    """Whether it changes what they hold, or draws on the host. Its changes are undone."""
+    state, drawn = SavedState(holders, values=True, but=model.parameters()), host_state([])
+    try:
+        call()
+    finally:
+        has_changed = state.restore()
+    return has_changed or host_state([]) != drawn
 
 
 class FixedCacheTap(StandIn):
@@ -132,7 +142,26 @@ class FixedCacheTap(StandIn):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         step = find_step(named_arguments(positional_names(self.__signature__), args, kwargs))
-        return self._pool.decode(step, self.reference) if step else self.reference(*args, **kwargs)
+        return self._decode(step) if step else self.reference(*args, **kwargs)
+
+    def _decode(self, step: DecodingStep) -> Any:
+        return self._pool.decode(step, self.reference)
+
+
+class RepeatingTap(FixedCacheTap):
+    """Makes its first step twice, as a package does to compare a fixed cache with the caller's."""
+
+    def __init__(self, model: torch.nn.Module, holders: list[Any]) -> None:
+        super().__init__(model)
+        self._holders = holders
+        self.leaves_a_trace: bool | None = None
+        """Whether that step changed the model itself, as one of RecurrentGemma does. None until it is known."""
+
+    def _decode(self, step: DecodingStep) -> Any:
+        if self.leaves_a_trace is None:
+            call = functools.partial(self._pool.slot_for(step).call, step, self.reference)
+            self.leaves_a_trace = _leaves_a_trace(call, self.model, self._holders)
+        return super()._decode(step)
 
 
 class ChannelsLastTap(StandIn):

@@ -23,8 +23,17 @@ SIZES |= {"bos_token_id": 1, "eos_token_id": 2}
         (hf.MoshiConfig(**SIZES, ffn_dim=48, sliding_window=200), "off by"),
         (hf.GPTNeoConfig(**SIZES, attention_types=[[["global", "local"], 1]]), "off by"),
         (hf.OPTConfig(**SIZES, ffn_dim=48), "Wrong shape"),
+        (hf.Lfm2Config(**SIZES, intermediate_size=48, num_key_value_heads=2, full_attn_idxs=[1]), None),
+        (hf.RecurrentGemmaConfig(**SIZES, intermediate_size=48, block_types=["attention", "recurrent"]), "made twice"),
     ],
-    ids=["a masked window", "a window left to the cache", "a window by the capacity", "positions by the capacity"],
+    ids=[
+        "a masked window",
+        "a window left to the cache",
+        "a window by the capacity",
+        "positions by the capacity",
+        "a state in the cache",
+        "a state in the model",
+    ],
 )
 def test_a_model_that_goes_wrong_on_a_fixed_cache_gets_none(samples, config, fault):
     workload = LoadedWorkload(samples / "tiny_chat.py", samples, torch.device("cpu"), list, backward=False)

@@ -11,6 +11,7 @@ from kernelloop.optimizer.workload.entries import FixedCacheTap
 from kernelloop.runtime import fixed_caches
 from kernelloop.runtime.graph_keys import GraphKeys, shares_memory
 from kernelloop.runtime.stand_in import StandIn
+from kernelloop.runtime.tensors.tree import tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.masking_utils import create_causal_mask
 
@@ -23,6 +24,19 @@ DECODERS = {
     "gemma2, with both": hf.Gemma2Config(**SIZES, **HEADS, **TOKENS, head_dim=8, sliding_window=5),
     "gpt2": hf.GPT2Config(vocab_size=97, n_embd=32, n_layer=2, n_head=4, **TOKENS),
 }
+MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_d_ssm": 64, "mamba_chunk_size": 4}
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRIDS = {
+    "qwen3.5, with gated DeltaNets": hf.Qwen3_5TextConfig(
+        **SIZES, **HEADS, **TOKENS, **DELTA, head_dim=8, layer_types=["linear_attention", "full_attention"]
+    ),
+    "lfm2, with convolutions": hf.Lfm2Config(**SIZES, **HEADS, **TOKENS, full_attn_idxs=[1]),
+    "falcon-h1, with both in a layer": hf.FalconH1Config(**SIZES, **HEADS, **TOKENS, **MAMBA),
+}
+SHARING = hf.Gemma3nTextConfig(
+    **SIZES | {"num_hidden_layers": 4}, **HEADS, **TOKENS, head_dim=8, sliding_window=5, num_kv_shared_layers=2,
+    layer_types=["sliding_attention", "full_attention"] * 2, vocab_size_per_layer_input=97, hidden_size_per_layer_input=8,
+)  # fmt: skip
 PAIRS = {
     "t5": hf.T5Config(vocab_size=97, d_model=32, d_ff=48, d_kv=8, num_layers=2, num_heads=4, decoder_start_token_id=0),
     "bart": hf.BartConfig(vocab_size=97, d_model=32, encoder_layers=1, decoder_layers=2, forced_eos_token_id=None),
@@ -47,7 +61,7 @@ class WhereAGraphWouldBe(StandIn):
         self.keys, self.changes = [], 0
 
     def __call__(self, /, *args, **kwargs):
-        if not any(getattr(each, "is_compileable", False) for each in kwargs.values()):
+        if not any(type(getattr(x, "self_attention_cache", x)) is hf.StaticCache for x in kwargs.values()):
             return self.reference(*args, **kwargs)
         self.keys.append(GraphKeys().of(args, kwargs))
         output = self.reference(*args, **kwargs)
@@ -89,6 +103,7 @@ def contents(cache):
     return [(layer.keys, layer.values, layer.get_seq_length()) for layer in cache.layers]
 
 
+FAMILIES = DECODERS | HYBRIDS | PAIRS | {"gemma3n, whose last layers have no cache": SHARING}
 GENERATING = {
     "greedy": {},
     "sampled": {"do_sample": True, "top_k": 20},
@@ -97,7 +112,7 @@ GENERATING = {
 
 
 @pytest.mark.parametrize("settings", GENERATING.values(), ids=GENERATING)
-@pytest.mark.parametrize("config", (DECODERS | PAIRS).values(), ids=DECODERS | PAIRS)
+@pytest.mark.parametrize("config", FAMILIES.values(), ids=FAMILIES)
 @pytest.mark.slow
 def test_generate_gives_the_same_tokens_from_one_graph_for_each_capacity(twins, config, settings):
     def generate(model):
@@ -134,6 +149,27 @@ def test_the_callers_cache_stays_theirs(twins, config):
     agree(twins(config), converse)
 
 
+@pytest.mark.parametrize("config", [*HYBRIDS.values(), hf.MambaConfig(**SIZES, **TOKENS)], ids=[*HYBRIDS, "mamba"])
+@pytest.mark.slow
+def test_the_callers_recurrent_states_stay_theirs(twins, config):
+    def converse(model):
+        def say(cache, count=1):
+            logits = model(torch.randint(97, (2, count)), **{name: cache}, use_cache=True).logits
+            seen.append((logits, [each.clone() for each in tensors(cache).values()]))
+
+        one, other, seen = hf.DynamicCache(config=config), hf.DynamicCache(config=config), []
+        say(one), say(other, count=14), say(one), say(other)
+        held, fork = one.layers[0].conv_states[0], copy.deepcopy(other)
+        say(one), say(other), say(fork), say(fork), say(other)
+        other.reorder_cache(torch.tensor([1, 1])), say(other)
+        other.layers[0].conv_states[0].mul_(2), say(other)
+        return seen, held
+
+    name = "cache_params" if config.model_type == "mamba" else "past_key_values"
+    agree(both := twins(config), converse)
+    assert len(both[2].keys) == 9 and len({*both[2].keys}) == (1 if config.model_type == "mamba" else 2)
+
+
 def test_one_conversations_nan_does_not_reach_the_next(twins):
     def converse(model):
         broken, sound = hf.DynamicCache(), hf.DynamicCache()
@@ -145,7 +181,7 @@ def test_one_conversations_nan_does_not_reach_the_next(twins):
     agree(twins(DECODERS["llama"]), converse)
 
 
-@pytest.mark.parametrize("config", DECODERS.values(), ids=DECODERS)
+@pytest.mark.parametrize("config", (DECODERS | HYBRIDS).values(), ids=DECODERS | HYBRIDS)
 def test_a_step_never_waits_for_the_device(twins, config):
     _, fixed, _ = twins(config)
     fixed(torch.randint(97, (2, 7)), past_key_values=(cache := hf.DynamicCache(config=config)))
@@ -189,6 +225,18 @@ def test_a_model_that_takes_the_capacity_for_the_length_keeps_its_growing_cache(
     sizes = {"vocab_size": 97, "hidden_size": 32, "num_layers": 2, "num_heads": 4, "window_size": 16}
     config = hf.GPTNeoConfig(**sizes, attention_types=[[["local"], 2]])
     assert agree_with_trials(twins(config), torch.randint(97, (1, 30))) == 2 * 15 + 3
+
+
+def test_a_model_that_replaces_a_state_keeps_its_own_cache(twins):
+    def replace(module, args, output):
+        states = output.past_key_values.layers[0].conv_states
+        states[0] = states[0] / 2
+
+    tokens, both = torch.randint(97, (1, 12)), twins(HYBRIDS["lfm2, with convolutions"])
+    assert agree_with_trials(both, tokens) == 2 * 11
+    for model in (both := twins(both[0].config))[:2]:
+        model.model.register_forward_hook(replace)
+    assert agree_with_trials(both, tokens) == 3
 
 
 def test_a_cache_of_an_unknown_class_is_left_alone(twins):

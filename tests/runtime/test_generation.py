@@ -26,6 +26,7 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 2}
 CONFIGS = {
     "llama": hf.LlamaConfig(**SIZES),
     "gemma2": hf.Gemma2Config(**SIZES, sliding_window=5),
+    "lfm2": hf.Lfm2Config(**SIZES, full_attn_idxs=[1]),
     "gpt2": hf.GPT2Config(vocab_size=29, n_embd=32, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=2),
 }
 ALL = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -121,13 +122,14 @@ def test_the_cache_is_copied_only_when_it_changes_its_buffers(twins, monkeypatch
     assert len(copies) == 2 and (ours.device.type == "cpu" or package.graph_replays(ours) - before >= 28)
 
 
-def test_other_code_may_use_or_change_the_model_between_steps(twins):
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_other_code_may_use_or_change_the_model_between_steps(twins, family):
     def use(model):
         def meddle(ids, scores):
             if ids.shape[1] == 9:
                 seen.append(generate(model, seed=5, max_new_tokens=4))
             if ids.shape[1] == 12:
-                model.model.layers[0].mlp.down_proj.weight.mul_(2)
+                model.model.layers[1].self_attn.v_proj.weight.mul_(2)
             if ids.shape[1] == 24:
                 models[2].restore(model)
             return scores
@@ -135,17 +137,18 @@ def test_other_code_may_use_or_change_the_model_between_steps(twins):
         seen = []
         return generate(model, min_new_tokens=30, logits_processor=hf.LogitsProcessorList([meddle]), **ALL), seen
 
-    models = twins()
+    models = twins(CONFIGS[family])
     assert agree(models, use) == 2
     assert "generate" not in vars(models[1])
 
 
-def test_threads_share_a_slot(twins):
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_threads_share_a_slot(twins, family):
     def use(model):
         with ThreadPoolExecutor(3) as pool:
             return [*pool.map(lambda seed: generate(model, seed=seed, **ALL), range(6))]
 
-    assert agree(twins(), use)
+    assert agree(twins(CONFIGS[family]), use)
 
 
 def test_other_settings_and_watchers_keep_the_stock_loop(twins):
