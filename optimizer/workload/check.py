@@ -21,11 +21,13 @@ from .distances import (
     agreement,
     bounds_of,
     distances_between,
+    excesses,
     floors_of,
     form_difference,
     why_it_cannot_tell,
 )
 from .messages import Agreement
+from .ties import ChoiceLog, Tie, TieTrial, near_ties, search_ties
 from .transcript import Around, Diverged, Outputs, Returned, Transcript
 from .truth import WideCalls
 
@@ -55,7 +57,8 @@ class WholeModelCheck:
         except Diverged as divergence:
             return Agreement(fault=str(divergence))
         bounds = bounds_of(eager, truth)
-        found = agreement(got, truth, bounds)
+        if (found := agreement(got, truth, bounds)).fault:
+            found = self._with_its_ties(got, seed, draws, bounds) or found
         if not found.fault and (reason := why_it_cannot_tell(truth, bounds)):
             return found.model_copy(update={"cannot_tell": reason})
         self._thorough_checks += 1
@@ -73,6 +76,19 @@ class WholeModelCheck:
             key: Spread(times * x.call, times * x.call, 4 * times * x.element) for key, x in floors_of(again).items()
         }
         return agreement(first, again, bounds).fault
+
+    def _with_its_ties(self, got: Transcript, seed: int, draws: bool, bounds: dict[Key, Spread]) -> Agreement | None:
+        """Seeks a truth that decides some near-ties the other way, and against which it keeps the same bounds."""
+        self._run(seed, (eager := ChoiceLog()).around(), lambda number, _: got[number].outputs)
+        if not eager.choices:
+            return None
+
+        def trial(flipped: list[Tie]) -> TieTrial:
+            truth = self._truth_following(got, seed, draws, log := ChoiceLog(flipped))
+            ties = near_ties(eager.choices, log.choices)
+            return TieTrial(flipped, agreement(got, truth, bounds), excesses(got, truth, bounds), ties)
+
+        return search_ties(trial)
 
     def _is_plainly_right(self, got: Transcript, own: Transcript) -> bool:
         """Two right runs round independently, so they lie up to 0.7 of a bound apart."""
@@ -109,7 +125,7 @@ class WholeModelCheck:
             raise Diverged("the run makes more calls of the model")
         return eager, draws
 
-    def _truth_following(self, got: Transcript, seed: int, draws: bool) -> Transcript:
+    def _truth_following(self, got: Transcript, seed: int, draws: bool, log: ChoiceLog | None = None) -> Transcript:
         def outputs(number: int, own: Returned) -> Outputs:
             if number >= len(got) or _shapes(own) != _shapes(got[number]):
                 raise ProblemError(f"In a higher precision, call {number + 1} of the model returns other shapes.")
@@ -120,7 +136,7 @@ class WholeModelCheck:
             calls = WideCalls(self._model, random_calls, all_weights=self._widens_all_weights)
             try:
                 with calls.applied():
-                    truth = self._run(seed, calls, outputs)
+                    truth = self._run(seed, log.around(calls) if log else calls, outputs)
             except Exception as error:
                 if self._widens_all_weights or isinstance(error, torch.OutOfMemoryError):
                     message = f"The model cannot run in a higher precision, which the check needs: {str(error)[:500]}"

@@ -17,6 +17,7 @@ Key = tuple[str, str]
 
 _PIECE = 2**25
 """Of elements. A training step's logits in fp64, and their differences, would not fit on the device."""
+_TINY = 1e-30
 _MARGIN = 2.0
 """For the root mean square over all calls. docs/figures.md has what right kernels and Inductor reach."""
 _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT = 3.0, 4.0
@@ -130,6 +131,16 @@ def agreement(got: Transcript, truth: Transcript, bounds: dict[Key, Spread]) -> 
             allowed = f"Rounding explains {bound.overall:.3g} and {bound.element:.3g}"
             return result.model_copy(update={"fault": f"{path} of {_name(caller)} is off {figures}. {allowed}"})
     return result
+
+
+def excesses(got: Transcript, truth: Transcript, bounds: dict[Key, Spread]) -> list[float]:
+    """For each step, the largest ratio of an output's error to its bound."""
+    found = []
+    for step, true in zip(got, truth, strict=True):
+        pairs = [(Distance.of(x, true.outputs[path]), bounds[step.caller, path]) for path, x in _tensors(step.outputs)]
+        ratios = (max(x.typical / (y.overall or _TINY), x.worst / (y.element or _TINY)) for x, y in pairs)
+        found.append(max(ratios, default=0.0))
+    return found
 
 
 def why_it_cannot_tell(truth: Transcript, bounds: dict[Key, Spread]) -> str | None:

@@ -110,6 +110,49 @@ class Cancelling(nn.Module):
         return ((x + offset) - offset) * self.gain
 
 
+class Routed(nn.Module):
+    """One of three experts for each row, by its first three numbers."""
+
+    def __init__(self, choose):
+        super().__init__()
+        self.experts, self.choose = nn.Parameter(torch.randn(3, 64, 64) / 8), choose
+        self.register_buffer("tilt", torch.zeros(3))
+
+    def forward(self, x):
+        return (x[:, None] @ self.experts[self.choose((x[:, :3] * 1.7).float() + self.tilt)])[:, 0]
+
+
+CHOICES = {
+    "topk": lambda scores: scores.topk(1).indices[:, 0],
+    "argmax of a column": lambda scores: scores.T.argmax(0),
+    "min": lambda scores: (-scores).min(1).indices,
+}
+
+
+@pytest.mark.parametrize("choose", CHOICES.values(), ids=CHOICES)
+def test_a_near_tie_may_go_either_way_and_excuses_nothing_else(choose):
+    def with_gap(gap):
+        def run(model):
+            inputs = torch.randn(5, 8, 64)
+            inputs[:, :, :3] = torch.tensor([2.0, 1.0, 0.5]) + torch.rand(5, 8, 3) / 4
+            inputs[1, 3, :3] = inputs[3, 0, :3] = torch.tensor([1.0, 1.0 - gap, 0.0])
+            return [model(each) for each in inputs.bfloat16()]
+
+        return Checked(copy.deepcopy(plain), run)
+
+    def tilted(by, weights=1.0):
+        (other := copy.deepcopy(plain)).tilt[1] = by
+        other.experts.data *= weights
+        return other
+
+    torch.manual_seed(0)
+    plain = Routed(choose).bfloat16()
+    assert with_gap(2**-8).agreement(tilted(0.02), 0).passes
+    assert "is off" in with_gap(2**-8).agreement(tilted(0.02, weights=1.03), 0).fault
+    assert with_gap(2**-4).agreement(tilted(0.02), 0).passes
+    assert "is off" in with_gap(2**-4).agreement(tilted(0.2), 0).fault
+
+
 def test_a_bound_that_zeros_would_meet_cannot_tell_and_no_later_seed_inherits_a_wide_one():
     offsets = {0: 400, 1: 16, 2: 0, 3: 0}
 
