@@ -81,7 +81,7 @@ class CompiledForward(StandIn):
             self._inventory = self.form.snapshot, Inventory.of(self.model)
         inventory = self._inventory[1]
         device = next((x.device.index for x in inventory.tensors), None)
-        recomputation = Recomputation(inventory, (args, kwargs), torch_generators(device), stateful=False)
+        recomputation = Recomputation(inventory, (args, kwargs), torch_generators(device))
         if self._may_replay_training():
             recomputation.on_retained = lambda: setattr(self, "_retains_graphs", True)
         return recomputation.attached_to(function(*args, **kwargs))

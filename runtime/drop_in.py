@@ -190,10 +190,8 @@ class DropIn(StandIn):
     def _by_kernel(self, known: _Known, kind: _Kind, orders: Orders, args: Any, kwargs: Any) -> Any:
         bound, recomputation, autocasts = known.bound[kind.device], None, self.kernel.manifest["autocast"]
         if kind.with_gradients:
-            stateful = self.kernel.manifest["stateful"]
-            recomputation = Recomputation(
-                Inventory.of(self.model), (args, kwargs), self._generators(kind), stateful=stateful
-            )
+            inventory = Inventory.of(self.model, is_stateful=self.kernel.manifest["stateful"])
+            recomputation = Recomputation(inventory, (args, kwargs), self._generators(kind))
         output = in_turn(kind.device, bound.forward, *args, **kwargs)
         self.kernel_calls += 1
         if bound.state_ties:

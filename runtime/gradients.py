@@ -15,6 +15,10 @@ from .tensors.tree import flatten, map_tensors
 from .turns import LOCK
 
 _DEVICES = ("cpu", "cuda")
+_TABLES = ("_parameters", "_buffers", "_modules")
+_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
+_LARGEST_STATE = 2**18
+"""Of elements. A larger buffer is not copied before each call, and if a call writes to it, to repeat that raises."""
 
 
 def differentiable(value: Any) -> list[torch.Tensor]:
@@ -24,7 +28,7 @@ def differentiable(value: Any) -> list[torch.Tensor]:
 def require_unchanged(weights: list[torch.Tensor], versions: list[int]) -> None:
     """As autograd does for what it has saved. To save each weight there would take a small step much of its time."""
     if versions != [*map(version_of, weights)]:
-        raise RuntimeError("A weight has been modified by an inplace operation since the forward pass.")
+        raise RuntimeError("A weight or buffer has been modified by an inplace operation since the forward pass.")
 
 
 def gradients_of(output: Any, sources: list[torch.Tensor]) -> tuple[Any, ...]:
@@ -40,28 +44,47 @@ class Inventory(NamedTuple):
     """To walk a large model takes a millisecond, so this is kept for as long as the model is unchanged."""
 
     model: Any
-    modules: list[torch.nn.Module]
+    attributes: dict[torch.nn.Module, dict[str, Any]]
+    """Each module's, as they were. A call may replace some."""
     tensors: list[torch.Tensor]
+    state: list[torch.Tensor]
+    """Those that a call may read and then overwrite, as spectral norm does its vectors."""
+    watched: list[torch.Tensor]
+    """The others that it may read. A norm that updates its running statistics does not read them."""
 
     @classmethod
-    def of(cls, model: Any) -> "Inventory":
-        return cls(model, [*modules_of(model).values()], tensors_of(model))
+    def of(cls, model: Any, *, is_stateful: bool | None = None) -> "Inventory":
+        """If it is not known whether the model `is_stateful`, its small buffers are taken for its state."""
+        modules, tensors = modules_of(model).values(), tensors_of(model)
+        attributes = {x: vars(x) | {name: vars(x)[name].copy() for name in _TABLES} for x in modules}
+        statistics = {id(y) for x in modules if x.training and type(x) in _NORMS for y in x.buffers()}
+        read = [x for x in tensors if id(x) not in statistics and not x.is_inference()]
+        state = [] if is_stateful is False else [x for x in read if not x.requires_grad]
+        if is_stateful is None:
+            state = [x for x in state if not isinstance(x, torch.nn.Parameter) and x.numel() <= _LARGEST_STATE]
+        copied = {*map(id, state)}
+        return cls(model, attributes, tensors, state, [x for x in read if id(x) not in copied])
+
+    def as_it_was(self) -> Any:
+        """New modules with those attributes."""
+        shells = {module: object.__new__(type(module)) for module in self.attributes}
+        for module, held in self.attributes.items():
+            vars(shells[module]).update(held, _modules={x: shells.get(y) for x, y in held["_modules"].items()})
+        return shells[self.model] if shells else self.model
 
 
 class Recomputation:
     """Made before a kernel's call. It can repeat that call through the reference, as it would have gone."""
 
-    def __init__(self, inventory: Inventory, call: Any, generators: list[torch.Generator], *, stateful: bool) -> None:
-        given, (model, modules, held) = [x for x in flatten(call) if isinstance(x, torch.Tensor)], inventory
-        self._given, self._held = given, held
-        self._weights = [x if x.requires_grad else x.clone() for x in held] if stateful else held
-        self._trainable = [x for x in held if x.requires_grad]
+    def __init__(self, inventory: Inventory, call: Any, generators: list[torch.Generator]) -> None:
+        self._given = given = [x for x in flatten(call) if isinstance(x, torch.Tensor)]
+        self._inventory, self._copies = inventory, {id(x): x.clone() for x in inventory.state}
+        self._versions = [*map(version_of, inventory.watched)]
+        self._trainable = [x for x in inventory.tensors if x.requires_grad]
         # It keeps no tensor itself, so that checkpointing and offloading can free them.
         places = {id(tensor): torch.tensor(place, device="cpu") for place, tensor in enumerate(given)}
         self._call = map_tensors(lambda x: places[id(x)], call)
-        self._model = model
         self._generators, self._states = generators, states_of(generators)
-        self._modes = [each.training for each in modules]
         self._autocasts = {x: torch.get_autocast_dtype(x) for x in _DEVICES if torch.is_autocast_enabled(x)}
         self.on_retained: Callable[[], None] | None = None
         """Set if the kernel's backward pass can be made only once. One that retains its graph goes to the reference."""
@@ -71,29 +94,29 @@ class Recomputation:
         if not found:
             return output
         self._places, outputs, given, self._given = [*found], [*found.values()], self._given, []
-        self._versions = [*map(version_of, self._weights)]
+        if stored := {x.grad_fn for x in self._trainable} - {None}:
+            unread = stored - _nodes_behind(outputs, {*stored, *(x.grad_fn for x in given)})
+            self._trainable = [x for x in self._trainable if x.grad_fn not in unread]
         new: Any = _Switch.apply(self, len(outputs), len(given), *outputs, *given, *self._trainable)
         switched = dict(zip(map(id, outputs), new, strict=True))
         return map_tensors(lambda x: switched.get(id(x), x), output)
 
     def gradients(self, given: tuple[torch.Tensor, ...], upstream: tuple[Any, ...]) -> list[Any]:
         """Of the call's tensors, and of the weights that train."""
-        require_unchanged(self._weights, self._versions)
-        is_recorded = torch.is_grad_enabled()
+        require_unchanged(self._inventory.watched, self._versions)
+        is_recorded, held = torch.is_grad_enabled(), self._inventory.tensors
         with torch.enable_grad():
-            found = self._gradients((*given, *self._weights), upstream, is_recorded)
-        by_weight = dict(zip(map(id, self._held), found[len(given) :], strict=True))
+            found = self._gradients((*given, *(self._copies.get(id(x), x) for x in held)), upstream, is_recorded)
+        by_weight = dict(zip(map(id, held), found[len(given) :], strict=True))
         return [*found[: len(given)], *(by_weight[id(each)] for each in self._trainable)]
 
     def _gradients(self, tensors: tuple[torch.Tensor, ...], upstream: tuple[Any, ...], is_recorded: bool) -> list[Any]:
         # On aliases, or the gradient of a weight would include its path through an earlier call.
         aliases = [x.view_as(x) if x.requires_grad else x.clone() for x in tensors]
         args, kwargs = map_tensors(lambda place: aliases[int(place)], self._call)
-        model = bare_copy(
-            self._model, dict(zip(map(id, self._held), aliases[len(aliases) - len(self._held) :], strict=True))
-        )
-        for module, mode in zip(modules_of(model).values(), self._modes, strict=True):
-            module.training = mode
+        held = self._inventory.tensors
+        shared = dict(zip(map(id, held), aliases[len(aliases) - len(held) :], strict=True))
+        model = bare_copy(self._inventory.as_it_was(), shared)
         with LOCK, at_states(self._generators, self._states), ExitStack() as autocasts:
             for device in {*self._autocasts, *filter(torch.is_autocast_enabled, _DEVICES)}:
                 autocasts.enter_context(torch.autocast(device, self._autocasts.get(device), device in self._autocasts))
@@ -103,6 +126,16 @@ class Recomputation:
         sources = [x for x in aliases if x.requires_grad]
         found = iter(torch.autograd.grad(outputs, sources, upstreams, create_graph=is_recorded, allow_unused=True))
         return [next(found) if x.requires_grad else None for x in aliases]
+
+
+def _nodes_behind(outputs: list[torch.Tensor], ends: set[Any]) -> set[Any]:
+    """Of autograd. A module may still hold a result of its last call, whose graph this one must not lead into."""
+    found, waiting = set(), [each.grad_fn for each in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [] if node in ends else [each for each, _ in node.next_functions]
+    return found
 
 
 class _Switch(torch.autograd.Function):
@@ -118,8 +151,10 @@ class _Switch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         recomputation, retains = ctx.recomputation, torch._C._autograd._get_current_graph_task_keep_graph()  # pyright: ignore
-        if on_retained := retains and recomputation.on_retained:
+        if not retains:  # A model that stores its loss would otherwise keep all earlier steps alive.
+            ctx.recomputation = None
+        if on_retained := retains and recomputation and recomputation.on_retained:
             on_retained()
-        if not (torch.is_grad_enabled() or on_retained) or all(each is None for each in upstream):
+        if not (recomputation and (torch.is_grad_enabled() or on_retained)) or all(x is None for x in upstream):
             return None, None, None, *upstream, *[None] * ctx.others
-        return None, None, None, *[None] * len(upstream), *ctx.recomputation.gradients(ctx.saved_tensors, upstream)
+        return None, None, None, *[None] * len(upstream), *recomputation.gradients(ctx.saved_tensors, upstream)
