@@ -10,7 +10,17 @@ import torch
 from ..dispatch import rows_in
 from ..linear.pattern import WeightProduct, product_at
 from ..matching.lifting import Lifter, term_like
-from ..matching.regions import Subgraph, are_close, constants_in, random_like, region_above, replay, rows_behind
+from ..matching.regions import (
+    Subgraph,
+    are_close,
+    constants_in,
+    keeps_rows,
+    random_like,
+    recipe_of,
+    region_above,
+    replay,
+    rows_behind,
+)
 from ..matching.steps import Expression, ProgramStep, Recognised, Term, Unexplained
 from ..matching.trace import TracedOp, TracedValue
 from ..norm.pattern import REDUCTIONS, FoundNorm, find_norm
@@ -41,6 +51,8 @@ class _Roles:
     k_norm: FoundNorm | None
     tables: list[TracedValue]
     """None, or the rotary embedding's two."""
+    twins: dict[TracedValue, TracedValue]
+    """Tables that are looked up once more for the key, each with the query's."""
     position: TracedValue | None
     mask: TracedValue | None
 
@@ -52,7 +64,7 @@ class _Roles:
 def match(value: TracedValue, lifter: Lifter) -> Term | None:
     if not (found := attention_at(value)):
         return None
-    region, products = found
+    region, products = _back_to_inputs(value), found[1]
     query, keys, values = operands_of(products)
     caches = _cache_behind(keys), _cache_behind(values)
     module = products[0].module
@@ -80,14 +92,26 @@ def _refuse_step(value: TracedValue, lifter: Lifter, module: str, reason: str) -
 
 def attention_at(value: TracedValue) -> tuple[Subgraph, list[TracedOp]] | None:
     """If it is attention's output: all since the projections, and among that the fused operator or the two products."""
-    region = _back_to_products(value)
+    region = region_above([value], _is_product)
     products = [op for op in region.ops if op.name in ("sdpa", "bmm", "baddbmm")]
     is_one = [op.name == "sdpa" for op in products] in ([True], [False, False])
     return (region, products) if is_one and _only_moves(value, products[-1]) else None
 
 
-def _back_to_products(*roots: TracedValue) -> Subgraph:
-    return region_above(roots, lambda each: each.op and (each.op.name in ("linear", "mm", "addmm") or product_at(each)))
+def _is_product(value: TracedValue) -> bool:
+    return bool(value.op and (value.op.name in ("linear", "mm", "addmm") or product_at(value)))
+
+
+def _back_to_inputs(root: TracedValue) -> Subgraph:
+    return region_above([root], lambda each: _is_product(each) or _is_made_from_positions(each))
+
+
+def _is_made_from_positions(value: TracedValue) -> bool:
+    """Whether it is a mask or a table that the module makes itself. The kernel takes that as it takes an argument."""
+    if value.op is None or value.is_fixed or not value.is_positional:
+        return False
+    is_moved = getattr(value.op.function, "is_view", False) or keeps_rows(value.op)
+    return not is_moved and (value.tensor.is_floating_point() or value.tensor.dtype == torch.bool)
 
 
 def operands_of(products: list[TracedOp]) -> list[TracedValue]:
@@ -117,16 +141,20 @@ def _cache_behind(value: TracedValue) -> _CacheUse | None:
 
 def _roles_in(region: Subgraph, query: TracedValue, keys: _CacheUse, values: _CacheUse, lifter: Lifter) -> _Roles:
     products = [found for each in region.inputs if (found := product_at(each))]
-    of_query, of_keys, of_values = (_back_to_products(each) for each in (query, keys.after, values.after))
+    of_query, of_keys, of_values = (_back_to_inputs(each) for each in (query, keys.after, values.after))
     norms = [_norm_in(each, lifter) for each in (of_query, of_keys, of_values)]
     known = {*(each.output for each in products), keys.before, values.before}
     known |= {weight for norm in norms if norm for weight in norm.weights}
     tables = [each for each in of_query.inputs if each not in known]
+    pairs = itertools.product(*([x for x in each if _is_made_from_positions(x)] for each in (of_keys.inputs, tables)))
+    twins = {x: y for x, y in pairs if x is not y and recipe_of(x) == recipe_of(y)}
+    known |= twins.keys()
     positions = [each for each in of_keys.inputs if each not in known and each not in tables]
     masks = [each for each in region.inputs if each not in {*known, *tables, *positions}]
     cache = keys.before.tensor
     (batch, _, _, size), dtypes = cache.shape, {cache.dtype, values.before.tensor.dtype}
-    if any(each.path is None for each in (*tables, *positions, *masks)) or not products:
+    others = [*positions, *(each for each in (*tables, *masks) if not each.is_positional)]
+    if any(each.path is None for each in others) or not products:
         raise _Unsupported("it reads a tensor that is neither an argument nor a projection of one")
     if cache.shape != values.before.tensor.shape or len(dtypes | {x.output.tensor.dtype for x in products}) > 1:
         raise _Unsupported("its keys, values and projections differ in shape or dtype")
@@ -145,11 +173,11 @@ def _roles_in(region: Subgraph, query: TracedValue, keys: _CacheUse, values: _Ca
     others = [each for each in norms if each and each is not q_norm and each is not k_norm]
     projections = Projections(products, {_product_behind(each, products): each for each in others})
     position, mask = next(iter(positions), None), next(iter(masks), None)
-    return _Roles(projections, keys, values, q_norm, k_norm, tables, position, mask)
+    return _Roles(projections, keys, values, q_norm, k_norm, tables, twins, position, mask)
 
 
 def _product_behind(norm: FoundNorm, products: list[WeightProduct]) -> int:
-    behind = _back_to_products(norm.input).inputs
+    behind = _back_to_inputs(norm.input).inputs
     for at, product in enumerate(products):
         if behind == [product.output] and product.output.tensor.numel() == norm.input.tensor.numel():
             return at
@@ -177,6 +205,7 @@ def _fitted(value: TracedValue, region: Subgraph, roles: _Roles) -> AttentionSpe
     cache = roles.keys.before.tensor
     (_, groups, capacity, size), heads = cache.shape, value.tensor.shape[-1] // cache.shape[-1]
     given: dict[Any, Any] = random_like(each for each in region.inputs if each is not roles.position)
+    given |= {twin: given[table] for twin, table in roles.twins.items()}
     place = capacity // 2 if roles.position else -1
     if roles.position:
         given[roles.position] = torch.full_like(roles.position.tensor, place)
@@ -248,7 +277,7 @@ def scalings(region: Subgraph, size: int) -> list[tuple[float, float]]:
 
 def _step_for(value: TracedValue, roles: _Roles, spec: AttentionSpec, lifter: Lifter, module: str) -> Term:
     def path(each: Any) -> Any:
-        return each and Expression(each.path)
+        return each and (Expression(each.path) if each.path else lifter.exact(each))
 
     rotary = spec.rotary and spec.rotary._replace(cos=path(spec.rotary.cos), sin=path(spec.rotary.sin))
     q_norm, k_norm = (each and each.as_argument() for each in (roles.q_norm, roles.k_norm))

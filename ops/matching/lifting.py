@@ -21,6 +21,8 @@ OperatorPattern = Callable[[TracedValue, "Lifter"], Term | None]
 """Returns None unless its operator computes that value."""
 _SIZE_FREE = ("_softmax", "topk", "sum", "unsqueeze")
 """Like pointwise operators, these have no size among their arguments. A router is made of them."""
+_OF_POSITIONS = ("arange", "index", "index_select", "select", "cat", "_to_copy", "scalar_tensor")
+"""A mask or a rotary table is made of these too. They are taken only there, where they cost little."""
 
 
 class Lifter:
@@ -122,7 +124,8 @@ class Lifter:
 
     def _by_own_operator(self, value: TracedValue) -> Term:
         op: Any = value.op
-        if not (is_pointwise(op) or op.name in _SIZE_FREE or _cuts_columns(op)) or "out" in op.kwargs:
+        is_known = op.name in _SIZE_FREE or (value.is_positional and op.name in _OF_POSITIONS)
+        if not (is_pointwise(op) or is_known or _cuts_columns(op)) or "out" in op.kwargs:
             raise Unexplained(f"no operator of the library computes {op.name}")
         args, kwargs = tree_map(lambda x: self.exact(x) if isinstance(x, TracedValue) else x, (op.args, op.kwargs))
         function = f"torch.ops.aten.{op.name.removesuffix('_')}.{op.function._overloadname}"

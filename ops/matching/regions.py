@@ -15,7 +15,7 @@ from .trace import TracedOp, TracedValue
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FLOATS = (*KERNEL_DTYPES, torch.float64)
 _RESHAPES = {"view", "_unsafe_view", "reshape", "clone", "alias", "detach", "contiguous"}
-_UNTAGGED = {"gelu", "leaky_relu", "hardswish"}
+_UNTAGGED = {"gelu", "leaky_relu", "hardswish", "floor_divide"}
 """Pointwise, but not tagged so in every version of torch."""
 _TOLERANCE = 1e-5
 """It admits constants written with six digits, and tells GELU from its tanh form."""
@@ -40,6 +40,14 @@ def region_above(roots: Iterable[TracedValue], stops: Callable[[TracedValue], An
             ops.add(value.op)
             waiting += value.op.inputs
     return Subgraph(sorted(ops, key=lambda op: op.number), sorted(inputs, key=lambda x: (x.number, x.path or "")))
+
+
+def recipe_of(value: TracedValue) -> Any:
+    """Equal for two values that the same operators make from the same sources."""
+    if (op := value.op) is None:
+        return value
+    given = tree_map(lambda x: recipe_of(x) if isinstance(x, TracedValue) else repr(x), (op.args, op.kwargs))
+    return op.function, op.outputs.index(value), given
 
 
 def dominators(root: TracedValue, passes: Callable[[TracedOp], bool]) -> Iterator[TracedValue]:

@@ -78,8 +78,10 @@ def code_for(value: Any, names: Mapping[ProgramStep, str]) -> str:
         return (names[value.step] if value.step else "") + value.suffix
     if isinstance(value, Expression):
         return str(value)
-    if type(value) in (type(None), bool, int, float, str, torch.dtype, torch.memory_format):
+    if type(value) in (type(None), bool, int, float, str, torch.dtype, torch.memory_format, torch.layout):
         return f"float('{value}')" if repr(value) in ("inf", "-inf", "nan") else repr(value)
+    if type(value) is torch.device:
+        return repr(value.type)  # A kernel runs with its own GPU as the current one.
     if type(value) is dict:
         return "{" + ", ".join(f"{code_for(x, names)}: {code_for(y, names)}" for x, y in value.items()) + "}"
     if type(value) in (list, tuple):

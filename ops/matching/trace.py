@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -17,6 +18,7 @@ from ...runtime.tensors.tree import flatten, with_paths
 
 _MOST_OPS, _MOST_BYTES = 3000, 2**31
 _KEPT_WHOLE = {F.linear: "linear", F.scaled_dot_product_attention: "sdpa"}
+_KEPT_WHOLE |= {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 """What these become in ATen depends on the device, the dtype and the sizes."""
 _HOST_READS = ("tolist", "numpy", "__array__")
 """These hand a tensor's values to Python without any ATen operator."""
@@ -37,6 +39,8 @@ class TracedValue:
     users: "list[TracedOp]" = field(default_factory=list)
     is_fixed: bool = False
     """Whether it depends on nothing but the module's own tensors and constants."""
+    is_positional: bool = False
+    """Whether it depends on nothing but integer arguments, buffers and constants, as a mask or a rotary table may."""
 
     @property
     def number(self) -> int:
@@ -164,11 +168,14 @@ class _OpRecorder(TorchDispatchMode):
 
     def source(self, leaf: Any, path: str) -> Any:
         if isinstance(leaf, torch.Tensor) and leaf._cdata not in self._live:
-            self._bind(leaf, TracedValue(leaf, path=path, is_fixed=path.startswith("module")))
+            is_fixed = path.startswith("module")
+            is_positional = not isinstance(leaf, torch.nn.Parameter) if is_fixed else not leaf.is_floating_point()
+            self._bind(leaf, TracedValue(leaf, path=path, is_fixed=is_fixed, is_positional=is_positional))
         return self.traced(leaf)
 
     def traced(self, nested: Any) -> Any:
-        return tree_map_only(torch.Tensor, self._value_of, nested)
+        """A packed sequence stays whole, since it cannot be made of anything but tensors."""
+        return tree_map_only(torch.Tensor, self._value_of, nested, is_leaf=lambda x: isinstance(x, PackedSequence))
 
     def watch(self, module: torch.nn.Module, path: str) -> list[Any]:
         def enter(_: Any, args: Any, kwargs: Any) -> None:
@@ -200,9 +207,9 @@ class _OpRecorder(TorchDispatchMode):
             result = function(*args, **kwargs)
         finally:
             self._is_inside_op = False
-        is_fixed = all(each.is_fixed for each in op.inputs)
+        facts = {x: all(getattr(each, x) for each in op.inputs) for x in ("is_fixed", "is_positional")}
         for tensor in (each for each in tree_leaves(result) if isinstance(each, torch.Tensor)):
-            op.outputs.append(self._bind(tensor, TracedValue(tensor, op, is_fixed=is_fixed)))
+            op.outputs.append(self._bind(tensor, TracedValue(tensor, op, **facts)))
             self._bytes += 0 if getattr(function, "is_view", False) else tensor.nbytes
         for value in op.inputs:
             value.users.append(op)

@@ -169,6 +169,63 @@ def test_other_attention_is_refused_with_its_reason(match, twist, reason):
     assert "decode_attention" not in found.counts and reason in found.misses["attention", "Stage"]
 
 
+class Buffered(nn.Module):
+    """Keeps its cache in buffers, and makes its mask and its rotary tables from the position."""
+
+    def __init__(self, tables, mask):
+        super().__init__()
+        self.qkv, self.out, self.tables, self.mask = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH), tables, mask
+        angles = torch.arange(16)[:, None] * (rates := torch.rand(SIZE // 2))
+        held = {"rates": rates, "cos": angles.cos(), "sin": angles.sin(), "causal": torch.ones(16, 16).tril().bool()}
+        for name, tensor in (held | {name: torch.zeros(2, HEADS, 16, SIZE) for name in ("keys", "values")}).items():
+            self.register_buffer(name, tensor)
+
+    def turned(self, heads, position):
+        (cos, sin), (low, high) = self.tables(self, position), heads.chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+    def forward(self, x, position):
+        q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, SIZE)).permute(2, 0, 3, 1, 4)
+        self.keys[:, :, position], self.values[:, :, position] = self.turned(k, position), v
+        y = F.scaled_dot_product_attention(self.turned(q, position), self.keys, self.values, self.mask(self, position))
+        return x + self.out(y.transpose(1, 2).flatten(2))
+
+
+TABLES = {
+    "looked up": lambda m, at: (m.cos[at][None, None], m.sin[at][None, None]),
+    "computed": lambda m, at: ((angles := at[:, None].float() * m.rates).cos(), angles.sin()),
+}
+MASKS = {
+    "compared": lambda m, at: torch.arange(16, device=at.device) <= at[:, None],
+    "looked up": lambda m, at: m.causal[None, None, at],
+    "added, with a window": lambda m, at: torch.where((at[:, None] - torch.arange(16)) // 3 == 0, 0.0, -torch.inf),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+@pytest.mark.parametrize("tables", TABLES.values(), ids=TABLES)
+def test_a_mask_and_rotary_tables_may_be_made_from_the_position(match, tables, mask):
+    def steps(model, count=3):
+        inputs = torch.randn(count, 2, 1, WIDTH, generator=torch.Generator().manual_seed(count))
+        return [model(x, torch.tensor([at])) for at, x in enumerate(inputs)]
+
+    found = match(model := Buffered(tables, mask), steps)
+    assert (found.counts, found.misses) == ({"decode_attention": 1, "linear": 2}, {})
+    fused, ran = found.fused("Buffered")
+    torch.testing.assert_close(steps(fused, 9), steps(model, 9))
+    assert ran == ["linear", "attention", "linear"] * 9
+
+
+def test_a_packed_sequence_does_not_hide_the_layers_beside_it(match):
+    def recurrent(m, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [3, 2], batch_first=True)
+        return F.relu(m.one(nn.utils.rnn.pad_packed_sequence(m.cell(packed)[0])[0]))
+
+    (model := Formula(recurrent)).cell = nn.GRU(WIDTH, WIDTH)
+    found = match(model, rows)
+    assert found.counts["activation"] == 1 and not any(operator == "any" for operator, _ in found.misses)
+
+
 def test_a_module_that_changes_its_own_state_gets_no_program(match):
     def counting(m, x):
         m.calls += 1
