@@ -112,8 +112,8 @@ class CompiledForward(StandIn):
                     return importlib.import_module("torch._inductor").compile(graph, inputs, options)
                 may_replay = self._may_replay_training
                 return _compile_for_training(graph, inputs, options, may_replay, saves_memory=self.saves_memory)
-            except (signals.RestartAnalysis, signals.SkipFrame):
-                raise
+            except (signals.RestartAnalysis, signals.SkipFrame, *signals.exceptions_allowed_to_be_fallback):
+                raise  # Dynamo goes on after these.
             except Exception as error:  # Earlier graphs of this call may have run, so it cannot start again.
                 self.failure = Refusal("torch.compile failed", f"{type(error).__name__}: {str(error)[:1000]}")
                 warn_once(self.failure)
@@ -121,7 +121,22 @@ class CompiledForward(StandIn):
 
         # Dynamo keeps graphs by the code object, and what it learned about sizes by its name.
         code = forward.__code__.replace(co_name=f"{reference.__name__}_{self._number}")
-        return torch.compile(types.FunctionType(code, globals(), closure=forward.__closure__), backend=backend)
+        function = types.FunctionType(code, globals(), closure=forward.__closure__)
+        return _keeping_numpys_stream(torch.compile(function, backend=backend))
+
+
+def _keeping_numpys_stream(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo would make numpy's draws from torch's generator. Any call may compile, so each sets the switch."""
+    change = importlib.import_module("torch._dynamo.config")._make_closure_patcher(use_numpy_random_stream=True)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        undo = change()
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            undo()
+
+    return call
 
 
 def _compile_for_training(

@@ -14,6 +14,7 @@ import torch
 
 from .guards.snapshot import Contents
 from .replay import graph_key, leaves_of
+from .tensors.kinds import is_strided
 from .tensors.tree import flatten
 
 _KEYS = {tuple, bool, int, float, str, type(None), torch.dtype, torch.device}
@@ -80,7 +81,7 @@ def _key_of(part: Any) -> Any:
 
 
 def _is_dense(part: Any) -> bool:
-    return type(part) in (torch.Tensor, torch.nn.Parameter) and part.layout is torch.strided
+    return type(part) in (torch.Tensor, torch.nn.Parameter) and is_strided(part)
 
 
 def _is_type(part: Any) -> bool:

@@ -17,6 +17,8 @@ import torch
 from .tensors.tree import flatten
 
 _CAPTURING, _CACHES = "transformers.utils.output_capturing", "transformers.cache_utils"
+HOOKS_MARK = "_output_capturing_hooks_installed"
+"""The first call that collects outputs leaves this on a model. It changes nothing of what the model computes."""
 _WINDOW = "sliding_window"
 _WITH_KEYS = ("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer")
 _WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")

@@ -15,7 +15,7 @@ import torch
 from .generators import at_states, torch_generators
 from .guards.calls import leaf_form
 from .manifest import WarmUpCall
-from .tensors.kinds import dtype_name
+from .tensors.kinds import dtype_name, is_strided
 from .tensors.tree import attributes
 
 
@@ -47,7 +47,7 @@ def _outline(value: Any, depth: int) -> Any:
 
     if type(value) in (type(None), bool, int, float) or (type(value) is str and leaf_form(value) == repr(value)):
         return value
-    if type(value) is torch.Tensor and value.layout is torch.strided:
+    if type(value) is torch.Tensor and is_strided(value):
         # An index of 0 or 1 is nearly always valid, and a mask of ones hides nothing.
         fill = (
             None if value.is_floating_point() or value.is_complex() else int(value.numel() and bool((value > 0).any()))

@@ -1,6 +1,7 @@
 """Finds the backward passes of a run, and makes each into a call that returns its gradients."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,9 +24,15 @@ class BackwardPass:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Returns each trainable weight's gradient so far, by its name, or else what `grad` returns."""
         found = self.function(*args, **kwargs)
-        return (
-            {name: weight.grad for name, weight in trainable_weights(self.model).items()} if self.accumulates else found
-        )
+        if not self.accumulates:
+            return found
+        # Or two runs with the same sparse gradient might add its parts to a weight in another order.
+        gradients = {name: weight.grad for name, weight in trainable_weights(self.model).items()}
+        return {name: x.coalesce() if x is not None and x.is_sparse else x for name, x in gradients.items()}
+
+    def creates_graph(self, args: Any, kwargs: Any) -> bool:
+        """Whether the call's gradients can be differentiated in turn."""
+        return bool(inspect.signature(self.function).bind(*args, **kwargs).arguments.get("create_graph"))
 
     def finish(self, gradients: Any) -> Any:
         """Goes on with these in place of its own. Returns what the caller expects."""

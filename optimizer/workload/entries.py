@@ -19,6 +19,7 @@ from ...runtime.guards.snapshot import Snapshot
 from ...runtime.manifest import WarmUpCall
 from ...runtime.prompts import find_prompt
 from ...runtime.stand_in import StandIn
+from ...runtime.tensors.kinds import is_strided
 from ...runtime.tensors.tree import objects_among, tensors
 from ...runtime.transformers_adapter import as_if_captured, is_cache
 from ...runtime.warm_up import NoOutline, make_call, outline_of_call
@@ -58,7 +59,7 @@ class EntryLog(StandIn):
             self._underway.pop()
         if any(map(is_image, (*args, *kwargs.values()))):
             returned = tensors(output, outside=(*map(id, objects_among(args, kwargs)),)).values()
-            is_plain = all(x.layout is torch.strided and x.is_contiguous() for x in returned)
+            is_plain = all(is_strided(x) and x.is_contiguous() for x in returned)
             self.image_calls.append(is_plain and not shares_memory(output, args, kwargs))
         return output
 
@@ -93,7 +94,7 @@ class EntryLog(StandIn):
 
     def _news_in(self, form: dict[str, str], named: dict[str, Any]) -> Any:
         """A call needs new code or a new graph if a size begins to vary, or doubles, or its first tensor's is new."""
-        shapes = [each.shape for each in tensors(named).values()]
+        shapes = [each.shape for each in tensors(named).values() if not each.is_nested]
         sizes, kind = [size for shape in shapes for size in shape], (repr(form), *map(len, shapes))
         first = self._first_sizes.setdefault(kind, sizes)
         varied = [size.bit_length() * (size != usual) for size, usual in zip(sizes, first, strict=True)]

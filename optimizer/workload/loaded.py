@@ -36,6 +36,9 @@ class LoadedWorkload:
         seed_all(0, device)
         if not isinstance(model := self.module.get_model(), torch.nn.Module):
             raise ProblemError(f"get_model() must return an nn.Module, not {type(model).__name__}.")
+        for path, module in model.named_modules(prefix="model"):
+            if isinstance(module, torch.jit.ScriptModule):
+                raise ProblemError(f"{path} is TorchScript. Use the nn.Module that it was scripted or traced from.")
         self.model = model.to(device)
         self.state: SavedState | None = None
         """Set if a run changes what the next one gives."""

@@ -69,9 +69,9 @@ def _sample(groups: Sequence[ModuleGroup], runs: Sequence[Callable[[], object]])
     counts, is_timed = Counter[str](), True
 
     def note(group: ModuleGroup, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        form, sizes = signature_of(parts_of(args, kwargs, group.index_of[path]))
+        form, sizes = signature_of(parts := parts_of(args, kwargs, group.index_of[path]))
         group.autocast = group.autocast if group.kinds else _autocast()
-        if _autocast() == group.autocast:
+        if _autocast() == group.autocast and not any(torch.is_tensor(x) and x.is_nested for x in parts):
             group.note(form, SeenCall(path, counts[path], [*sizes.values()], is_timed))
         counts[path] += 1
         return forward(*args, **kwargs)

@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...problems.tensors.flops import flops_of
+from ...runtime.tensors.kinds import is_strided
 from ...sandbox.runtime.torch_setup import synchronize
 from .report import Limiter
 from .targets import ModuleGroup, intercepted
@@ -175,7 +176,7 @@ class _WorkCounter(TorchDispatchMode):
 def _dense(value: Any) -> list[torch.Tensor]:
     """Each operator of a run pays for this, and torch's own walk takes ten times as long."""
     if isinstance(value, torch.Tensor):
-        return [value] * (value.layout == torch.strided)
+        return [value] * is_strided(value)
     items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
     return [tensor for item in items for tensor in _dense(item)]
 

@@ -1,6 +1,7 @@
 """Makes a run depend on its seed alone: seeds the workload's own generators, and undoes what earlier runs changed."""
 
 import random
+import re
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -22,6 +23,8 @@ from ...runtime.tensors.tree import flatten
 _DEEPEST = 3
 _NOT_STATE = NOT_SETTINGS - {"training"}
 """Hooks and stand-ins come and go between runs, and stay as they are."""
+_TOOLS_OWN = re.compile(r"__|.*_\d+_c\d+$")
+"""Dynamo puts globals of such names into the modules whose code it compiles, and that code needs them."""
 
 
 def own_holders(model: torch.nn.Module, workload: ModuleType, folders: Iterable[Path]) -> list[Any]:
@@ -79,7 +82,7 @@ class SavedState:
         changes = 0
         for holder, saved in self._saved:
             if isinstance(holder, dict):
-                added = holder.keys() - saved.keys() - _NOT_STATE
+                added = [x for x in holder.keys() - saved.keys() - _NOT_STATE if not _TOOLS_OWN.match(str(x))]
                 replaced = [x for x in saved.keys() - _NOT_STATE if x not in holder or holder[x] is not saved[x]]
                 for key in added:
                     del holder[key]

@@ -17,7 +17,7 @@ import torch
 from kernelloop.errors import ProblemError
 
 from ...runtime.stand_in import StandIn
-from ...runtime.tensors.kinds import comparable
+from ...runtime.tensors.kinds import comparable, is_strided
 from ...runtime.tensors.tree import flatten, objects_among, text_of, with_parts, with_paths
 from .backward import BACKWARD, BackwardPass, Followed, around_backward
 
@@ -142,7 +142,9 @@ def outputs_of(parts: list[Any]) -> Outputs:
 
 def _like(own: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """The other's values in its own layout. The truth's outputs are wider than those that `run` must get."""
-    if own.layout != torch.strided or own.dtype == torch.float4_e2m1fn_x2:
+    if own.is_sparse and not own.requires_grad:  # Such as an embedding's gradient.
+        return other.to(own.device).sparse_mask(own.coalesce().to(other.dtype))
+    if not is_strided(own) or own.dtype == torch.float4_e2m1fn_x2:
         return own
     other = torch.view_as_complex(other) if own.is_complex() else other
     like = torch.empty_like(own, dtype=other.dtype).copy_(other)

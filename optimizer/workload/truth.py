@@ -1,7 +1,7 @@
 """Makes a model's calls in a higher precision: fp32 for a model in half precision, and fp64 for any other."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -13,7 +13,7 @@ from ...problems.compare.native import RandomCall
 from ...problems.compare.precise import WIDER, WidenedRun
 from ...problems.tensors.dispatch import name_of, named_arguments
 from ...runtime.guards.snapshot import holders_in, tensors_in
-from ...runtime.tensors.kinds import same_bits
+from ...runtime.tensors.kinds import is_strided, same_bits
 from ...runtime.tensors.memory import writable
 from ...runtime.tensors.tree import flatten, map_tensors
 from .backward import BackwardPass, trainable_weights
@@ -48,7 +48,7 @@ class _Truth(WidenedRun):
         half = next((each.dtype for each in model.parameters() if each.dtype in _HALF), None)
         super().__init__(random_calls, dict.fromkeys(_HALF, torch.float32) if half else WIDER)
         self._narrow, self.is_in_backward = half or torch.float32, False
-        self._is_native = False
+        self._is_native = self.creates_graph = False
 
     def natively(self, function: Callable[..., Any], args: Any, kwargs: Any) -> torch.Tensor:
         """In the model's own type, in the backward pass too."""
@@ -64,7 +64,8 @@ class _Truth(WidenedRun):
         if self._is_native or (is_attention and named_arguments(op, args, kwargs).get("dropout_p")):
             return op(*args, **kwargs)
         # Autograd insists on giving each gradient its tensor's type. What a checkpoint makes again is widened.
-        if self.is_in_backward and op is torch.ops.aten._to_copy.default and not torch.is_grad_enabled():
+        is_autograds = self.is_in_backward and (self.creates_graph or not torch.is_grad_enabled())
+        if is_autograds and op is torch.ops.aten._to_copy.default:
             return op(*args, **kwargs)
         try:
             return super().run(op, args, kwargs)
@@ -112,7 +113,9 @@ class WideCalls:
         own = [
             x for x in flatten([*args, *kwargs.values()], depth=1) if torch.is_tensor(x) and id(x) not in self._narrow
         ]
-        self._widen_in_place([*held, *(x for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor))])
+        # A leaf that changes its type gets a new place in autograd's graph, where the caller would not find it.
+        given = (x for x in flatten((args, kwargs)) if torch.is_tensor(x) and not (x.requires_grad and x.is_leaf))
+        self._widen_in_place([*held, *given])
         with self._mode, self._attention:
             output = forward(*args, **kwargs)
         kept = map_tensors(torch.clone, output) if any(x is y for x in flatten(output) for y in own) else output
@@ -126,13 +129,14 @@ class WideCalls:
 
     def _backward(self, own: BackwardPass, args: Any, kwargs: Any) -> Any:
         """The optimizer then gets the weights in their own type, as on the other side."""
-        self._mode.is_in_backward = True
+        self._mode.is_in_backward, self._mode.creates_graph = True, own.creates_graph(args, kwargs)
         try:
             with self._mode, self._attention, torch.no_grad():
                 return own(*args, **kwargs)
         finally:
             self._mode.is_in_backward = False
-            self._narrow_training()
+            if own.accumulates or not self._mode.creates_graph:  # Otherwise the loss is still being made.
+                self._narrow_training()
 
     def _widen_training(self) -> None:
         for weight in trainable_weights(self._model).values():
@@ -148,7 +152,7 @@ class WideCalls:
         for tensor in tensors:
             if tensor in self._training:
                 continue
-            if tensor.layout == torch.strided and (wide := self._mode.widen(data := tensor.data)) is not data:
+            if is_strided(tensor) and (wide := self._mode.widen(data := tensor.data)) is not data:
                 self._narrow[id(tensor)], tensor.data = (tensor, data), wide
 
 
@@ -159,12 +163,18 @@ def _set_data(weight: torch.Tensor, data: torch.Tensor) -> None:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # pyright: ignore
-    before = [each.fp32_precision for each in backends]
-    for each in backends:
-        each.fp32_precision = "ieee"
-    try:
+    """torch has old switches and new ones, and raises when a model reads an old one that disagrees with the new."""
+    cudnn: Any = torch.backends.cudnn
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]  # pyright: ignore
+    with ExitStack() as undo:
+        for each in backends:
+            undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+        with suppress(RuntimeError):  # The workload has used the new ones itself.
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for each in backends:
+            each.fp32_precision = "ieee"
         yield
-    finally:
-        for each, precision in zip(backends, before, strict=True):
-            each.fp32_precision = precision

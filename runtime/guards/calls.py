@@ -9,7 +9,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from ..manifest import SizeRange
-from ..tensors.kinds import dtype_name
+from ..tensors.kinds import dtype_name, is_strided
 from ..tensors.tree import flatten, text_of, with_paths
 
 _OWN_KEYS = {type(None), tuple, bool, torch.dtype, torch.device}
@@ -33,7 +33,7 @@ def signature_of(parts: list[Any]) -> Signature:
     for path, part in with_paths(parts, "input"):
         if isinstance(part, torch.Tensor):
             form[path] = f"{tensor_form(part)} with {part.dim()} dimensions{layout_of(part)}"
-            sizes |= {f"{path}#{dim}": size for dim, size in enumerate(part.shape)}
+            sizes |= {f"{path}#{dim}": size for dim, size in enumerate(() if part.is_nested else part.shape)}
         elif type(part) is int:
             form[path], sizes[path] = "an integer", part
         elif type(part) is float and math.isfinite(part):
@@ -52,6 +52,8 @@ def tensor_form(tensor: torch.Tensor) -> str:
 
 def layout_of(tensor: torch.Tensor, *, alignment: bool = True) -> str:
     """Empty for a contiguous, aligned tensor."""
+    if tensor.is_nested:  # As `nn.TransformerEncoder` makes of a padded batch. It has no shape.
+        return ", nested"
     if tensor.layout != torch.strided:
         return f", {str(tensor.layout).removeprefix('torch.')}"
     notes = ", conjugated" * tensor.is_conj() + ", negated" * tensor.is_neg()
@@ -77,18 +79,16 @@ def key_of(part: Any) -> Any:
     """A quick, hashable stand-in for a part. Parts with equal keys have equal signatures."""
     if (kind := type(part)) in _OWN_KEYS:
         return part
-    if kind is torch.Tensor and part.layout is torch.strided:
+    if kind is torch.Tensor and part.layout is torch.strided and not part.is_nested:
         return part.shape, part.dtype, part.device, part.stride(), part.data_ptr() % 16, part.is_conj(), part.is_neg()
     if isinstance(part, torch.Tensor):
-        return part.shape, part.device, tensor_form(part), layout_of(part)
+        return part.dim() if part.is_nested else part.shape, part.device, tensor_form(part), layout_of(part)
     return repr(part) if kind in _WRITTEN_OUT else leaf_form(part)
 
 
 def likeness_to(args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool] | None:
     """A quicker test still, for a call without gradients. None unless all arguments are plain, aligned tensors."""
-    if not (
-        args and all(type(x) is torch.Tensor and x.layout is torch.strided and not x.data_ptr() % 16 for x in args)
-    ):
+    if not (args and all(type(x) is torch.Tensor and is_strided(x) and not x.data_ptr() % 16 for x in args)):
         return None
     # This is how torch.compile guards its own graphs. It sees autocast in the dispatch keys.
     check, count = TensorGuards(*args, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, len(args)

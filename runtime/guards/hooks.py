@@ -43,6 +43,8 @@ def foreign_code_in(model: Any, forward: Any) -> str | None:
     if any(global_hook_tables()):
         return "a global module hook is registered"
     for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            return f"{path or 'the model'} is TorchScript"
         if is_foreign(vars(module).get("forward") if path else forward, module):
             return f"the forward of {path or type(model).__name__} was replaced"
         if path and not all(is_output_hook(hook) or is_reparametrization(hook) for hook in hooks_of(module)):

@@ -12,11 +12,12 @@ import torch
 from ..manifest import ModuleDescription
 from ..stand_in import OWN_ATTRIBUTES
 from ..tensors.tree import attributes, leaves
+from ..transformers_adapter import HOOKS_MARK
 from .calls import layout_of, leaf_form, tensor_form
 from .code import ReachableCode, is_constant, reachable_code
 from .hooks import hooks_of, is_reparametrization
 
-NOT_SETTINGS = {*vars(torch.nn.Module()), "_compiled_call_impl", "forward", "generate", *OWN_ATTRIBUTES}
+NOT_SETTINGS = {*vars(torch.nn.Module()), "_compiled_call_impl", "forward", "generate", HOOKS_MARK, *OWN_ATTRIBUTES}
 _MOST_FACTS = 200
 """A description is stored in each verdict, so a larger one is shortened to a digest for each child."""
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..tensors.kinds import is_strided
 from ..tensors.tree import flatten
 from .code import bindings_hold, reachable_code
 from .dict_versions import DictVersions, has_version
@@ -120,7 +121,10 @@ def holders_in(model: Any) -> list[Any]:
     outside = tuple(map(id, modules))
     held: dict[int, Any] = {}
     for module in modules:
-        found += [vars(module), module._parameters, module._buffers, module._modules]
+        # TorchScript keeps these in C++. It counts as foreign code, so nothing that we serve depends on them.
+        found += [
+            x for x in (vars(module), module._parameters, module._buffers, module._modules) if isinstance(x, dict)
+        ]
         held |= {id(value): value for name, value in vars(module).items() if name not in NOT_SETTINGS}
     # A model may hold its optimizer, which changes in every step and never in a call.
     outside += tuple(id(each) for each in held.values() if isinstance(each, TRAINING_STATE))
@@ -134,7 +138,7 @@ def items_in(holders: Iterable[Any]) -> list[Any]:
 
 def tensors_in(holders: Iterable[Any]) -> list[torch.Tensor]:
     plain = (x for x in items_in(holders) if type(x) in (torch.Tensor, torch.nn.Parameter))
-    return list({id(x): x for x in plain if x.layout == torch.strided}.values())
+    return list({id(x): x for x in plain if is_strided(x)}.values())
 
 
 def _items_of(*holders: Any) -> list[Any]:

@@ -52,6 +52,8 @@ def from_parts(parts: list[torch.Tensor], form: tuple[str, list[int], bool] | No
 
 def comparable(tensor: torch.Tensor) -> torch.Tensor:
     """Dense, with one value to an element. fp4 becomes fp8, which holds each of its values."""
+    if tensor.is_nested:
+        return tensor.to_padded_tensor(0)
     if tensor.layout != torch.strided:
         return tensor.to_dense()
     if tensor.dtype == torch.float4_e2m1fn_x2:
@@ -73,3 +75,8 @@ def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
         return False
     pairs = zip(dense_parts(left), dense_parts(right), strict=True)
     return all(torch.equal(as_bits(one), as_bits(other).to(one.device)) for one, other in pairs)
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether it has a shape and strides. A nested tensor names that layout too, and has neither."""
+    return tensor.layout is torch.strided and not tensor.is_nested

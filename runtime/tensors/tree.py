@@ -160,6 +160,8 @@ def clone_tensors(value: Any, convert: Conversion | None = None, index: int | No
 
 
 def describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return f"nested {dtype_name(value.dtype)}"
     if isinstance(value, torch.Tensor):
         layout = "" if value.layout == torch.strided else f"{str(value.layout).removeprefix('torch.')} "
         return f"{layout}{dtype_name(value.dtype)}{list(value.shape)}"

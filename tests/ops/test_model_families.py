@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from kernelloop.ops.matching.programs import programs_for
+from kernelloop.optimizer.workload.shares import count_work
+from kernelloop.optimizer.workload.targets import groups_of
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -184,6 +186,18 @@ def test_a_layer_for_large_batches_becomes_a_program(match, gains_anywhere, fami
     fused, ran = found.fused(layer)
     torch.testing.assert_close(run(fused, 2, 16), run(model, 2, 16), atol=1e-4, rtol=1e-4)
     assert {*ran} == {*steps.split()}
+
+
+def test_the_nested_tensors_inside_torchs_own_encoder_are_passed_over(match):
+    def run(model):
+        padded = model(torch.ones(2, 5, 16), src_key_padding_mask=torch.arange(5) > torch.tensor([[4], [2]]))
+        assert not padded[1, 3:].any()  # Only that path gives zeros.
+        return padded, model(torch.ones(1, 2, 16))
+
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 2)
+    assert not any(operator == "any" for operator, _ in match(model, run).misses)
+    with torch.no_grad():
+        assert count_work(groups_of(model), lambda: run(model)).operators
 
 
 class Block(nn.Module):

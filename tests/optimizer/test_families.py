@@ -15,12 +15,14 @@ from kernelloop.optimizer.workload.loaded import LoadedWorkload
 from kernelloop.optimizer.workload.messages import Cover
 from kernelloop.optimizer.workload.state import SavedState
 from kernelloop.optimizer.workload.survey import take_survey
+from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelloop.folders import write_folder
 
 pytestmark = pytest.mark.slow
+UNUSUAL = ["adversarial", "heat_equation", "jagged", "recommender", "router_logits", "transcription"]
 
 
 @pytest.fixture
@@ -68,6 +70,7 @@ def accelerated(samples, tmp_path, monkeypatch):
         "diffusion",
         "tiny_training",
         "tiny_chat",
+        *UNUSUAL,
     } - known:
         sys.modules.pop(name, None)
 
@@ -75,6 +78,13 @@ def accelerated(samples, tmp_path, monkeypatch):
 @pytest.mark.parametrize("family", ["encoder", "vision", "diffusion", "experts", "speech"])
 def test_a_compiled_package_serves_every_call(accelerated, family):
     accelerated(f"families/{family}.py", fixed_caches=family == "speech")
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_so_does_one_for_an_unusual_workload(accelerated, monkeypatch, name):
+    """Dynamo and AOTAutograd are real. Inductor's code, which takes long, is left out."""
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, inputs, _: aot_eager(graph, inputs))
+    accelerated(f"unusual/{name}.py")
 
 
 @pytest.mark.gpu

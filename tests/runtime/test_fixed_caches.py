@@ -35,7 +35,8 @@ HYBRIDS = {
 }
 SHARING = hf.Gemma3nTextConfig(
     **SIZES | {"num_hidden_layers": 4}, **HEADS, **TOKENS, head_dim=8, sliding_window=5, num_kv_shared_layers=2,
-    layer_types=["sliding_attention", "full_attention"] * 2, vocab_size_per_layer_input=97, hidden_size_per_layer_input=8,
+    layer_types=["sliding_attention", "full_attention"] * 2, vocab_size_per_layer_input=97,
+    hidden_size_per_layer_input=8,
 )  # fmt: skip
 PAIRS = {
     "t5": hf.T5Config(vocab_size=97, d_model=32, d_ff=48, d_kv=8, num_layers=2, num_heads=4, decoder_start_token_id=0),
