@@ -69,7 +69,7 @@ def find_step(named: dict[str, Any]) -> DecodingStep | None:
     if not isinstance(tokens, torch.Tensor) or tokens.shape[:2] != (batch, 1):
         return None
     shape = getattr(mask, "shape", ())
-    if mask is not None and (shape[:-1] != (batch,) or (caches.layers and shape[-1] != caches.length + 1)):
+    if mask is not None and (shape[:-1] != (batch,) or (caches.layers and shape[1:] != (caches.length + 1,))):
         return None
     if len({*map(torch.Tensor.get_device, caches.tensors + caches.states.tensors)}) > 1:
         return None

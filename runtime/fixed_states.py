@@ -27,4 +27,4 @@ class FixedStates:
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """In one launch for each dtype."""
     for dtype in {each.dtype for each in targets}:
-        torch._foreach_copy_(*([x for x in side if x.dtype == dtype] for side in (targets, sources)))
+        torch._foreach_copy_([x for x in targets if x.dtype == dtype], [x for x in sources if x.dtype == dtype])

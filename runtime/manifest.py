@@ -94,6 +94,8 @@ class EntryManifest(TypedDict):
     class_name: str
     modules: list[ModuleDescription]
     """Each state that it was seen in."""
+    written: list[str]
+    """The attributes that its calls assign, such as a count. They are no settings, and Dynamo guards them itself."""
     forms: list[dict[str, str]]
     warm_up: list[WarmUpCall]
     loss_head: dict[str, str] | None

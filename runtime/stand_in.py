@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any, Self
 
 import torch
@@ -47,6 +48,11 @@ class StandIn:
         with suppress(ValueError, TypeError):
             return inspect.signature(self.previous or own)
         return None
+
+    @property
+    def __code__(self) -> CodeType:
+        """Some look at this instead, as Dynamo does for an FX graph's."""
+        return (self.previous or type(self.model).forward).__code__
 
     def install(self, *, as_forward: bool = True) -> Self:
         own = vars(self.model)

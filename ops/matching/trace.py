@@ -207,9 +207,10 @@ class _OpRecorder(TorchDispatchMode):
             result = function(*args, **kwargs)
         finally:
             self._is_inside_op = False
-        facts = {x: all(getattr(each, x) for each in op.inputs) for x in ("is_fixed", "is_positional")}
+        is_fixed, is_positional = all(x.is_fixed for x in op.inputs), all(x.is_positional for x in op.inputs)
         for tensor in (each for each in tree_leaves(result) if isinstance(each, torch.Tensor)):
-            op.outputs.append(self._bind(tensor, TracedValue(tensor, op, **facts)))
+            made = TracedValue(tensor, op, is_fixed=is_fixed, is_positional=is_positional)
+            op.outputs.append(self._bind(tensor, made))
             self._bytes += 0 if getattr(function, "is_view", False) else tensor.nbytes
         for value in op.inputs:
             value.users.append(op)

@@ -3,8 +3,9 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import torch
 
@@ -14,7 +15,7 @@ from ...runtime.generation import OwnGenerate
 from ...runtime.generators import host_state
 from ...runtime.graph_keys import shares_memory
 from ...runtime.guards.forms import call_form, named_arguments, positional_names
-from ...runtime.guards.modules import describe_module
+from ...runtime.guards.modules import NOT_SETTINGS, describe_module
 from ...runtime.guards.snapshot import Snapshot
 from ...runtime.manifest import WarmUpCall
 from ...runtime.prompts import find_prompt
@@ -35,9 +36,11 @@ class EntryLog(StandIn):
 
     _underway: ClassVar[list["EntryLog"]] = []
 
-    def __init__(self, model: torch.nn.Module, path: str) -> None:
+    def __init__(self, model: torch.nn.Module, path: str, written: Iterable[str] = ()) -> None:
         super().__init__(model.get_submodule(path), None)
         self._whole, self.path, self.calls = model, path, 0
+        self._left_out, self.written = sorted(written), {*written}
+        """The attributes that calls assign. Its descriptions leave out those that were known at its start."""
         self.forms: list[dict[str, str]] = []
         self.first_step: DecodingStep | None = None
         self.has_calls_without_cache = False
@@ -54,7 +57,8 @@ class EntryLog(StandIn):
         self._note(args, kwargs)
         self._underway.append(self)
         try:
-            output = self.reference(*args, **kwargs)
+            with self._noting_assignments():
+                output = self.reference(*args, **kwargs)
         finally:
             self._underway.pop()
         if any(map(is_image, (*args, *kwargs.values()))):
@@ -63,6 +67,16 @@ class EntryLog(StandIn):
             self.image_calls.append(is_plain and not shares_memory(output, args, kwargs))
         return output
 
+    def _noting_assignments(self) -> AbstractContextManager[Any]:
+        paths, assign = {id(x): path for path, x in self.model.named_modules()}, torch.nn.Module.__setattr__
+
+        def noting(module: torch.nn.Module, name: str, value: Any) -> None:
+            assign(module, name, value)
+            if id(module) in paths and name in vars(module) and name not in NOT_SETTINGS:
+                self.written.add(f"{paths[id(module)]}.{name}".lstrip("."))
+
+        return patch.object(torch.nn.Module, "__setattr__", noting)
+
     def _note(self, args: Any, kwargs: dict[str, Any]) -> None:
         named = named_arguments(positional_names(self.__signature__), args, kwargs)
         self.calls += 1
@@ -70,7 +84,7 @@ class EntryLog(StandIn):
         self.has_calls_without_cache |= not any(map(is_cache, named.values()))
         if len(self._states) < _MOST_STATES and not (self._snapshot and self._snapshot.holds()):
             self._snapshot = Snapshot(self.model)
-            if (state := describe_module(self.model)) not in self._states:
+            if (state := describe_module(self.model, self._left_out)) not in self._states:
                 self._states.append(state)
         if (form := call_form(self.model, named)) not in self.forms and len(self.forms) < _MOST_FORMS:
             self.forms.append(form)
@@ -80,13 +94,13 @@ class EntryLog(StandIn):
 
     def for_trial(self) -> "EntryLog":
         """One that knows the same forms."""
-        other = EntryLog(self._whole, self.path)
+        other = EntryLog(self._whole, self.path, self._left_out)
         other.forms = [*self.forms]
         return other
 
     def entry(self, warm_up: Iterable[WarmUpCall], loss_head: dict[str, str] | None = None) -> EntryPoint:
         facts = {"modules": self._states, "forms": self.forms, "warm_up": [*warm_up], "loss_head": loss_head}
-        return EntryPoint(path=self.path, class_name=type(self.model).__name__, **facts)
+        return EntryPoint(path=self.path, class_name=type(self.model).__name__, written=self._left_out, **facts)
 
     @property
     def outlines(self) -> list[WarmUpCall]:

@@ -36,9 +36,7 @@ class LoadedWorkload:
         seed_all(0, device)
         if not isinstance(model := self.module.get_model(), torch.nn.Module):
             raise ProblemError(f"get_model() must return an nn.Module, not {type(model).__name__}.")
-        for path, module in model.named_modules(prefix="model"):
-            if isinstance(module, torch.jit.ScriptModule):
-                raise ProblemError(f"{path} is TorchScript. Use the nn.Module that it was scripted or traced from.")
+        _refuse_compiled(model)
         self.model = model.to(device)
         self.state: SavedState | None = None
         """Set if a run changes what the next one gives."""
@@ -116,6 +114,14 @@ class LoadedWorkload:
 
     def new_check(self, cover: Cover | None = None) -> WholeModelCheck:
         return WholeModelCheck(self.model, self.device, lambda *how: self.transcribe(*how, cover=cover))
+
+
+def _refuse_compiled(model: torch.nn.Module) -> None:
+    if "_orig_mod" in model._modules or model._compiled_call_impl is not None:
+        raise ProblemError("get_model() must return the model without torch.compile, which the study tries itself.")
+    for path, module in model.named_modules(prefix="model"):
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ProblemError(f"{path} is TorchScript. Use the nn.Module that it was scripted or traced from.")
 
 
 def _import(file: Path, copy_folder: Path) -> Any:

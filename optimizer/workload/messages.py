@@ -14,6 +14,7 @@ class EntryPoint(BaseModel):
     path: str
     class_name: str
     modules: list[dict[str, Any]]
+    written: list[str] = []
     forms: list[dict[str, str]]
     warm_up: list[dict[str, Any]]
     loss_head: dict[str, str] | None = None

@@ -30,6 +30,8 @@ def take_survey(workload: LoadedWorkload) -> Survey:
     seconds, logs = workload.seconds, [EntryLog(workload.model, path) for path in paths]
     workload.listen_at([])
     log_calls(workload, logs, None)
+    if any(log.written for log in logs):
+        log_calls(workload, logs := [EntryLog(workload.model, log.path, log.written) for log in logs], None)
     decoding = _decoding(workload, logs)
     calls, has_steps = sum(log.calls for log in logs), any(log.first_step for log in logs)
     if own_cover.has_own:

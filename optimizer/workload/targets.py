@@ -144,6 +144,8 @@ class _Interceptor(StandIn):
         self._call = functools.partial(around, group, path, self.reference)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():  # No kernel serves a call under `vmap` or its like.
+            return self.reference(*args, **kwargs)
         return self._call(args, kwargs)
 
 

@@ -106,6 +106,8 @@ class Transcriber:
         return own.finish(self.call(BACKWARD, own, args, kwargs))
 
     def _is_nested(self) -> bool:
+        if torch._C._are_functorch_transforms_active():  # Such as `vmap`. Tensors then have no values of their own.
+            return True
         return getattr(self._inside, "is_set", False) or bool(self._recording and self._recording.is_in_backward)
 
 

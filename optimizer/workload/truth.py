@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from ...problems.compare.native import RandomCall
 from ...problems.compare.precise import WIDER, WidenedRun
@@ -95,7 +96,8 @@ class WideCalls:
         """Afterwards the model is as it was."""
         saved = SavedState(holders_in(self._model), values=False)
         try:
-            with _without_tf32():
+            # A checkpoint around a call repeats it on the caller's narrow tensors, and would complain of their type.
+            with _without_tf32(), patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda _: None):
                 yield
         finally:
             self._narrow_training()

@@ -88,7 +88,7 @@ def match_module(kernel: KernelManifest, model: Any) -> ModuleMatch | Refusal:
 
 
 def match_entry(entry: EntryManifest, model: Any) -> Refusal | None:
-    own = describe_module(model)
+    own = describe_module(model, entry["written"])
     if not (alike := [other for other in entry["modules"] if other["facts"] == own["facts"]]):
         nearest = min((_differences(own["facts"], other["facts"]) for other in entry["modules"]), key=len, default=[])
         return Refusal(OTHER_MODULE, "; ".join(nearest[:3]))

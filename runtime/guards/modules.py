@@ -43,9 +43,9 @@ def code_digest(model: Any) -> str:
     return _digest([(path, type(x).__name__, code_of(x).digest) for path, x in model.named_modules()])
 
 
-def describe_module(model: Any, index_names: Sequence[str] = ()) -> ModuleDescription:
-    """`index_names` are the settings that only number the instances. A function is described by its code."""
-    facts = facts_of(model, index_names)
+def describe_module(model: Any, left_out: Sequence[str] = ()) -> ModuleDescription:
+    """`left_out` are attributes, such as one that only numbers the instances. A function is described by its code."""
+    facts = facts_of(model, left_out)
     return {
         "code": code_digest(model),
         "facts": facts if len(facts) <= _MOST_FACTS else _by_child(facts),
@@ -63,10 +63,11 @@ def trainable_among(parameters: Iterable[torch.Tensor]) -> str:
     return "".join(["01"[each.requires_grad] for each in parameters])
 
 
-def facts_of(model: Any, index_names: Sequence[str] = ()) -> dict[str, str]:
+def facts_of(model: Any, left_out: Sequence[str] = ()) -> dict[str, str]:
     if not isinstance(model, torch.nn.Module):
         return {"forward": _function_text(model)}
-    facts = {name: _setting_text(value) for name, value in settings_in(model).items() if name not in index_names}
+    kept = ((x, y) for x, y in settings_in(model).items() if x not in left_out and x.partition("[")[0] not in left_out)
+    facts = {name: _setting_text(value) for name, value in kept}
     for path, module in model.named_modules():
         hooks = [type(hook).__name__ for hook in hooks_of(module) if is_reparametrization(hook)]
         own = {"forward": " with ".join([f"that of {type(module).__name__} {code_of(module).digest}", *hooks])}

@@ -7,6 +7,7 @@ from itertools import filterfalse, starmap
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ..tensors.kinds import is_strided
 from ..tensors.tree import flatten
@@ -44,7 +45,7 @@ class _Items:
         self._batches = [tuple(full[at : at + _BATCH]) for at in range(0, len(full), _BATCH)]
         # Comparing two larger tensors raises, and so shows a change.
         self._items = [
-            [_Same(x) if torch.is_tensor(x) and x.numel() <= 1 else x for x in self._read(*batch)]
+            [_Same(x) if torch.is_tensor(x) and (is_lazy(x) or x.numel() <= 1) else x for x in self._read(*batch)]
             for batch in self._batches
         ]
 
@@ -54,7 +55,7 @@ class _Items:
     def are_same_but_for_tensors(self) -> bool:
         def kind(item: Any) -> Any:
             item = item.item if isinstance(item, _Same) else item
-            return (item.shape, item.dtype, item.device) if isinstance(item, torch.Tensor) else id(item)
+            return (item.shape, item.dtype, item.device) if torch.is_tensor(item) and not is_lazy(item) else id(item)
 
         before, now = items_in(self._items), items_in(starmap(self._read, self._batches))
         return not any(self._empty) and [*map(kind, before)] == [*map(kind, now)]
@@ -72,7 +73,7 @@ class Contents:
         self._dicts, self._others = _Items(dicts), _Items([*filterfalse(has_version, self.holders)])
         self.tensors = tensors_in(self.holders)
         self._addresses = [*map(_address_of, self.tensors)]
-        self._counted = [each for each in counted if not each.is_inference()]
+        self._counted = [each for each in counted if not (is_lazy(each) or each.is_inference())]
         self._versions = [*map(version_of, self._counted)]
 
     def holds(self) -> bool:

@@ -226,6 +226,11 @@ def test_a_packed_sequence_does_not_hide_the_layers_beside_it(match):
     assert found.counts["activation"] == 1 and not any(operator == "any" for operator, _ in found.misses)
 
 
+def test_calls_under_vmap_are_passed_over(match):
+    found = match(Formula(lambda m, x: m.one(x)), lambda model: (torch.vmap(model)(torch.ones(2, WIDTH)), rows(model)))
+    assert found.counts == {"linear": 1}
+
+
 def test_a_module_that_changes_its_own_state_gets_no_program(match):
     def counting(m, x):
         m.calls += 1

@@ -153,6 +153,15 @@ def test_a_near_tie_may_go_either_way_and_excuses_nothing_else(choose):
     assert "is off" in with_gap(2**-4).agreement(tilted(0.2), 0).fault
 
 
+def test_calls_under_a_transform_are_judged_by_what_the_run_makes_of_them():
+    def run(model):
+        return torch.vmap(torch.func.jacrev(model))(torch.randn(4, 64))
+
+    (faulty := copy.deepcopy(plain := layers(torch.float32)))[0].weight.data *= 1.1
+    checked = Checked(copy.deepcopy(plain), run)
+    assert checked.agreement(plain, 0).passes and "run(model) is off" in checked.agreement(faulty, 0).fault
+
+
 def test_a_bound_that_zeros_would_meet_cannot_tell_and_no_later_seed_inherits_a_wide_one():
     offsets = {0: 400, 1: 16, 2: 0, 3: 0}
 

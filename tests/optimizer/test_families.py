@@ -5,6 +5,7 @@ import importlib
 import sys
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernelloop.folders import write_folder
 
 pytestmark = pytest.mark.slow
-UNUSUAL = ["adversarial", "heat_equation", "jagged", "recommender", "router_logits", "transcription"]
+UNUSUAL = sorted(each.stem for each in (Path(__file__).parents[1] / "samples/unusual").glob("*.py"))
 
 
 @pytest.fixture

@@ -101,6 +101,8 @@ UNJUDGEABLE = {
         ),
         "zeros would meet",
     ),
+    "TorchScript": (workload(model="torch.nn.Sequential(torch.jit.script(torch.nn.Tanh()))"), "model.0 is TorchScript"),
+    "compiled": (workload(model="torch.compile(Slow())"), "without torch.compile"),
     "loader": (
         workload(run="return [model(x) for x in torch.utils.data.DataLoader(torch.randn(9, 8), 3, num_workers=2)]"),
         "num_workers=0",
