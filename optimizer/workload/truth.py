@@ -68,6 +68,8 @@ class _Truth(WidenedRun):
         is_autograds = self.is_in_backward and (self.creates_graph or not torch.is_grad_enabled())
         if is_autograds and op is torch.ops.aten._to_copy.default:
             return op(*args, **kwargs)
+        if op is torch.ops.aten.full.default and kwargs.get("dtype") is None and type(args[1]) is float:
+            kwargs = kwargs | {"dtype": torch.get_default_dtype()}  # It may be the least number of the wide type.
         try:
             return super().run(op, args, kwargs)
         except (RuntimeError, NotImplementedError) as error:

@@ -162,6 +162,15 @@ def test_calls_under_a_transform_are_judged_by_what_the_run_makes_of_them():
     assert checked.agreement(plain, 0).passes and "run(model) is off" in checked.agreement(faulty, 0).fault
 
 
+def test_the_truth_of_a_model_that_clamps_at_the_least_number_of_its_type():
+    class Clamping(nn.Linear):
+        def forward(self, x):
+            return torch.max(y := super().forward(x), torch.full((), torch.finfo(y.dtype).min))
+
+    plain = Clamping(8, 8)
+    assert Checked(copy.deepcopy(plain), lambda model: model(torch.randn(4, 8))).agreement(plain, 0).passes
+
+
 def test_a_bound_that_zeros_would_meet_cannot_tell_and_no_later_seed_inherits_a_wide_one():
     offsets = {0: 400, 1: 16, 2: 0, 3: 0}
 
