@@ -45,6 +45,10 @@ def _outline(value: Any, depth: int) -> Any:
     def items(held: dict[Any, Any]) -> list[Any]:
         return [[_outline(key, depth + 1), _outline(item, depth + 1)] for key, item in held.items()]
 
+    def fields() -> list[Any]:
+        """Their names are code, and so never private."""
+        return [[name, _outline(item, depth + 1)] for name, item in vars(value).items()]
+
     if type(value) in (type(None), bool, int, float) or (type(value) is str and leaf_form(value) == repr(value)):
         return value
     if type(value) is torch.Tensor and is_strided(value):
@@ -53,7 +57,7 @@ def _outline(value: Any, depth: int) -> Any:
             None if value.is_floating_point() or value.is_complex() else int(value.numel() and bool((value > 0).any()))
         )
         facts = [dtype_name(value.dtype), [*value.shape], [*value.stride()], value.is_cuda, fill]
-        return {"tensor": facts, "attributes": items(vars(value))}
+        return {"tensor": facts, "attributes": fields()}
     if type(value) in (tuple, list) and depth < 12:
         runs = itertools.groupby(_outline(item, depth + 1) for item in value)
         return {type(value).__name__: [[len([*run]), item] for item, run in runs]}
@@ -66,7 +70,7 @@ def _outline(value: Any, depth: int) -> Any:
     if isinstance(value, dict) and depth < 12:
         return {"mapping": _outline(type(value), depth), "items": items(value)}
     if hasattr(value, "__dict__") and attributes(value) and not isinstance(value, torch.nn.Module) and depth < 12:
-        return {"object": _outline(type(value), depth), "attributes": items(vars(value))}
+        return {"object": _outline(type(value), depth), "attributes": fields()}
     raise NoOutline(type(value).__name__)
 
 

@@ -88,7 +88,12 @@ class WholeModelCheck:
             ties = near_ties(eager.choices, log.choices)
             return TieTrial(flipped, agreement(got, truth, bounds), excesses(got, truth, bounds), ties)
 
-        return search_ties(trial)
+        widens_all_weights = self._widens_all_weights
+        try:
+            return search_ties(trial)
+        except ProblemError:  # A flip has led the model elsewhere, which is no fault of the workload.
+            self._widens_all_weights = widens_all_weights
+            return None
 
     def _is_plainly_right(self, got: Transcript, own: Transcript) -> bool:
         """Two right runs round independently, so they lie up to 0.7 of a bound apart."""

@@ -153,6 +153,20 @@ def test_a_near_tie_may_go_either_way_and_excuses_nothing_else(choose):
     assert "is off" in with_gap(2**-4).agreement(tilted(0.2), 0).fault
 
 
+def test_a_near_tie_that_decides_a_shape_leaves_a_fault_a_fault():
+    class Cutting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[: 4 + (x[0, :2] * 1.7).argmax()]
+
+    def run(model):
+        inputs = torch.randn(8, 64)
+        inputs[0, :2] = torch.tensor([1.0, 1.0 - 2**-8])
+        return model(inputs.bfloat16())
+
+    (faulty := copy.deepcopy(plain := Cutting(64, 64).bfloat16())).weight.data *= 1.1
+    assert "is off" in Checked(plain, run).agreement(faulty, 0).fault
+
+
 def test_calls_under_a_transform_are_judged_by_what_the_run_makes_of_them():
     def run(model):
         return torch.vmap(torch.func.jacrev(model))(torch.randn(4, 64))

@@ -44,7 +44,7 @@ def test_a_model_that_goes_wrong_on_a_fixed_cache_gets_none(samples, config, fau
     obstacle = obstacle_to(quick_plans("cuda", survey)[0], "cuda", survey)
     assert fault in obstacle if fault else obstacle is None
     assert any(isinstance(each, FixedCacheTap) for each in taps_for(workload.model, survey)) == (not fault)
-    assert len(survey.cover.prompts) == 5
+    assert len(survey.cover.prompts) == 5 and (fault or survey.entries[0].warm_up)
 
 
 @pytest.mark.parametrize(("positions", "lengths"), [(128, [125]), (2048, [2045, 1024]), (1100, [1097]), (9000, [4096])])
