@@ -88,11 +88,9 @@ class WholeModelCheck:
             ties = near_ties(eager.choices, log.choices)
             return TieTrial(flipped, agreement(got, truth, bounds), excesses(got, truth, bounds), ties)
 
-        widens_all_weights = self._widens_all_weights
         try:
             return search_ties(trial)
         except ProblemError:  # A flip has led the model elsewhere, which is no fault of the workload.
-            self._widens_all_weights = widens_all_weights
             return None
 
     def _is_plainly_right(self, got: Transcript, own: Transcript) -> bool:
@@ -143,7 +141,7 @@ class WholeModelCheck:
                 with calls.applied():
                     truth = self._run(seed, log.around(calls) if log else calls, outputs)
             except Exception as error:
-                if self._widens_all_weights or isinstance(error, torch.OutOfMemoryError):
+                if self._widens_all_weights or log or isinstance(error, torch.OutOfMemoryError):
                     message = f"The model cannot run in a higher precision, which the check needs: {str(error)[:500]}"
                     raise ProblemError(message) from None
                 self._widens_all_weights = True
