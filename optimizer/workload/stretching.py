@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...problems.captured.recording import Size
+from ...problems.tensors.dispatch import named_arguments
 from ...problems.tensors.flops import flops_of
 
 LARGEST_SIZE = 8192
@@ -35,6 +36,8 @@ class Metered(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.cost = Cost(0, 0)
+        self.has_raced = False
+        """Whether it wrote several values to one place, of which any may stay."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -43,6 +46,7 @@ class Metered(TorchDispatchMode):
             on_cpu, keywords = tree_map_only(torch.Tensor, _indices_on_cpu, (args, kwargs))
             func(*on_cpu, **keywords)
         output = func(*args, **kwargs)
+        self.has_raced |= _writes_twice(func, args, kwargs)
         if not func.is_view:
             made = [x for x in tree_leaves(output) if isinstance(x, torch.Tensor)]
             moved = sum(x.numel() * x.element_size() for x in given + made)
@@ -94,6 +98,18 @@ def _highest(recorded: int, cost_at: Callable[[int], Cost | None], affordable: C
             break
         high = size
     return high
+
+
+def _writes_twice(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if func.overloadpacket.__name__.removesuffix("_") not in ("index_copy", "index_put"):
+        return False
+    named = named_arguments(func, args, kwargs)
+    indices = [x for x in named.get("indices") or [named["index"]] if x is not None]
+    is_filled = "values" in named and named["values"].numel() <= 1
+    if named.get("accumulate") or is_filled or any(x.dtype in (torch.bool, torch.uint8) for x in indices):
+        return False
+    places = torch.stack(torch.broadcast_tensors(*(x.cpu().long() for x in indices)), -1).reshape(-1, len(indices))
+    return len(places) > 1 and len(places.unique(dim=0)) < len(places)
 
 
 def _indices_on_cpu(tensor: torch.Tensor) -> torch.Tensor:

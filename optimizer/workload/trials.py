@@ -58,13 +58,13 @@ class CallTrial:
         return bool(tried[0]) and all(self.cost_at(kind["sizes"], sizes) for sizes in tried)
 
     def cost_at(self, ranges: list[Size], free_sizes: dict[str, int]) -> Cost | None:
-        """None if it fails at those sizes."""
+        """None if it fails at those sizes, or if the indices that are repeated to fill them make it race."""
         try:
             call = self._at(ranges, free_sizes)
         except (RuntimeError, IndexError):
             return None
         meter = Metered()
-        return None if self._result(call, meter=meter) is None else meter.cost
+        return None if self._result(call, meter=meter) is None or meter.has_raced else meter.cost
 
     def tensors_at(self, ranges: list[Size], free_sizes: dict[str, int]) -> list[str]:
         """Such as `float32[1, 4096]`, by which feedback names the call."""

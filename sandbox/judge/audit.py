@@ -2,6 +2,8 @@
 
 import base64
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,7 +19,8 @@ from ...problems.task import Case
 from ...problems.tensors.contents import byte_count, input_leaves, input_tensors, model_state
 from ...problems.tensors.seeds import generator_state, has_drawn_outside_torch, seed_all
 from ...runtime.tensors.compare import form_fault
-from ...runtime.tensors.kinds import as_bits, is_wide_float, same_bits
+from ...runtime.tensors.kinds import as_bits, is_strided, is_wide_float, same_bits
+from ...runtime.tensors.memory import writable
 from ...runtime.tensors.tree import clone_tensors, describe
 from ..ipc.messages import Seeding
 from ..verdict import Notice
@@ -168,7 +171,24 @@ def _is_stateful(oracle: Oracle, call: Call, first: NativeResult, before: dict[s
     if any(not isinstance(before.get(name), torch.Tensor) for name in changed):
         # A counter or a cache may come to matter only after many calls.
         return True
-    return bool(changed) and not _repeats(oracle, call, first)
+    if not changed or not _repeats(oracle, call, first):
+        return bool(changed)
+    # A call overwrites its own place in a KV cache, so it repeats. But it reads what others have left beside that.
+    with _disturbed([x for name, x in model_state(oracle.model).items() if name in changed]):
+        return not _repeats(oracle, call, first)
+
+
+@contextmanager
+def _disturbed(state: list[object]) -> Iterator[None]:
+    floats = (x for x in state if isinstance(x, torch.Tensor) and is_strided(x) and is_wide_float(x.dtype))
+    saved = [(data := writable(each.data), data.clone()) for each in floats]
+    for data, _ in saved:
+        data.add_(1)
+    try:
+        yield
+    finally:
+        for data, before in saved:
+            data.copy_(before)
 
 
 def _repeats(oracle: Oracle, call: Call, first: NativeResult) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import random
 from types import SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from kernelloop.optimizer.workload.entries import EntryLog, installed, taps_for
 from kernelloop.optimizer.workload.messages import Survey
 from kernelloop.optimizer.workload.recorder import sample_calls
 from kernelloop.optimizer.workload.shares import Rates, Work
-from kernelloop.optimizer.workload.stretching import Cost, stretched
+from kernelloop.optimizer.workload.stretching import Cost, Metered, stretched
 from kernelloop.optimizer.workload.targets import CallKind, SeenCall, groups_of
 from kernelloop.problems.captured.recording import all_sizes, draw_sizes, resized
 from kernelloop.runtime.guards.calls import parts_of, signature_of, size_out_of_range
@@ -162,3 +163,20 @@ def test_a_cut_mask_still_shows_each_sequence_a_token():
     padded = torch.arange(6) >= torch.tensor([[0], [4], [6]])
     (cut,) = resized([padded], None, [3, 2])
     assert cut.tolist() == [[True, True], [False, True], [False, False]]
+
+
+WRITES = {
+    "by indexing": (lambda cache, at: cache.__setitem__((slice(None), at), torch.randn(2, 3)), True),
+    "by index_copy_": (lambda cache, at: cache.index_copy_(1, at, torch.randn(2, 3)), True),
+    "in other rows": (lambda cache, at: cache.index_put_((torch.tensor([0, 0, 1]), at), torch.randn(3)), False),
+    "of one value": (lambda cache, at: cache.__setitem__((slice(None), at), 1.0), False),
+    "that adds up": (lambda cache, at: cache[0].index_put_((at,), torch.randn(3), accumulate=True), False),
+}
+
+
+@pytest.mark.parametrize(("write", "races"), WRITES.values(), ids=WRITES)
+def test_a_size_at_which_repeated_positions_race_is_noticed(write, races):
+    for positions, expected in [([0, 1, 2], False), ([0, 1, 0], races)]:
+        with Metered() as meter:
+            write(torch.zeros(2, 8), torch.tensor(positions))
+        assert meter.has_raced == expected

@@ -46,6 +46,13 @@ def test_weights_that_are_ignored_or_folded(judge, device, name, precision):
     assert codes(judge(FORWARD, kernel, init=LAYERS, own_init=own_init, device=device, precision=precision)) == expected
 
 
+def test_a_cache_in_a_buffer_is_state_and_no_weight(judge):
+    """A call writes the same place each time, and the kernel's values there differ in their last bits."""
+    init, read = "self.register_buffer('cache', torch.randn(4, 50))", "return x + self.cache.sum(0)"
+    reference, kernel = (f"self.cache[2] = {mean}; {read}" for mean in ("x.mean(0)", "(x / 7).mean(0) * 7"))
+    assert "folds_weights" not in codes(judge(reference, kernel, init=init))
+
+
 def test_running_statistics_are_weights_too(judge):
     kernel = "return x / (1 + 1e-5) ** 0.5 * self.norm.weight + self.norm.bias"
     assert codes(judge("return self.norm(x)", kernel, init="self.norm = nn.BatchNorm1d(50).eval()")) == {
