@@ -27,7 +27,7 @@ from .distances import (
     why_it_cannot_tell,
 )
 from .messages import Agreement
-from .ties import ChoiceLog, Tie, TieTrial, near_ties, search_ties
+from .ties import ChoiceLog, NearTie, TieTrial, near_ties, search_ties
 from .transcript import Around, Diverged, Outputs, Returned, Transcript
 from .truth import WideCalls
 
@@ -83,7 +83,7 @@ class WholeModelCheck:
         if not eager.choices:
             return None
 
-        def trial(flipped: list[Tie]) -> TieTrial:
+        def trial(flipped: list[NearTie]) -> TieTrial:
             truth = self._truth_following(got, seed, draws, log := ChoiceLog(flipped))
             ties = near_ties(eager.choices, log.choices)
             return TieTrial(flipped, agreement(got, truth, bounds), excesses(got, truth, bounds), ties)

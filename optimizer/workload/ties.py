@@ -27,7 +27,7 @@ _EXPLAINS = 0.9
 """The plan is taken to have flipped a tie if that leaves at most this share of its step's error."""
 
 
-class Choice(NamedTuple):
+class Ranking(NamedTuple):
     step: int
     """The place in the transcript of the call that made it."""
     scores: torch.Tensor
@@ -44,7 +44,7 @@ class Choice(NamedTuple):
         return -self.scores.gather(1, rivals.flatten(1)).view_as(rivals).double().diff().squeeze(2)
 
 
-class Tie(NamedTuple):
+class NearTie(NamedTuple):
     step: int
     choice: int
     """Its number among the run's."""
@@ -55,9 +55,9 @@ class Tie(NamedTuple):
 class ChoiceLog(TorchDispatchMode):
     """Notes the choices of one run. In the `flipped` ties, the two scores change places."""
 
-    def __init__(self, flipped: Collection[Tie] = ()) -> None:
+    def __init__(self, flipped: Collection[NearTie] = ()) -> None:
         super().__init__()
-        self.choices: list[Choice] = []
+        self.choices: list[Ranking] = []
         self._flipped, self._step = flipped, -1
 
     def around(self, inner: Around | None = None) -> Around:
@@ -80,7 +80,7 @@ class ChoiceLog(TorchDispatchMode):
         if not 0 < count < lined_up.shape[-1]:
             return scores
         ties = [tie for tie in self._flipped if tie.choice == len(self.choices)]
-        self.choices.append(choice := Choice(self._step, sign * lined_up.reshape(-1, lined_up.shape[-1]), count))
+        self.choices.append(choice := Ranking(self._step, sign * lined_up.reshape(-1, lined_up.shape[-1]), count))
         if not ties or max(tie.row for tie in ties) >= len(choice.scores):
             return scores
         changed = sign * choice.scores
@@ -89,7 +89,7 @@ class ChoiceLog(TorchDispatchMode):
         return changed.reshape(scores.shape) if dim is None else changed.reshape(lined_up.shape).movedim(-1, dim)
 
 
-def near_ties(eager: list[Choice], truth: list[Choice]) -> list[Tie]:
+def near_ties(eager: list[Ranking], truth: list[Ranking]) -> list[NearTie]:
     """Those whose true gap eager's own rounding could close, the nearest first."""
     errors: dict[Any, list[torch.Tensor]] = {}
     gaps = []
@@ -102,22 +102,22 @@ def near_ties(eager: list[Choice], truth: list[Choice]) -> list[Tie]:
     for number, choice, rivals, gap in gaps:
         is_near = (nearness := gap / reaches[_kind(choice)]) <= 1
         facts = zip(nearness[is_near].tolist(), is_near.nonzero()[:, 0].tolist(), rivals[is_near].tolist(), strict=True)
-        found += [(near, Tie(choice.step, number, row, (*sorted(columns),))) for near, row, columns in facts]
+        found += [(near, NearTie(choice.step, number, row, (*sorted(columns),))) for near, row, columns in facts]
     return [tie for _, tie in sorted(found)]
 
 
 class TieTrial(NamedTuple):
     """How a transcript compares with the truth that has these ties flipped."""
 
-    flipped: list[Tie]
+    flipped: list[NearTie]
     agreement: Agreement
     excesses: list[float]
     """For each step, its error over its bound."""
-    ties: list[Tie]
+    ties: list[NearTie]
     """Those of that truth."""
 
 
-def search_ties(trial: Callable[[list[Tie]], TieTrial]) -> Agreement | None:
+def search_ties(trial: Callable[[list[NearTie]], TieTrial]) -> Agreement | None:
     """Takes the steps that are far off in their order, since a flip also moves all later ones. None if it gives up."""
     best, hopeless, trials = trial([]), set[int](), 0
     while trials < _MOST_TRIALS:
@@ -140,6 +140,6 @@ def search_ties(trial: Callable[[list[Tie]], TieTrial]) -> Agreement | None:
     return None
 
 
-def _kind(choice: Choice) -> tuple[int, int]:
+def _kind(choice: Ranking) -> tuple[int, int]:
     """A step has too few rows to show its error alone, so like choices are taken together."""
     return choice.scores.shape[1], choice.winners
