@@ -78,8 +78,8 @@ class WholeModelCheck:
         return agreement(first, again, bounds).fault
 
     def _with_its_ties(self, got: Transcript, seed: int, draws: bool, bounds: dict[Key, Spread]) -> Agreement | None:
-        """Seeks a truth that decides some near-ties the other way, and against which it keeps the same bounds."""
-        self._run(seed, (eager := ChoiceLog()).around(), lambda number, _: got[number].outputs)
+        """Seeks a truth that decides some near-ties the other way, and against which it is within rounding."""
+        own = self._run(seed, (eager := ChoiceLog()).around(), lambda number, _: got[number].outputs)
         if not eager.choices:
             return None
 
@@ -89,6 +89,9 @@ class WholeModelCheck:
             return TieTrial(flipped, agreement(got, truth, bounds), excesses(got, truth, bounds), ties)
 
         try:
+            # Eager's own flips have widened the bounds. With its ties excused, a plan must not get that room as well.
+            narrow = bounds_of(own, self._truth_following(got, seed, draws, ChoiceLog(followed=eager.choices)))
+            bounds = {key: Spread(*map(min, each, narrow.get(key, each))) for key, each in bounds.items()}
             return search_ties(trial)
         except ProblemError:  # A flip has led the model elsewhere, which is no fault of the workload.
             return None

@@ -5,7 +5,7 @@ are far from the truth's and from eager's, and yet it has no fault.
 """
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,9 @@ class Ranking(NamedTuple):
     """A row for each decision. The largest win."""
     winners: int
 
+    def chosen(self) -> torch.Tensor:
+        return self.scores.topk(self.winners).indices.sort().values
+
     def rivals(self) -> torch.Tensor:
         """As [rows, pairs, 2], the columns of a winner and a loser near the border. The first pair is the nearest."""
         ranked = self.scores.topk(min(self.winners + _DEPTH, self.scores.shape[1])).indices
@@ -53,12 +56,15 @@ class NearTie(NamedTuple):
 
 
 class ChoiceLog(TorchDispatchMode):
-    """Notes the choices of one run. In the `flipped` ties, the two scores change places."""
+    """Notes the choices of one run. In the `flipped` ties, the two scores change places.
 
-    def __init__(self, flipped: Collection[NearTie] = ()) -> None:
+    Where it would choose otherwise than the `followed` run did, it takes that run's scores.
+    """
+
+    def __init__(self, flipped: Collection[NearTie] = (), followed: Sequence[Ranking] = ()) -> None:
         super().__init__()
         self.choices: list[Ranking] = []
-        self._flipped, self._step = flipped, -1
+        self._flipped, self._followed, self._step = flipped, followed, -1
 
     def around(self, inner: Around | None = None) -> Around:
         def call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -81,9 +87,14 @@ class ChoiceLog(TorchDispatchMode):
             return scores
         ties = [tie for tie in self._flipped if tie.choice == len(self.choices)]
         self.choices.append(choice := Ranking(self._step, sign * lined_up.reshape(-1, lined_up.shape[-1]), count))
-        if not ties or max(tie.row for tie in ties) >= len(choice.scores):
+        other = next(iter(self._followed[len(self.choices) - 1 :]), None)
+        if other and other.scores.shape == choice.scores.shape:
+            differs = (choice.chosen() != other.chosen()).any(1, keepdim=True)
+            changed = sign * torch.where(differs, other.scores.to(scores.dtype), choice.scores)
+        elif ties and max(tie.row for tie in ties) < len(choice.scores):
+            changed = sign * choice.scores
+        else:
             return scores
-        changed = sign * choice.scores
         for tie in ties:
             changed[tie.row, [*tie.columns]] = changed[tie.row, [*tie.columns][::-1]]
         return changed.reshape(scores.shape) if dim is None else changed.reshape(lined_up.shape).movedim(-1, dim)

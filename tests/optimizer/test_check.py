@@ -153,6 +153,22 @@ def test_a_near_tie_may_go_either_way_and_excuses_nothing_else(choose):
     assert "is off" in with_gap(2**-4).agreement(tilted(0.2), 0).fault
 
 
+def test_a_plan_whose_tie_is_excused_gets_no_room_from_eagers_own_flip():
+    def run(model):
+        inputs = torch.randn(260, 64)
+        inputs[:, :3] = torch.tensor([2.0, 1.0, 0.5]) + torch.rand(260, 3) / 4
+        inputs[0, :3] = torch.tensor([1.21875, 0.0, 1.2265625])  # These two round to one score, and the first wins.
+        inputs[-1, :3] = torch.tensor([1.0, 1.0 - 2**-8, 0.0])
+        return [model(each) for each in inputs.bfloat16().split(256)]
+
+    torch.manual_seed(0)
+    plain = Routed(CHOICES["argmax of a column"]).bfloat16()
+    (other := copy.deepcopy(plain)).tilt[1:] = 0.02
+    assert Checked(copy.deepcopy(plain), run).agreement(copy.deepcopy(other), 0).passes
+    other.experts.data *= 1.05
+    assert "is off" in Checked(plain, run).agreement(other, 0).fault
+
+
 def test_a_near_tie_that_decides_a_shape_leaves_a_fault_a_fault():
     class Cutting(nn.Linear):
         def forward(self, x):
