@@ -127,7 +127,10 @@ class CacheSlot:
 
     def call(self, step: DecodingStep, forward: Callable[..., Any], *, is_filled: bool = False) -> Any:
         """It changes nothing of the caller's. If it `is_filled`, its last call was the step before this one."""
-        self._states.back_up() if is_filled else self._fill(step)
+        if is_filled:
+            self._states.back_up()
+        else:
+            self._fill(step)
         return forward(**self._arguments(step))
 
     def try_beside(self, step: DecodingStep, forward: Callable[..., Any], plain: Callable[..., Any]) -> Any:

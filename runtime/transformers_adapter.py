@@ -234,9 +234,9 @@ def static_cache(
         layer.cumulative_length = length.view(getattr(layer, "cumulative_length", length).shape)
     given = (caches.whole.self_attention_cache if caches.cross_layers else caches.whole).layers
     layers = [static.get(id(each)) or type(each)() for each in given]
-    for layer, other in zip(layers, given, strict=True):
-        fixed = dict(zip(map(id, caches.states.tensors), states, strict=True))
-        vars(layer).update(copy.deepcopy(_state_of(other), fixed))
+    fixed = dict(zip(map(id, caches.states.tensors), states, strict=True))
+    for layer, state in zip(layers, copy.deepcopy([*map(_state_of, given)], fixed), strict=True):
+        vars(layer).update(state)
     own = object.__new__(known.StaticCache)
     known.Cache.__init__(own, layers=layers)
     if not caches.cross_layers:

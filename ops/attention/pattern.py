@@ -153,8 +153,8 @@ def _roles_in(region: Subgraph, query: TracedValue, keys: _CacheUse, values: _Ca
     masks = [each for each in region.inputs if each not in {*known, *tables, *positions}]
     cache = keys.before.tensor
     (batch, _, _, size), dtypes = cache.shape, {cache.dtype, values.before.tensor.dtype}
-    others = [*positions, *(each for each in (*tables, *masks) if not each.is_positional)]
-    if any(each.path is None for each in others) or not products:
+    need_paths = [*positions, *(each for each in (*tables, *masks) if not each.is_positional)]
+    if any(each.path is None for each in need_paths) or not products:
         raise _Unsupported("it reads a tensor that is neither an argument nor a projection of one")
     if cache.shape != values.before.tensor.shape or len(dtypes | {x.output.tensor.dtype for x in products}) > 1:
         raise _Unsupported("its keys, values and projections differ in shape or dtype")

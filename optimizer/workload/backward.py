@@ -26,8 +26,8 @@ class BackwardPass:
         found = self.function(*args, **kwargs)
         if not self.accumulates:
             return found
-        # Or two runs with the same sparse gradient might add its parts to a weight in another order.
         gradients = {name: weight.grad for name, weight in trainable_weights(self.model).items()}
+        # Uncoalesced, two runs with the same sparse gradient might add its parts to a weight in another order.
         return {name: x.coalesce() if x is not None and x.is_sparse else x for name, x in gradients.items()}
 
     def creates_graph(self, args: Any, kwargs: Any) -> bool:

@@ -85,9 +85,10 @@ class ChoiceLog(TorchDispatchMode):
         lined_up = scores.flatten() if dim is None else scores.movedim(dim, -1)
         if not 0 < count < lined_up.shape[-1]:
             return scores
-        ties = [tie for tie in self._flipped if tie.choice == len(self.choices)]
+        number = len(self.choices)
+        ties = [tie for tie in self._flipped if tie.choice == number]
         self.choices.append(choice := Ranking(self._step, sign * lined_up.reshape(-1, lined_up.shape[-1]), count))
-        other = next(iter(self._followed[len(self.choices) - 1 :]), None)
+        other = self._followed[number] if number < len(self._followed) else None
         if other and other.scores.shape == choice.scores.shape:
             differs = (choice.chosen() != other.chosen()).any(1, keepdim=True)
             changed = sign * torch.where(differs, other.scores.to(scores.dtype), choice.scores)
