@@ -8,6 +8,7 @@ Each way has a process of its own. They warm up side by side, and are timed one 
 import argparse
 import json
 import select
+import shutil
 import statistics
 import subprocess
 import sys
@@ -35,6 +36,15 @@ def study(workload: Path, package: Path, flags: list[str]) -> None:
             time.sleep(0.5)
     message = json.loads(result.read_text() or "{}").get("message", f"It exited with {running.returncode}.")
     print(f"{workload.name}: {time.monotonic() - start:.0f} s, first package {first}. {message}", flush=True)
+
+
+def without_kernels(package: Path) -> Path:
+    """A copy of the package in which Inductor does the kernels' work, inside the same graphs."""
+    copy = shutil.copytree(package, package.with_name(f"{package.name}_no_kernels"), dirs_exist_ok=True)
+    plan = json.loads((copy / "manifest.json").read_text())["plan"]
+    plan |= {"compile_mode": plan["compile_mode"] or "default", "compile_cache": None}
+    (copy / "manifest.json").write_text(json.dumps({"plan": plan, "kernels": []}))
+    return copy
 
 
 def start_ways(workload: Path, ways: list[str], flags: list[str]) -> dict[str, subprocess.Popen]:
@@ -75,8 +85,10 @@ def report(workload: Path, ours: str, started: dict[str, subprocess.Popen], warm
         found = f"{seconds[way] * 1e3:.4g} ms {warm[way]}" if way in warm else "failed, or was not warm in time"
         print(f"  {Path(way).name}: {found}")
     if {"eager", ours} <= seconds.keys():
-        best = min((way for way in seconds if way == "eager" or way != ours), key=seconds.get)
+        best = min((way for way in seconds if not Path(way).is_dir()), key=seconds.get)
         print(f"{workload.name}: {seconds[best] / seconds[ours]:.2f}x against {best}", flush=True)
+        for way in (way for way in seconds if way != ours and Path(way).is_dir()):
+            print(f"{workload.name}: {seconds[way] / seconds[ours]:.2f}x from its kernels", flush=True)
 
 
 def main() -> None:
@@ -84,6 +96,7 @@ def main() -> None:
     parser.add_argument("workloads", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, help="where the packages stay. One that is there already is used")
     parser.add_argument("--peers", help="modes of torch.compile, `static` for generate's static cache, and `liger`")
+    parser.add_argument("--no-kernels", action="store_true", help="also time each package with Inductor in their place")
     parser.add_argument("--jobs", type=int, default=1, help="how many workloads are studied and warmed side by side")
     parser.add_argument("--warm-seconds", type=float, default=1800, help="a way that takes longer is left out")
     arguments, flags = parser.parse_known_args()
@@ -99,6 +112,8 @@ def main() -> None:
             started, deadline = {}, time.monotonic() + arguments.warm_seconds
             for workload in [*ours][at : at + arguments.jobs]:
                 own = [x for x in peers if x != "static" or ".generate(" in workload.read_text()]
+                if arguments.no_kernels and packages[workload].exists():
+                    own.append(str(without_kernels(packages[workload])))
                 started[workload] = start_ways(workload, [*dict.fromkeys(["eager", ours[workload], *own])], flags)
             warm = {workload: wait_until_warm(each, deadline) for workload, each in started.items()}
             for workload, each in started.items():
