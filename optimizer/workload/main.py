@@ -108,12 +108,15 @@ class WorkloadRunner:
             found, self._recordings = profile_model(
                 workload.model, exercises, self._device, request.only, self._timings
             )
+        torch.cuda.empty_cache()
         return found.model_dump()
 
     @handle.register
     def _record(self, request: messages.RecordTarget) -> str | None:
         with torch.no_grad():
-            return self._recordings.write(request.name, self._scratch / "targets" / request.name)
+            failure = self._recordings.write(request.name, self._scratch / "targets" / request.name)
+        torch.cuda.empty_cache()  # The widest sizes took much, which the judge now needs.
+        return failure
 
     @handle.register
     def _prepare_run(self, request: messages.PrepareRun) -> None:

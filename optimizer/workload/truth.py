@@ -12,6 +12,7 @@ from torch.utils import checkpoint
 
 from ...problems.compare.native import RandomCall
 from ...problems.compare.precise import WIDER, WidenedRun
+from ...problems.compare.wide_attention import attention_by_heads
 from ...problems.tensors.dispatch import name_of, named_arguments
 from ...runtime.guards.snapshot import holders_in, tensors_in
 from ...runtime.tensors.kinds import is_strided, same_bits
@@ -97,9 +98,10 @@ class WideCalls:
     def applied(self) -> Iterator[None]:
         """Afterwards the model is as it was."""
         saved = SavedState(holders_in(self._model), values=False)
+        # A checkpoint around a call repeats it on the caller's narrow tensors, and would complain of their type.
+        lenient = patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda _: None)
         try:
-            # A checkpoint around a call repeats it on the caller's narrow tensors, and would complain of their type.
-            with _without_tf32(), patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda _: None):
+            with _without_tf32(), attention_by_heads(), lenient:
                 yield
         finally:
             self._narrow_training()

@@ -26,6 +26,7 @@ from .perturbations import Leeway, Perturbation, PerturbedRun
 from .precise import PreciseRun, RoundedRun, widen, widened_copy
 from .replays import PastCall, Replays
 from .sensitivity import Results, excused_by_rounding, nearby_first_weight, nearby_inputs, tips_as_far
+from .wide_attention import attention_by_heads
 
 _ROOM_TO_COMPARE = 2**31
 _NO_ROOM = "it does not fit in memory"
@@ -251,7 +252,8 @@ class Oracle:
         return f"It was compared with the native reference, as the fp64 run failed: {self.fp64_refusal}."
 
     def _run_wide(self, model: Model, mode: PreciseRun, inputs: Inputs, seed: int, native: NativeResult) -> Results:
-        effects = call_under(mode, model, clone_tensors(inputs, widen), seed, self.device)
+        with attention_by_heads():
+            effects = call_under(mode, model, clone_tensors(inputs, widen), seed, self.device)
         if generator_state(self.device) != native.state:
             raise RuntimeError("its random draws cannot be replayed")
         found = effects.compared(native.written)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from kernelloop.problems.compare import wide_attention
 from kernelloop.problems.compare.elements import worst_error
 from kernelloop.problems.compare.oracle import Oracle, Rules
 from kernelloop.problems.compare.wide_forms import FP64_FORMS
@@ -139,3 +140,23 @@ def test_an_element_may_err_as_the_reference_does_there(given):
 def test_a_users_own_tolerance_has_no_exceptions():
     model, x = Massive(), torch.randn(512, 512).bfloat16()
     assert not Judge(model, x, None, bf16=Tolerance(atol=0.03, rtol=0.02)).passes(model.rounded_otherwise(x, None))
+
+
+@pytest.mark.parametrize(
+    ("groups", "mask", "how"),
+    [(6, None, {"is_causal": True}), (2, (2, 1, 9, 9), {"enable_gqa": True}), (1, (6, 9, 9), {"scale": 0.1})],
+)
+def test_the_truth_of_a_large_attention_is_made_a_few_heads_at_a_time(monkeypatch, groups, mask, how):
+    def attention(*given):
+        return F.scaled_dot_product_attention(*given, **how)
+
+    def noting(query, *rest, **named):
+        heads.append(query.shape[1])
+        return whole(query, *rest, **named)
+
+    heads, whole = [], F.scaled_dot_product_attention
+    given = [torch.randn(2, count, 9, 8) for count in (6, groups, groups)] + ([torch.randn(mask)] if mask else [])
+    monkeypatch.setattr(wide_attention, "MOST_SCORES", 4 * 2 * 9 * 9)
+    monkeypatch.setattr(wide_attention, "_ATTENTION", noting)
+    torch.testing.assert_close(Judge(attention, *given).truth, attention(*(each.double() for each in given)))
+    assert heads == [4, 2] and F.scaled_dot_product_attention is whole
