@@ -5,6 +5,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...problems.tensors.seeds import generator_state
 from ...runtime.generation import OwnGenerate, stock_loop_of
@@ -30,7 +31,8 @@ def verified_loop(model: Any) -> str | None:
     if (digest := stock_loop_of(model)) is None or "generate" in vars(model):
         return None
     try:
-        with torch.no_grad(), patch.dict(vars(model), {_SWITCH: nullcontext}):
+        # A GPU's fused attention may differ in its last bits from run to run.
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), patch.dict(vars(model), {_SWITCH: nullcontext}):
             return digest if _agrees(model, OwnGenerate(model, None, digest, None)) else None
     except Exception:
         return None

@@ -101,18 +101,28 @@ def _called_paths(workload: LoadedWorkload, cover: Cover) -> tuple[list[str], bo
 def _obstacle(workload: LoadedWorkload, cover: Cover | None) -> str | None:
     """Why two runs with one seed differ, even with the state put back."""
 
-    def difference() -> str | None:
+    def difference(*, exactly: bool) -> str | None:
         first = workload.transcribe(SEED, cover=cover)
         workload.transcribe(_OTHER_SEED)  # It may leave something behind.
-        return workload.new_check(cover).unrepeatable(first, SEED, exactly=workload.state is None)
+        return workload.new_check(cover).unrepeatable(first, SEED, exactly=exactly)
 
-    if (found := difference()) and workload.state is None:
-        workload.state = SavedState(workload.holders(), values=True)
-        found = difference()
+    if (found := difference(exactly=workload.state is None)) and workload.state is None:
+        workload.state = _changing_state(workload, cover)
+        found = difference(exactly=False)
     return found and (
         f"Two runs with one seed differ: {found}. Draw all that varies from torch, numpy or `random`, inside "
         f"{'cover' if cover else 'run'}(model), and not from a clock or an iterator."
     )
+
+
+def _changing_state(workload: LoadedWorkload, cover: Cover | None) -> SavedState | None:
+    """None if no run changes it. A GPU's kernels may add in another order each time, which needs no state."""
+    state = SavedState(workload.holders(), values=True)
+    for seed, calls in ((SEED, cover), (_OTHER_SEED, None)):
+        workload.run_with(seed, calls)
+        if state.restore():
+            return state
+    return None
 
 
 def _decoding(workload: LoadedWorkload, logs: list[EntryLog]) -> DecodingStyle | None:

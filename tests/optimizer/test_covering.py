@@ -1,5 +1,6 @@
 """A study must find out whether a decoder is right on a fixed cache, whatever a package's own trials would say."""
 
+import secrets
 from types import SimpleNamespace
 
 import pytest
@@ -51,3 +52,22 @@ def test_a_model_that_goes_wrong_on_a_fixed_cache_gets_none(samples, config, fau
 def test_the_long_prompts_reach_the_last_position_and_leave_a_cache_half_empty(positions, lengths):
     model = SimpleNamespace(config=SimpleNamespace(max_position_embeddings=positions))
     assert [each.length for each in prompts_for(model, torch.device("cuda"))[4:]] == lengths
+
+
+class Jittering(torch.nn.Linear):
+    """Its last bits differ from call to call, as those of a sum by atomics do."""
+
+    def forward(self, x):
+        return super().forward(x) * (1 + secrets.randbelow(8) * 2**-23 * torch.eye(*x.shape)).roll(secrets.randbelow(9))
+
+
+@pytest.mark.parametrize(("model", "has_state"), [(Jittering(64, 64), False), (torch.nn.BatchNorm1d(64), True)])
+def test_runs_that_differ_by_rounding_alone_are_not_taken_for_state(samples, model, has_state):
+    workload = LoadedWorkload(samples / "tiny_chat.py", samples, torch.device("cpu"), list, backward=False)
+    workload.model, workload.module.run = (
+        model,
+        lambda model: [model(torch.randn(64, 64)), *map(torch.clone, model.buffers())],
+    )
+    survey = take_survey(workload)
+    assert survey.obstacle is None
+    assert (survey.restores_state, bool(survey.entries[0].warm_up)) == (has_state, not has_state)
