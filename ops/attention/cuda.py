@@ -36,6 +36,7 @@ class _Schedule(NamedTuple):
     shortest_split: int
     enough_blocks: int
     warps: int
+    stages: int = 3
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -152,7 +153,7 @@ def attention(
         (spec.scale, q_eps, q_offset, k_eps, k_offset, spec.softcap, q_kind, k_kind,
          *spec.layout, *(spec.rotary[2:] if spec.rotary else (0, False, False)),
          qkv.shape[-1], groups, size, block, how.tile, mask is not None and mask.dtype == torch.bool, early),
-        launch_pdl=early, num_warps=how.warps,
+        launch_pdl=early, num_warps=how.warps, num_stages=how.stages,
     )  # fmt: skip
     if partials is not None:
         constants = (size, block, _MOST_SPLITS, early)
@@ -166,4 +167,4 @@ def _schedule(qkv: torch.Tensor, heads: int, groups: int, block: int, length: in
         return _Schedule(attention_kernel, heads, max(16384 // block, 1), _LONG, 1024, 8)
     if length < _LONG:
         return _Schedule(grouped_kernel, groups, min(8192 // block, 64), _LONG, 1, 4)
-    return _Schedule(grouped_kernel, groups, min(8192 // block, 128), 128, 264, 4)
+    return _Schedule(grouped_kernel, groups, min(16384 // block, 128), 128, max(32768 // block, 256), 4, stages=2)

@@ -11,18 +11,33 @@ from .cuda_heads import SIZES, embedded, masked, store_head
 
 MOST_MEMBERS = tl.constexpr(16)
 """Of a group. It is also the fewest rows that tensor cores take."""
+PIECE = tl.constexpr(512)
 
 
 @triton.jit
-def visible_part(mask, first, end):
-    """Without the hidden tokens at either side, such as the unfilled part of a static cache."""
-    lowest, last = end, first
-    for start in range(first, end, 1024):
-        t = start + tl.arange(0, 1024)
-        visible = tl.load(mask + t, t < end, other=0) != 0
-        lowest = tl.minimum(lowest, tl.min(tl.where(visible, t, end)))
-        last = tl.maximum(last, tl.max(tl.where(visible, t + 1, 0)))
-    return lowest, last
+def mask_piece(mask, start, end):
+    t = start + tl.arange(0, PIECE)
+    return tl.load(mask + t, t < end, other=0)
+
+
+@triton.jit
+def widest(low, high, count, other_low, other_high, other_count):
+    return tl.minimum(low, other_low), tl.maximum(high, other_high), count + other_count
+
+
+@triton.jit
+def visible_part(mask, first_piece, first, end):
+    """Without the hidden tokens at either side, such as the unfilled part of a static cache.
+
+    Also whether any between them are hidden.
+    """
+    t, visible = first + tl.arange(0, PIECE), first_piece != 0
+    low, high, count = tl.where(visible, t, end), tl.where(visible, t + 1, first), visible.to(tl.int32)
+    for start in range(first + PIECE, end, PIECE):
+        t, visible = start + tl.arange(0, PIECE), mask_piece(mask, start, end) != 0
+        low, high, count = widest(low, high, count, tl.where(visible, t, end), tl.where(visible, t + 1, 0), visible)
+    lowest, last, shown = tl.reduce((low, high, count), 0, widest)
+    return lowest, last, shown < last - lowest
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -58,6 +73,8 @@ def grouped_kernel(
         cos, sin = cos + batch * rope_stride, sin + batch * rope_stride
     if mask is not None:
         mask += batch * mask_stride
+    if IS_BOOLEAN and not GROWS:  # It arrives while the query is made.
+        first_piece = mask_piece(mask, first, end)
     member, i = tl.arange(0, MOST_MEMBERS)[:, None], tl.arange(0, BLOCK)[None, :]
     query = embedded(qkv + QUERY + group * QUERY_STRIDE + tl.minimum(member, PER_GROUP - 1) * SIZE, i, cos, sin,
                      q_weight, q_bias, q_eps, q_offset, Q_NORM, SIZE, ROTARY, ADJACENT, PER_PAIR)  # fmt: skip
@@ -76,8 +93,9 @@ def grouped_kernel(
             highest = tl.maximum(highest, score)
             total = tl.exp(score - highest)
             mixed = total * value.to(tl.float32)
+    has_holes = True
     if IS_BOOLEAN and not GROWS:
-        first, end = visible_part(mask, first, end)
+        first, end, has_holes = visible_part(mask, first_piece, first, end)
     narrow = query.to(qkv.dtype.element_ty)
     for start in range(first, end, BLOCK_T):
         t = start + tl.arange(0, BLOCK_T)
@@ -87,7 +105,8 @@ def grouped_kernel(
         if GROWS:
             tl.store(new_keys + new + tile, k, read)
             tl.store(new_values + new + tile, v, read)
-        scores = masked(tl.dot(narrow, tl.trans(k)) * scale, mask, t[None, :], is_old[None, :], SOFTCAP, IS_BOOLEAN)
+        scores = tl.dot(narrow, tl.trans(k)) * scale
+        scores = masked(scores, mask, t[None, :], is_old[None, :], SOFTCAP, IS_BOOLEAN, has_holes)
         higher = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
         shares, fading = tl.exp(scores - higher), tl.exp(highest - higher)
         total = total * fading + tl.sum(shares, 1, keep_dims=True)

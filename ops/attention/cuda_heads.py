@@ -43,12 +43,12 @@ def embedded(
 
 
 @triton.jit
-def masked(scores, mask, t, visible, SOFTCAP: tl.constexpr, IS_BOOLEAN: tl.constexpr):
-    """The scaled scores of the tokens `t`, as the softmax gets them."""
+def masked(scores, mask, t, visible, SOFTCAP: tl.constexpr, IS_BOOLEAN: tl.constexpr, has_holes=True):
+    """The scaled scores of the tokens `t`, as the softmax gets them. Without holes, a boolean mask is not read."""
     if SOFTCAP != 0:
         scores = SOFTCAP * tanh(scores / SOFTCAP)
     if IS_BOOLEAN:
-        visible &= tl.load(mask + t, visible, other=0) != 0
+        visible &= tl.load(mask + t, visible & has_holes, other=1) != 0
     elif mask is not None:
         scores += load_fp32(mask + t, visible)
     return tl.where(visible, scores, -float("inf"))

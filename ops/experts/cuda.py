@@ -61,9 +61,11 @@ def experts(
     out = torch.empty_like(x)
 
     def run(kernel: object, rows: int, weight: torch.Tensor, tensors: tuple, *settings: int) -> None:
-        block_n, block_k = tile_for(weight.shape[1], weight.shape[2], weight.stride(2) == 1, rows)
+        block_n, block_k, warps = tile_for(weight.shape[1], weight.shape[2], weight.stride(2) == 1, rows)
         constants = (*settings, *weight.shape, *weight.stride(), block_n, block_k, early)
-        launch(kernel, (rows, -(-weight.shape[1] // block_n), 1), tensors, (), constants, launch_pdl=early)
+        launch(
+            kernel, (rows, -(-weight.shape[1] // block_n), 1), tensors, (), constants, launch_pdl=early, num_warps=warps
+        )
 
     if tokens:
         number = ACTIVATION_NUMBERS[activation]

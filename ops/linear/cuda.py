@@ -129,17 +129,22 @@ def epilogue_kernel(
 
 
 def tile_for(
-    out_features: int, in_features: int, is_row_major: bool, rows: int = 1, block_n: int = 2
-) -> tuple[int, int]:
-    """`BLOCK_N` and `BLOCK_K`: enough blocks to fill the GPU once, and no more than a grid can hold."""
-    if out_features > 4096 or not is_row_major:  # Down a column, 16 neighbours fill a 32-byte sector.
-        block_n, block_k = max(16, next_power_of_2(out_features // (_MOST_BLOCKS - 3) + 1)), 256
+    out_features: int, in_features: int, is_row_major: bool, rows: int = 1, block_n: int = 2, gated: bool = False
+) -> tuple[int, int, int]:
+    """`BLOCK_N`, `BLOCK_K` and warps: enough blocks to fill the GPU once, and no more than a grid can hold."""
+    fewest, warps = next_power_of_2(out_features // (_MOST_BLOCKS - 3) + 1), 4
+    if out_features >= 8192 and is_row_major and gated:
+        block_n, block_k, warps = max(32, fewest), 256, 8
+    elif out_features >= 32768 and is_row_major:  # A vocabulary.
+        block_n, block_k = max(8, fewest), 1024
+    elif out_features > 4096 or not is_row_major:  # Down a column, 16 neighbours fill a 32-byte sector.
+        block_n, block_k = max(16, fewest), 256
     elif in_features > 4096:
         block_n, block_k = 2 * block_n, min(4096 // block_n, 2048)
     else:  # All batches of several rows share a tile, and so one compiled kernel.
         block_n = max(block_n, next_power_of_2(-(-out_features * (1 if rows == 1 else 4) // 1024)))
         block_k = min(4096 // block_n, 2048)
-    return block_n, min(block_k, next_power_of_2(in_features))
+    return block_n, min(block_k, next_power_of_2(in_features)), warps
 
 
 def linear(
@@ -163,7 +168,7 @@ def linear(
     out = x.new_empty((*x.shape[:-1], sum(written)))
     residual = None if residual is None else residual.reshape(out.shape).contiguous()
     kind, norm_weight, norm_bias, eps, offset = norm_arguments(norm)
-    block_n, block_k = tile_for(sum(written), width, strides[1] == 1, rows_in(x), block_n)
+    block_n, block_k, warps = tile_for(sum(written), width, strides[1] == 1, rows_in(x), block_n, gated)
     early = overlaps(x.device)
     launch(
         linear_kernel, (rows_in(x), sum(-(-size // block_n) for size in written), 1),
@@ -172,7 +177,7 @@ def linear(
         (),
         (eps, offset, *sizes, *[0] * missing, width, *strides, kind, ACTIVATION_NUMBERS[activation], gated,
          block_n, block_k, next_power_of_2(width), early),
-        launch_pdl=early,
+        launch_pdl=early, num_warps=warps,
     )  # fmt: skip
     return out
 

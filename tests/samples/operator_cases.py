@@ -84,6 +84,9 @@ def linear_cases(new):
     yield (new(3, 5, 41), weights(6, 6), [None, new(6)]), {"norm": rms, "gated": True, "residual": new(15, 6)}
     yield (new(16, 41), weights(9, 3, 4), [new(9), new(3), new(4)]), {"norm": layer, "counter": counter.clone()}
     yield (new(9, 41), weights(9, 3), [None, None]), {"activation": "gelu"}
+    if counter.is_cuda:  # Such widths have tiles of their own, and take the interpreter minutes.
+        yield (new(1, 41), weights(8200, 8200), [None, None]), {"norm": rms, "activation": "silu", "gated": True}
+        yield (new(1, 1100), weights(32771, width=1100), [None]), {}
     for name in ("gelu_tanh", "relu"):
         yield (new(2, 8, 41), weights(16), [new(16)]), {"activation": name, "residual": new(16, 16)}
     for name in ACTIVATIONS:
@@ -119,6 +122,10 @@ def attention_cases(new):
     yield call(1600, apart, 1), {"position": torch.tensor([700], device=device), "mask": visible(1, 1600, 700)}
     how = {"rotary": rotary(2, 3, 6, True, True), "q_norm": layer, "k_norm": rms, "softcap": 0.8}
     yield call(600, grouped, **how), {"position": torch.tensor(0, device=device), "mask": new(2, 1, 1, 600)}
+    # One sequence has no hole in its visible part, and the other has one.
+    places = torch.arange(1400, device=device)
+    ranges = torch.stack([(places >= 130) & (places < 1300), (places != 650) & (places < 1300)])[:, None, None]
+    yield call(1400, apart), {"position": torch.tensor(1299, device=device), "mask": ranges}
     yield call(513, cross), {"mask": visible(2, 513, 400) & (torch.arange(513, device=device) > 140)}
 
 
@@ -172,6 +179,9 @@ def main(kernels, device):
     if is_interpreted:
         with patch("kernelloop.ops.attention.cuda.has_tensor_cores", return_value=False):
             compare(kernels, torch.float32, device, only="attention")
+    if kernels == "cuda":  # A split then reads its mask in several pieces.
+        with patch("kernelloop.ops.attention.cuda._MOST_SPLITS", 2):
+            compare(kernels, torch.float16, device, only="attention")
     # A token for which a static cache has no place gives no numbers.
     for name, args, kwargs in cases(torch.float32, device):
         if "position" in kwargs:
