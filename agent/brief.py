@@ -73,6 +73,8 @@ class Brief:
     """The GPU to write for, where there is none. The report is then the CPU's."""
     lacks: Literal["report", "compiled"] | None = None
     """What has not been measured yet."""
+    against_compile: bool = False
+    """Whether `torch.compile` sets the time to beat."""
 
     @classmethod
     def of(cls, problem: Problem, report: ProblemReport, options: Options, backend: LanguageName | None = None) -> Self:

@@ -21,6 +21,8 @@ class RunSettings(BaseModel):
 
     options: Options = Options(baselines=("eager", "compile"))
     """How candidates are judged. Baselines other than eager are timed for the winner only."""
+    against_compile: bool = False
+    """Time `torch.compile` with each of a model's candidates too, and tell the model that this is the time to beat."""
     model: str | None = Field(default=None, pattern=r"^(openai|anthropic)/[!-~]{1,200}$")
     """`openai/NAME` or `anthropic/NAME`. Unset, the built-in proposer searches and no key is spent."""
     api: Literal["chat", "responses"] | None = None

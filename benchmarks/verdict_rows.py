@@ -81,7 +81,7 @@ class VerdictBench:
 
         rate, detail = self._saturate(order, seconds, self._device)
         needed = f"50,000 in {_NIGHT_HOURS} hours needs {50_000 / _NIGHT_HOURS / max(rate, 1):.1f} such machines"
-        return Row("Verdicts an hour, training mix", f"{rate:,.0f}", "4,500", f"{detail}; {needed}")
+        return Row("Verdicts an hour, training mix", f"{rate:,.0f}", "6,000", f"{detail}; {needed}")
 
     def memory(self, attempts: int) -> Row:
         """Each ten attempts hold one C++ build, and four failures."""

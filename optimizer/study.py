@@ -222,7 +222,7 @@ class _Studying:
         self._journal.announce(f"plans: {'; '.join(names) or 'none'}. That takes about {minutes} min{beside}")
 
     def _search_targets(self, contest: Contest, waiting: list[WorkloadTarget]) -> None:
-        search, earlier = self._for_a_model(self._settings.search), self._journal.progress.searches.values()
+        search, earlier = self._for_a_target(contest), self._journal.progress.searches.values()
         budget = StudyBudget.of(search, self._limit.seconds_left, earlier, asks_model=self._asks_model)
         while waiting := self._left_to_gain(contest, waiting):
             self._decide(contest, waiting, budget)
@@ -262,11 +262,16 @@ class _Studying:
         if lost_targets:
             raise ProblemError(" ".join(["No module of the workload could be recorded.", *lost_targets]))
 
-    def _for_a_model(self, search: RunSettings) -> RunSettings:
-        """torch.compile is timed once, on the whole."""
+    def _for_a_target(self, contest: Contest) -> RunSettings:
+        """The library's kernels meet torch.compile once, on the whole. A language model needs it as a time to beat."""
+        search, base = self._settings.search, contest.standings.base
         accepted = {*search.options.accept_warnings, *(["folds_weights"] if self._settings.frozen_weights else [])}
         changes = {"accept_warnings": tuple(sorted(accepted)), "baselines": ("eager",)}
-        return search.model_copy(update={"options": search.options.model_copy(update=changes)})
+        changes |= {"rank": "device"} if base and base.plan.cuda_graphs else {}  # A replay has no host time.
+        against_compile = self._asks_model and not self._settings.eager_only
+        return search.model_copy(
+            update={"options": search.options.model_copy(update=changes), "against_compile": against_compile}
+        )
 
     def _decide(self, contest: Contest, waiting: list[WorkloadTarget], budget: StudyBudget) -> None:
         """About the first target that waits."""

@@ -37,7 +37,8 @@ class Strategy:
 def _one_shot(run: RunSetup) -> tuple[Asker, ModelProposer]:
     assert run.model
     memory = run.ledger.memory(run.brief.device_kind) if run.settings.memory else Memory()
-    asker = Asker(run.model, run.settings, run.prompts, replace(run.brief, memory=memory))
+    brief = replace(run.brief, memory=memory, against_compile=run.settings.against_compile)
+    asker = Asker(run.model, run.settings, run.prompts, brief)
     return asker, ModelProposer(asker)
 
 

@@ -64,6 +64,13 @@ def test_the_plateau_rule(run, endpoint):
     assert (outcome.ending, len(entries)) == ("plateau", 3)
 
 
+def test_a_model_can_be_given_torch_compile_as_the_time_to_beat(run, endpoint, direct):
+    endpoint.script = [f"Skip the detours.\n```python\n{direct}```"]
+    _, [found, _] = run(endpoint, attempts=1, against_compile=True)
+    assert found.verdict.speedup.keys() == {"eager", "compile"}
+    assert "The time to beat is `torch.compile`" in str(endpoint.requests[0])
+
+
 def test_the_target_ends_a_run_and_its_winner_is_confirmed(run, endpoint, direct):
     endpoint.script = [f"Skip the detours.\n```python\n{direct}```"]
     outcome, [found, confirmation] = run(endpoint, target=1.1)
