@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 
 from .embeddings import keep_embeddings
+from .fused_attention import lift_query_masks
 from .generators import torch_generators
 from .gradients import Inventory, Recomputation
 from .guards.matching import Refusal, warn_once
@@ -108,6 +109,7 @@ class CompiledForward(StandIn):
         def backend(graph: Any, inputs: list[Any]) -> Any:
             signals = importlib.import_module("torch._dynamo.exc")
             try:
+                lift_query_masks(graph)
                 if not torch.is_grad_enabled():
                     return importlib.import_module("torch._inductor").compile(graph, inputs, options)
                 may_replay = self._may_replay_training

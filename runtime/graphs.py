@@ -190,7 +190,8 @@ class GraphedForward(StandIn):
         graph.is_refused = True
         self._make_room(self.most_graphs, captured=True)
         try:
-            replay = Replay(self.reference, args, kwargs)
+            with as_if_captured():
+                replay = Replay(self.reference, args, kwargs)
         except RuntimeError:
             return
         # A copy of an output would not be the view that the caller expects of an input, a cache or a weight.

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter, itemgetter, methodcaller
+from types import FrameType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -63,11 +64,21 @@ def as_if_captured() -> Iterator[None]:
     is_capturing, thread = torch.cuda.is_current_stream_capturing, threading.current_thread()
 
     def answer() -> bool:
-        asker = sys._getframe(1).f_globals.get("__name__", "")
-        return (asker.startswith("transformers.") and threading.current_thread() is thread) or is_capturing()
+        asker = sys._getframe(1)
+        if asker.f_globals.get("__name__", "").startswith("transformers.") and threading.current_thread() is thread:
+            return not _has_no_mask_to_look_at(asker)
+        return is_capturing()
 
     with patch.object(torch.cuda, "is_current_stream_capturing", answer):
         yield
+
+
+def _has_no_mask_to_look_at(asker: FrameType) -> bool:
+    """Older versions make an encoder's mask even then, and torch's fused attention refuses that one's strides."""
+    caller = asker.f_back and asker.f_back.f_back
+    if caller is None or caller.f_code.co_name != "_ignore_bidirectional_mask_sdpa":
+        return False
+    return caller.f_locals.get("padding_mask", True) is None
 
 
 class RecurrentStates(NamedTuple):
