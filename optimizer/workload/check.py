@@ -4,7 +4,8 @@ The plain model follows the transcript that is to be checked, once as it is and 
 run is the truth, and the first shows how far from it rounding leads.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from .distances import (
     bounds_of,
     distances_between,
     excesses,
+    few_numbered,
     floors_of,
     form_difference,
     why_it_cannot_tell,
@@ -36,6 +38,7 @@ Follow = Callable[[int, Around | None, Callable[[int, Returned], Outputs] | None
 
 _THOROUGH_CHECKS = 2
 """Then the narrowest of their bounds is known, and a transcript well within that of eager's own needs no truth."""
+_FURTHER_SEEDS, _ANY = 4, Spread(math.inf, math.inf, math.inf)
 _UNRELATED = 0.9
 """No run goes on with an output that is this far off: it might trip an assertion on the GPU."""
 
@@ -57,7 +60,11 @@ class WholeModelCheck:
         except Diverged as divergence:
             return Agreement(fault=str(divergence))
         bounds = bounds_of(eager, truth)
-        if (found := agreement(got, truth, bounds)).fault:
+        found, few = agreement(got, truth, bounds), few_numbered(eager)
+        if found.fault and few and not agreement(got, truth, bounds | dict.fromkeys(few, _ANY)).fault:
+            bounds = self._over_further_seeds(bounds, few, seed, draws)
+            found = agreement(got, truth, bounds)
+        if found.fault:
             found = self._with_its_ties(got, seed, draws, bounds) or found
         if not found.fault and (reason := why_it_cannot_tell(truth, bounds)):
             return found.model_copy(update={"cannot_tell": reason})
@@ -76,6 +83,17 @@ class WholeModelCheck:
             key: Spread(times * x.call, times * x.call, 4 * times * x.element) for key, x in floors_of(again).items()
         }
         return agreement(first, again, bounds).fault
+
+    def _over_further_seeds(
+        self, bounds: dict[Key, Spread], keys: Iterable[Key], seed: int, draws: bool
+    ) -> dict[Key, Spread]:
+        """One run shows one draw of eager's error in a loss, which is often far smaller than usual."""
+        widest = dict(bounds)
+        for other in range(seed + 1, seed + 1 + _FURTHER_SEEDS):
+            eager = self._run(other, None, None)
+            own = bounds_of(eager, self._truth_following(eager, other, draws))
+            widest |= {key: Spread(*map(max, widest[key], own[key])) for key in keys if key in own}
+        return widest
 
     def _with_its_ties(self, got: Transcript, seed: int, draws: bool, bounds: dict[Key, Spread]) -> Agreement | None:
         """Seeks a truth that decides some near-ties the other way, and against which it is within rounding."""

@@ -1,6 +1,7 @@
 """Holds one transcript against the truth, by a small multiple of eager's own distance from it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT = 3.0, 4.0
 """Over eager's worst call, and its worst element."""
 _FEW_ELEMENTS, _MARGIN_FOR_FEW = 256, 3.0
 """A few numbers can be right by luck, so they get this many times the margins."""
+_A_HANDFUL = 8
 _LOST_IN_ROUNDING, _MARGIN_FOR_NOISE = 0.25, 30.0
 """A gradient that eager misses by this much is mostly rounding, as that of a key's bias, which is truly zero. Such
 noise differs widely between two right runs."""
@@ -101,14 +103,19 @@ def floors_of(eager: Transcript) -> dict[Key, Spread]:
     return floors
 
 
-def bounds_of(eager: Transcript, truth: Transcript) -> dict[Key, Spread]:
-    own, floors, counts = distances_between(eager, truth), floors_of(eager), dict[Key, int]()
+def few_numbered(eager: Transcript, most: int = _A_HANDFUL) -> set[Key]:
+    """The outputs that have fewer numbers than that, in all calls together."""
+    counts = Counter[Key]()
     for step in eager:
-        for path, tensor in _tensors(step.outputs):
-            counts[step.caller, path] = counts.get((step.caller, path), 0) + tensor.numel()
+        counts.update({(step.caller, path): tensor.numel() for path, tensor in _tensors(step.outputs)})
+    return {key for key, count in counts.items() if count < most}
+
+
+def bounds_of(eager: Transcript, truth: Transcript) -> dict[Key, Spread]:
+    own, floors, few = distances_between(eager, truth), floors_of(eager), few_numbered(eager, _FEW_ELEMENTS)
     bounds = {}
     for key, distances in own.items():
-        more = _MARGIN_FOR_FEW if counts[key] < _FEW_ELEMENTS else 1
+        more = _MARGIN_FOR_FEW if key in few else 1
         if key[0] == BACKWARD and Spread.of(distances).call > _LOST_IN_ROUNDING:
             more = _MARGIN_FOR_NOISE
         margins = (_MARGIN, _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT)

@@ -75,6 +75,27 @@ def test_other_rounding_passes_and_a_fault_in_one_layer_does_not(dtype, fault, s
         assert words in changed.fault
 
 
+class Loss(nn.Module):
+    """One number in fp32, from work in bf16. With another `order`, its sums round otherwise."""
+
+    def __init__(self, inner, order, factor=1.0):
+        super().__init__()
+        self.inner, self.order, self.factor = copy.deepcopy(inner), order, factor
+
+    def forward(self, x):
+        parts = (self.inner.weight.split(self.order, 1), x.split(self.order, 1))
+        return self.factor * sum(own @ weight.T for weight, own in zip(*parts, strict=True)).float().exp().mean()
+
+
+def test_a_loss_that_eager_gets_right_by_luck_does_not_fail_a_right_model():
+    torch.manual_seed(0)
+    inner = nn.Linear(64, 16).bfloat16()
+    for seed in range(0, 400, 10):
+        checked = Checked(Loss(inner, 32), lambda model: model(torch.randn(4, 64).bfloat16()))
+        assert checked.agreement(Loss(inner, 40), seed).passes
+        assert checked.agreement(Loss(inner, 40, 1.02), seed).fault
+
+
 def greedy(model):
     tokens, logits = torch.randint(64, (4,)), []
     for _ in range(60):
