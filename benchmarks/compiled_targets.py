@@ -28,7 +28,7 @@ def main() -> int:
 
     def is_correct(name: str, problem: str) -> bool:
         verdict = evaluator.evaluate(resolve_problem(problem), CANDIDATE, options)
-        found = verdict.feedback if verdict.status != "correct" else " ".join(x.code for x in verdict.risks)
+        found = verdict.feedback if verdict.status != "correct" else " ".join(x.message for x in verdict.risks)
         print(f"{name}: {verdict.status} {found}", flush=True)
         return verdict.status == "correct"
 

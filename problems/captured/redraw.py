@@ -17,6 +17,8 @@ _MASKING_VALUE = -1e4
 
 def redrawer(examples: list[torch.Tensor], keep_integers: bool = False) -> Callable[[], list[torch.Tensor]]:
     """A function that draws the tensors of one call anew, from torch's generator."""
+    if any(x.is_meta for x in examples):  # A build's trial call needs only their shapes.
+        return lambda: examples
     integers = [x for x in examples if x.dim() == 1 and not (x.is_floating_point() or x.is_complex())]
     tied = {id(x) for pair in itertools.permutations(integers, 2) if _are_offsets_of(*pair) for x in pair}
     tied |= {id(x) for x in examples if keep_integers and not x.is_floating_point()}

@@ -22,7 +22,7 @@ from ..devices.tools import is_installed
 from ..ipc.messages import Failure, GpuAccess, JudgeRequest
 from ..isolation.handle import Finished
 from ..isolation.layers import BASE_LAYERS, active_layers, missing_base_layers
-from ..languages import may_build
+from ..languages import LANGUAGES, may_build
 from ..machine_faults import DiskFull, has_room, tells_of_full_disk
 from ..options import Options, Stage
 from ..verdict import Notice, ProblemReport, Verdict, VerdictError
@@ -126,7 +126,8 @@ class Evaluation:
             return self._target.verdict(source, self._builds.reports)
         if self._builds.any_failed:
             self._warnings.append(self._builds.swallowed_failure(source))
-        if self._device.kind == "cpu" and any("Triton" in k.name for case in verdict.cases for k in case.kernels):
+        is_timed_triton = any("Triton" in kernel.name for case in verdict.cases for kernel in case.kernels)
+        if self._device.kind == "cpu" and (is_timed_triton or _is_wrong_triton(verdict, source)):
             message = "Without a GPU, Triton runs in its interpreter. The time says nothing of the kernel."
             self._warnings.append(Notice(code="triton_interpreted", message=message))
         return verdict
@@ -338,6 +339,10 @@ class Evaluation:
     def _subfolder(self, name: str) -> Path:
         (self._folder / name).mkdir()
         return self._folder / name
+
+
+def _is_wrong_triton(verdict: Verdict, source: str) -> bool:
+    return verdict.status == "incorrect" and LANGUAGES["triton"].appears_in(source)
 
 
 def _refusal(failure: Failure) -> Verdict:

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 import threading
+from contextlib import suppress
 from functools import singledispatchmethod
 from pathlib import Path
 from types import ModuleType
@@ -40,6 +41,7 @@ from ..ipc.messages import (
     ToRunner,
 )
 from ..ipc.signals import Signals, Word
+from ..languages import LANGUAGES
 from ..runtime.heap import release_free_memory
 from ..runtime.torch_setup import build_with, open_device, open_task, release_gpu_cache, synchronize
 from .bursts import BurstCaller
@@ -92,6 +94,9 @@ class Runner:
         intercept.install(self._ask_for_build, load=True)
         if self._device.type == "cpu" and "autotune" in request.source:
             allow_autotuning()
+        if self._device.type == "cpu" and LANGUAGES["triton"].appears_in(request.source):
+            with suppress(ImportError):  # The candidate meets the same error.
+                importlib.import_module(".triton_interpreter", __package__).add_bfloat16()
         self._module = self._task.load_candidate(request.source, self.folder)
 
     @handle.register

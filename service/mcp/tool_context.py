@@ -130,6 +130,7 @@ class GatewayToolContext:
     def result(self, attempt: Attempt) -> AttemptResult:
         if attempt.verdict is None:
             stage = f" (stage: {attempt.stage})" if attempt.stage else ""
+            stage += ": other work has the device" if attempt.stage == "wait" else ""
             feedback = f"No verdict yet{stage}. Call wait_for_verdict with this id."
             result = AttemptResult(id=attempt.id, state=attempt.state, parent=attempt.parent, feedback=feedback)
         else:

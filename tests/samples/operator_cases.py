@@ -174,7 +174,9 @@ def compare(kernels, dtype, device, only=None):
 def main(kernels, device):
     torch.backends.cudnn.allow_tf32 = False
     is_interpreted = (kernels, device) == ("cuda", "cpu")
-    for dtype in [*BOUNDS][: 2 if is_interpreted else 3]:  # Triton's interpreter rounds bf16 toward zero.
+    if is_interpreted:
+        importlib.import_module("kernelloop.sandbox.runner.triton_interpreter").add_bfloat16()
+    for dtype in BOUNDS:
         compare(kernels, dtype, device)
     if is_interpreted:
         with patch("kernelloop.ops.attention.cuda.has_tensor_cores", return_value=False):

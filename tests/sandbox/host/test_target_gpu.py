@@ -1,7 +1,8 @@
 """Writing for a GPU that is not here: what is said to compile has been compiled, for that GPU."""
 
 import pytest
-from kernelloop.problems.source.catalog import problem_from_source
+import torch
+from kernelloop.problems.source.catalog import problem_from_source, resolve_problem
 from kernelloop.sandbox.compile.triton_record import TritonRecord
 from kernelloop.sandbox.devices.inventory import Device
 from kernelloop.sandbox.devices.targets import TARGET_GPUS, find_target
@@ -11,6 +12,8 @@ from kernelloop.sandbox.host.first_pass import with_compilers_errors
 from kernelloop.sandbox.ipc.messages import Failure
 from kernelloop.sandbox.options import Options
 from kernelloop.sandbox.verdict import BuildReport
+
+import kernelloop
 
 PROBLEM = problem_from_source(
     "square",
@@ -160,3 +163,22 @@ def test_a_record_is_not_read_through_a_link(tmp_path):
     [file] = hidden.iterdir()
     (tmp_path / file.name).symlink_to(file)
     assert TritonRecord.read(hidden).is_whole and not TritonRecord.read(tmp_path).is_whole
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("result", "status"), [("tl.dot(tile, tile)", "correct"), ("tl.dot(tile, tl.trans(tile))", "incorrect")]
+)
+def test_the_interpreter_computes_in_bf16_as_a_gpu_does(judge, result, status):
+    source = CANDIDATE.replace("tl.float16", "tl.bfloat16").replace("tl.dot(tile, tile)", result)
+    verdict = judge(source, precision="bf16", stop_after="check")
+    assert verdict.status == status, verdict.feedback
+    assert status == "correct" or "triton_interpreted" in [each.code for each in verdict.warnings]
+
+
+@pytest.mark.nvcc
+def test_a_kernel_for_a_captured_module_is_compiled(evaluator, tmp_path):
+    kernelloop.capture(torch.nn.Tanh(), [(torch.randn(64, 64).half(),)], tmp_path / "tanh")
+    options = Options(device="cpu", target_gpu="H100")
+    verdict = evaluator.evaluate(resolve_problem(str(tmp_path / "tanh")), CANDIDATE, options)
+    assert verdict.feedback.startswith("It compiles for sm_90"), verdict.feedback
