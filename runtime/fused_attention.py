@@ -4,7 +4,6 @@ torch's kernels refuse such a mask for its strides, and it then computes all sco
 some versions of transformers make one for every encoder that was given no mask.
 """
 
-import operator
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ def lift_query_masks(graph: torch.fx.GraphModule) -> None:
             continue
         with graph.graph.inserting_before(node):
             unmasked = graph.graph.call_function(F.scaled_dot_product_attention, (), given | {"attn_mask": None})
-            visible = graph.graph.call_function(operator.getitem, (mask, (Ellipsis, slice(1))))
+            visible = graph.graph.call_method("narrow", (mask, -1, 0, 1))
         unmasked.meta = dict(node.meta)
         node.target, node.args, node.kwargs = torch.where, (visible, unmasked, 0), {}
     graph.recompile()

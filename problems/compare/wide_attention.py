@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 MOST_SCORES = 2**26
-_ATTENTION = F.scaled_dot_product_attention
+_ATTENTION: Any = F.scaled_dot_product_attention
 
 
 def attention_by_heads() -> AbstractContextManager[Any]:
