@@ -49,6 +49,7 @@ class Contest:
         self._queue, self._numbers = CompileQueue(bench.room_for_compiling), itertools.count()
         self._exports: dict[str, KernelExport] = {}
         self._running: list[Entrant] = []
+        self._crowded_out: set[Plan] = set()
         earlier = [*(x.speedup for x in journal.progress.trials), *(x.gain for x in journal.progress.decisions)]
         self.is_noisy = any(each.too_noisy for each in earlier if each)
         """Whether a plan gave the right outputs, and could not be timed."""
@@ -182,15 +183,26 @@ class Contest:
 
     def _race_one(self, entrant: Entrant, found: PlanProcess | WorkloadFailed) -> None:
         if isinstance(found, WorkloadFailed):
-            self._report(entrant, f"The model fails with it. {str(found)[-600:]}")
+            if not self._retries(entrant, str(found)):
+                self._report(entrant, f"The model fails with it. {str(found)[-600:]}")
             return
         self._journal.step(f"racing {entrant.plan.name}")
         entrant.process = found
-        if isinstance(heat := self._run_heat(entrant, [self.standings.best]), str):
-            self._report(entrant, heat)
-        else:
+        if not isinstance(heat := self._run_heat(entrant, [self.standings.best]), str):
             self._place(entrant, heat)
+        elif not self._retries(entrant, heat):
+            self._report(entrant, heat)
         self._close_idle()
+
+    def _retries(self, entrant: Entrant, fault: str) -> bool:
+        """Queues it again if it ran out of memory for the first time. Other plans may have held that memory."""
+        if "out of memory" not in fault or entrant.plan in self._crowded_out:
+            return False
+        self._crowded_out.add(entrant.plan)
+        entrant.close()
+        self._journal.announce(f"{entrant.plan.name}: it ran out of memory, and is tried again")
+        self.prepare(entrant.plan, first=entrant.plan.compile_mode is None)
+        return True
 
     def _run_heat(self, entrant: Entrant, rivals: Sequence[Entrant | None], *, is_final: bool = False) -> _Heat | str:
         """Against eager and the rivals. A text says why it is out."""
@@ -228,7 +240,8 @@ class Contest:
                 entrant, self._shortfall(entrant) or f"It is {ratio_text(gain)} against {rival.name}."
             )
         elif fault := self._cover_fault(entrant):
-            self._report(entrant, fault)
+            if not self._retries(entrant, fault):
+                self._report(entrant, fault)
             return
         else:
             with self._journal.at_once():

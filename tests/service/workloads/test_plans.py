@@ -5,8 +5,11 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import pytest
+from kernelloop.optimizer.bench.bench import WorkloadBench
+from kernelloop.optimizer.bench.process import WorkloadFailed
 
 import kernelloop
 
@@ -109,6 +112,19 @@ def test_a_plan_that_is_wrong_only_on_the_calls_of_cover_is_not_shipped(write, t
     study = kernelloop.optimize(path, tmp_path / "fast", start_from=wrong, **how)
     assert "on other calls than those of run(model)" in study.progress.decisions[0].reason
     assert (study.progress.plan, (tmp_path / "fast").exists()) == ("eager", False)
+
+
+def test_a_plan_that_runs_out_of_memory_is_tried_once_more(write, tmp_path, monkeypatch):
+    def crowded(bench, package, plan, *args, **how):
+        starts[plan.name] += 1
+        raise WorkloadFailed("torch.OutOfMemoryError: CUDA out of memory." if "default" in plan.name else "A fault.")
+
+    starts = Counter()
+    monkeypatch.setattr(WorkloadBench, "accelerated", crowded)
+    path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
+    study = kernelloop.optimize(path, tmp_path / "fast", device="cpu", memory=False)
+    assert (starts["torch.compile default"], starts["torch.compile max-autotune"]) == (2, 1)
+    assert any("out of memory" in each.reason for each in study.progress.plans)
 
 
 def test_a_target_under_autocast_is_judged_and_served_under_it(write, tmp_path):
