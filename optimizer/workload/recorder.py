@@ -1,6 +1,8 @@
 """Writes a problem folder for each target of a workload, from the calls that its instances really got."""
 
+import bisect
 import inspect
+import itertools
 import json
 import shutil
 from collections import Counter
@@ -20,6 +22,7 @@ from ...problems.captured.recording import RECORDING, volume_of
 from ...problems.captured.storage import save
 from ...problems.formats.captured.format import CAPTURE_MANIFEST
 from ...problems.task import Inputs
+from ...problems.tensors.contents import byte_count
 from ...runtime.guards.calls import parts_of, signature_of
 from ...runtime.guards.modules import settings_in
 from ...runtime.tensors.kinds import dtype_name
@@ -72,7 +75,8 @@ def _sample(groups: Sequence[ModuleGroup], runs: Sequence[Callable[[], object]])
         form, sizes = signature_of(parts := parts_of(args, kwargs, group.index_of[path]))
         group.autocast = group.autocast if group.kinds else _autocast()
         if _autocast() == group.autocast and not any(torch.is_tensor(x) and x.is_nested for x in parts):
-            group.note(form, SeenCall(path, counts[path], [*sizes.values()], is_timed))
+            given = sum(x.numel() * x.element_size() for x in parts if torch.is_tensor(x))
+            group.note(form, SeenCall(path, counts[path], [*sizes.values()], is_timed, given))
         counts[path] += 1
         return forward(*args, **kwargs)
 
@@ -112,10 +116,16 @@ def _choose(group: ModuleGroup) -> list[KeptCall]:
         for place, share in enumerate((0.5, 0.0, 1.0)):
             path = paths[round(share * (len(paths) - 1))]
             calls = sorted((call for call in kind.calls if call.path == path), key=kind.volume)
-            calls = calls if place else [call for call in calls if call.is_timed] or calls
-            seen = calls[round(share * (len(calls) - 1))]
+            seen = calls[round(share * (len(calls) - 1))] if place else _typical(calls, group.instances[path])
             samples.setdefault((path, seen.number), KeptCall(kind, seen, weight=0 if place else kind.timed_calls))
     return list(samples.values())
+
+
+def _typical(calls: list[SeenCall], module: torch.nn.Module) -> SeenCall:
+    """Of calls by rising size, the timed one in the middle of their memory traffic. A kernel is timed on it."""
+    timed, weights = [call for call in calls if call.is_timed] or calls, byte_count([*module.parameters()])
+    sums = [*itertools.accumulate(call.byte_count + weights for call in timed)]
+    return timed[bisect.bisect_left(sums, sums[-1] / 2)]
 
 
 def write_target(

@@ -15,7 +15,7 @@ LARGEST_SIZE = 8192
 """Or four times the recorded one, if that is more."""
 _SMALL_SIZE, _LARGEST_SMALL_SIZE = 16, 128
 """A size that stayed small is a batch or the like, and not a length."""
-_OVER_RECORDED = 4
+_OVER_RECORDED, _OVER_ITS_COST = 4, 2
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "nll_loss")
 
 
@@ -26,8 +26,8 @@ class Cost(NamedTuple):
     flops: int
 
 
-_AFFORDABLE = {"cpu": Cost(2**26, 3 * 10**8), "cuda": Cost(2**32, 10**12)}
-"""A verdict makes each call some tens of times, and in fp64."""
+_AFFORDABLE = {"cpu": Cost(2**26, 3 * 10**8), "cuda": Cost(2**30, 25 * 10**10)}
+"""A verdict makes each call some tens of times, and in fp64, which takes some 16 times the memory of its tensors."""
 
 
 class Metered(TorchDispatchMode):
@@ -49,7 +49,7 @@ class Metered(TorchDispatchMode):
         self.has_raced |= _writes_twice(func, args, kwargs)
         if not func.is_view:
             made = [x for x in tree_leaves(output) if isinstance(x, torch.Tensor)]
-            moved = sum(x.numel() * x.element_size() for x in given + made)
+            moved = sum(x.numel() * x.element_size() for x in given + made) + _score_bytes(func, args)
             self.cost = Cost(self.cost.moved_bytes + moved, self.cost.flops + flops_of(func, args, kwargs, output))
         return output
 
@@ -90,7 +90,7 @@ def _free(ranges: list[Size]) -> dict[str, Size]:
 def _highest(recorded: int, cost_at: Callable[[int], Cost | None], affordable: Cost) -> int:
     if recorded < 1 or (cost := cost_at(recorded)) is None:
         return recorded
-    limits = [max(most, _OVER_RECORDED * own) for most, own in zip(affordable, cost, strict=True)]
+    limits = [max(most, _OVER_ITS_COST * own) for most, own in zip(affordable, cost, strict=True)]
     high = recorded
     largest = _LARGEST_SMALL_SIZE if recorded <= _SMALL_SIZE else max(LARGEST_SIZE, _OVER_RECORDED * recorded)
     while (size := 1 << high.bit_length()) <= largest:
@@ -98,6 +98,13 @@ def _highest(recorded: int, cost_at: Callable[[int], Cost | None], affordable: C
             break
         high = size
     return high
+
+
+def _score_bytes(func: Any, args: Any) -> int:
+    """A fused attention never writes its scores, but the truth does."""
+    if not func.overloadpacket.__name__.startswith("_scaled_dot_product") or args[0].is_nested:
+        return 0
+    return args[0].shape[:-1].numel() * args[1].shape[-2] * args[0].element_size()
 
 
 def _writes_twice(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

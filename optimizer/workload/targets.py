@@ -27,6 +27,8 @@ class SeenCall(NamedTuple):
     sizes: list[int]
     is_timed: bool = True
     """False for a call that only has to be served."""
+    byte_count: int = 0
+    """Of its tensors."""
 
 
 @dataclass

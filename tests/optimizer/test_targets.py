@@ -109,6 +109,20 @@ def test_a_setting_that_looks_like_an_index_is_one_only_if_the_result_does_not_d
     assert (shifting.index_names, len(shifting.configurations), layers.index_names) == ([], 2, ["number"])
 
 
+@pytest.mark.parametrize(("width", "rows", "typical"), [(8, [1, 64], 64), (256, [100] + [1] * 20, 1)])
+@torch.no_grad()
+def test_a_kernel_is_timed_on_the_call_where_the_memory_traffic_is(width, rows, typical):
+    groups = groups_of(model := torch.nn.Linear(width, width))
+    samples = sample_calls(groups, lambda: [model(torch.ones(count, width)) for count in rows])["Linear"]
+    assert [len(each.call[0][0]) for each in samples if each.weight] == [typical]
+
+
+def test_attention_costs_the_scores_that_its_truth_holds():
+    with (meter := Metered()):
+        torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 2, 500, 4))
+    assert meter.cost.moved_bytes > 2 * 500 * 500 * 4
+
+
 def test_a_float_that_varies_has_a_range_and_one_that_does_not_has_its_value():
     def call(step, scale=0.5):
         return parts([(torch.ones(2), step), {"scale": scale}])
