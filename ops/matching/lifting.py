@@ -126,7 +126,7 @@ class Lifter:
         op: Any = value.op
         is_known = op.name in _SIZE_FREE or (value.is_positional and op.name in _OF_POSITIONS)
         if not (is_pointwise(op) or is_known or _cuts_columns(op)) or "out" in op.kwargs:
-            raise Unexplained(f"no operator of the library computes {op.name}")
+            raise Unexplained(f"one of its calls of `{op.name}` fits no operator of the library")
         args, kwargs = tree_map(lambda x: self.exact(x) if isinstance(x, TracedValue) else x, (op.args, op.kwargs))
         function = f"torch.ops.aten.{op.name.removesuffix('_')}.{op.function._overloadname}"
         step = self._own_steps.setdefault(op, ProgramStep(function, args, kwargs, op.number))

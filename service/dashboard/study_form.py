@@ -68,7 +68,8 @@ def _fields(model: type[BaseModel], names: Sequence[str]) -> list[FormField]:
 
 
 _STUDY = _fields(StudySettings, [x for x in StudySettings.model_fields if x not in ("optimize", "resume", "search")])
-_SEARCH = _fields(RunSettings, [name for name in RunSettings.model_fields if name != "options"])
+# A study sets `against_compile` itself, unless it is `eager_only`.
+_SEARCH = _fields(RunSettings, [x for x in RunSettings.model_fields if x not in ("options", "against_compile")])
 _JUDGING = _fields(
     Options,
     [

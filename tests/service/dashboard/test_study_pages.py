@@ -127,7 +127,8 @@ def test_the_form_is_filled_in_again_with_a_studys_settings(client, gateway):
     settings = StudySettings(optimize=True, only=["A", "B"], eager_only=True, memory_gib=2, search=search)
     assert settings_in({**fields_of(settings), "optimize": "on"}) == settings
     page = client.get(f"/workloads/{gateway.studies.create('tiny', settings).id}/again").text
-    assert all(f'name="{name}"' in page for name in {*RunSettings.model_fields, *fields_of(settings)} - {"options"})
+    names = {*RunSettings.model_fields, *fields_of(settings)}
+    assert {name for name in names if f'name="{name}"' not in page} == {"options", "against_compile"}
     assert all(each in page for each in ("<details open>", 'value="A, B"', 'name="eager_only" checked', "return x + x"))
 
 
