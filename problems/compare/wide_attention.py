@@ -22,7 +22,9 @@ def attention_by_heads() -> AbstractContextManager[Any]:
 def _by_heads(
     query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *rest: Any, **how: Any
 ) -> torch.Tensor:
-    parts, heads = (query, key, value, attn_mask), 1 if query.is_nested else _heads_of(query)
+    parts = (query, key, value, attn_mask)
+    is_plain = all(x is None or (type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_nested) for x in parts)
+    heads = _heads_of(query) if is_plain else 1
     scores = query.shape[:-1].numel() * key.shape[-2] if heads > 1 else 0
     # In pieces, dropout would draw other numbers.
     if dropout_p or scores <= MOST_SCORES or any(heads % _heads_of(each) for each in parts):
@@ -36,4 +38,4 @@ def _by_heads(
 
 
 def _heads_of(tensor: torch.Tensor | None) -> int:
-    return tensor.shape[-3] if type(tensor) is torch.Tensor and tensor.dim() > 2 else 1
+    return tensor.shape[-3] if tensor is not None and tensor.dim() > 2 else 1

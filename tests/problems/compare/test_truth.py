@@ -160,3 +160,11 @@ def test_the_truth_of_a_large_attention_is_made_a_few_heads_at_a_time(monkeypatc
     monkeypatch.setattr(wide_attention, "_ATTENTION", noting)
     torch.testing.assert_close(Judge(attention, *given).truth, attention(*(each.double() for each in given)))
     assert heads == [4, 2] and F.scaled_dot_product_attention is whole
+
+
+def test_a_bias_that_is_a_parameter_is_divided_among_the_heads_too(monkeypatch):
+    qkv, bias = torch.randn(3, 2, 6, 9, 8), torch.nn.Parameter(torch.randn(6, 9, 9))
+    monkeypatch.setattr(wide_attention, "MOST_SCORES", 4 * 2 * 9 * 9)
+    with wide_attention.attention_by_heads():
+        got = F.scaled_dot_product_attention(*qkv, bias)
+    torch.testing.assert_close(got, F.scaled_dot_product_attention(*qkv, bias))
