@@ -137,9 +137,11 @@ class Workbench:
         if proposal.origin == "confirmation":
             return options.model_copy(update={"build": "stock", "counters": False})
         # Only a model can act on counters.
-        best = max([1.0, *map(speedup, self.history.ranking()[:1])]) if proposal.origin == "model" else None
-        baselines = ("eager", "compile") if best and self.ledger.settings.against_compile else ("eager",)
-        return proposal.extras.applied_to(options.model_copy(update={"baselines": baselines, "counters_above": best}))
+        is_models, extras = proposal.origin == "model", proposal.extras
+        best = max([1.0, *map(speedup, self.history.ranking()[:1])]) if is_models else None
+        if is_models and self.ledger.settings.against_compile:
+            extras = extras.model_copy(update={"against_compile": True})
+        return extras.applied_to(options.model_copy(update={"baselines": ("eager",), "counters_above": best}))
 
     def _write(self, activity: str, write: Callable[[threading.Event], Draft | None]) -> Draft | None:
         self._observer.working(write, activity)

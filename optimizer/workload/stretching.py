@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...problems.captured.recording import Size
 from ...problems.tensors.dispatch import named_arguments
-from ...problems.tensors.flops import flops_of
+from ...problems.tensors.flops import attention_scores, flops_of
 
 LARGEST_SIZE = 8192
 """Or four times the recorded one, if that is more."""
@@ -102,9 +102,7 @@ def _highest(recorded: int, cost_at: Callable[[int], Cost | None], affordable: C
 
 def _score_bytes(func: Any, args: Any) -> int:
     """A fused attention never writes its scores, but the truth does."""
-    if not func.overloadpacket.__name__.startswith("_scaled_dot_product") or args[0].is_nested:
-        return 0
-    return args[0].shape[:-1].numel() * args[1].shape[-2] * args[0].element_size()
+    return scores * args[0].element_size() if (scores := attention_scores(func, args)) else 0
 
 
 def _writes_twice(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

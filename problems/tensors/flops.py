@@ -3,6 +3,14 @@
 from typing import Any
 
 
+def attention_scores(op: Any, args: tuple[Any, ...]) -> int | None:
+    """How many scores the forward pass of a fused attention computes. None for any other call."""
+    name = op.overloadpacket.__name__
+    if not name.startswith("_scaled_dot_product") or "backward" in name or args[0].is_nested:
+        return None
+    return args[0].shape[:-1].numel() * args[1].shape[-2]
+
+
 def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
     """The FLOPs of a matmul, convolution or attention.
 
@@ -10,11 +18,9 @@ def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     """
     from torch.utils.flop_counter import flop_registry
 
-    name = op.overloadpacket.__name__
     # Some versions of torch refuse keys with fewer heads than the queries.
-    if name.startswith("_scaled_dot_product") and "backward" not in name and not args[0].is_nested:
-        query, key, value = args[:3]
-        return 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    if (scores := attention_scores(op, args)) is not None:
+        return 2 * scores * (args[0].shape[-1] + args[2].shape[-1])
     try:
         return formula(*args, **kwargs, out_val=result) if (formula := flop_registry.get(op.overloadpacket)) else 0
     except AssertionError:

@@ -126,8 +126,7 @@ class Evaluation:
             return self._target.verdict(source, self._builds.reports)
         if self._builds.any_failed:
             self._warnings.append(self._builds.swallowed_failure(source))
-        is_timed_triton = any("Triton" in kernel.name for case in verdict.cases for kernel in case.kernels)
-        if self._device.kind == "cpu" and (is_timed_triton or _is_wrong_triton(verdict, source)):
+        if self._device.kind == "cpu" and _ran_triton(verdict, source):
             message = "Without a GPU, Triton runs in its interpreter. The time says nothing of the kernel."
             self._warnings.append(Notice(code="triton_interpreted", message=message))
         return verdict
@@ -341,8 +340,10 @@ class Evaluation:
         return self._folder / name
 
 
-def _is_wrong_triton(verdict: Verdict, source: str) -> bool:
-    return verdict.status == "incorrect" and LANGUAGES["triton"].appears_in(source)
+def _ran_triton(verdict: Verdict, source: str) -> bool:
+    """By its profile, or by its source if it is incorrect and so has none."""
+    is_profiled = any("Triton" in kernel.name for case in verdict.cases for kernel in case.kernels)
+    return is_profiled or (verdict.status == "incorrect" and LANGUAGES["triton"].appears_in(source))
 
 
 def _refusal(failure: Failure) -> Verdict:
