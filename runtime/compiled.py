@@ -1,4 +1,4 @@
-"""Runs a module's `forward` through `torch.compile`. The runtime's private imports of Inductor stand here."""
+"""Runs a module's `forward` through `torch.compile`."""
 
 import importlib
 import itertools
@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 
+from .draw_order import stream_options
 from .embeddings import keep_embeddings
 from .fused_attention import lift_query_masks
 from .generators import torch_generators
@@ -100,15 +101,13 @@ class CompiledForward(StandIn):
         return self._functions[function]
 
     def _compile(self, reference: Callable[..., Any], *, replays: bool) -> Callable[..., Any]:
-        # Inductor's own generator would give other numbers than the model does.
-        options = self._options | {_TORCHS_GRAPHS: replays, "fallback_random": True}
-
         def forward(*args: Any, **kwargs: Any) -> Any:
             return reference(*args, **kwargs)
 
         def backend(graph: Any, inputs: list[Any]) -> Any:
             signals = importlib.import_module("torch._dynamo.exc")
             try:
+                options = self._options | {_TORCHS_GRAPHS: replays} | stream_options(trains=torch.is_grad_enabled())
                 lift_query_masks(graph)
                 if not torch.is_grad_enabled():
                     return importlib.import_module("torch._inductor").compile(graph, inputs, options)
