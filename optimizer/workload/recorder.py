@@ -18,7 +18,7 @@ import torch
 from ...ops.matching.records import PROGRAMS_FILE, TargetPrograms
 from ...problems.capture.sources import listing, local_sources
 from ...problems.capture.writer import LONGEST_LISTING, call_text
-from ...problems.captured.recording import RECORDING, volume_of
+from ...problems.captured.recording import RECORDING, all_sizes, elements_of, volume_of
 from ...problems.captured.storage import save
 from ...problems.formats.captured.format import CAPTURE_MANIFEST
 from ...problems.task import Inputs
@@ -72,11 +72,11 @@ def _sample(groups: Sequence[ModuleGroup], runs: Sequence[Callable[[], object]])
     counts, is_timed = Counter[str](), True
 
     def note(group: ModuleGroup, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        form, sizes = signature_of(parts := parts_of(args, kwargs, group.index_of[path]))
+        signature = signature_of(parts := parts_of(args, kwargs, group.index_of[path]))
         group.autocast = group.autocast if group.kinds else _autocast()
         if _autocast() == group.autocast and not any(torch.is_tensor(x) and x.is_nested for x in parts):
             given = sum(x.numel() * x.element_size() for x in parts if torch.is_tensor(x))
-            group.note(form, SeenCall(path, counts[path], [*sizes.values()], is_timed, given))
+            group.note(signature, SeenCall(path, counts[path], [*signature.sizes.values()], is_timed, given))
         counts[path] += 1
         return forward(*args, **kwargs)
 
@@ -178,12 +178,14 @@ def write_target(
 def _widen(kind: CallKind, trials: dict[str, CallTrial], calls: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """Returns the kind's facts with wider ranges. Their ends become calls, which every verdict checks."""
     name, typical = next(iter(trials.items()))
-    facts = {"configuration": kind.configuration, "form": kind.form, "sizes": kind.ranges}
-    facts["largest"] = max(map(kind.volume, kind.calls))
+    facts = {"configuration": kind.configuration, "form": kind.form, **kind.size_facts()}
     if typical.takes_other_sizes(facts):
         wider = stretched(kind.ranges, lambda sizes: typical.cost_at(kind.ranges, sizes), device.type)
         facts = facts | {"sizes": wider} if typical.takes_other_sizes(facts | {"sizes": wider}) else facts
-    facts["largest"] = max(facts["largest"], *(volume_of(end.values()) // 4 for end in ends_of(facts["sizes"])))
+    for end in ends_of(facts["sizes"]):
+        elements = elements_of(facts["tensors"], all_sizes(facts["sizes"], end))
+        facts["largest"] = max(facts["largest"], volume_of(end.values()) // 4)
+        facts["most_elements"] = max(facts["most_elements"], elements // 4)
     for each, trial in trials.items():
         calls[each]["resizable"] = trial.takes_other_sizes(facts)
     # Each case costs a verdict seconds, so the smallest and the largest call give way to the new ends.

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...problems.captured.recording import Size, volume_of
+from ...problems.captured.recording import Size, elements_of, volume_of
+from ...runtime.guards.calls import Signature
 from ...runtime.guards.hooks import is_foreign
 from ...runtime.guards.modules import facts_of, settings_in
 from ...runtime.stand_in import StandIn
@@ -37,6 +38,7 @@ class CallKind:
 
     configuration: int
     form: dict[str, str]
+    size_names: list[str]
     calls: list[SeenCall] = field(default_factory=list)
 
     @functools.cached_property
@@ -65,6 +67,16 @@ class CallKind:
         """The product of the sizes that vary freely."""
         pairs = zip(call.sizes, self.ranges, strict=True)
         return volume_of(size for size, x in pairs if x["low"] < x["high"] and not x["sum_of"])
+
+    def size_facts(self) -> dict[str, Any]:
+        """What `draw_sizes` needs, for the recorded ranges."""
+        places: dict[str, list[int]] = {}
+        for at, name in enumerate(self.size_names):
+            if name not in self.form:
+                places.setdefault(name.rpartition("#")[0], []).append(at)
+        tensors = [*places.values()]
+        facts = {"sizes": self.ranges, "tensors": tensors, "largest": max(map(self.volume, self.calls))}
+        return facts | {"most_elements": max(elements_of(tensors, call.sizes) for call in self.calls)}
 
 
 @dataclass(eq=False)
@@ -97,9 +109,9 @@ class ModuleGroup:
                 self.configurations.append(found)
             self.configuration_of[path] = self.configurations.index(found)
 
-    def note(self, form: dict[str, str], call: SeenCall) -> None:
-        configuration = self.configuration_of[call.path]
-        self.kinds.setdefault((configuration, repr(form)), CallKind(configuration, form)).calls.append(call)
+    def note(self, signature: Signature, call: SeenCall) -> None:
+        kind = CallKind(self.configuration_of[call.path], signature.form, [*signature.sizes])
+        self.kinds.setdefault((kind.configuration, repr(kind.form)), kind).calls.append(call)
 
     @property
     def commonest_kinds(self) -> list[CallKind]:

@@ -45,7 +45,8 @@ def draw_sizes(kind: dict[str, Any], rng: random.Random) -> dict[str, int]:
         drawn = {
             name: rng.choice([x["low"], x["high"], *(_between(x, rng) for _ in range(3))]) for name, x in free.items()
         }
-        if volume_of(drawn.values()) <= 4 * kind["largest"]:
+        elements = elements_of(kind["tensors"], all_sizes(kind["sizes"], drawn))
+        if volume_of(drawn.values()) <= 4 * kind["largest"] and elements <= 4 * kind["most_elements"]:
             return drawn
     return {name: x["low"] for name, x in free.items()}
 
@@ -53,6 +54,11 @@ def draw_sizes(kind: dict[str, Any], rng: random.Random) -> dict[str, int]:
 def volume_of(sizes: Iterable[Any]) -> int:
     """A float has a range too, but does not make a call larger."""
     return math.prod(max(abs(size), 1) for size in sizes if type(size) is int)
+
+
+def elements_of(tensors: list[list[int]], sizes: list[Any]) -> int:
+    """Each tensor is the places of its dimensions among the sizes. One size may be two of them, as in a square image."""
+    return sum(math.prod(sizes[at] for at in places) for places in tensors)
 
 
 def _between(rule: Size, rng: random.Random) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import random
 from types import SimpleNamespace
 
@@ -44,7 +45,8 @@ def are_in_range(sizes, ranges):
 
 def kind_of(shapes):
     calls = [SeenCall("", at, sizes_of(parts(attention_call(*shape)))) for at, shape in enumerate(shapes)]
-    return CallKind(0, form_of(parts(attention_call(*shapes[0]))), calls)
+    form, sizes = signature_of(parts(attention_call(*shapes[0])))
+    return CallKind(0, form, [*sizes], calls)
 
 
 sizes = st.tuples(st.integers(2, 4), st.integers(2, 9), st.integers(10, 40))
@@ -54,8 +56,7 @@ sizes = st.tuples(st.integers(2, 4), st.integers(2, 9), st.integers(10, 40))
 def test_recorded_and_drawn_calls_are_in_range_and_a_longer_one_is_not(shapes, seed):
     kind = kind_of(shapes)
     assert all(are_in_range(call.sizes, kind.ranges) for call in kind.calls)
-    facts = {"sizes": kind.ranges, "largest": max(map(kind.volume, kind.calls))}
-    wanted = all_sizes(kind.ranges, draw_sizes(facts, random.Random(seed)))
+    wanted = all_sizes(kind.ranges, draw_sizes(kind.size_facts(), random.Random(seed)))
     drawn = parts(resized(attention_call(*shapes[0]), 1, wanted))
     assert (form_of(drawn), sizes_of(drawn)) == (kind.form, wanted) and are_in_range(wanted, kind.ranges)
     assert not are_in_range(sizes_of(parts(attention_call(*shapes[0][:2], 41))), kind.ranges)
@@ -117,6 +118,16 @@ def test_a_kernel_is_timed_on_the_call_where_the_memory_traffic_is(width, rows, 
     assert [len(each.call[0][0]) for each in samples if each.weight] == [typical]
 
 
+@torch.no_grad()
+def test_a_size_that_is_both_sides_of_an_image_counts_twice_in_what_is_drawn():
+    (group,) = groups_of(model := torch.nn.ReLU())
+    shapes = [(batch, channels, side, side) for batch in (1, 8) for channels, side in [(4, 32), (64, 3)]]
+    sample_calls([group], lambda: [model(torch.ones(shape)) for shape in shapes])
+    facts = group.commonest_kinds[0].size_facts()
+    drawn = {math.prod(all_sizes(facts["sizes"], draw_sizes(facts, random.Random(seed)))) for seed in range(200)}
+    assert 8 * 4 * 32 * 32 < max(drawn) <= 4 * (8 * 4 * 32 * 32)
+
+
 def test_attention_costs_the_scores_that_its_truth_holds():
     with (meter := Metered()):
         torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 2, 500, 4))
@@ -127,8 +138,9 @@ def test_a_float_that_varies_has_a_range_and_one_that_does_not_has_its_value():
     def call(step, scale=0.5):
         return parts([(torch.ones(2), step), {"scale": scale}])
 
-    kind = CallKind(0, form_of(call(0.0)), [SeenCall("", 0, sizes_of(call(step))) for step in (0.1, 0.9, 0.4)])
-    wanted = all_sizes(kind.ranges, draw_sizes({"sizes": kind.ranges, "largest": 1}, random.Random(5)))
+    form, sizes = signature_of(call(0.0))
+    kind = CallKind(0, form, [*sizes], [SeenCall("", 0, sizes_of(call(step))) for step in (0.1, 0.9, 0.4)])
+    wanted = all_sizes(kind.ranges, draw_sizes(kind.size_facts(), random.Random(5)))
     assert sizes_of(parts(resized([(torch.ones(2), 0.1), {"scale": 0.5}], 1, wanted))) == wanted
     served = [are_in_range(sizes_of(each), kind.ranges) for each in (call(0.77), call(1.0), call(0.4, scale=0.6))]
     assert served == [True, False, False] and form_of(call(1)) != kind.form
