@@ -81,6 +81,15 @@ def other_users(device: Device) -> list[int]:
     return found
 
 
+def is_crowded(device: Device) -> bool:
+    """Whether over an eighth of a GPU's memory is taken. Ask while nothing of this evaluator is on it."""
+    with suppress(nvml.NVMLError):
+        if device.kind == "cuda":
+            memory = nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(device.uuid))
+            return memory.used > memory.total / 8
+    return False
+
+
 def timing_core(device: Device) -> int | None:
     """The core from which a GPU's calls are timed, on a machine with cores to spare."""
     gpus = [other for other in list_devices() if other.kind == "cuda"]

@@ -16,14 +16,14 @@ from kernelloop.settings import memory_limit
 
 from ...problems.spec import Problem
 from ..compile.builder import Builder
-from ..devices.inventory import Device, other_users
+from ..devices.inventory import Device, is_crowded, other_users
 from ..devices.locks import DeviceLock
 from ..devices.tools import is_installed
 from ..ipc.messages import Failure, GpuAccess, JudgeRequest
 from ..isolation.handle import Finished
 from ..isolation.layers import BASE_LAYERS, active_layers, missing_base_layers
 from ..languages import LANGUAGES, may_build
-from ..machine_faults import DiskFull, has_room, tells_of_full_disk
+from ..machine_faults import OUT_OF_MEMORY, DiskFull, has_room, tells_of_full_disk
 from ..options import Options, Stage
 from ..verdict import Notice, ProblemReport, Verdict, VerdictError
 from .build_only import BuildTarget
@@ -32,7 +32,7 @@ from .environment import environment_of
 from .first_pass import run_first_pass
 from .fork_server import ForkServer
 from .judges import AttemptHooks, Judge, write_problem
-from .retries import blames_the_machine, may_be_the_machine, ran_short_of_memory
+from .retries import blames_the_machine, is_refused_without_truth, may_be_the_machine, ran_short_of_memory
 from .warm_judges import JudgeKey, WarmJudges
 
 JudgeResult = TypeVar("JudgeResult", Verdict, ProblemReport)
@@ -73,6 +73,8 @@ class Evaluation:
         self._announced: Stage | None = None
         self._had_it_all = False
         """Whether the judge ended with all of the device's memory to itself."""
+        self._was_crowded = False
+        """Whether other programs held much of that memory when its last try began."""
         self._seconds_alone = 0.0
         self._alone_since: float | None = None
         self._target = BuildTarget(self._device, options)
@@ -120,6 +122,9 @@ class Evaluation:
     def _check(self, source: str) -> Verdict:
         self._candidate_end = None
         verdict = self._judged(Verdict, source)
+        if self._was_crowded and is_refused_without_truth(verdict):
+            cause = "Other programs hold too much of the GPU's memory to tell whether the candidate is right."
+            raise InfraError(f"{cause} {verdict.feedback}", OUT_OF_MEMORY)
         if verdict.code == "build_failed" and self._builds.any_failed:
             return self._builds.compile_error(source)
         if self._builds.built_cuda and self._device.kind == "cpu":
@@ -199,7 +204,7 @@ class Evaluation:
         if self._device.kind == "cuda":
             try:
                 result = kind.model_validate_json(self._ask_judge(source, alone=False))
-                if self._had_it_all or not ran_short_of_memory(result):
+                if not (is_refused_without_truth(result) if self._had_it_all else ran_short_of_memory(result)):
                     return result
             except VerdictError as error:
                 if self._had_it_all or not ran_short_of_memory(error.verdict):
@@ -257,6 +262,7 @@ class Evaluation:
             self._enter("check")
             if needs_all_memory:
                 self._resources.judges.close(self._device)
+            self._was_crowded = alone and is_crowded(self._device)
             return self._run_judge(source, alone=alone)
         except BaseException:
             self._await_tidying()

@@ -10,6 +10,11 @@ def ran_short_of_memory(result: Verdict | ProblemReport) -> bool:
     return code == OUT_OF_MEMORY or any(warning.code == LOW_MEMORY for warning in result.warnings)
 
 
+def is_refused_without_truth(result: Verdict | ProblemReport) -> bool:
+    """Whether its values were refused, and memory was short. A right kernel can differ that much from the native run."""
+    return isinstance(result, Verdict) and result.code == "mismatch" and ran_short_of_memory(result)
+
+
 def blames_the_machine(verdict: Verdict) -> bool:
     """Whether the candidate's process reported a full disk or a killed tool.
 

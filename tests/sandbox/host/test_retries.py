@@ -28,6 +28,13 @@ def test_a_want_of_memory_shows_in_a_code(judge, reference, candidate, status, i
     assert (verdict.status, ran_short_of_memory(verdict)) == (status, is_short), verdict.feedback
 
 
+def test_a_refusal_without_fp64_does_not_stand_while_other_programs_fill_the_gpu(judge, monkeypatch):
+    monkeypatch.setattr("kernelloop.sandbox.host.evaluation.is_crowded", lambda _: True)
+    unsure, sure = (judge(reference, "return x * 3") for reference in (IN_FP64, "return x * 2"))
+    assert (unsure.status, unsure.code, sure.status) == ("infra_error", "out_of_memory", "incorrect")
+    assert "Other programs" in unsure.feedback and "is wrong in" in unsure.feedback
+
+
 @pytest.mark.parametrize(
     ("candidate", "code", "tries"),
     [
