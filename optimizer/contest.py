@@ -5,7 +5,9 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,10 +28,10 @@ from .records import BEING_COMPILED, Decision, Study
 from .standings import Entrant, Standings, beats
 from .workload.messages import CallCounts, Served
 
-_HOPELESS = 2.0
-"""A costlier mode of torch.compile is not expected to make up for this factor."""
+_HOPELESS, _HOPELESS_FOR_A_PEER = 1.3, 2.0
+"""A costlier mode of torch.compile seldom makes up for the first factor, and has not been seen to for the second."""
 _AS_FAST = 0.97
-_REMINDER_SECONDS = 60
+_REMINDER_SECONDS, _POLL_SECONDS = 60, 0.2
 
 
 class _Heat(NamedTuple):
@@ -97,7 +99,11 @@ class Contest:
 
     def compile_around_kernels(self) -> None:
         if (base := self.standings.base) and base.plan.kernels:
-            self.prepare(base.plan.model_copy(update={"compile_mode": "default"}), first=True)
+            self._compile_around(base.plan)
+
+    def _compile_around(self, plan: Plan) -> None:
+        if not self._settings.eager_only:
+            self.prepare(plan.model_copy(update={"compile_mode": "default"}), first=True)
 
     def consider(self, decision: Decision, export: KernelExport) -> None:
         """Adds a kernel to the others, and records the decision."""
@@ -105,6 +111,8 @@ class Contest:
         plan = (before.plan if before else Plan()).model_copy(update={"kernels": (*self.kept_kernels, decision.target)})
         entrant = self._entrant(plan)
         entrant.compile_cache = before.compile_cache if before else None
+        if len(plan.kernels) == 1 and self._bench.room_for_compiling > 1:  # The first kernel is often the only one.
+            self._compile_around(plan)
         if isinstance(heat := self._run_heat(entrant, [before, self.standings.best]), str):
             self._journal.decide(decision.model_copy(update={"reason": heat}))
         else:
@@ -120,7 +128,30 @@ class Contest:
                 self._journal.decide(decision.model_copy(update={"reason": reason, "gain": gain, "served": served}))
                 if entrant.is_covered:
                     self._place(entrant, heat)
+        for outdated in (x for x in self._queue.plans if x.kernels and x.kernels != self.kept_kernels):
+            self._drop(outdated, "its kernels are not those that were kept")
         self._close_idle()
+
+    @contextmanager
+    def racing_beside(self) -> Iterator[None]:
+        """Races plans as they become ready, during a block that leaves the contest alone."""
+        is_over, step = threading.Event(), self._journal.progress.step
+
+        def race() -> None:
+            while not is_over.wait(_POLL_SECONDS):
+                for plan, found in self._queue.take_finished():
+                    self._race_one(self._entrant(plan), found)
+                    self._drop_hopeless()
+                    self._journal.update(step=step)
+                    break
+
+        with ThreadPoolExecutor(1) as beside:
+            racing = beside.submit(race)
+            try:
+                yield
+            finally:
+                is_over.set()
+            racing.result()
 
     def race_prepared(self, until: Sequence[Plan] | None = ()) -> None:
         """Those that are ready, and then on `until` none of these is left. None stands for all."""
@@ -130,7 +161,7 @@ class Contest:
 
         reminded_at = -_REMINDER_SECONDS
         while True:
-            for plan, found in self._queue.take_finished(0.2 if awaited() else 0):
+            for plan, found in self._queue.take_finished(_POLL_SECONDS if awaited() else 0):
                 self._race_one(self._entrant(plan), found)
                 reminded_at = -_REMINDER_SECONDS
             self._drop_hopeless()
@@ -273,9 +304,13 @@ class Contest:
 
     def _drop_hopeless(self) -> None:
         for plan in self._queue.plans:
-            if (plainer := plan.plainer(self._bench.device.kind)) and self.standings.is_far_behind(plainer, _HOPELESS):
-                self._queue.drop(plan)
-                self.standings.note(plan, f"It was dropped, since {plainer.name} takes over twice as long as the best.")
+            factor = _HOPELESS_FOR_A_PEER if plan.is_peer else _HOPELESS
+            if (plainer := plan.plainer(self._bench.device.kind)) and self.standings.is_far_behind(plainer, factor):
+                self._drop(plan, f"{plainer.name} takes over {factor:g} times as long as the best")
+
+    def _drop(self, plan: Plan, cause: str) -> None:
+        self._queue.drop(plan)
+        self.standings.note(plan, f"It was dropped, since {cause}.")
 
     def _report(self, entrant: Entrant, reason: str) -> None:
         self.standings.withdraw(entrant, reason)

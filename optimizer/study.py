@@ -105,6 +105,7 @@ class _Studying:
         self._backend, self._journal, self._bench, self._site, self._limit = backend, journal, bench, site, limit
         self._settings, self._workload = journal.study.settings, journal.study.workload
         self._asks_model = self._settings.search.model is not None or site.host.command is not None
+        self._is_library_alone = not self._asks_model and self._settings.search.start_from is None
         self._recorder = TargetRecorder(bench, backend, journal, site.targets_folder)
 
     def run(self) -> Outcome:
@@ -195,21 +196,25 @@ class _Studying:
         contest.take_up(self._exports_in_trials())
         for plan in untried:
             contest.prepare(plan)
+        for first in self._to_record(targets)[:1]:
+            with contest.racing_beside():
+                self._recorder.failure_of(first.name)
         contest.race_prepared(until=quick)
         self._search_targets(contest, targets)
         self._bench.end_recording()
-        if not self._settings.eager_only:
-            contest.compile_around_kernels()
+        contest.compile_around_kernels()
         contest.race_prepared(until=None)
         contest.conclude()
 
     def _free_the_profile(self, targets: list[WorkloadTarget]) -> None:
         """Its process holds a copy of the model. With room for that, a target is recorded when its turn comes."""
-        wanted = [x for x in targets if x.name not in self._journal.progress.searches and self._has_a_start(x)]
-        if not (wanted and self._bench.spare_copies):
+        if not ((wanted := self._to_record(targets)) and self._bench.spare_copies):
             for target in wanted:
                 self._recorder.failure_of(target.name)
             self._bench.end_recording()
+
+    def _to_record(self, targets: list[WorkloadTarget]) -> list[WorkloadTarget]:
+        return [x for x in targets if x.name not in self._journal.progress.searches and self._has_a_start(x)]
 
     def _announce(self, profile: WorkloadProfile, plans: list[Plan], targets: list[WorkloadTarget]) -> None:
         searched = [x.name for x in targets if self._has_a_start(x)]
@@ -291,8 +296,11 @@ class _Studying:
         if winner := self._remembered(target):
             self._journal.announce(f"{target.name}: trying the kernel for {winner.problem}, of the same structure")
             settings = settings.model_copy(update={"start_from": winner.source})
+        if self._is_library_alone and not settings.attempts:  # Each setting of a knob costs a verdict of a minute.
+            settings = settings.model_copy(update={"attempts": bool(target.operators) + bool(winner)})
         self._journal.step(f"searching for a kernel for {target.name}")
-        budget.charge(search := self._search(target, settings))
+        with contest.racing_beside():
+            budget.charge(search := self._search(target, settings))
         run, outcome = search.run, search.outcome
         assert outcome
         decision = decision.model_copy(update={"run": run, "reason": outcome.message})
@@ -305,9 +313,8 @@ class _Studying:
 
     def _has_a_start(self, target: WorkloadTarget) -> bool:
         """Whether anything would propose a kernel for it."""
-        is_asked_for = self._asks_model or self._settings.search.start_from is not None
         is_begun = target.name in self._journal.progress.searches
-        return is_asked_for or is_begun or bool(target.operators or self._remembered(target))
+        return not self._is_library_alone or is_begun or bool(target.operators or self._remembered(target))
 
     def _remembered(self, target: WorkloadTarget) -> Winner | None:
         """A kernel from an earlier study, for a module of the same structure. The judge tells whether it suits."""

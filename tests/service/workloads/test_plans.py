@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 
@@ -74,6 +75,8 @@ def result_of(process):
 def test_torch_compile_is_shipped_where_it_wins_and_starts_from_what_the_study_compiled(command, write, tmp_path):
     write("workload.py", WORKLOAD.format(while_compiling="pass"))
     flags = ["--no-memory", "--device", "cpu", "--out", "fast", "--json"]  # Other tests leave a kernel for `x * 2`.
+    # This search ends only once a plan has been raced beside it.
+    flags += ["--only", "Slow", "--attempts", 1, "--command", "until [ -e fast ]; do sleep 0.2; done; echo No idea."]
     result, printed = result_of(command("optimize", "workload.py", *flags))
     plans = {plan["name"]: plan for plan in result["plans"]}
     assert {"eager", "torch.compile default", "torch.compile max-autotune"} <= plans.keys()
@@ -125,6 +128,23 @@ def test_a_plan_that_runs_out_of_memory_is_tried_once_more(write, tmp_path, monk
     study = kernelloop.optimize(path, tmp_path / "fast", device="cpu", memory=False)
     assert (starts["torch.compile default"], starts["torch.compile max-autotune"]) == (2, 1)
     assert any("out of memory" in each.reason for each in study.progress.plans)
+
+
+def test_the_rest_is_compiled_while_the_first_kernel_is_measured(write, tmp_path, monkeypatch):
+    def starting(bench, package, plan, *args, **how):
+        if plan.kernels and plan.compile_mode:
+            has_begun.set()
+        elif plan.kernels:
+            overlaps.append(has_begun.wait(30))
+        raise WorkloadFailed("A fault.")
+
+    has_begun, overlaps = threading.Event(), []
+    monkeypatch.setattr(WorkloadBench, "accelerated", starting)
+    monkeypatch.setattr(WorkloadBench, "room_for_compiling", 2)
+    path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
+    study = kernelloop.optimize(path, tmp_path / "fast", device="cpu", only=["Slow"], start_from=QUICK, attempts=1)
+    reasons = {each.name: each.reason for each in study.progress.plans}
+    assert overlaps == [True] and "not those that were kept" in reasons["kernels + torch.compile default"]
 
 
 def test_a_target_under_autocast_is_judged_and_served_under_it(write, tmp_path):
