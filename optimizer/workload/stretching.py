@@ -111,10 +111,13 @@ def _writes_twice(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     named = named_arguments(func, args, kwargs)
     indices = [x for x in named.get("indices") or [named["index"]] if x is not None]
     is_filled = "values" in named and named["values"].numel() <= 1
-    if named.get("accumulate") or is_filled or any(x.dtype in (torch.bool, torch.uint8) for x in indices):
+    has_mask = any(x.dtype in (torch.bool, torch.uint8) for x in indices)
+    if named.get("accumulate") or is_filled or has_mask or not all(x.numel() for x in indices):
         return False
-    places = torch.stack(torch.broadcast_tensors(*(x.cpu().long() for x in indices)), -1).reshape(-1, len(indices))
-    return len(places) > 1 and len(places.unique(dim=0)) < len(places)
+    places = torch.tensor(0)
+    for index in (x.cpu().long() for x in indices):
+        places = places * (index.max() - index.min() + 1) + index - index.min()
+    return len(places.unique()) < places.numel()
 
 
 def _indices_on_cpu(tensor: torch.Tensor) -> torch.Tensor:

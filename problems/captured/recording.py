@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import random
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from ...runtime.tensors.memory import writable
 from ...runtime.tensors.tree import flatten, with_parts
 from .folder import Capture
+from .redraw import Resampler, resampler_of
 
 RECORDING = "recording.json"
 Size = dict[str, Any]
@@ -22,6 +24,7 @@ class Recording(Capture):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._facts = json.loads((self._folder / RECORDING).read_bytes())
+        self._resamplers: dict[tuple[str, torch.device], list[Resampler | None]] = {}
 
     def call(self, name: str, **free_sizes: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """New arguments like those of a recorded call, at other sizes if any are given."""
@@ -30,7 +33,17 @@ class Recording(Capture):
         if free_sizes:
             ranges = self._facts["kinds"][facts["kind"]]["sizes"]
             call = resized(call, facts["index"], all_sizes(ranges, free_sizes))
+            self._draw_what_grew(call, facts.get("like", name), facts["index"])
         return tuple(call[0]), call[1]
+
+    def _draw_what_grew(self, call: Any, name: str, index: int | None) -> None:
+        """Repeated rows would hide a kernel that mixes them up, and count one row's bad luck many times."""
+        if (key := (name, torch.get_default_device())) not in self._resamplers:
+            self._resamplers[key] = [resampler_of(x) for x in flatten(self.example(name), index) if torch.is_tensor(x)]
+        for tensor, draw in zip(filter(torch.is_tensor, flatten(call, index)), self._resamplers[key], strict=True):
+            if draw and any(map(operator.gt, tensor.shape, draw.shape)):
+                own = writable(tensor.detach())
+                own.copy_(draw(own.shape))
 
     def random_shape(self, rng: random.Random) -> dict[str, Any]:
         name = rng.choice([name for name, facts in self._facts["calls"].items() if facts["resizable"]])
@@ -57,7 +70,7 @@ def volume_of(sizes: Iterable[Any]) -> int:
 
 
 def elements_of(tensors: list[list[int]], sizes: list[Any]) -> int:
-    """Each tensor is the places of its dimensions among the sizes. One size may be two of them, as in a square image."""
+    """Each tensor is given as the places of its dimensions among the sizes. A square image has one size twice."""
     return sum(math.prod(sizes[at] for at in places) for places in tensors)
 
 

@@ -15,6 +15,35 @@ _QUANTILES = 256
 _MASKING_VALUE = -1e4
 
 
+class Resampler:
+    """Independent draws from the example's own distribution, so they never leave its range."""
+
+    def __init__(self, example: torch.Tensor) -> None:
+        self.shape = example.shape
+        channels = example.size(-1) if example.numel() >= _ROWS_FOR_CHANNELS * example.size(-1) else 1
+        ordered = example.reshape(-1, channels).sort(0).values
+        picks = torch.linspace(0, len(ordered) - 1, _QUANTILES + 1, dtype=torch.float64, device=example.device)
+        self._quantiles = ordered if len(ordered) <= _QUANTILES else ordered[picks.round().long()]
+
+    def __call__(self, shape: torch.Size | None = None) -> torch.Tensor:
+        """By default in the example's shape. Further channels are like the first ones."""
+        quantiles, shape = self._quantiles, shape or self.shape
+        if len(quantiles) < 2:
+            return quantiles.expand(shape)
+        if quantiles.size(1) not in (1, shape[-1]):
+            quantiles = quantiles[:, torch.arange(shape[-1], device=quantiles.device) % quantiles.size(1)]
+        channels = quantiles.size(1)
+        below = torch.randint(len(quantiles) - 1, (shape.numel() // channels, channels), device=quantiles.device)
+        between = torch.rand_like(below, dtype=quantiles.dtype)
+        return quantiles.gather(0, below).lerp(quantiles[1:].gather(0, below), between).reshape(shape)
+
+
+def resampler_of(example: torch.Tensor) -> Resampler | None:
+    """None unless its elements may be drawn one by one: it is no index, mask, probability or the like."""
+    draw = None if example.is_meta else _redrawer(example.detach())
+    return draw if isinstance(draw, Resampler) else None
+
+
 def redrawer(examples: list[torch.Tensor], keep_integers: bool = False) -> Callable[[], list[torch.Tensor]]:
     """A function that draws the tensors of one call anew, from torch's generator."""
     if any(x.is_meta for x in examples):  # A build's trial call needs only their shapes.
@@ -43,7 +72,7 @@ def _redrawer(example: torch.Tensor) -> Redraw:
     if (masked | (values == values.round())).all():
         return _rearranged(values)
     if masked.any() and values[masked].nan_to_num().unique().numel() <= 2:
-        others = _resampled(values[~masked])
+        others = Resampler(values[~masked])
         return lambda: values.masked_scatter(~masked, others())
     return _continuous(values)
 
@@ -64,7 +93,7 @@ def _rearranged(example: torch.Tensor) -> Redraw:
 def _continuous(example: torch.Tensor) -> Redraw:
     if _is_square(example) and torch.allclose(example, example.mT):
         return lambda: _rescaled_symmetric(example)
-    draw = _resampled(example)
+    draw = Resampler(example)
     if _is_square(example) and (example.equal(example.tril()) or example.equal(example.triu())):
         return lambda: example * (0.75 + 0.5 * torch.rand_like(example))
     if example.size(-1) > 1 and (example >= 0).all() and (example.sum(-1) - 1).abs().max() < 1e-2:
@@ -78,23 +107,6 @@ def _rescaled_symmetric(example: torch.Tensor) -> torch.Tensor:
     """D S D is as symmetric and as definite as S."""
     scale = 0.75 + 0.5 * torch.rand_like(example[..., :1])
     return example * (scale * scale.mT)
-
-
-def _resampled(example: torch.Tensor) -> Redraw:
-    """Independent draws from the example's own distribution, so they never leave its range."""
-    channels = example.size(-1) if example.numel() >= _ROWS_FOR_CHANNELS * example.size(-1) else 1
-    ordered = example.reshape(-1, channels).sort(0).values
-    picks = torch.linspace(0, len(ordered) - 1, _QUANTILES + 1, dtype=torch.float64, device=example.device)
-    quantiles = ordered if len(ordered) <= _QUANTILES else ordered[picks.round().long()]
-
-    def draw() -> torch.Tensor:
-        if len(quantiles) < 2:
-            return example
-        below = torch.randint(len(quantiles) - 1, (example.numel() // channels, channels), device=example.device)
-        between = torch.rand_like(below, dtype=example.dtype)
-        return quantiles.gather(0, below).lerp(quantiles[1:].gather(0, below), between).reshape(example.shape)
-
-    return draw
 
 
 def _is_square(tensor: torch.Tensor) -> bool:

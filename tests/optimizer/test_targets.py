@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernelloop.optimizer.workload.entries import EntryLog, installed, taps_for
 from kernelloop.optimizer.workload.messages import Survey
-from kernelloop.optimizer.workload.recorder import sample_calls
+from kernelloop.optimizer.workload.recorder import sample_calls, write_target
 from kernelloop.optimizer.workload.shares import Rates, Work
 from kernelloop.optimizer.workload.stretching import Cost, Metered, stretched
 from kernelloop.optimizer.workload.targets import CallKind, SeenCall, groups_of
-from kernelloop.problems.captured.recording import all_sizes, draw_sizes, resized
+from kernelloop.problems.captured.recording import Recording, all_sizes, draw_sizes, resized
 from kernelloop.runtime.guards.calls import parts_of, signature_of, size_out_of_range
 from kernelloop.runtime.guards.modules import facts_of
 
@@ -126,6 +126,36 @@ def test_a_size_that_is_both_sides_of_an_image_counts_twice_in_what_is_drawn():
     facts = group.commonest_kinds[0].size_facts()
     drawn = {math.prod(all_sizes(facts["sizes"], draw_sizes(facts, random.Random(seed)))) for seed in range(200)}
     assert 8 * 4 * 32 * 32 < max(drawn) <= 4 * (8 * 4 * 32 * 32)
+
+
+class Weighted(torch.nn.Module):
+    def forward(self, x, shares, ids):
+        return x * shares[:, :1] + ids[:, None]
+
+
+@torch.no_grad()
+def test_a_larger_call_has_rows_of_its_own_and_valid_shares_and_indices(tmp_path):
+    def run():
+        for rows in (1, 1, 3):
+            model(torch.rand(rows, 8) + 1, torch.randn(rows, 4).softmax(-1), torch.randint(5, (rows,)))
+
+    (group,) = groups_of(model := Weighted())
+    write_target(group, sample_calls([group], run)["Weighted"], None, [], torch.device("cpu"), tmp_path / "target")
+    recording = Recording(tmp_path / "target")
+    first, again = ((torch.manual_seed(1), recording.call("call0", size0=100)[0])[1] for _ in "ab")
+    x, shares, ids = first
+    assert len(x.unique(dim=0)) == 100 and x.min() >= 1 and x.max() <= 2 and ids.max() < 5
+    torch.testing.assert_close((shares.sum(-1), first), (torch.ones(100), again))
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "has_raced"), [([0, 1], [1, 0], False), ([[1], [0]], [0, 2], False), ([1, 1], [2, 2], True)]
+)
+def test_two_writes_to_one_place_are_a_race(rows, columns, has_raced):
+    table, indices = torch.zeros(2, 3), (torch.tensor(rows), torch.tensor(columns))
+    with (meter := Metered()):
+        table.index_put_(indices, torch.arange(2.0))
+    assert meter.has_raced == has_raced
 
 
 def test_attention_costs_the_scores_that_its_truth_holds():
