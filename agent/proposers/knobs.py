@@ -1,6 +1,7 @@
 """Knobs: `KNOBS = {"THREADS": [128, 256]}` beside a module-level `THREADS = 256`. Read without running the file."""
 
 import ast
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,7 +43,9 @@ def set_knobs(source: str, values: Mapping[str, Value]) -> str:
     return b"".join(lines).decode()
 
 
+@functools.lru_cache(maxsize=8)
 def _assignments(source: str) -> dict[str, ast.expr]:
+    """The tuner asks again whenever the loop has room for a proposal."""
     tree = parse_python(source)
     found: dict[str, ast.expr] = {}
     for statement in tree.body if tree else ():
