@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import inspect
 import logging
 import random
 import re
@@ -57,6 +58,11 @@ def flatten(
     return parts
 
 
+def _holds_its_items(value: Any) -> bool:
+    """A registry may be an empty dict that imports each value when it is asked."""
+    return isinstance(value, dict) and bool(dict.__len__(value) or not inspect.isfunction(type(value).values))
+
+
 def _visit(
     value: Any, parts: list[Any], index: Any, in_object: bool, within: tuple[int, ...], holders: Any, depth: int
 ) -> None:
@@ -67,7 +73,7 @@ def _visit(
             items = value[index : index + 1]
             keys = _OWN_ENTRY * len(items)
     # Another mapping holds nothing itself, and may load each value from disk, as one of offloaded weights does.
-    elif isinstance(value, dict) or (holders is None and isinstance(value, Mapping)):
+    elif _holds_its_items(value) or (holders is None and isinstance(value, Mapping)):
         keys, items = tuple(value), value.values()
     elif holder := attributes(value):
         keys, items, is_object = tuple(holder), holder.values(), True

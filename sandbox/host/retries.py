@@ -11,7 +11,7 @@ def ran_short_of_memory(result: Verdict | ProblemReport) -> bool:
 
 
 def is_refused_without_truth(result: Verdict | ProblemReport) -> bool:
-    """Whether its values were refused, and memory was short. A right kernel can differ that much from the native run."""
+    """Whether its values were refused while memory was short. Against the native run, a right kernel's may be."""
     return isinstance(result, Verdict) and result.code == "mismatch" and ran_short_of_memory(result)
 
 

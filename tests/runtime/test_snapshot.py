@@ -4,9 +4,10 @@ import copy
 from collections import OrderedDict
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernelloop.runtime.guards.snapshot import Contents
+from kernelloop.runtime.guards.snapshot import Contents, Snapshot
 
 
 def put_back(held, key):
@@ -68,3 +69,16 @@ def test_a_copy_watches_its_own_dicts():
     assert contents.holds()
     held["size"] = 2
     assert not contents.holds()
+
+
+def test_a_registry_that_loads_its_values_on_demand_is_not_asked_for_them():
+    class Registry(dict):
+        def values(self):
+            raise ImportError
+
+    model = torch.nn.Linear(2, 2)
+    model.registry, model.table = Registry(), {}
+    snapshot = Snapshot(model)
+    assert snapshot.holds()
+    model.table["scale"] = 2
+    assert not snapshot.holds()
