@@ -59,7 +59,11 @@ def credit(
             warnings.append(Notice(code="timer_disagrees", message=message))
             turns = [replace(turn, seconds=turn.seconds + wait) for turn in turns]
         device_turns, device_warnings = _confirmed(on_device)
-        device_seconds, warnings = typical_seconds(device_turns), warnings + device_warnings
+        device_seconds = typical_seconds(device_turns)
+        if device_warnings and _drowns_a_baseline(on_device):
+            message = "The judge's clock was too rough for bursts as short as these, so there is no device speed-up."
+            device_turns, device_warnings = [], [Notice(code="no_device_time", message=message)]
+        warnings += device_warnings
     # A runner that does not wait for the GPU would otherwise be credited with less than any call can take.
     least = 0.85 * launch_seconds + max(0.9 * device_seconds - 2.5e-6, 0)
     return Credited(_at_least(least, turns), device_turns, warnings)
@@ -83,6 +87,11 @@ def _confirmed(race: Measured) -> tuple[list[TimedTurn], list[Notice]]:
         warnings.append(Notice(code="too_quick_to_confirm", message=message))
         turns = _at_least(least, turns)
     return turns, warnings
+
+
+def _drowns_a_baseline(race: Measured) -> bool:
+    """Whether the doubt is as long as a baseline's call. Any gain over that would be corrected to a tie, or a loss."""
+    return any(max(race.slack.allowance, honest_delay(each)) >= typical_seconds(each) for each in race.baselines)
 
 
 def _at_least(seconds: float, turns: Sequence[TimedTurn]) -> list[TimedTurn]:

@@ -120,7 +120,7 @@ def _timing(times: CaseTimes, name: str, *, on_device: bool) -> Timing:
 
 def _case_result(context: AttemptContext, times: CaseTimes) -> CaseResult:
     ours, floors, bandwidth = times.contestants["candidate"], times.floors, context.request.environment.bandwidth_gbps
-    queued = [name for name, each in times.contestants.items() if each.device_turns]
+    queued = [name for name in times.contestants if times.turns(name, on_device=True)]
     moved = floors.bytes_moved(ours.device_burst_size or ours.burst_size)
     return CaseResult(
         name=times.case.name,

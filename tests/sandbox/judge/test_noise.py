@@ -79,6 +79,23 @@ def test_the_overhead_of_short_bursts_cannot_be_saved_on():
     assert typical_seconds(credited.turns) == pytest.approx(0.0014) and not credited.warnings
 
 
+@pytest.mark.parametrize(
+    ("allowance_us", "delay_us", "credited_us", "code"),
+    [(20, 0, 60, None), (100, 0, 100, "too_quick_to_confirm"), (400, 0, None, "no_device_time"),
+     (20, 600, None, "no_device_time")],
+)  # fmt: skip
+def test_a_device_time_that_a_shared_gpu_drowns_is_left_out_and_not_called_a_tie(
+    allowance_us, delay_us, credited_us, code
+):
+    def race(ours_us, eager_us, allowance_us, delay_us):
+        ours, eager = ([TimedTurn(each / 1e6, unclaimed=delay_us / 1e6)] * 5 for each in (ours_us, eager_us))
+        return Measured(ours, [eager], 4, OuterSlack(allowance_us / 1e6))
+
+    found = credit(race(1500, 4000, 300, 0), race(60, 310, allowance_us, delay_us))
+    assert [round(turn.seconds * 1e6) for turn in found.device_turns] == [credited_us] * 5 * bool(credited_us)
+    assert [each.code for each in found.warnings] == [code] * bool(code) and found.turns[0].seconds == 0.0015
+
+
 def steady(seconds, stalled=()):
     return [TimedTurn(seconds * (1 + place % 3 / 100) * (40 if place in stalled else 1)) for place in range(10)]
 
