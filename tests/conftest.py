@@ -123,6 +123,22 @@ def serve_api(monkeypatch):
         server.server_close()
 
 
+@pytest.fixture
+def attention_as_cudnns(monkeypatch):
+    """In half precision, a mask hides a key by a finite number, as under cuDNN in torch 2.11. Returns torch's own."""
+    import torch
+
+    def attention(query, key, value, mask=None, *rest, **how):
+        if query.element_size() == 2 and mask is not None:
+            return own(query.float(), key.float(), value.float(), ~mask * -65504.0, *rest, **how).to(query.dtype)
+        return own(query, key, value, mask, *rest, **how)
+
+    own = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", attention)
+    monkeypatch.setattr("kernelloop.problems.compare.wide_attention._ATTENTION", attention)
+    return own
+
+
 @pytest.fixture(scope="session")
 def samples():
     return SAMPLES

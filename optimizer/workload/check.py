@@ -13,6 +13,7 @@ import torch
 from kernelloop.errors import ProblemError
 
 from ...problems.compare.native import NativeRun, RandomCall
+from ...problems.compare.wide_attention import WideAttention
 from ...problems.tensors.seeds import generator_state
 from .backward import BACKWARD
 from .distances import (
@@ -31,7 +32,7 @@ from .distances import (
 from .messages import Agreement
 from .ties import ChoiceLog, NearTie, TieTrial, near_ties, search_ties
 from .transcript import Around, Diverged, Outputs, Returned, Transcript
-from .truth import WideCalls
+from .truth import WideCalls, half_type_of
 
 Follow = Callable[[int, Around | None, Callable[[int, Returned], Outputs] | None], Transcript]
 """Runs the workload with a seed, a way to make its calls, and the outputs to go on with."""
@@ -49,6 +50,7 @@ class WholeModelCheck:
         self._narrowest: dict[Key, Spread] = {}
         self._thorough_checks = 0
         self._widens_all_weights = False
+        self._attention = WideAttention(half_type_of(model))
 
     def compare(self, got: Transcript, own: Transcript, seed: int, *, thorough: bool = False) -> Agreement:
         """`own` is the plain model's, for the same seed."""
@@ -64,6 +66,9 @@ class WholeModelCheck:
         if found.fault and few and not agreement(got, truth, bounds | dict.fromkeys(few, _ANY)).fault:
             bounds = self._over_further_seeds(bounds, few, seed, draws)
             found = agreement(got, truth, bounds)
+        if found.fault and self._attention.has_filled_rows:
+            with_zeros = agreement(got, self._truth_following(got, seed, draws, attention=WideAttention()), bounds)
+            found = found if with_zeros.fault else with_zeros
         if found.fault:
             found = self._with_its_ties(got, seed, draws, bounds) or found
         if not found.fault and (reason := why_it_cannot_tell(truth, bounds)):
@@ -149,7 +154,14 @@ class WholeModelCheck:
             raise Diverged("the run makes more calls of the model")
         return eager, draws
 
-    def _truth_following(self, got: Transcript, seed: int, draws: bool, log: ChoiceLog | None = None) -> Transcript:
+    def _truth_following(
+        self,
+        got: Transcript,
+        seed: int,
+        draws: bool,
+        log: ChoiceLog | None = None,
+        attention: WideAttention | None = None,
+    ) -> Transcript:
         def outputs(number: int, own: Returned) -> Outputs:
             if number >= len(got) or _shapes(own) != _shapes(got[number]):
                 raise ProblemError(f"In a higher precision, call {number + 1} of the model returns other shapes.")
@@ -159,7 +171,7 @@ class WholeModelCheck:
         while True:
             calls = WideCalls(self._model, random_calls, all_weights=self._widens_all_weights)
             try:
-                with calls.applied():
+                with calls.applied(attention or self._attention):
                     truth = self._run(seed, log.around(calls) if log else calls, outputs)
             except Exception as error:
                 if self._widens_all_weights or log or isinstance(error, torch.OutOfMemoryError):

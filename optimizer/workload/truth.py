@@ -12,7 +12,7 @@ from torch.utils import checkpoint
 
 from ...problems.compare.native import RandomCall
 from ...problems.compare.precise import WIDER, WidenedRun
-from ...problems.compare.wide_attention import attention_by_heads
+from ...problems.compare.wide_attention import WideAttention
 from ...problems.tensors.dispatch import name_of, named_arguments
 from ...runtime.guards.snapshot import holders_in, tensors_in
 from ...runtime.tensors.kinds import is_strided, same_bits
@@ -23,6 +23,10 @@ from .state import SavedState
 
 _HALF = (torch.bfloat16, torch.float16)
 _ATTENTION = F.scaled_dot_product_attention
+
+
+def half_type_of(model: torch.nn.Module) -> torch.dtype | None:
+    return next((each.dtype for each in model.parameters() if each.dtype in _HALF), None)
 
 
 class _NativeAttention(TorchFunctionMode):
@@ -47,7 +51,7 @@ class _Truth(WidenedRun):
     """An operator that has no wider form runs in the model's own type."""
 
     def __init__(self, random_calls: list[RandomCall], model: torch.nn.Module) -> None:
-        half = next((each.dtype for each in model.parameters() if each.dtype in _HALF), None)
+        half = half_type_of(model)
         super().__init__(random_calls, dict.fromkeys(_HALF, torch.float32) if half else WIDER)
         self._narrow, self.is_in_backward = half or torch.float32, False
         self._is_native = self.creates_graph = False
@@ -95,13 +99,13 @@ class WideCalls:
         """The weights that are wide until the next backward pass has ended, each with its own values."""
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, attention: WideAttention) -> Iterator[None]:
         """Afterwards the model is as it was."""
         saved = SavedState(holders_in(self._model), values=False)
         # A checkpoint around a call repeats it on the caller's narrow tensors, and would complain of their type.
         lenient = patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda _: None)
         try:
-            with _without_tf32(), attention_by_heads(), lenient:
+            with _without_tf32(), attention.applied(), lenient:
                 yield
         finally:
             self._narrow_training()

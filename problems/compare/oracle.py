@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,7 +26,7 @@ from .perturbations import Leeway, Perturbation, PerturbedRun
 from .precise import PreciseRun, RoundedRun, widen, widened_copy
 from .replays import PastCall, Replays
 from .sensitivity import Results, excused_by_rounding, nearby_first_weight, nearby_inputs, tips_as_far
-from .wide_attention import attention_by_heads
+from .wide_attention import WideAttention
 
 _ROOM_TO_COMPARE = 2**31
 _NO_ROOM = "it does not fit in memory"
@@ -69,6 +69,8 @@ class Oracle:
         self._seen: dict[tuple[str, str], Calibration] = {}
         self._has_truth = False
         self._narrow_operators: dict[str, torch.dtype] = {}
+        self._attention = WideAttention()
+        """That of the latest call."""
 
     @property
     def lacked_memory(self) -> bool:
@@ -104,7 +106,7 @@ class Oracle:
         if self._rounding_model is None and (native.half or not self._stateful):
             self._rounding_model = self._guarded(lambda: copy.deepcopy(model)) if self._stateful else model
         mode = PreciseRun(native)
-        self._narrow_operators = mode.narrow_operators
+        self._narrow_operators, self._attention = mode.narrow_operators, WideAttention(native.half)
         return self._guarded(lambda: self._run_wide(model, mode, inputs, seed, native))
 
     def remember(self, inputs: Inputs, seed: int, native: NativeResult) -> None:
@@ -150,7 +152,7 @@ class Oracle:
 
     def explains(self, got: Results, targets: dict[str, Target], *, thorough: bool) -> bool:
         """Whether the reference could give these results too, which are not within their targets."""
-        if self.steps_explain(got, targets, thorough=thorough):
+        if self._zeros_explain(got, targets) or self.steps_explain(got, targets, thorough=thorough):
             return True
         calibrated = {
             path: tensor
@@ -217,8 +219,8 @@ class Oracle:
 
     def _run_rounded(self, model: Model | None, inputs: Inputs, seed: int, native: NativeResult) -> Results:
         if model is not None and (native.half or self._narrow_operators):
-            # A fused attention would hide its second product.
-            with suppress(Exception), sdpa_kernel(SDPBackend.MATH):
+            # A fused attention would hide its second product. A GPU has none for fp64.
+            with suppress(Exception), sdpa_kernel(SDPBackend.MATH) if self.device.type == "cpu" else nullcontext():
                 return self._run_wide(model, RoundedRun(native), inputs, seed, native)
         return {}
 
@@ -251,8 +253,33 @@ class Oracle:
     def _native_note(self) -> str:
         return f"It was compared with the native reference, as the fp64 run failed: {self.fp64_refusal}."
 
-    def _run_wide(self, model: Model, mode: PreciseRun, inputs: Inputs, seed: int, native: NativeResult) -> Results:
-        with attention_by_heads():
+    def _zeros_explain(self, got: Results, targets: dict[str, Target]) -> bool:
+        """Whether they are right with zeros in attention's empty rows, which the reference's kernel has filled."""
+        if not (self._has_truth and self._attention.has_filled_rows and self._wide_model is not None):
+            return False
+
+        def step(model: Model, call: PastCall) -> Results:
+            native = call.leeway.native
+            return self._run_wide(model, PreciseRun(native), call.inputs, call.seed, native, WideAttention())
+
+        truth = self._replays.run("zeros", self._wide_model, widened_copy, step)
+        return all(
+            path in truth
+            and truth[path].shape == tensor.shape
+            and not wrong_elements(tensor, replace(targets[path], truth=truth[path])).any()
+            for path, tensor in got.items()
+        )
+
+    def _run_wide(
+        self,
+        model: Model,
+        mode: PreciseRun,
+        inputs: Inputs,
+        seed: int,
+        native: NativeResult,
+        attention: WideAttention | None = None,
+    ) -> Results:
+        with (attention or self._attention).applied():
             effects = call_under(mode, model, clone_tensors(inputs, widen), seed, self.device)
         if generator_state(self.device) != native.state:
             raise RuntimeError("its random draws cannot be replayed")

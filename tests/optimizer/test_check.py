@@ -287,3 +287,22 @@ def test_a_distance_is_the_same_in_pieces(monkeypatch):
     whole = Distance.of(truth.bfloat16(), truth)
     monkeypatch.setattr("kernelloop.optimizer.workload.distances._PIECE", 8)
     assert whole.worst > whole.typical > 0 and Distance.of(truth.bfloat16(), truth) == pytest.approx(whole)
+
+
+class Attending(nn.Module):
+    def __init__(self, attention=None, gain=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.qkv, self.attention, self.gain = nn.Linear(16, 48).bfloat16(), attention, gain
+
+    def forward(self, x, mask):
+        attention = self.attention or nn.functional.scaled_dot_product_attention
+        return x / 4 + attention(*self.qkv(x).chunk(3, -1), mask) * self.gain
+
+
+def test_left_padding_does_not_widen_the_bound_and_may_get_zeros(attention_as_cudnns):
+    mask = torch.ones(12, 12, dtype=torch.bool).tril() & (torch.arange(12) >= torch.arange(8).view(-1, 1, 1, 1))
+    checked = Checked(Attending(), lambda model: model(torch.randn(8, 2, 12, 16).bfloat16(), mask))
+    for right in (Attending(), Attending(attention_as_cudnns)):
+        assert (found := checked.agreement(right, 1)).passes and found.bound < 0.02
+    assert "is off" in checked.agreement(Attending(gain=0.9), 2).fault

@@ -165,6 +165,28 @@ def test_the_truth_of_a_large_attention_is_made_a_few_heads_at_a_time(monkeypatc
 def test_a_bias_that_is_a_parameter_is_divided_among_the_heads_too(monkeypatch):
     qkv, bias = torch.randn(3, 2, 6, 9, 8), torch.nn.Parameter(torch.randn(6, 9, 9))
     monkeypatch.setattr(wide_attention, "MOST_SCORES", 4 * 2 * 9 * 9)
-    with wide_attention.attention_by_heads():
+    with wide_attention.WideAttention().applied():
         got = F.scaled_dot_product_attention(*qkv, bias)
     torch.testing.assert_close(got, F.scaled_dot_product_attention(*qkv, bias))
+
+
+def left_padded(padding):
+    return torch.ones(32, 32, dtype=torch.bool).tril() & (torch.arange(32) >= torch.tensor(padding).view(-1, 1, 1, 1))
+
+
+@pytest.mark.parametrize("padding", [[0, 2], [9, 20]])
+def test_rows_that_see_no_key_neither_widen_the_bound_nor_refuse_zeros(attention_as_cudnns, padding):
+    def reference(x, mask):
+        return x + F.scaled_dot_product_attention(x, x.flip(-1), x.roll(1, -1), mask)
+
+    x, mask = torch.randn(2, 4, 32, 16).bfloat16(), left_padded(padding)
+    judge, with_zeros = Judge(reference, x, mask), x + attention_as_cudnns(x, x.flip(-1), x.roll(1, -1), mask)
+    assert judge.oracle.weaker_truth is None and judge.targets["output"].bound.atol < 0.08
+    assert judge.passes(reference(x, mask)) and judge.passes(with_zeros) and not judge.is_within_bound(with_zeros)
+    assert not judge.passes(reference(x, left_padded([0, padding[1] - 1])))
+
+
+def test_where_the_reference_gives_those_rows_zeros_nothing_else_passes():
+    x, mask = torch.randn(2, 4, 32, 16).bfloat16(), left_padded([0, 9])
+    judge = Judge(lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask), x, mask)
+    assert not judge.passes(F.scaled_dot_product_attention(x, x, x, mask | ~mask.any(-1, keepdim=True)))
