@@ -178,7 +178,7 @@ def write_target(
 def _widen(kind: CallKind, trials: dict[str, CallTrial], calls: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """Returns the kind's facts with wider ranges. Their ends become calls, which every verdict checks."""
     name, typical = next(iter(trials.items()))
-    facts = {"configuration": kind.configuration, "form": kind.form, **kind.size_facts()}
+    facts: dict[str, Any] = {"configuration": kind.configuration, "form": kind.form, **kind.size_facts()}
     if typical.takes_other_sizes(facts):
         wider = stretched(kind.ranges, lambda sizes: typical.cost_at(kind.ranges, sizes), device.type)
         facts = facts | {"sizes": wider} if typical.takes_other_sizes(facts | {"sizes": wider}) else facts
