@@ -1,7 +1,7 @@
 """Prepares compiled plans side by side, while the study goes on with other work."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -41,15 +41,15 @@ class CompileQueue:
             self._waiting.insert(0 if first else len(self._waiting), job)
         self._pool.submit(self._work_on_next)
 
-    def take_finished(self, seconds: float = 0) -> Iterator[tuple[Plan, PlanProcess | WorkloadFailed]]:
-        """Waits so long for the first. The caller closes each process."""
+    def take_finished(self, seconds: float = 0) -> tuple[Plan, PlanProcess | WorkloadFailed] | None:
+        """Waits so long for one. The caller closes its process."""
         wait([job.result for job in self._jobs.values()], seconds, FIRST_COMPLETED)
-        while plan := next((plan for plan, job in self._jobs.items() if job.result.done()), None):
-            try:
-                found = self._jobs.pop(plan).result.result()
-            except (WorkloadFailed, Killed) as failure:  # A compiler may take all memory.
-                found = WorkloadFailed(str(failure))
-            yield plan, found
+        if (plan := next((plan for plan, job in self._jobs.items() if job.result.done()), None)) is None:
+            return None
+        try:
+            return plan, self._jobs.pop(plan).result.result()
+        except (WorkloadFailed, Killed) as failure:  # A compiler may take all memory.
+            return plan, WorkloadFailed(str(failure))
 
     def drop(self, plan: Plan) -> None:
         (job := self._jobs.pop(plan)).cancel.set()

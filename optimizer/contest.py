@@ -139,11 +139,9 @@ class Contest:
 
         def race() -> None:
             while not is_over.wait(_POLL_SECONDS):
-                for plan, found in self._queue.take_finished():
-                    self._race_one(self._entrant(plan), found)
+                if self._race_next():
                     self._drop_hopeless()
                     self._journal.update(step=step)
-                    break
 
         with ThreadPoolExecutor(1) as beside:
             racing = beside.submit(race)
@@ -161,9 +159,9 @@ class Contest:
 
         reminded_at = -_REMINDER_SECONDS
         while True:
-            for plan, found in self._queue.take_finished(_POLL_SECONDS if awaited() else 0):
-                self._race_one(self._entrant(plan), found)
-                reminded_at = -_REMINDER_SECONDS
+            seconds = _POLL_SECONDS if awaited() else 0
+            while self._race_next(seconds):
+                seconds, reminded_at = 0, -_REMINDER_SECONDS
             self._drop_hopeless()
             if not awaited():
                 return
@@ -211,6 +209,13 @@ class Contest:
                 self.standings.crown(entrant)
                 return
             self.standings.withdraw(entrant, fault)
+
+    def _race_next(self, seconds: float = 0) -> bool:
+        """Waits so long for a plan to be ready, and races it. False if none is."""
+        if finished := self._queue.take_finished(seconds):
+            plan, found = finished
+            self._race_one(self._entrant(plan), found)
+        return finished is not None
 
     def _race_one(self, entrant: Entrant, found: PlanProcess | WorkloadFailed) -> None:
         if isinstance(found, WorkloadFailed):
