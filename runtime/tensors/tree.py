@@ -58,9 +58,9 @@ def flatten(
     return parts
 
 
-def _holds_its_items(value: Any) -> bool:
+def _holds_its_items(value: dict[Any, Any]) -> bool:
     """A registry may be an empty dict that imports each value when it is asked."""
-    return isinstance(value, dict) and bool(dict.__len__(value) or not inspect.isfunction(type(value).values))
+    return dict.__len__(value) > 0 or not inspect.isfunction(type(value).values)
 
 
 def _visit(
@@ -73,7 +73,7 @@ def _visit(
             items = value[index : index + 1]
             keys = _OWN_ENTRY * len(items)
     # Another mapping holds nothing itself, and may load each value from disk, as one of offloaded weights does.
-    elif _holds_its_items(value) or (holders is None and isinstance(value, Mapping)):
+    elif (isinstance(value, dict) and _holds_its_items(value)) or (holders is None and isinstance(value, Mapping)):
         keys, items = tuple(value), value.values()
     elif holder := attributes(value):
         keys, items, is_object = tuple(holder), holder.values(), True
