@@ -5,6 +5,9 @@
 By default: 20 problems of level 2, in bf16, with three candidates from the model for each, whose knobs the tuner may
 search. The model has only our tools, and no memory of other problems. A problem's figure is a second measurement of
 its best kernel, even where that is below 1x. One with no kernel that may win counts as 1x.
+
+It prints the share that is correct, and the median and geometric mean of the speed-up. It exits with 3 if a problem's
+set-up failed or its timing was too noisy.
 """
 
 import argparse
