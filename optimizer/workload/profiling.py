@@ -76,8 +76,8 @@ def profile_model(
     """With `only`, just those classes can be recorded. For training none can: no kernel is sought for that."""
     seconds, shares, work, rates, training = timings
     of_layers = find_stacks(groups := groups_of(model), exercises.run)
-    stacks = of_layers | {each.name for each in groups if "" in each.instances}
     called = sorted((each for each in groups if each.name in shares.of), key=lambda each: -shares.of[each.name])
+    stacks = of_layers | {each.name for each in called if "" in each.instances and not _is_flat(each, called, shares)}
     named = [each for each in called if {each.name, each.class_name} & set(only)]
     listed = [
         x for at, x in enumerate(called) if x in named or (at < MOST_TARGETS and shares.of[x.name] >= LEAST_SHARE)
@@ -120,6 +120,16 @@ def profile_model(
     }
     profile = WorkloadProfile(seconds=seconds, operators=work.operators, targets=[*map(target, listed)], **whole)
     return profile, Recordings({each.name: each for each in wanted}, samples, found, device)
+
+
+def _is_flat(whole: ModuleGroup, called: list[ModuleGroup], shares: Shares) -> bool:
+    """Whether most of a small model's time lies in its own code and in single layers, outside any block.
+
+    Only a kernel for the whole model can then fuse across the borders of those layers.
+    """
+    blocks = [x for x in called if x is not whole and any(module._modules for module in x.instances.values())]
+    in_blocks = sum(shares.of[x.name] for x in blocks if not any(map(x.is_inside, blocks)))
+    return in_blocks < shares.of[whole.name] / 2 and _largest_instance(whole) <= _LARGEST_STACK
 
 
 def _largest_instance(group: ModuleGroup) -> int:

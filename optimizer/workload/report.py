@@ -33,7 +33,7 @@ class WorkloadTarget(Record):
     share_inside: dict[str, float] = {}
     """By other target: the part of `share` that lies in its calls."""
     is_stack: bool = False
-    """It is the whole model, or a row of like layers. `optimize` works on what is inside instead."""
+    """It is a whole model made of blocks, or a row of like layers. `optimize` works on what is inside instead."""
     is_recordable: bool = True
     """False for one whose problem is not to be written: it was not asked for, or it is a large stack."""
     operators: list[str] = []
