@@ -20,7 +20,7 @@ test: install
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-fast: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m 'not slow and not gpu'
+	$(BIN)/pytest -n 2 -m 'not slow and not gpu'
 
 lint: install
 	$(BIN)/ruff check .

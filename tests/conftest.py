@@ -31,6 +31,8 @@ settings.load_profile("seeded")
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would the commands that tests start and interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Each lane has one core, and threads that share it mostly wait for each other. The judge's tests undo this.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -79,6 +81,8 @@ def private_folders(tmp_path_factory):
             patch.delenv(name, raising=False)
         patch.setenv("KERNELLOOP_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("KERNELLOOP_CACHE", cache)
+        if not has_gpu():  # Otherwise one lane would wait for minutes while the other has the CPU's lock.
+            patch.setenv("KERNELLOOP_LOCKS", str(tmp_path_factory.mktemp("locks")))
         yield
 
 
@@ -89,10 +93,13 @@ def shared():
 
 @pytest.fixture(scope="session")
 def evaluator(private_folders):
-    """One warm evaluator for the whole run."""
+    """One warm evaluator for the whole run, with torch's default number of threads."""
     from kernelloop.sandbox.evaluate import Evaluator
 
     with Evaluator() as evaluator:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("OMP_NUM_THREADS", raising=False)
+            evaluator.start("cpu")
         yield evaluator
 
 

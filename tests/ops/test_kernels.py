@@ -22,7 +22,7 @@ def run(samples):
 
 
 def test_those_for_the_cpu(run):
-    run("operator_cases.py", "cpu", "cpu")
+    run("operator_cases.py", "cpu", "cpu", OMP_NUM_THREADS="2", GOMP_SPINCOUNT="0")
 
 
 def test_those_for_a_gpu_in_tritons_interpreter(run):

@@ -16,6 +16,11 @@ def module_source(name, forward, init="pass", arguments="x"):
     )
 
 
+@pytest.fixture(autouse=True)
+def default_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

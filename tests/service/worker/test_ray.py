@@ -36,7 +36,8 @@ def weighted():
     return Problem(name="weighted", files={"problem.py": source.encode(), "w.bin": bytes(3_000_000) + b"\7"})
 
 
-def test_three_nodes_judge_a_batch_and_lose_one_midway(start_server, problem, tmp_path):
+def test_three_nodes_judge_a_batch_and_lose_one_midway(start_server, problem, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     node = {"env": {"CUDA_VISIBLE_DEVICES": "", "KERNELLOOP_CACHE": str(tmp_path / "cache")}, "num_cpus": CORES}
     with serving_on(start_server, problem, node, node, node) as (cluster, server, client):
         assert len({device.node for device in client.devices()}) == 3
