@@ -39,7 +39,7 @@ Follow = Callable[[int, Around | None, Callable[[int, Returned], Outputs] | None
 
 _THOROUGH_CHECKS = 2
 """Then the narrowest of their bounds is known, and a transcript well within that of eager's own needs no truth."""
-_FURTHER_SEEDS, _ANY = 4, Spread(math.inf, math.inf, math.inf)
+_FURTHER_SEEDS, _ANY = 4, Spread(math.inf, math.inf, math.inf, math.inf)
 _UNRELATED = 0.9
 """No run goes on with an output that is this far off: it might trip an assertion on the GPU."""
 
@@ -84,9 +84,8 @@ class WholeModelCheck:
         except Diverged as divergence:
             return str(divergence)
         times = 0 if exactly else 4
-        bounds = {
-            key: Spread(times * x.call, times * x.call, 4 * times * x.element) for key, x in floors_of(again).items()
-        }
+        floors = floors_of(again).items()
+        bounds = {key: Spread(times * x.call, times * x.call, 4 * times * x.element, math.inf) for key, x in floors}
         return agreement(first, again, bounds).fault
 
     def _over_further_seeds(

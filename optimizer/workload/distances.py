@@ -1,6 +1,7 @@
 """Holds one transcript against the truth, by a small multiple of eager's own distance from it."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,6 +24,9 @@ _MARGIN = 2.0
 """For the root mean square over all calls. docs/figures.md has what right kernels and Inductor reach."""
 _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT = 3.0, 4.0
 """Over eager's worst call, and its worst element."""
+_MARGIN_FOR_THE_MEDIAN = 3.0
+"""A few rows that eager gets far wrong widen the other bounds for all rows, but not this one. Padding does that where
+a mask adds -1e9 to all of a row's scores: fp32 loses the scores in that sum, and the truth does not."""
 _FEW_ELEMENTS, _MARGIN_FOR_FEW = 256, 3.0
 """A few numbers can be right by luck, so they get this many times the margins."""
 _A_HANDFUL = 8
@@ -32,10 +36,12 @@ noise differs widely between two right runs."""
 
 
 class Distance(NamedTuple):
-    """Both over the typical size of the truth. For integers, both are the share that differs."""
+    """Errors over the typical size of the truth. For integers, the first two are the share that differs."""
 
     typical: float
+    """The root mean square."""
     worst: float
+    median: float = 0.0
 
     @classmethod
     def of(cls, got: torch.Tensor, truth: torch.Tensor) -> "Distance":
@@ -45,19 +51,25 @@ class Distance(NamedTuple):
             return cls(*[(got.to(truth.device) != truth).double().mean().item()] * 2)
         pieces = (each.reshape(-1).split(_PIECE) for each in (got, truth))
         squares, worst, counts = torch.stack([*map(_errors, *pieces)], dim=1).tolist()
-        sizes = sample(truth).abs()
-        scale = typical_size(sizes.nan_to_num(0, 0)) or 1.0
-        return cls(math.sqrt(sum(squares) / max(sum(counts), 1)) / scale, max(worst) / scale)
+        some, true = sample(got.to(truth.device)), sample(truth)
+        scale = typical_size(true.abs().nan_to_num(0, 0)) or 1.0
+        median = _absolute_errors(some.to(got.dtype), true).masked_fill(true == 0, math.nan).nanmedian().item()
+        errors = (math.sqrt(sum(squares) / max(sum(counts), 1)), max(worst), 0.0 if math.isnan(median) else median)
+        return cls(*(each / scale for each in errors))
 
 
 def _errors(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     """The sum of their squares, the largest, and how many count. As in the typical size, the truth's zeros do not."""
+    error = _absolute_errors(got, truth)
+    return torch.stack([error.square().sum(), error.max(), truth.count_nonzero().double()])
+
+
+def _absolute_errors(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     narrow = truth.to(got.dtype).double()
     got, truth = got.to(truth.device).double(), truth.double()
     # A mask's fill value, or an overflow, is as near as the narrow type can come.
     is_same = (got == truth) | (got.isnan() & truth.isnan()) | ((got == narrow) & (narrow.abs() > 1e4))
-    error = (got - truth).abs().nan_to_num(math.inf, math.inf).masked_fill(is_same, 0)
-    return torch.stack([error.square().sum(), error.max(), truth.count_nonzero().double()])
+    return (got - truth).abs().nan_to_num(math.inf, math.inf).masked_fill(is_same, 0)
 
 
 class Spread(NamedTuple):
@@ -66,11 +78,14 @@ class Spread(NamedTuple):
     overall: float
     call: float
     element: float
+    median: float
+    """That of the middle call."""
 
     @classmethod
     def of(cls, distances: list[Distance]) -> "Spread":
         overall = math.sqrt(sum(min(each.typical, 1e100) ** 2 for each in distances) / len(distances))
-        return cls(overall, max(each.typical for each in distances), max(each.worst for each in distances))
+        typical, worst, medians = zip(*distances, strict=True)
+        return cls(overall, max(typical), max(worst), statistics.median_low(medians))
 
 
 def form_difference(got: Returned, own: Returned, number: int) -> str | None:
@@ -99,7 +114,8 @@ def floors_of(eager: Transcript) -> dict[Key, Spread]:
             is_float = tensor.is_floating_point() and is_wide_float(tensor.dtype)
             # That is the bound of an element in a verdict, and a root mean square is several times smaller.
             floor = relative_floor(tensor.dtype, 1, tf32=False) if is_float else 0.0
-            floors[step.caller, path] = Spread(floor / (4 if tensor.element_size() < 4 else 1), floor, 8 * floor)
+            overall = floor / (4 if tensor.element_size() < 4 else 1)
+            floors[step.caller, path] = Spread(overall, floor, 8 * floor, overall)
     return floors
 
 
@@ -116,11 +132,14 @@ def bounds_of(eager: Transcript, truth: Transcript) -> dict[Key, Spread]:
     bounds = {}
     for key, distances in own.items():
         more = _MARGIN_FOR_FEW if key in few else 1
-        if key[0] == BACKWARD and Spread.of(distances).call > _LOST_IN_ROUNDING:
+        spread = Spread.of(distances)._replace(median=max(each.median for each in distances))
+        if key[0] == BACKWARD and spread.call > _LOST_IN_ROUNDING:
             more = _MARGIN_FOR_NOISE
-        margins = (_MARGIN, _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT)
-        parts = zip(margins, Spread.of(distances), floors[key], strict=True)
-        bounds[key] = Spread(*(more * max(margin * usual, floor) for margin, usual, floor in parts))
+        margins = (_MARGIN, _MARGIN_FOR_A_CALL, _MARGIN_FOR_AN_ELEMENT, _MARGIN_FOR_THE_MEDIAN)
+        parts = zip(margins, spread, floors[key], strict=True)
+        bound = Spread(*(more * max(margin * usual, floor) for margin, usual, floor in parts))
+        # The median of a few numbers is a matter of luck, and so is that of a gradient which is mostly rounding.
+        bounds[key] = bound if more == 1 else bound._replace(median=math.inf)
     return bounds
 
 
@@ -135,8 +154,13 @@ def agreement(got: Transcript, truth: Transcript, bounds: dict[Key, Spread]) -> 
         if beyond or spread.overall > bound.overall:
             first = f", from its call {beyond[0] + 1} on" if beyond and len(distances) > 1 else ""
             figures = f"by {spread.overall:.3g} of its size, and at worst {spread.element:.3g}{first}"
-            allowed = f"Rounding explains {bound.overall:.3g} and {bound.element:.3g}"
-            return result.model_copy(update={"fault": f"{path} of {_name(caller)} is off {figures}. {allowed}"})
+            allowed = f"{bound.overall:.3g} and {bound.element:.3g}"
+        elif spread.median > bound.median:
+            figures, allowed = f"by {spread.median:.3g} of its size in most elements", f"{bound.median:.3g}"
+        else:
+            continue
+        fault = f"{path} of {_name(caller)} is off {figures}. Rounding explains {allowed}"
+        return result.model_copy(update={"fault": fault})
     return result
 
 

@@ -11,6 +11,7 @@ _COARSEST_WORK = 0.03
 _FEW = 64
 _GROSS = 0.1
 """An element further off than this share of its size has flipped. It was not rounded."""
+_MARGIN_FOR_THE_MEDIAN = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Calibration:
     """False if the two runs are unrelated: the fp64 run is then no truth."""
     flipped: float = 0.0
     """The share of elements that are too far off to have been rounded."""
+    median: float = 0.0
+    """The reference's error in its middle element, of those that are not zero."""
 
     @property
     def swamped(self) -> bool:
@@ -64,7 +67,8 @@ def calibrate(native: torch.Tensor, truth: torch.Tensor) -> Calibration:
             # A few channels must not make the bound useless for all. They are judged element by element.
             worst = min(worst, max(16 * excess.topk(excess.numel() // 100).values[-1].item(), scale / 32))
     share = int(gross.sum()) / max(gross.numel(), 1)
-    return Calibration(scale, worst, native.numel(), agrees=share <= 0.1, flipped=share)
+    median = error[size > 0].median().nan_to_num(0).item()
+    return Calibration(scale, worst, native.numel(), agrees=share <= 0.1, flipped=share, median=median)
 
 
 def make_bound(dtype: torch.dtype, calibration: Calibration, floor: float) -> Bound:
@@ -75,6 +79,17 @@ def make_bound(dtype: torch.dtype, calibration: Calibration, floor: float) -> Bo
     info = torch.finfo(dtype)
     underflow = info.tiny * (info.eps if dtype == torch.float16 else 1)
     return Bound(max(floor * scale, amplified, comparable, underflow), floor)
+
+
+def median_bound(dtype: torch.dtype, calibration: Calibration, floor: float) -> Bound | None:
+    """What half of the elements must meet, where the reference's error lies in a few and has widened the bound of all.
+
+    Padding does that where a mask adds -1e9 to all of a row's scores: fp32 loses them in that sum, and fp64 does not.
+    """
+    bound = make_bound(dtype, calibration, floor)
+    atol = max(floor * calibration.scale, FP32_MOST * calibration.scale, _MARGIN_FOR_THE_MEDIAN * calibration.median)
+    is_widened = calibration.elements >= _FEW and 4 * calibration.error >= bound.atol > 2 * atol > 0
+    return Bound(atol, floor) if is_widened else None
 
 
 def neighbouring_codes(dtype: torch.dtype) -> Bound:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from ...runtime.tensors.compare import Bound, share_of_bound
+from ...runtime.tensors.compare import Bound, sample, share_of_bound
 from ...runtime.tensors.kinds import dtype_name
 from ..findings import OutputError
 
@@ -22,6 +22,16 @@ class Target:
     bound: Bound
     swamped: bool = False
     """The reference amplifies its own rounding so much that the bound says little."""
+    median_bound: Bound | None = None
+    """A narrower one, which half of the elements must meet."""
+
+    def narrowed_for(self, got: torch.Tensor) -> "Target":
+        """With the median's bound in place of its own, if most of `got` is outside that."""
+        if self.median_bound is None:
+            return self
+        given, truth = sample(got.to(self.truth.device)), sample(self.truth)
+        is_outside = (share_of_bound(given, truth, self.median_bound) > 1)[truth != 0]
+        return replace(self, bound=self.median_bound) if 2 * is_outside.sum() > is_outside.numel() else self
 
 
 def worst_error(name: str, got: torch.Tensor, target: Target) -> OutputError:

@@ -19,7 +19,7 @@ from ..tensors.contents import byte_count
 from ..tensors.gpu_memory import unused_cache_bytes
 from ..tensors.seeds import generator_state
 from .alternatives import steps_explain
-from .bounds import PRECISION_NAMES, Calibration, calibrate, make_bound
+from .bounds import PRECISION_NAMES, Calibration, calibrate, make_bound, median_bound
 from .elements import Target, count_true, wrong_elements
 from .native import NativeResult, NativeRun, call_under, run_native
 from .perturbations import Leeway, Perturbation, PerturbedRun
@@ -140,14 +140,19 @@ class Oracle:
                 self.weaker_truth = self._native_note()
                 truth, calibration = rough, calibrate(rough, rough)
             calibration = self._seen[group, path] = calibration.joined(self._seen.get((group, path), calibration))
-            swamped = calibration.swamped and PRECISION_NAMES.get(rough.dtype) not in self.rules.tolerances
+            is_calibrated = PRECISION_NAMES.get(rough.dtype) not in self.rules.tolerances
+            swamped = calibration.swamped and is_calibrated
             rounded = by_tensor_cores.pop(path, None)
             if rounded is not None and rounded.shape == rough.shape and truth is not rough:
                 other = calibrate(rounded.to(rough.dtype), truth)
                 self.strayed = max(self.strayed, other.flipped)
-                calibration = replace(calibration, error=max(calibration.error, other.error * other.agrees))
-                self._seen[group, path] = calibration
-            targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native), swamped)
+                error, median = (
+                    max(calibration.error, other.error * other.agrees),
+                    max(calibration.median, other.median),
+                )
+                calibration = self._seen[group, path] = replace(calibration, error=error, median=median)
+            narrower = median_bound(rough.dtype, calibration, native.floor(rough.dtype)) if is_calibrated else None
+            targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native), swamped, narrower)
         return targets
 
     def explains(self, got: Results, targets: dict[str, Target], *, thorough: bool) -> bool:

@@ -99,7 +99,7 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
     # A stride could fall in step with a dimension, and see a single column.
     generator = torch.Generator(tensor.device).manual_seed(0)
     index = torch.randint(tensor.numel(), (_SAMPLE,), generator=generator, device=tensor.device)
-    return tensor.take(index).double()
+    return (tensor.half() if tensor.element_size() == 1 else tensor).take(index).double()  # fp8 has no `take`.
 
 
 def typical_size(size: torch.Tensor) -> float:

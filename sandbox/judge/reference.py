@@ -22,6 +22,7 @@ class CaseMemory:
     output_bytes: int = 0
     written: set[str] = field(default_factory=set)
     bounds: dict[str, Bound] = field(default_factory=dict)
+    median_bounds: dict[str, Bound | None] = field(default_factory=dict)
     ranked_dims: set[int] = field(default_factory=set)
     """Counted from the end, the dimensions along which the reference sorts or picks."""
     draws: bool = False

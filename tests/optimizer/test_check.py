@@ -75,6 +75,33 @@ def test_other_rounding_passes_and_a_fault_in_one_layer_does_not(dtype, fault, s
         assert words in changed.fault
 
 
+class PaddedAttention(nn.Module):
+    """The last queries see no key. Their scores are lost in the sum with the mask, but not in the truth."""
+
+    def __init__(self, fill):
+        super().__init__()
+        self.fill, self.qkv, self.out = fill, nn.Linear(32, 96), nn.Linear(32, 32)
+
+    def forward(self, x):
+        query, key, value = self.qkv(x).chunk(3, -1)
+        is_padding = torch.arange(len(x)) >= 56
+        mask = (is_padding | is_padding[:, None]).to(x.dtype) * self.fill
+        return x + self.out((query @ key.T + mask).softmax(-1) @ value)
+
+
+@pytest.mark.parametrize(("dtype", "fill", "fault"), [(torch.float32, -1e9, 0.01), (torch.bfloat16, -1e4, 0.15)])
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_that_eager_gets_far_wrong_excuse_no_fault_in_the_others(dtype, fill, fault, seed):
+    torch.manual_seed(seed)
+    plain = PaddedAttention(fill).to(dtype)
+    precise, faulty, same = Widened(plain), copy.deepcopy(plain), copy.deepcopy(plain)
+    faulty.out.weight.data *= 1 + fault
+    checked = Checked(plain, lambda model: model(torch.randn(64, 32).to(dtype)))
+    for number in range(4):
+        assert all(checked.agreement(copy.deepcopy(right), number).passes for right in (precise, same))
+        assert "in most elements" in checked.agreement(copy.deepcopy(faulty), number).fault
+
+
 class Loss(nn.Module):
     """One number in fp32, from work in bf16. With another `order`, its sums round otherwise."""
 

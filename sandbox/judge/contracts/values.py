@@ -41,8 +41,11 @@ class ValuesContract(Contract):
             return True
         if memory.calls_in_fp64 < _CALLS_JUDGED_IN_FP64 or got.keys() != memory.bounds.keys():
             return False
-        halved = {path: Target(rough, rough, memory.bounds[path].halved()) for path, rough in native.tensors.items()}
-        return not any(worst_error(path, got[path], target).wrong for path, target in halved.items())
+        for path, rough in native.tensors.items():
+            halved = Target(rough, rough, memory.bounds[path].halved(), median_bound=memory.median_bounds[path])
+            if worst_error(path, got[path], halved.narrowed_for(got[path])).wrong:
+                return False
+        return True
 
     def _targets(self, call: Call, native: NativeResult) -> dict[str, Target]:
         if (
@@ -61,6 +64,7 @@ class ValuesContract(Contract):
         if self.reference.oracle.lacked_memory:
             self.context.warn(LOW_MEMORY, "The run in fp64 was left out for want of memory.")
         self.reference.memory.bounds = {path: target.bound for path, target in targets.items()}
+        self.reference.memory.median_bounds = {path: target.median_bound for path, target in targets.items()}
         if swamped := [path for path, target in targets.items() if target.swamped]:
             remedy = "--no-tf32, or a --tolerance" if native.tf32 else "a higher precision, or a --tolerance"
             self.ill_conditioned = (
@@ -70,7 +74,7 @@ class ValuesContract(Contract):
         return targets
 
     def _rule_on_values(self, call: Call, native: NativeResult, got: dict[str, torch.Tensor]) -> None:
-        targets = self._targets(call, native)
+        targets = {path: target.narrowed_for(got[path]) for path, target in self._targets(call, native).items()}
         oracle, thorough = self.reference.oracle, self.reference.memory.calls_in_fp64 <= _CALLS_JUDGED_IN_FP64
         errors = [worst_error(path, got[path], target) for path, target in targets.items()]
         if any(error.wrong for error in errors) and (unwritten := oracle.unwritten()):

@@ -284,6 +284,26 @@ def test_a_huge_message_is_shortened_and_keeps_its_cause(judge):
     assert len(verdict.feedback) <= 8000
 
 
+PADDED = """
+    is_padding = torch.arange(len(x)) >= 120
+    mask = (is_padding | is_padding[:, None]) * -1e9
+    return x + (x @ x.roll(1, 1).T / 16 + mask).softmax(-1) @ x"""
+
+
+@pytest.mark.parametrize(
+    ("candidate", "status"),
+    [
+        (PADDED.replace("x @ x.roll(1, 1).T / 16", "(x / 16) @ x.roll(1, 1).T"), "correct"),
+        ("    x = x.double()" + PADDED.replace("return x +", "y = x +") + "\n    return y.float()", "correct"),
+        (PADDED.replace("/ 16", "/ 15"), "incorrect"),
+    ],
+    ids=["other order", "in fp64", "wrong scale"],
+)
+def test_rows_that_the_reference_gets_far_wrong_excuse_no_fault_in_the_others(judge, candidate, status):
+    verdict = judge(PADDED, candidate, "torch.randn(128, 64)", seed=1)
+    assert verdict.status == status, verdict.feedback
+
+
 CHAOS = """
     for _ in range(20):
         x = STEP
