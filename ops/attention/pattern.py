@@ -209,7 +209,9 @@ def _fitted(value: TracedValue, region: Subgraph, roles: _Roles) -> AttentionSpe
     place = capacity // 2 if roles.position else -1
     if roles.position:
         given[roles.position] = torch.full_like(roles.position.tensor, place)
-    wanted = replay([value, roles.keys.after, roles.values.after], given)
+    wanted = replay([value, roles.keys.after, roles.values.after], given, _limits_of_scores(region, cache.dtype))
+    if wanted[1].isnan().all():
+        raise _Unsupported("it clamps some values, or treats them apart in another way")
     qkv = roles.projections.row_from(given).reshape(len(cache), -1)
     q_norm, k_norm = (each and each.with_weights(given.get) for each in (roles.q_norm, roles.k_norm))
 
@@ -236,6 +238,19 @@ def _fitted(value: TracedValue, region: Subgraph, roles: _Roles) -> AttentionSpe
         if all(map(are_close, got, wanted)):
             return AttentionSpec(layout, scale, rotary, softcap=softcap)
     raise _Unsupported("its weights are not the softmax of scaled, soft-capped and masked scores")
+
+
+def _limits_of_scores(region: Subgraph, dtype: torch.dtype) -> list[TracedOp]:
+    """The soft cap, which is fitted, and a floor at the lowest float, where two masks have added up to -inf."""
+
+    def is_floor(op: TracedOp) -> bool:
+        limit = op.args[-1].tensor if isinstance(op.args[-1], TracedValue) else op.args[-1]
+        is_lower = op.name in ("maximum", "clamp", "clamp_min") and len(op.args) == 2
+        return is_lower and bool((torch.as_tensor(limit) <= torch.finfo(dtype).min).all())
+
+    products = [op for op in region.ops if op.name in ("bmm", "baddbmm")]
+    weighing = region_above(products[1].inputs[-2:-1], lambda each: each.op is products[0]).ops if products else []
+    return [op for op in weighing if op.name == "tanh" or is_floor(op)]
 
 
 def layouts(heads: int, groups: int, size: int, width: int, *, appends: bool) -> Iterator[HeadLayout]:

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ..activations import ACTIVATIONS
 from ..dispatch import FEW_ROWS
+from ..matching.branches import is_rare_branch
 from ..matching.lifting import Lifter
-from ..matching.regions import KERNEL_DTYPES, rows_behind
+from ..matching.regions import KERNEL_DTYPES, is_pointwise, rows_behind
 from ..matching.steps import Expression, ProgramStep, Recognised, Term
-from ..matching.trace import TracedCall, TracedValue, values_in
+from ..matching.trace import TracedCall, TracedValue, trace_call, values_in
 from .reference import ExpertWeights, experts
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -45,7 +47,9 @@ def _routed_arguments(call: TracedCall) -> list[TracedValue] | None:
 def _step_for(value: TracedValue, call: TracedCall, routed: list[TracedValue], lifter: Lifter) -> Term | None:
     module = type(call.module).__name__
     if not (found := _fitted(call, routed)):
-        return lifter.refuse("experts", module, "its experts are not gated MLPs without biases, with stacked weights")
+        return lifter.refuse(
+            "experts", module, "its experts are not gated MLPs with stacked weights, without biases or limits"
+        )
     x, (chosen, shares) = lifter.exact(routed[0]), map(lifter.exact, routed[1:])
     recognised = [Recognised("routed_experts", call.path, module)]
     step = ProgramStep("experts", (x, chosen, shares, *found), {}, value.number, recognised, x.shape[0] <= FEW_ROWS)
@@ -67,8 +71,12 @@ def _fitted(call: TracedCall, routed: list[TracedValue]) -> tuple[ExpertWeights,
     shares = (torch.rand(shares.shape, generator=generator, device="cpu") + 0.25).to(shares)
     given = dict(zip(routed, (x, chosen, shares), strict=True))
     args, kwargs = [given.get(each, each) for each in call.args], {k: given.get(v, v) for k, v in call.kwargs.items()}
+    probe = trace_call(call.module, args, kwargs, None)
+    for op in filter(is_pointwise, probe.ops):
+        if is_rare_branch(op, tree_map_only(TracedValue, lambda each: each.tensor, [*op.args, *op.kwargs.values()])):
+            return None
     with torch.no_grad():
-        wanted = call.module(*args, **kwargs).float()
+        wanted = probe.calls[-1].result.tensor.float()
         errors = [
             (float((experts(x.float(), chosen, shares, weights, name) - wanted).norm() / wanted.norm()), paths, name)
             for paths, weights in _readings(stacks, x.shape[1])

@@ -138,7 +138,7 @@ def _view_of(value: TracedValue, tensor: torch.Tensor) -> WeightView | None:
 
 def _epilogue(value: TracedValue, lifter: Lifter) -> _Epilogue | None:
     def passes(op: TracedOp) -> bool:
-        return is_pointwise(op) or keeps_rows(op) or op.name in _COLUMN_VIEWS
+        return is_pointwise(op) or keeps_rows(op) or op.name in (*_COLUMN_VIEWS, "scalar_tensor", "lift_fresh")
 
     region = region_above([value], lambda each: each.op and not passes(each.op))
     products = [found for each in region.inputs if (found := product_at(each))]

@@ -4,18 +4,19 @@ A pattern finds a region's borders by its dataflow. It then runs the region on r
 with the operator's reference. So every spelling of a formula matches, and a formula that only looks alike does not.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from .branches import is_rare_branch
 from .trace import TracedOp, TracedValue
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FLOATS = (*KERNEL_DTYPES, torch.float64)
 _RESHAPES = {"view", "_unsafe_view", "reshape", "clone", "alias", "detach", "contiguous"}
-_UNTAGGED = {"gelu", "leaky_relu", "hardswish", "floor_divide"}
+_UNTAGGED = {"gelu", "leaky_relu", "hardswish", "floor_divide", "hardtanh", "threshold", "softplus", "elu"}
 """Pointwise, but not tagged so in every version of torch."""
 _TOLERANCE = 1e-5
 """It admits constants written with six digits, and tells GELU from its tanh form."""
@@ -123,9 +124,14 @@ def random_like(values: Iterable[TracedValue]) -> dict[TracedValue, torch.Tensor
     return drawn
 
 
-def replay(roots: list[TracedValue], given: Mapping[TracedValue, torch.Tensor]) -> list[torch.Tensor]:
-    """What the roots would be with these values, in fp64 and without any cast to a narrower type."""
-    known = dict(given)
+def replay(
+    roots: list[TracedValue], given: Mapping[TracedValue, torch.Tensor], explained: Collection[TracedOp] = ()
+) -> list[torch.Tensor]:
+    """What the roots would be with these values, in fp64 and without any cast to a narrower type.
+
+    They are NaN, and so close to nothing, if other values could take a rare branch that is not `explained`.
+    """
+    known, is_unsure = dict(given), False
 
     def argument(leaf: Any) -> Any:
         if isinstance(leaf, TracedValue):
@@ -136,9 +142,10 @@ def replay(roots: list[TracedValue], given: Mapping[TracedValue, torch.Tensor]) 
         old = {value: argument(value) for value in op.written}
         known |= {value: tensor.clone() for value, tensor in old.items()}
         args, kwargs = tree_map(argument, (op.args, op.kwargs))
+        is_unsure |= is_pointwise(op) and op not in explained and is_rare_branch(op, [*args, *kwargs.values()])
         outputs = (_wide(each) for each in tree_leaves(_in_fp64(op, args, kwargs)) if isinstance(each, torch.Tensor))
         known |= old | {x: y for x, y in zip(op.outputs, outputs, strict=True) if x not in given}
-    return [argument(root) for root in roots]
+    return [argument(root) * torch.nan if is_unsure else argument(root) for root in roots]
 
 
 def _in_fp64(op: TracedOp, args: Any, kwargs: Any) -> Any:
