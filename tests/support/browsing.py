@@ -2,8 +2,12 @@
 
 
 def assert_fits(page):
+    """On a desktop and on a phone."""
     too_wide = "[...document.querySelectorAll('html, .scroll')].filter(each => each.scrollWidth > each.clientWidth)"
-    assert page.evaluate(f"{too_wide}.map(each => each.innerText.slice(0, 80))") == [], page.url
+    own = page.viewport_size
+    for width in sorted({1280, 360, own["width"]}, key=lambda each: each == own["width"]):
+        page.set_viewport_size(own | {"width": width})
+        assert page.evaluate(f"{too_wide}.map(each => each.innerText.slice(0, 80))") == [], (page.url, width)
 
 
 def shown(page, path, selector="main"):

@@ -35,14 +35,14 @@ def browser():
         browser.close()
 
 
-@pytest.fixture(params=[1280, 360])
-def page(request, browser, app):
-    """Logged in as the owner. No page that it leaves may be wider than the window, nor may a table in it."""
+@pytest.fixture
+def page(browser, app):
+    """On a phone, as the owner. No page that it leaves may be wider than the window, nor may a table in it."""
     port, faults = free_port(), []
     server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="critical"))
     (thread := threading.Thread(target=server.run, daemon=True)).start()
     eventually(lambda: server.started)
-    page = browser.new_page(base_url=f"http://127.0.0.1:{port}", viewport={"width": request.param, "height": 800})
+    page = browser.new_page(base_url=f"http://127.0.0.1:{port}", viewport={"width": 360, "height": 800})
     page.on("pageerror", faults.append)
     page.goto(f"/login?token={TOKEN}")
     yield page

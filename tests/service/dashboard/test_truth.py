@@ -1,4 +1,4 @@
-"""What a person sees and can do in Chromium, on a desktop and on a phone, given chosen verdicts."""
+"""What a person sees and can do in Chromium, given chosen verdicts."""
 
 import json
 import re
