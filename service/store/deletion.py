@@ -16,7 +16,7 @@ from . import blobs, queue
 from . import problems as reading
 from .db import schema
 from .db.schema import attempts, audits, jobs, problem_blobs, problem_contents, problem_owners, problems, runs, studies
-from .runs import SILENT_SECONDS
+from .runs import DELETED_STUDY, SILENT_SECONDS
 from .upkeep import remove_attempts
 
 _HAS_JOB = exists().where(jobs.c.id == studies.c.id).label("has_job")
@@ -44,12 +44,14 @@ def of_problem(connection: Connection, reference: str, caller: Caller) -> Deleti
 
 
 def of_study(connection: Connection, study_id: str) -> Deletion:
-    """Its workload stays, and so does a target to which someone has sent kernels by hand."""
+    """Its workload stays, and so does a target on which someone has started a run, or to which they sent a kernel."""
     targets = _targets(connection, connection.execute(_STUDIES.where(studies.c.id == study_id)).all())
-    by_hand = [attempts.c[name].is_(None) for name in ("run", "parent", "verifies")]
-    worked_on = set(
-        connection.scalars(select(attempts.c.problem_id).where(attempts.c.problem_id.in_(targets), *by_hand))
-    )
+    parent = attempts.alias()
+    repeats_parent = exists().where(parent.c.id == attempts.c.parent, parent.c.digest == attempts.c.digest)
+    by_hand = attempts.c.run.is_(None), attempts.c.verifies.is_(None), ~repeats_parent
+    with_kernels = select(attempts.c.problem_id).where(attempts.c.problem_id.in_(targets), *by_hand)
+    with_runs = select(runs.c.problem_id).where(runs.c.problem_id.in_(targets), runs.c.study.is_(None))
+    worked_on = set(connection.scalars(with_kernels.union(with_runs)))
     return Deletion([each for each in targets if each not in worked_on], [study_id])
 
 
@@ -82,7 +84,7 @@ def carry_out(connection: Connection, going: Deletion) -> None:
     run_ids = select(runs.c.id).where(runs.c.problem_id.in_(going.problems))
     target = schema.idempotency_keys.c.target
     connection.execute(delete(schema.idempotency_keys).where(target.in_(run_ids) | target.in_(going.studies)))
-    connection.execute(update(runs).where(runs.c.study.in_(going.studies)).values(study=None))
+    connection.execute(update(runs).where(runs.c.study.in_(going.studies)).values(study=DELETED_STUDY))
     connection.execute(delete(studies).where(studies.c.id.in_(going.studies)))
     remove_attempts(connection, attempts.c.problem_id.in_(going.problems))
     connection.execute(delete(runs).where(runs.c.problem_id.in_(going.problems)))

@@ -21,6 +21,8 @@ from .db.database import insert_new
 from .db.schema import attempts, problems, proposals, reservations, runs, verdicts
 
 SILENT_SECONDS = 20.0
+DELETED_STUDY = ""
+"""The `study` of a run that has outlasted its own. It is not a user's run until someone resumes it."""
 _TEXTS = {"source", "prompt", "reply", "turn"}
 """Kept apart from the rest of a proposal, so that a long run's outline is quick to read."""
 _RUNS = select(runs, problems.c.name.label("problem")).join_from(runs, problems)
@@ -76,6 +78,7 @@ def of_study(connection: Connection, study_id: str) -> list[Run]:
 
 def reopen(connection: Connection, run_id: str, settings: RunSettings | None, *, hosted: bool = False) -> None:
     values = {"outcome": None, "finished_at": None, "stop_requested": False, "hosted": hosted}
+    values["study"] = func.nullif(runs.c.study, DELETED_STUDY)
     _change(connection, run_id, **values, **({"settings": settings.model_dump_json()} if settings else {}))
     touch(connection, run_id)
 
@@ -219,6 +222,7 @@ def _run(connection: Connection, row: Row[Any]) -> Run:
     return Run.model_validate(
         row._asdict()
         | {"state": "done" if outcome else state, "settings": settings, "outcome": outcome}
+        | {"study": None if row.study == DELETED_STUDY else row.study}
         | {"proposals": count, "judged": judged, "tokens": int(tokens or 0), "cost": cost}
         | {"best": _best(connection, row.id, outcome, settings.options.rank)}
         | {"underway": [json.loads(each) for each in underway]}

@@ -19,6 +19,7 @@ from kernelloop.sandbox.options import Options
 from kernelloop.service.app.direct import DirectGateway
 from kernelloop.service.library.exporting import files_of
 from kernelloop.service.library.local import LocalGateway
+from kernelloop.service.records.attempts import Details
 from kernelloop.service.records.common import Caller
 from kernelloop.service.store import blobs
 from kernelloop.service.store.db import schema
@@ -55,6 +56,7 @@ def finished_study(gateway, workload, weights):
     study = gateway.studies.create(workload, StudySettings()).id
     target = gateway.problem_id(weighted(f"{workload}/Block", weights=weights, form="captured"))
     propose(gateway, run := gateway.runs.create(target, RunSettings()).id, 1, correct())
+    gateway.studies.save(study, StudyProgress(run=run))
     gateway.runs.finish(run, DONE)
     decision = Decision(target="Block", class_name="Block", reason="", run=run, kept=True)
     gateway.studies.save(study, StudyProgress(decisions=[decision], outcome=DONE))
@@ -126,6 +128,24 @@ def test_a_target_stays_while_another_study_has_it(gateway):
     (first, target), (second, _) = finished_study(gateway, "work", b"same"), finished_study(gateway, "work", b"same")
     assert gateway.delete_study(first).problems == 0 and gateway.problem(target).files["model.pt"] == b"same"
     assert gateway.delete_study(second).runs == 2 and stored(gateway) == [WEIGHTS]
+
+
+@pytest.mark.parametrize("work", ["kernel", "edit", "run", "resumed run", None])
+def test_a_target_outlasts_its_study_if_someone_has_worked_on_it(gateway, work):
+    gateway.add_problem(weighted("work", form="workload"))
+    study, target = finished_study(gateway, "work", b"same")
+    [winner] = gateway.attempts().items
+    gateway.cancel(gateway.verify(winner.id).id)
+    source = "x = 1" if work in ("kernel", "edit") else "pass"
+    gateway.cancel(gateway.submit(target, source, details=Details(parent=None if work == "kernel" else winner.id)).id)
+    if work == "run":
+        gateway.runs.finish(gateway.runs.create(target, RunSettings()).id, DONE)
+    if work == "resumed run":
+        first, (study, _) = study, finished_study(gateway, "work", b"same")
+        gateway.delete_study(first)
+        assert gateway.runs.get(winner.run).study is None
+        gateway.resume_run(winner.run).finish(DONE)
+    assert gateway.delete_study(study).problems == (work is None)
 
 
 def test_only_an_admin_deletes_the_work_of_others_and_nobody_what_is_going_on(gateway):
