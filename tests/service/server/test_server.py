@@ -8,10 +8,11 @@ import sys
 import pytest
 from kernelloop.service.library.connect import open_gateway
 from kernelloop.service.server import main as serving
+from kernelloop.service.server.supervisor import Supervisor
 from service_harness import PROBLEM, TOKEN, candidate, eventually
 
 import kernelloop
-from kernelloop.errors import Refused
+from kernelloop.errors import Refused, Unavailable
 
 CHECK_ONLY = {"stop_after": "check"}
 
@@ -82,6 +83,22 @@ def test_serve_keeps_to_loopback_without_the_sandbox_or_with_a_weak_token(monkey
     monkeypatch.setattr("kernelloop.sandbox.isolation.layers.missing_base_layers", list)
     with pytest.raises(Refused, match="16 characters"):
         serving._listen(serving.ServeSettings("0.0.0.0", 0), "short")
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_the_worker_gets_neither_the_keys_nor_the_endpoints_of_models(gateway, database, monkeypatch):
+    names, passed = {f"{x}_{y}" for x in ("OPENAI", "ANTHROPIC") for y in ("API_KEY", "BASE_URL")}, set()
+
+    def start(_, env, **__):
+        passed.update(env)
+        raise OSError
+
+    for name in names:
+        monkeypatch.setenv(name, "private")
+    monkeypatch.setattr(subprocess, "Popen", start)
+    with pytest.raises(Unavailable):
+        Supervisor(database, gateway.service.changes, None, None, []).start()
+    assert "PATH" in passed and not names & passed
 
 
 def test_serve_names_a_port_that_is_taken(server):
