@@ -201,6 +201,10 @@ class Ledger(Protocol):
 
     def cancel(self, attempt: str) -> None: ...
 
+    def is_withdrawn(self, attempt: str) -> bool:
+        """Whether its kernel has failed in a verification, in this run or outside it."""
+        ...
+
     def stop_requested(self) -> bool:
         """Whether someone has asked this run to stop. Called about once a second, so it also shows a run is alive."""
         ...

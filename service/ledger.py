@@ -123,6 +123,9 @@ class RunLedger:
     def cancel(self, attempt: str) -> None:
         self._cancel(attempt)
 
+    def is_withdrawn(self, attempt: str) -> bool:
+        return self._gateway.wait(attempt, 0).doubt == "failed_again"
+
     def stop_requested(self) -> bool:
         return self._book.heartbeat(self.run_id)
 

@@ -136,6 +136,9 @@ def _conclude(bench: Workbench, ending: Stop, stopped: Callable[[], bool]) -> Ou
             return outcome(STOPPED)
         name = f"Attempt {contender.proposal.number} ({contender.proposal.label})"
         if least_speedup(confirmation) > 1:
+            if confirmation.attempt and bench.ledger.is_withdrawn(confirmation.attempt):
+                result = f"No gain found. {name} passed here, but the same source has failed in a verification."
+                continue
             return outcome(ending, f"{name} is confirmed: {speedups_of(confirmation)}.", confirmation.attempt)
         result = f"No gain found. {name} did not hold up when judged again: {outcome_of(confirmation)}."
         warnings = confirmation.verdict.warnings if confirmation.verdict else []

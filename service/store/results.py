@@ -4,11 +4,12 @@ import math
 import time
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import ColumnElement, Connection, exists, insert, select, update
 
 from kernelloop.errors import InfraError
 
 from ...agent.ledger import Outcome
+from ...sandbox.options import Options
 from ...sandbox.verdict import ProblemReport, Verdict, verdict_for
 from ..records.attempts import Attempt, Technique
 from ..records.evidence import compare, evidence_level
@@ -16,11 +17,23 @@ from ..records.ids import derived_id
 from . import attempts as reading
 from . import audits, queue, studies
 from .db.database import insert_new
-from .db.schema import attempts, boards, jobs, problems, techniques, verdicts
+from .db.schema import attempts, boards, jobs, problems, sources, techniques, verdicts
+
+_CRASHES = ("exception", "crash", "early_exit", "illegal_memory_access")
+_original = attempts.alias()
+_REFUTES_KERNEL = (
+    attempts.c.verifies.is_not(None),
+    (attempts.c.status == "incorrect") | ((attempts.c.status == "runtime_error") & attempts.c.code.in_(_CRASHES)),
+    exists().where(_original.c.id == attempts.c.verifies, _original.c.status == "correct"),
+)
+"""Any other failure, such as a timeout, may be due to one attempt's options or machine."""
 
 
 def record_verdict(connection: Connection, attempt_id: str, verdict: Verdict, tags: list[Technique]) -> None:
     attempt = reading.get(connection, attempt_id)
+    may_withdraw = verdict.status == "correct" or (attempt.verifies is not None and verdict.owner == "candidate")
+    if may_withdraw:  # Two verdicts on one source that are stored together must each see the other.
+        connection.execute(select(sources.c.digest).filter_by(digest=attempt.digest).with_for_update(key_share=True))
     connection.execute(insert(verdicts), {"attempt": attempt_id, "verdict": verdict.model_dump_json()})
     if tags:
         connection.execute(insert(techniques), [{"attempt": attempt_id, **dict(tag)} for tag in tags])
@@ -28,6 +41,10 @@ def record_verdict(connection: Connection, attempt_id: str, verdict: Verdict, ta
     connection.execute(update(attempts).where(attempts.c.id == attempt_id).values(values))
     if attempt.verifies is not None:
         _record_verification(connection, attempt.verifies, attempt_id, verdict)
+    if may_withdraw and _of_same_kernel(connection, attempt, *_REFUTES_KERNEL):
+        standing = attempts.c.status == "correct", attempts.c.doubt.is_distinct_from("failed_again")
+        withdrawn = attempts.c.id.in_(_of_same_kernel(connection, attempt, *standing))
+        connection.execute(update(attempts).where(withdrawn).values(doubt="failed_again", board=None))
 
 
 def share_verdict(connection: Connection, job: queue.QueuedJob, verdict: Verdict, tags: list[Technique]) -> list[str]:
@@ -96,6 +113,15 @@ def _board(connection: Connection, attempt: Attempt, verdict: Verdict) -> str | 
     board = derived_id(*row.values())
     connection.execute(insert_new(connection, boards), row | {"id": board})
     return board
+
+
+def _of_same_kernel(connection: Connection, attempt: Attempt, *conditions: ColumnElement[bool]) -> list[str]:
+    """The matching attempts with its source, class and variant, at any problem with the same contents."""
+    contents = select(problems.c.digest).filter_by(id=attempt.problem_id).correlate(None).scalar_subquery()
+    same = attempts.c.digest == attempt.digest, attempts.c.variant == attempt.variant, problems.c.digest == contents
+    rows = connection.execute(select(attempts.c.id, attempts.c.options).join(problems).where(*same, *conditions))
+    name = attempt.options.candidate_class
+    return [row.id for row in rows if Options.model_validate_json(row.options).candidate_class == name]
 
 
 def _record_verification(connection: Connection, original_id: str, attempt_id: str, verdict: Verdict) -> None:

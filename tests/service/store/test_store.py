@@ -108,6 +108,27 @@ def test_evidence_follows_verifications(gateway):
     assert gateway.leaderboard("relu") == []
 
 
+def test_a_kernel_that_was_wrong_in_a_verification_is_withdrawn_wherever_it_was_or_is_sent(gateway):
+    first, second = judged(gateway, correct(3)), judged(gateway, correct(4, A100))
+    renamed = gateway.submit(problem_from_source("other", PROBLEM), "pass").id
+    finish(gateway, claim(gateway), correct())
+    others = {judged(gateway, correct(), options=x) for x in (Options(precision="fp16"), Options(candidate_class="B"))}
+    others.add(judged(gateway, correct(), "x = 1"))
+    verify(gateway, first, WRONG)
+    later = judged(gateway, correct(5))
+    assert {gateway.get(each).doubt for each in (first, second, renamed, later)} == {"failed_again"}
+    others.add(judged(gateway, correct(), options=Options(candidate_class="B")))
+    assert {each.id for each in gateway.leaderboard("relu")} == others
+
+
+@pytest.mark.parametrize(("status", "code"), [("timeout", "timeout"), ("runtime_error", "out_of_memory")])
+def test_a_verification_that_met_a_limit_withdraws_only_its_own_attempt(gateway, status, code):
+    hurried, patient = judged(gateway, correct(), options=Options(timeout=1)), judged(gateway, correct())
+    assert verify(gateway, hurried, Verdict(status=status, code=code, feedback="")).doubt == "failed_again"
+    later = judged(gateway, correct())
+    assert {each.id for each in gateway.leaderboard("relu")} == {patient, later}
+
+
 def test_a_verification_has_new_inputs_and_the_same_hardware(gateway):
     again = gateway.verify(judged(gateway, correct(hardware=A100), options=Options(seed=7, precision="fp16")))
     assert gateway.get(again.id).options == Options(device="cuda", precision="fp16")
