@@ -165,6 +165,8 @@ def _roles_in(region: Subgraph, query: TracedValue, keys: _CacheUse, values: _Ca
     is_in_place = keys.after.op is not None and keys.after.op.name.endswith("_")
     if [(each.tensor.dtype, each.tensor.numel()) for each in positions] != [(torch.int64, 1)] * is_in_place:
         raise _Unsupported("it does not write to its cache at one position that a tensor holds")
+    if is_in_place and not all(_writes_at(each.after, positions[0]) for each in (keys, values)):
+        raise _Unsupported("it does not write to its cache at the position itself, as in a ring buffer")
     if is_in_place and not (cache.is_contiguous() and values.before.tensor.is_contiguous()):
         raise _Unsupported("its cache is not contiguous")
     if len(masks) > 1 or not all(_has_rows(x, batch, is_mask=True) for x in masks):
@@ -174,6 +176,15 @@ def _roles_in(region: Subgraph, query: TracedValue, keys: _CacheUse, values: _Ca
     projections = Projections(products, {_product_behind(each, products): each for each in others})
     position, mask = next(iter(positions), None), next(iter(masks), None)
     return _Roles(projections, keys, values, q_norm, k_norm, tables, twins, position, mask)
+
+
+def _writes_at(cache: TracedValue, position: TracedValue) -> bool:
+    """Whether the update's index is the position, also far beyond the traced one."""
+    given = cache.op.inputs if cache.op else []
+    indices = [x for x in given if not x.tensor.is_floating_point() and not x.is_fixed]
+    places = (0, 1, cache.tensor.shape[2] - 1, 2**31 - 1)
+    found = ((x, at) for at in places for x in replay(indices, {position: torch.full_like(position.tensor, at)}))
+    return bool(indices) and all((index == at).all() for index, at in found)
 
 
 def _product_behind(norm: FoundNorm, products: list[WeightProduct]) -> int:

@@ -172,8 +172,9 @@ def test_other_attention_is_refused_with_its_reason(match, twist, reason):
 class Buffered(nn.Module):
     """Keeps its cache in buffers, and makes its mask and its rotary tables from the position."""
 
-    def __init__(self, tables, mask):
+    def __init__(self, tables, mask, place=lambda position: position):
         super().__init__()
+        self.place = place
         self.qkv, self.out, self.tables, self.mask = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH), tables, mask
         angles = torch.arange(16)[:, None] * (rates := torch.rand(SIZE // 2))
         held = {"rates": rates, "cos": angles.cos(), "sin": angles.sin(), "causal": torch.ones(16, 16).tril().bool()}
@@ -186,7 +187,8 @@ class Buffered(nn.Module):
 
     def forward(self, x, position):
         q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, SIZE)).permute(2, 0, 3, 1, 4)
-        self.keys[:, :, position], self.values[:, :, position] = self.turned(k, position), v
+        place = self.place(position)
+        self.keys[:, :, place], self.values[:, :, place] = self.turned(k, position), v
         y = F.scaled_dot_product_attention(self.turned(q, position), self.keys, self.values, self.mask(self, position))
         return x + self.out(y.transpose(1, 2).flatten(2))
 
@@ -214,6 +216,15 @@ def test_a_mask_and_rotary_tables_may_be_made_from_the_position(match, tables, m
     fused, ran = found.fused("Buffered")
     torch.testing.assert_close(steps(fused, 9), steps(model, 9))
     assert ran == ["linear", "attention", "linear"] * 9
+
+
+@pytest.mark.parametrize(
+    "place", [lambda at: at % 16, lambda at: at.clamp(max=15), lambda at: at.clamp(min=1), lambda at: at & 15]
+)
+def test_a_ring_buffer_or_a_clamped_position_is_a_near_miss(match, place):
+    model = Buffered(TABLES["computed"], MASKS["compared"], place)
+    found = match(model, lambda model: model(torch.ones(2, 1, WIDTH), torch.tensor([2])))
+    assert "decode_attention" not in found.counts and "ring buffer" in found.misses["attention", "Buffered"]
 
 
 def test_a_packed_sequence_does_not_hide_the_layers_beside_it(match):
