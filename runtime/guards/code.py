@@ -11,13 +11,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+from ..tensors.tree import attributes
 
 Binding = tuple[Any, Any, str, Any]
 """A lookup function, where it looks, the name, and what it found."""
 
 _LIBRARIES = {"torch", "numpy", "triton", *sys.stdlib_module_names} - {"__main__"}
 """Their functions do the same in every version, so only their names count."""
+_DEEPEST_CONSTANT = 2
 
 
 @dataclass
@@ -26,13 +29,23 @@ class ReachableCode:
     names: set[str] = field(default_factory=set)
     """The attributes that it may read."""
     bindings: list[Binding] = field(default_factory=list)
-    """The methods and globals that were followed. To replace one changes the code."""
+    """The methods, globals and constants that were followed. To replace one changes the code."""
     objects: list[Any] = field(default_factory=list)
     """The other things that it names, such as generators of random numbers."""
 
     @functools.cached_property
     def digest(self) -> str:
         return hashlib.sha256("\n".join(sorted(self.texts)).encode(errors="replace")).hexdigest()[:12]
+
+
+class _Names(NamedTuple):
+    """In one function."""
+
+    used: frozenset[str]
+    """All, as `getattr` may take a string too."""
+    globals_read: frozenset[str]
+    assigned: frozenset[str]
+    """The variables, attributes and keys that it may write, which makes them state and no constants."""
 
 
 _found: dict[tuple[Any, ...], ReachableCode] = {}
@@ -98,27 +111,47 @@ class _Search:
                 self.follow(wrapped)
             return
         self.code.texts.add(_source_of(function.__code__))
-        names, read = _names_in(function.__code__)
+        names, read, assigned = _names_in(function.__code__)
         self.code.names |= names
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The cell is empty.
-                self.follow(cell.cell_contents, name)
+                self.follow(value := cell.cell_contents, name)
+                self.code.bindings += [(getattr, cell, "cell_contents", value)] * (name not in assigned)
+                self._follow_constants_in(value, name, names - assigned)
         for name in read & function.__globals__.keys():
-            value = self._follow_global(function.__globals__, name)
+            value = self._follow_global(function.__globals__, name, names - assigned)
             if isinstance(value, ModuleType) and not _is_library(value.__name__):
                 for inner in names & vars(value).keys():
-                    self._follow_global(vars(value), inner)
+                    self._follow_global(vars(value), inner, names - assigned)
         for owner in self._owners:
             for name in names:
                 if not name.startswith("__") and not hasattr(sys.modules["torch"].nn.Module, name):
                     self.follow_method(owner, name)
 
-    def _follow_global(self, namespace: dict[str, Any], name: str) -> Any:
+    def _follow_global(self, namespace: dict[str, Any], name: str, read: frozenset[str]) -> Any:
         value = namespace[name]
         if not (isinstance(value, ModuleType) or name.startswith("__")):
             self.code.bindings.append((dict.get, namespace, name, value))
             self.follow(value, name)
+            self._follow_constants_in(value, name, read)
         return value
+
+    def _follow_constants_in(self, holder: Any, path: str, read: frozenset[str], depth: int = 0) -> None:
+        """Those under the names that are `read`, in a dict, an object or a class, such as a global config."""
+        if isinstance(holder, dict):
+            look_up, names = dict.get, read & dict.keys(holder)
+        else:
+            kind = holder if isinstance(holder, type) else type(holder)
+            classes = [vars(base) for base in kind.__mro__ if not _is_library(base.__module__)]
+            fixed = (name for held in classes for name in read & held.keys() if not hasattr(held[name], "__get__"))
+            look_up, names = getattr, (read & attributes(holder).keys()).union(fixed)
+        for name in (each for each in names if not each.startswith("__")):
+            if is_constant(value := look_up(holder, name, None)):
+                self.code.bindings.append((look_up, holder, name, value))
+                self.follow(value, f"{path}.{name}")
+            elif depth < _DEEPEST_CONSTANT:
+                self.code.bindings.append((look_up, holder, name, value))
+                self._follow_constants_in(value, f"{path}.{name}", read, depth + 1)
 
 
 def _is_library(module: Any) -> bool:
@@ -133,12 +166,24 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.cache
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """Every name that it uses, as `getattr` may take a string too, and the globals that it reads."""
+def _names_in(code: CodeType) -> _Names:
     names = {x for each in _nested(code) for x in (*each.co_names, *each.co_consts) if isinstance(x, str)}
     steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
     read, written = ({x.argval for x in steps if x.opname == kind} for kind in ("LOAD_GLOBAL", "STORE_GLOBAL"))
-    return frozenset(filter(str.isidentifier, names)), frozenset(read - written)
+    assigned = {x.argval for x in steps if x.opname in ("STORE_ATTR", "STORE_DEREF")}
+    targets = [x.positions for x in steps if x.opname == "STORE_SUBSCR"]
+    keys = (x for x in steps if x.opname == "LOAD_CONST" and isinstance(x.argval, str))
+    assigned |= {x.argval for x in keys if any(_lies_in(x.positions, target) for target in targets)}
+    return _Names(frozenset(filter(str.isidentifier, names)), frozenset(read - written), frozenset(assigned))
+
+
+def _lies_in(inner: Any, outer: Any) -> bool:
+    """Both are places in the source."""
+    if None in (*inner, *outer):
+        return False
+    return (
+        (outer.lineno, outer.col_offset) <= (inner.lineno, inner.col_offset) <= (outer.end_lineno, outer.end_col_offset)
+    )
 
 
 def _source_of(code: CodeType) -> str:

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ..tensors.kinds import is_strided
 from ..tensors.tree import flatten
-from .code import bindings_hold, reachable_code
+from .code import ReachableCode, bindings_hold, reachable_code
 from .dict_versions import DictVersions, has_version
 from .hooks import HOOK_TABLES, global_hook_tables
 from .modules import NOT_SETTINGS, codes_of, modules_of
@@ -97,7 +97,7 @@ class Contents:
 
 
 class Snapshot(Contents):
-    """Of a model's settings, weights' places, children, classes, code and hooks."""
+    """Of a model's settings, weights' places, children, classes, code and hooks, and the globals that it names."""
 
     def __init__(self, model: Any, counted: Iterable[torch.Tensor] = ()) -> None:
         self._modules = [*modules_of(model).values()]
@@ -107,9 +107,11 @@ class Snapshot(Contents):
         codes = [x for each in self._modules for x in codes_of(each)]
         codes = codes or [reachable_code(getattr(model, "__func__", model))]
         self._bindings = [*{(id(x[1]), x[2]): x for code in codes for x in code.bindings}.values()]
+        named = _holders_named_in(codes, self._modules)
+        self._named = Contents(named) if named else None
 
     def holds(self) -> bool:
-        return super().holds() and self.has_its_code()
+        return super().holds() and self.has_its_code() and (self._named is None or self._named.holds())
 
     def has_its_code(self) -> bool:
         return [*map(type, self._modules)] == self._classes and bindings_hold(self._bindings)
@@ -131,6 +133,15 @@ def holders_in(model: Any) -> list[Any]:
     outside += tuple(id(each) for each in held.values() if isinstance(each, TRAINING_STATE))
     flatten([*held.values()], holders=(inner := []), depth=_DEEPEST + 1, outside=outside)
     return list({id(each): each for each in found + inner[1:]}.values())
+
+
+def _holders_named_in(codes: list[ReachableCode], modules: list[Any]) -> list[Any]:
+    """But for transformers' registries, which change when any model is built or compiled."""
+    objects = (each for code in codes for each in code.objects)
+    named = {id(each): each for each in objects if not type(each).__module__.startswith("transformers.")}
+    outside = (*map(id, modules), *(key for key, each in named.items() if isinstance(each, TRAINING_STATE)))
+    flatten([*named.values()], holders=(found := []), depth=_DEEPEST + 1, outside=outside)
+    return list({id(each): each for each in found[1:]}.values())
 
 
 def items_in(holders: Iterable[Any]) -> list[Any]:
