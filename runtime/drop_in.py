@@ -175,9 +175,8 @@ class DropIn(StandIn):
             return refusal
         device = _ANY_GPU if found.device is None and manifest["device"] == "cuda" else found.device
         suits_any_stream = device is None or "streams" in guard["held"]
-        return _Kind(
-            found.guard, device, now.gradients is not None, suits_any_stream, None if found.is_in_range else key
-        )
+        unverified_sizes = found.volume_step if found.is_in_range else key
+        return _Kind(found.guard, device, now.gradients is not None, suits_any_stream, unverified_sizes)
 
     def _gradients_wanted(self, known: _Known, parts: list[Any]) -> tuple[bool, str] | None:
         given = [x for x in parts if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())]

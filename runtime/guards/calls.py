@@ -105,6 +105,18 @@ def likeness_to(args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool] | No
     return is_like
 
 
+def volume_step(sizes: dict[str, float], ranges: dict[str, SizeRange]) -> int:
+    """Zero up to the largest end of one range. It then rises with each 9% of the product of all sizes that may vary.
+
+    Each size is verified up to its limit with the others low, but an offset or a grid overflows by their product.
+    """
+    free = {x: y for x, y in ranges.items() if type(sizes[x]) is int and y["low"] < y["high"] and not y["sum_of"]}
+    lows = {name: max(rule["low"], 1) for name, rule in free.items()}
+    volume = math.prod(max(sizes[name], 1) for name in free)
+    is_verified = any(volume * lows[x] <= math.prod(lows.values()) * max(y["high"], 1) for x, y in free.items())
+    return 0 if is_verified else math.ceil(8 * math.log2(volume))
+
+
 def size_out_of_range(sizes: dict[str, float], ranges: dict[str, SizeRange]) -> str | None:
     """The name of the first such size."""
     free = (x for x, rule in ranges.items() if not rule["sum_of"] and not rule["low"] <= sizes[x] <= rule["high"])

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..manifest import CallGuard, EntryManifest, KernelManifest
-from .calls import signature_of, size_out_of_range
+from .calls import signature_of, size_out_of_range, volume_step
 from .modules import describe_module, settings_in
 
 OTHER_MODULE = "this module has other sizes or settings than the one that was verified"
@@ -35,6 +35,7 @@ class CallMatch(NamedTuple):
     device: int | None
     """The index of the arguments' GPU."""
     is_in_range: bool
+    volume_step: int = 0
 
 
 class ModuleMatch(NamedTuple):
@@ -118,7 +119,7 @@ def match_call(
         return Refusal(OTHER_INPUTS, _with_names("; ".join(nearest[:3]), names))
     outside = {place: size_out_of_range(call.sizes, guard["sizes"]) for place, guard in of_form.items()}
     if (found := next((place for place, size in outside.items() if size is None), None)) is not None:
-        return CallMatch(found, device, is_in_range=True)
+        return CallMatch(found, device, is_in_range=True, volume_step=volume_step(call.sizes, guards[found]["sizes"]))
     if any_shape:
         return CallMatch(next(iter(of_form)), device, is_in_range=False)
     size = next(iter(outside.values())) or ""

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from kernelloop.runtime.guards.calls import volume_step
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.checkpoint import checkpoint
@@ -303,6 +304,34 @@ def test_the_first_call_compares_what_is_written_to_a_cache(exported, modules):
         for x in torch.randn(3, 24, 16):
             torch.testing.assert_close(quick(x, caches[0]), plain(x, caches[1]))
     torch.testing.assert_close(caches[0].total, caches[1].total)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "are_apart"),
+    [
+        ([(1, 8192), (8, 1024), (128, 1), (3, 5)], False),
+        ([(8, 4000), (8, 4096), (16, 2048)], False),
+        ([(8, 1024), (8, 1025), (8, 8192), (9, 8192)], True),
+    ],
+)
+def test_sizes_that_are_larger_together_than_any_verified_call_make_new_first_calls(sizes, are_apart):
+    ranges = {name: {"low": 1, "high": high, "sum_of": []} for name, high in {"batch": 128, "length": 8192}.items()}
+    steps = {volume_step(dict(zip(ranges, each, strict=True)), ranges) for each in sizes}
+    assert len(steps) == (len(sizes) if are_apart else 1)
+
+
+def test_a_kernel_that_overflows_only_when_two_sizes_are_large_is_not_used_there(exported, modules):
+    kernel = (
+        "class ModelNew(Model):\n    def forward(self, x):\n        return super().forward(x) * (x.numel() < 2**16)"
+    )
+    fast, plain = exported(modules.Mlp(), kernel, torch.randn(2, 24, 16)), modules.Mlp()
+    quick = fast.accelerate(copy.deepcopy(plain))
+    for rule in [*quick.forward.kernel.manifest["guards"][0]["sizes"].values()][:2]:
+        rule |= {"low": 1, "high": 128}
+    with torch.no_grad():
+        for shape in [(128, 1), (1, 128), (8, 128), (8, 128), (64, 64), (64, 64)]:
+            torch.testing.assert_close(quick(x := torch.randn(*shape, 16)), plain(x))
+    assert fast.usage(quick).kernel_calls == 2
 
 
 def test_the_first_call_compares_gradients(exported, modules):
