@@ -19,7 +19,7 @@ from .chunked_loss import Epilogue, LossSettings, chunked_cross_entropy, gradien
 from .stand_in import StandIn
 
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "is_cuda", "requires_grad"}
-_METADATA |= {"is_floating_point", "is_complex"}
+_METADATA |= {"is_floating_point", "is_complex", "__len__"}
 _CASTS, _RESHAPES = {"float", "to", "contiguous"}, {"view", "reshape", "flatten", "__getitem__"}
 _SCALINGS = {"mul": "mul", "__mul__": "mul", "__rmul__": "mul", "div": "div", "__truediv__": "div"}
 _FUSED_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
@@ -81,13 +81,24 @@ class LazyLogits(torch.Tensor):
     """It has a place in autograd's graph, so that code which never asks torch for its values still gets gradients."""
 
     source: _Source
+    outline: torch.Tensor
+    """On the meta device, with the strides that plain logits would have."""
+    view_of: "tuple[LazyLogits, Callable[[torch.Tensor], torch.Tensor]] | None" = None
+    """The logits whose memory it would share, and how it is made from them."""
     computed: Any = None
 
     def values_now(self) -> torch.Tensor:
         if self.computed is None:
             with torch.inference_mode(False), torch.enable_grad():
-                self.computed = _logits(self.source, is_lazy=False)
+                if self.view_of is None:
+                    self.computed = _logits(self.source, is_lazy=False)
+                else:
+                    self.computed = self.view_of[1](self.view_of[0].values_now())
         return self.computed
+
+    def has_values(self) -> bool:
+        """Those may have been written to, also through another view."""
+        return self.computed is not None or (self.view_of is not None and self.view_of[0].has_values())
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,7 +106,7 @@ class LazyLogits(torch.Tensor):
         if (func.__self__.__name__ if name == "__get__" else name) in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        is_lazy = args and isinstance(args[0], cls) and args[0].computed is None and torch.is_grad_enabled()
+        is_lazy = args and isinstance(args[0], cls) and not args[0].has_values() and torch.is_grad_enabled()
         if is_lazy and (found := args[0]._without_values(func, name, args[1:], kwargs)) is not None:
             return found
         args, kwargs = tree_map_only(cls, cls.values_now, (args, kwargs))
@@ -109,6 +120,8 @@ class LazyLogits(torch.Tensor):
     def _without_values(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """None where the values are needed. After the model's call only a cast does without, since views share them."""
         source = self.source
+        if name == "contiguous" and not (args or kwargs or self.outline.is_contiguous()):
+            return _logits(source, is_lazy=True)
         if name in _CASTS and not kwargs and all(isinstance(each, torch.dtype) for each in args):
             dtype = torch.float32 if name == "float" else next(iter(args), source.dtype)
             return self if dtype == source.dtype else self._then("to", dtype) if dtype.is_floating_point else None
@@ -130,12 +143,16 @@ class LazyLogits(torch.Tensor):
         given = args[0] if isinstance(args[0] if args else None, tuple | list) else args
         if not all(isinstance(each, int | slice) or each is Ellipsis for each in given):
             return None
-        hidden, whole = self.source.hidden, torch.empty(self.source.shape, device="meta")
+        hidden, whole = self.source.hidden, self.outline
         if (shape := (part := func(whole, *args)).shape)[-1:] != whole.shape[-1:] or part.stride(-1) != 1:
             return None
         rows = hidden[args[0]] if func.__name__ == "__getitem__" else hidden.reshape(*shape[:-1], hidden.shape[-1])
-        is_alike = rows.shape == (*shape[:-1], hidden.shape[-1])
-        return _logits(replace(self.source, hidden=rows), is_lazy=True) if is_alike else None
+        if rows.shape != (*shape[:-1], hidden.shape[-1]):
+            return None
+        lazy = _logits(replace(self.source, hidden=rows), is_lazy=True)
+        if part.untyped_storage()._cdata == whole.untyped_storage()._cdata:
+            lazy.outline, lazy.view_of = part, (self, lambda values: func(values, *args))
+        return lazy
 
 
 def _logits(source: _Source, *, is_lazy: bool) -> Any:
@@ -152,7 +169,7 @@ class _Logits(torch.autograd.Function):
         lazy = torch.Tensor._make_wrapper_subclass(
             LazyLogits, source.shape, dtype=source.dtype, device=source.hidden.device
         )
-        lazy.source = source
+        lazy.source, lazy.outline = source, torch.empty(source.shape, device="meta")
         return lazy
 
     @staticmethod

@@ -157,6 +157,26 @@ def test_any_use_of_the_outputs_gives_what_the_plain_model_does(use):
     torch.testing.assert_close(*both(Language(cap=2.0, bias=True).double(), use))
 
 
+WRITES = {
+    "through a view": lambda logits: (logits.view(-1, WORDS)[:, 3].fill_(-9), logits)[1],
+    "through a slice": lambda logits: (logits[:, :4].mul_(2), logits)[1],
+    "behind a view": lambda logits: (logits.view(-1, WORDS), logits[..., 3].fill_(-9))[0],
+    "behind a copy": lambda logits: (logits[:, 1:].contiguous(), logits[..., 3].fill_(-9))[0],
+    "to a copy": lambda logits: (logits[:, 1:].reshape(-1, WORDS).mul_(2), logits)[1],
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_the_logits_shows_in_their_views_and_in_no_copy(write):
+    class Writing(Language):
+        def forward(self, tokens, labels):
+            logits = self.head(self.body(tokens))
+            rows = WRITES[write](logits).view(-1, WORDS)
+            return F.cross_entropy(rows, labels.flatten()[: len(rows)]), logits
+
+    torch.testing.assert_close(*both(Writing().double(), step, fused="copy" in write))
+
+
 def test_under_autocast_it_is_as_near_the_truth_as_eager_is():
     model = Language()
     truth = both(copy.deepcopy(model).double(), step)[0]
