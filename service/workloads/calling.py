@@ -59,6 +59,7 @@ def optimize(
     eager_only: bool = False,
     backward: bool = False,
     memory_gib: float | None = None,
+    resume: bool = False,
     allow_read: Iterable[PathLike] = (),
     server: str | None = None,
     on_step: Callable[[str], None] = lambda _: None,
@@ -76,6 +77,7 @@ def optimize(
         frozen_weights=frozen_weights,
         eager_only=eager_only,
         memory_gib=memory_gib,
+        resume=resume,
         search=asked,
     )
     check_replaceable(Path(out), TOP_FILES)
@@ -141,12 +143,14 @@ def run_study(
 ) -> Study:
     if not is_elsewhere(server):
         study = _recorded(gateway, workload, settings, site.host)
+        site.on_best(study)  # A resumed study has a leader already, which may yet be withdrawn.
         return carry_out(GatewayBackend(gateway, site), study, workload, site, stop)
     if site.readable or site.host != HostSettings():
         raise ProblemError(
             "The server runs the workload, so it takes no --allow-read, --base-url, --command or --prompts."
         )
     study, shown = gateway.studies.create(gateway.problem_id(workload), settings, hosted=True), None
+    site.on_best(study)
     while study.state not in ("done", "interrupted"):
         if (step := f"waiting for {study.waits_for}" if study.waits_for else study.progress.step) != shown:
             site.on_step(shown := step)

@@ -11,8 +11,10 @@ from collections import Counter
 import pytest
 from kernelloop.optimizer.bench.bench import WorkloadBench
 from kernelloop.optimizer.bench.process import WorkloadFailed
+from kernelloop.optimizer.contest import Contest
 
 import kernelloop
+from kernelloop.errors import Cancelled
 
 pytestmark = pytest.mark.slow
 
@@ -220,3 +222,16 @@ def test_a_profile_nests_its_targets_and_shows_the_time_outside_the_model(comman
     )
     assert targets["Encoder"]["is_stack"] and not targets["Block"]["is_stack"] and targets["Block"]["problem"]
     assert "\n Pair " in printed and "\n     Block " in printed and "Outside the model" in printed
+
+
+def test_a_resumed_study_removes_the_package_of_a_leader_that_it_withdraws(write, tmp_path, monkeypatch):
+    def stopped(contest):
+        raise Cancelled
+
+    path, out = write("workload.py", WORKLOAD.format(while_compiling="pass")), tmp_path / "fast"
+    how = {"device": "cpu", "only": ["Slow"], "eager_only": True, "attempts": 1, "start_from": QUICK}
+    with monkeypatch.context() as patch:
+        patch.setattr(Contest, "conclude", stopped)
+        assert kernelloop.optimize(path, out, **how).progress.plan == "kernels" and out.exists()
+    monkeypatch.setattr(Contest, "_confirm", lambda *_: "It changes the model's outputs.")
+    assert kernelloop.optimize(path, out, resume=True, **how).progress.plan == "eager" and not out.exists()
