@@ -138,6 +138,7 @@ class _Search:
 
     def _follow_constants_in(self, holder: Any, path: str, read: frozenset[str], depth: int = 0) -> None:
         """Those under the names that are `read`, in a dict, an object or a class, such as a global config."""
+        look_up: Any
         if isinstance(holder, dict):
             look_up, names = dict.get, read & dict.keys(holder)
         else:
