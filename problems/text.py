@@ -28,6 +28,8 @@ _FENCE = re.compile(
 _ENTRY_POINT = re.compile(
     r"^[ \t]*(?:class ModelNew\b|def custom_kernel\b|def get_inputs\b|PYBIND11_MODULE\b)", re.MULTILINE
 )
+_ENTRY_FUNCTION = re.compile(r"^def (?:run|kernel|forward|reference|ref_kernel)\b", re.MULTILINE)
+"""These are also the names of helpers, so they count only where no block has another entry point."""
 _OPENS_AS_CODE = re.compile(r"\s*(?:import |from \S+ import |class |def |#include|#pragma|//|/\*|\"\"\")")
 _NATIVE_LINE = re.compile(r"^[ \t]*(?:#[ \t]*include[ \t]*[<\"]|PYBIND11_MODULE\b|__global__\b)", re.MULTILINE)
 _PYTHON_LINE = re.compile(r"^(?:import [\w., ]+$|from [\w.]+ import |def \w+\()", re.MULTILINE)
@@ -118,6 +120,7 @@ def _without_markdown(text: str) -> str:
         for start, end in itertools.pairwise([-1, *fences, len(lines)])
     ]
     entries = [block for block in blocks if _ENTRY_POINT.search(block[1])]
+    entries = entries or [block for block in blocks if _ENTRY_FUNCTION.search(block[1])]
     valid = next((block for block in reversed(entries) if parse_python(block[1])), None)
     if valid is None and _OPENS_AS_CODE.match(text) and len(fences) % 2 == 0:
         return text  # The fences are inside a comment.

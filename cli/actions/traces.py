@@ -84,7 +84,9 @@ def _passed(case: CaseResult) -> dict[str, Any]:
 
 def _failed(verdict: Verdict) -> dict[str, Any]:
     forms = (
-        status for words, status in _FORM_FAULTS.items() if verdict.status == "incorrect" and words in verdict.feedback
+        status
+        for words, status in _FORM_FAULTS.items()
+        if verdict.status == "incorrect" and words in verdict.feedback.lower()
     )
     status = next(forms, _STATUSES.get(verdict.status, "RUNTIME_ERROR"))
     return {"status": status, "log": verdict.feedback, "correctness": {} if status == "INCORRECT_NUMERICAL" else None}

@@ -140,7 +140,7 @@ def _problem_at(path: Path) -> Problem:
     if path.name == DEFINITION:
         return recognize(path.parent.name, FolderFiles(path.parent, *blobs))
     if path.suffix == ".json" and (root := next((x.parent for x in path.parents if x.name == "definitions"), None)):
-        return recognize(path.stem, FolderFiles(root), path.relative_to(root).as_posix())
+        return recognize(path.stem, FolderFiles(root, *blobs), path.relative_to(root).as_posix())
     if path.name == MANIFEST or (path.name == "reference.py" and path.with_name(MANIFEST).is_file()):
         return recognize(path.parent.name, FolderFiles(path.parent))
     name = path.parent.name if path.stem in _GENERIC_STEMS else path.stem

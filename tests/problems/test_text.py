@@ -50,6 +50,14 @@ def test_the_last_whole_draft_wins():
     assert '"second"' in clean_candidate("".join(f"Try:\n```python\n{draft}```\n" for draft in drafts))
 
 
+@pytest.mark.parametrize("name", ["run", "kernel", "forward", "reference"])
+def test_the_last_draft_of_a_function_wins_but_not_over_a_class(name):
+    drafts = [f"def {name}(x):\n    return x + x + x\n", f"def {name}(x):\n    return 3 * x\n"]
+    reply = "".join(f"Try:\n```python\n{draft}```\n" for draft in drafts)
+    assert clean_candidate(reply).strip() == drafts[1].strip()
+    assert clean_candidate(f"```python\n{PYTHON}```\n{reply}").strip() == PYTHON.strip()
+
+
 @pytest.mark.parametrize(
     "source", [f'"""Use:\n```\nclass ModelNew: ...\n```\n\u00a0"""\n{PYTHON}', f"/*\n```\nk()\n```\n*/\n{CUDA}"]
 )

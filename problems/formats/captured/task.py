@@ -9,7 +9,7 @@ import torch
 
 from kernelloop.errors import InvalidCandidate
 
-from ...task import Case, Inputs, Model
+from ...task import Case, Inputs, Model, Task
 from ..kernelbench.task import KernelBenchTask
 
 
@@ -38,12 +38,16 @@ class CapturedTask(KernelBenchTask):
         return model
 
     def make_inputs(self, case: Case, device: torch.device) -> Inputs:
-        with device:
+        with self._secret_seeds(case, device), device:
             if hasattr(self.module, "get_call"):
                 args, kwargs = self.module.get_call(**case.inputs)
             else:
                 args, kwargs = self.module.get_inputs(**case.inputs), self.module.get_keyword_inputs(**case.inputs)
         return self._placed(Inputs(tuple(args), kwargs), device)
+
+    def make_many_inputs(self, case: Case, device: torch.device, count: int) -> list[Inputs]:
+        """KernelBench's quicker way knows no keyword arguments."""
+        return Task.make_many_inputs(self, case, device, count)
 
 
 def _takes_module(constructor: Callable[..., Any], module: Any) -> bool:

@@ -1,3 +1,4 @@
+import shutil
 import site
 import subprocess
 import sys
@@ -73,6 +74,17 @@ def test_weights_and_mode_are_the_real_ones(captured, load):
     first, second = (task.make_inputs(task.cases[0], CPU) for _ in range(2))
     assert reference(*first.args, **first.kwargs).equal(captured[1](*first.args, **first.kwargs))
     assert not any(map(torch.equal, first.args, second.args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edit", ["", "torch.manual_seed(123)"])
+def test_inputs_are_new_and_whole_though_an_edit_sets_a_seed(captured, load, tmp_path, edit):
+    path = shutil.copytree(captured[0], tmp_path / "edited") / "problem.py"
+    path.write_text(path.read_text().replace("def get_inputs(call=0):\n", f"def get_inputs(call=0):\n    {edit}\n"))
+    task = load(path.parent)
+    drawn = [each for _ in range(2) for each in task.make_many_inputs(task.cases[0], CPU, 2)]
+    assert len({each.args[0].sum().item() for each in drawn}) == 4
+    assert all("mask" in each.kwargs for each in drawn)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernelloop.cli.actions.traces import append_traces
 from kernelloop.problems.formats.traces.schema import size_of
 from kernelloop.problems.source.catalog import resolve_problem
 from kernelloop.problems.source.problem_sets import find_problem_set
+from kernelloop.runtime.tensors.compare import form_fault
 from kernelloop.sandbox.options import Options
+from kernelloop.sandbox.verdict import Verdict
 from safetensors.torch import save_file
 
 from kernelloop.errors import ProblemError
@@ -96,6 +99,16 @@ def test_flashinfer_draws_weights_at_random_and_reads_stored_inputs(evaluator, f
     problem = resolve_problem(str(flashinfer))
     assert evaluator.evaluate(problem, solution(FILLS), CHECK).status == "correct"
     assert evaluator.evaluate(problem, solution(FILLS.replace("* weight ", "")), CHECK).status == "incorrect"
+
+
+def test_stored_inputs_may_lie_in_the_folder_that_the_environment_names(flashinfer, tmp_path, monkeypatch):
+    digest = resolve_problem(str(flashinfer)).digest
+    (tmp_path / "data").mkdir()
+    (tmp_path / "set/blob").rename(tmp_path / "data/blob")
+    with pytest.raises(ProblemError, match="FLASHINFER_TRACE_DIR"):
+        resolve_problem(str(flashinfer))
+    monkeypatch.setenv("FLASHINFER_TRACE_DIR", str(tmp_path / "data"))
+    assert resolve_problem(str(flashinfer)).digest == digest
 
 
 def floats(*shape):
@@ -219,6 +232,14 @@ def test_only_two_definitions_may_leave_out_lse(evaluator, define, name, result,
     assert evaluator.evaluate(problem, f"def run(x):\n    return {result}\n", CHECK).status == status
 
 
+def test_imaginary_parts_are_compared(evaluator, define):
+    right = "import torch\ndef run(x):\n    return torch.complex(x, x)\n"
+    specs = {"inputs": {"x": floats("n")}, "outputs": {"y": floats("n") | {"dtype": "complex64"}}}
+    problem = define([{"axes": {"n": 64}}], reference=right, **specs)
+    verdicts = [evaluator.evaluate(problem, each, CHECK) for each in (right, right.replace("x, x", "x, -x"))]
+    assert [each.status for each in verdicts] == ["correct", "incorrect"]
+
+
 def test_flashinfer_passes_no_infinity(evaluator, define):
     masked = "def run(x):\n    return x.masked_fill(x < 0, -float('inf'))\n"
     specs = {"inputs": {"x": floats("n")}, "outputs": {"y": floats("n")}}
@@ -253,6 +274,16 @@ def test_check_writes_traces_and_the_score(command, sol, write, tmp_path):
         traces[0]["evaluation"]["performance"]["latency_ms"]
         == results[0]["cases"][0]["times"]["candidate"]["median_us"] / 1e3
     )
+
+
+@pytest.mark.parametrize(
+    ("got", "status"), [(torch.ones(3), "INCORRECT_SHAPE"), (torch.ones(2).half(), "INCORRECT_DTYPE")]
+)
+def test_a_trace_names_a_wrong_form_under_our_comparison(sol, tmp_path, got, status):
+    fault = form_fault({"output": got}, {"output": torch.ones(2)})
+    verdict = Verdict(status="incorrect", code=fault.code, feedback=f"For workload=0: {fault.message}")
+    append_traces(tmp_path / "t.jsonl", resolve_problem(str(sol)), FILLS, "mine", verdict)
+    assert json.loads((tmp_path / "t.jsonl").read_text())["evaluation"]["status"] == status
 
 
 @pytest.mark.parametrize(

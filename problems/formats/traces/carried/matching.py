@@ -92,7 +92,8 @@ def complaint(workloads, inputs, got, expected):
         if indexer.is_indexer(workloads.facts):
             wrong = _worse_choice(dict(zip(case["inputs"], inputs, strict=True)), ours, theirs, case["rule"])
         else:
-            wrong = _mismatch(ours.float(), theirs.float(), case["rule"], workloads.facts["is_flashinfer"])
+            pair = (x if x.is_complex() else x.float() for x in (ours, theirs))
+            wrong = _mismatch(*pair, case["rule"], workloads.facts["is_flashinfer"])
         if wrong:
             return f"{name} {wrong}."
     return None
