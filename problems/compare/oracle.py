@@ -155,6 +155,14 @@ class Oracle:
             targets[path] = Target(rough, truth, self._bound(rough.dtype, calibration, native), swamped, narrower)
         return targets
 
+    def bound_of_part(self, path: str, rough: torch.Tensor, truth: torch.Tensor, native: NativeResult) -> Bound:
+        """For some elements of a result, from their native and true values. A few far-off ones do not widen it."""
+        dtype = native.tensors[path].dtype
+        calibration = calibrate(rough := rough.to(dtype.to_real()), truth)
+        if calibration.swamped or not calibration.agrees or median_bound(dtype, calibration, native.floor(dtype)):
+            calibration = calibrate(rough, rough)
+        return self._bound(dtype, calibration, native)
+
     def explains(self, got: Results, targets: dict[str, Target], *, thorough: bool) -> bool:
         """Whether the reference could give these results too, which are not within their targets."""
         if self._zeros_explain(got, targets) or self.steps_explain(got, targets, thorough=thorough):

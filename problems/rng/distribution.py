@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ...runtime.tensors.compare import Bound, share_of_bound
+
 FALSE_REJECTION_RATE = 1e-3
 PILOT_CALLS = 32
 TESTED_CALLS = 64
@@ -31,7 +33,10 @@ class Difference:
 
 
 def thinned(output: torch.Tensor, seed: int) -> torch.Tensor:
-    """A large output is tested on a secret choice of rows and columns, the first and last among them."""
+    """A large output is tested on a secret choice of rows and columns, the first and last among them.
+
+    A complex one gets a last dimension for its two parts.
+    """
     generator = torch.Generator().manual_seed(seed)
     while output.numel() > _MOST_ELEMENTS:
         axis = max(range(output.ndim), key=output.size)
@@ -40,13 +45,15 @@ def thinned(output: torch.Tensor, seed: int) -> torch.Tensor:
         pairs = torch.randperm(length // 2, generator=generator)[: length // 4] * 2
         kept = torch.cat([pairs, pairs + 1, torch.tensor([0, length - 1])]).unique()
         output = output.index_select(axis, (kept if len(kept) < length else kept[:1]).to(output.device))
-    return output.to(torch.float64, copy=True)
+    return (torch.view_as_real(output.resolve_conj()) if output.is_complex() else output).to(torch.float64, copy=True)
 
 
 def differences(reference: torch.Tensor, candidate: torch.Tensor, level: float) -> list[Difference]:
     """Both hold `CALLS` outputs along dimension 0. If they have one distribution, any is found with chance `level`."""
     from scipy.stats import mannwhitneyu
 
+    if not reference.numel():
+        return []
     ours, theirs = _standardised(reference, candidate)
     learnt = _Directions(ours[:PILOT_CALLS], theirs[:PILOT_CALLS])
     pairs = list(zip(_features(ours[PILOT_CALLS:], learnt), _features(theirs[PILOT_CALLS:], learnt), strict=True))
@@ -62,6 +69,15 @@ def differences(reference: torch.Tensor, candidate: torch.Tensor, level: float) 
 def fixed_elements(reference: torch.Tensor) -> torch.Tensor:
     """Where the reference gave one value in every call."""
     return (reference == reference[0]).all(dim=0)
+
+
+def without_rounding(outputs: torch.Tensor, pilot: torch.Tensor, bound: Bound) -> torch.Tensor:
+    """Where `pilot` has one value, puts that in place of any within `bound`, so that no test sees how it was rounded.
+
+    Values further off stay, since they may be rare events.
+    """
+    is_near = share_of_bound(outputs, pilot[0], bound) <= 1
+    return pilot[0].where(is_near & fixed_elements(pilot), outputs)
 
 
 def is_plausible(output: torch.Tensor, reference: torch.Tensor) -> bool:
@@ -85,7 +101,7 @@ def _standardised(reference: torch.Tensor, candidate: torch.Tensor) -> tuple[tor
     spread = spread.clamp_min(least)
 
     def scale(side: torch.Tensor) -> torch.Tensor:
-        # The grid hides rounding, which a rank test would otherwise see in an element that is not random.
+        # The grid hides rounding, which a rank test would otherwise see in an element that takes few values.
         return ((side - centre) / spread).nan_to_num(20, 20, -20).clamp(-20, 20).mul(8).round().div(8).float()
 
     return scale(reference), scale(candidate)

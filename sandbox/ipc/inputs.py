@@ -67,14 +67,18 @@ class InputLayout:
 class ArrivedInputs:
     """A call's inputs as a runner sees them. They can be made before the judge has written their values."""
 
-    def __init__(self, encoded: Any, arena: Arena, *, copy: bool, shift: int = 0) -> None:
-        """With `copy`, the model may keep them."""
-        shared = [(arena.raw(start + shift, end + shift), on_host) for start, end, on_host in encoded["blocks"]]
-        self.blocks = [
-            torch.empty_like(block, device="cpu" if on_host else None) if copy or on_host != block.is_cpu else block
-            for block, on_host in shared
-        ]
-        self._copies = [(own, block) for own, (block, _) in zip(self.blocks, shared, strict=True) if own is not block]
+    def __init__(self, encoded: Any, arena: Arena, *, copy: bool, shift: int = 0, guard: int = 0) -> None:
+        """With `copy`, the model may keep them. A copy takes along `guard` bytes behind each block, there and back."""
+        self.blocks: list[torch.Tensor] = []
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for start, end, on_host in encoded["blocks"]:
+            block = arena.raw(start + shift, end + shift)
+            if copy or on_host != block.is_cpu:
+                shared = arena.raw(start + shift, end + shift + guard)
+                own = torch.empty_like(shared, device="cpu" if on_host else None)
+                self._copies.append((own, shared))
+                block = own[: end - start]
+            self.blocks.append(block)
         self.inputs = Inputs(
             *unpack(base64.b64decode(encoded["structure"]), put_together(self.blocks, encoded["forms"]))
         )

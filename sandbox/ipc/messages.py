@@ -252,6 +252,8 @@ class RunCall(ToRunner):
     output_end: int
     mode: CallMode
     copy_inputs: bool
+    guard_bytes: int
+    """Of the poison behind each input, how much goes with a copy."""
     plan: NoisePlan | None = None
 
 

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import torch
 
@@ -47,7 +48,8 @@ class ProblemTraits:
     contract: type[Contract]
     tf32: bool
     weight_bytes: int
-    draws: list[Draw]
+    draws: dict[str, list[Draw]]
+    """Of each case that draws, by name."""
     inputs: list[str]
     outputs: list[str]
     warnings: list[Notice]
@@ -70,7 +72,12 @@ class ProblemTraits:
 
 
 def audit_problem(context: AttemptContext, baseline: RunnerHandle) -> ProblemTraits:
-    traits = _survey(context, context.task.cases[0])
+    traits = _survey(context, context.task.cases[0], is_first=True)
+    # A checker's verdict depends on no draw and no state of the reference, which may be slow.
+    for case in [] if context.task.checker else context.task.cases[1:]:
+        traits = _joined(context, traits, _survey(context, case, is_first=False))
+    if traits.stateful and traits.contract is DistributionContract:
+        raise ProblemError("A stateful problem cannot be judged by distribution: its calls are not independent.")
     pair = traits.pair(context, baseline)
     context.worker.access.yield_device()
     try:
@@ -110,28 +117,42 @@ def _layout(leaf: object) -> str:
     return "".join(note for note, holds in notes.items() if holds)
 
 
-def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
+def _joined(context: AttemptContext, first: ProblemTraits, later: ProblemTraits) -> ProblemTraits:
+    """A problem draws, or keeps state, if any of its cases does."""
+    stochastic = first.stochastic or later.stochastic
+    return replace(
+        first,
+        stateful=first.stateful or later.stateful,
+        stochastic=stochastic,
+        seeding=max(first.seeding, later.seeding, key=get_args(Seeding).index),
+        contract=_choose_contract(context, stochastic),
+        draws=first.draws | later.draws,
+    )
+
+
+def _survey(context: AttemptContext, case: Case, *, is_first: bool) -> ProblemTraits:
+    """Only the first case is searched for what the audit warns of."""
     call, oracle = context.new_call(case, "audit"), context.new_oracle(case)
     before = clone_tensors(model_state(oracle.model))
     with context.problem_code():
         native = oracle.run_native(call.inputs, call.seed)
         draws_elsewhere = has_drawn_outside_torch(call.seed)
         stateful = _is_stateful(oracle, call, native, before)
-    if not native.tensors and all(leaf is None for leaf in native.effects.outputs.values()):
+    if is_first and not native.tensors and all(leaf is None for leaf in native.effects.outputs.values()):
         raise ProblemError("The reference returns nothing and writes to no input, so there is nothing to check.")
     seed_all(call.seed, context.device)
     stochastic = native.state != generator_state(context.device) and not context.task.checker
     contract = _choose_contract(context, stochastic)
-    if stateful and contract is DistributionContract:
-        raise ProblemError("A stateful problem cannot be judged by distribution: its calls are not independent.")
     if contract is ValuesContract:
         with context.problem_code():
             repeats = not stateful and _repeats(oracle, call, native)
         if not repeats:
             _require_only_rounding_to_vary(context, case, call)
-    weakness = None if contract is CheckerContract else _weakness(context, case, call, native, stochastic, stateful)
-    padding = _padding(context, case, call) if contract is ValuesContract and native.run.has_uninitialised else None
-    notes = {"weak_problem": weakness, "unwritten_padding": padding}
+    notes = {}
+    if is_first and contract is not CheckerContract:
+        notes["weak_problem"] = _weakness(context, case, call, native, stochastic, stateful)
+    if is_first and contract is ValuesContract and native.run.has_uninitialised:
+        notes["unwritten_padding"] = _padding(context, case, call)
     return ProblemTraits(
         stateful=stateful,
         stochastic=stochastic,
@@ -139,7 +160,7 @@ def _survey(context: AttemptContext, case: Case) -> ProblemTraits:
         contract=contract,
         tf32=native.tf32,
         weight_bytes=byte_count(before),
-        draws=record_draws(context, oracle, call) if stochastic else [],
+        draws={case.name: record_draws(context, oracle, call)} if stochastic else {},
         inputs=describe_inputs(call),
         outputs=[f"{path}: {describe(leaf)}" for path, leaf in native.effects.outputs.items()],
         warnings=[Notice(code=code, message=note) for code, note in notes.items() if note],

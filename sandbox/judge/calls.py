@@ -79,6 +79,7 @@ class RunnerCalls:
             destination.copy_(source)
         self.release_memory()
         place = {"inputs": layout.encoded, "output_start": layout.end, "output_end": end}
+        place["guard_bytes"] = 0 if runner.role == "sanitized" else GAP  # A guard would hide an overrun from the tool.
         before = runner.seconds_left
         reply = runner.parse(
             CallReply, runner.ask(RunCall(seed=call.seed, mode=mode, copy_inputs=copy_inputs, plan=plan, **place))

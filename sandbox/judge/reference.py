@@ -51,6 +51,9 @@ class Reference:
         with self.context.problem_code(), _noting_mode_reads(self.memory):
             return self.oracle.run_native(call.inputs, call.seed)
 
+    def has_drawn(self, call: Call, native: NativeResult) -> bool:
+        return native.state != self.seeded_state(call)
+
     def seeded_state(self, call: Call) -> GeneratorState:
         seed_all(call.seed, self.context.device)
         return generator_state(self.context.device)

@@ -86,7 +86,7 @@ class Session:
             rng=("distribution" if traits.contract is DistributionContract else "stream")
             if traits.stochastic
             else None,
-            draws=traits.draws[:200],
+            draws=next(iter(traits.draws.values()), [])[:200],
             kernels=kernels,
             called=called,
             compiled=compiled,

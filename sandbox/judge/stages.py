@@ -124,7 +124,10 @@ def _share_of_own_kernels(trial: Trial, profiles: Profiles) -> float | None:
     context = trial.context
     share = custom_share([kernel for kernels in profiles.values() for kernel in kernels or []])
     if context.device.type == "cuda" and not any(profiles.values()):
-        context.warn("no_profile", "No kernel was seen to run, or the profiler is not available here.")
+        cause = "No kernel was seen to run, or the profiler is not available here."
+        context.warn("no_profile", cause)
+        if trial.options.require_custom_kernel:
+            raise Rejected("invalid", "no_custom_kernel", f"It is correct, but must show a kernel of its own. {cause}")
         share = None
     if not share and trial.options.require_custom_kernel:
         message = "It is correct, but runs no kernel of its own, and one is required. Look for a silent fallback."
@@ -169,8 +172,10 @@ def _accuracy(trial: Trial) -> list[OutputError]:
 
 
 def _refuse_for_warnings(trial: Trial) -> None:
+    earned = {notice.code: notice for notice in all_warnings(trial.traits, trial.context)}
     for code in trial.options.refuse_warnings:
-        if warning := trial.context.warnings.pop(code, None):
+        if warning := earned.get(code):
+            trial.context.warnings.pop(code, None)
             raise Rejected("incorrect", code, f"{warning.message} Here, that is not allowed.")
 
 

@@ -44,7 +44,7 @@ class ModelCaller:
         watchers: list[Any] = {"observed": [guards, recorder], "profiled": [profile]}.get(mode, [])
         watchers += [torch.cuda.profiler.profile()] if mode == "counted" else []
         watchers += [NoiseReplay(_noise(request.plan, request.seed, device))] if request.plan else []
-        arrived = ArrivedInputs(request.inputs, arena, copy=request.copy_inputs)
+        arrived = ArrivedInputs(request.inputs, arena, copy=request.copy_inputs, guard=request.guard_bytes)
         arrived.load()
         arguments = ArgumentWatch(arrived.inputs)
         seed_all(request.seed, device)

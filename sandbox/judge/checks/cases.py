@@ -58,12 +58,12 @@ def check_under_watch(pair: ModelPair, traits: ProblemTraits) -> None:
         answer = pair.check(call, "observed")
     except Rejected as rejection:
         raise diagnose(pair, traits, call, rejection.without_frames(), watched=True) from None
-    by_luck = traits.stochastic and traits.contract is ValuesContract and pair.case == pair.context.task.cases[0]
-    if by_luck and answer.draws and pair.context.device.type == "cpu" and first_difference(traits.draws, answer.draws):
+    draws = traits.draws.get(pair.case.name) if traits.contract is ValuesContract else None
+    if draws and answer.draws and pair.context.device.type == "cpu" and first_difference(draws, answer.draws):
         pair.context.warn(
             "rng_order",
             "Its draws equal the reference's only by luck of their size on the CPU. On a GPU they will differ.\n"
-            f"{both_patterns(traits.draws, answer.draws)}\n{FUSING_HINT}",
+            f"{both_patterns(draws, answer.draws)}\n{FUSING_HINT}",
         )
 
 

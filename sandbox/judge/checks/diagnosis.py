@@ -59,7 +59,7 @@ def _examine(
         return after_right_calls(rejection, right_before, traits.stateful)
     if not right and (weights := _weights_at_fault(pair, call, rejection)):
         return weights
-    if traits.stochastic:
+    if traits.stochastic and pair.memory.draws:
         return _draws_at_fault(pair, call, rejection, answer, right)
     return rejection.amended(after=_unsteadiness(pair, call))
 

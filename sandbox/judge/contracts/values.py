@@ -26,7 +26,7 @@ class ValuesContract(Contract):
         got = self._of_right_form(call, native, answer, values=True)
         if not self._clearly_right(got, native):
             self._rule_on_values(call, native, got)
-        if answer.generators and answer.generators != native.state != self.reference.seeded_state(call):
+        if answer.generators and answer.generators != native.state and self.reference.has_drawn(call, native):
             raise Rejected("incorrect", "rng_state", "The output is right, but the generator's state is not.")
 
     def _clearly_right(self, got: dict[str, torch.Tensor], native: NativeResult) -> bool:

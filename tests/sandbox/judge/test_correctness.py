@@ -1,5 +1,9 @@
+from unittest.mock import Mock
+
 import pytest
 from kernelloop.problems.source.catalog import builtin_problem, problem_from_source
+from kernelloop.sandbox.judge.faults import Rejected
+from kernelloop.sandbox.judge.stages import _share_of_own_kernels
 from kernelloop.sandbox.options import Options
 
 SERIAL_SUM = "return torch.from_numpy(x.cpu().numpy().cumsum(axis=-1, dtype='float32')[..., -1].copy()).to(x.device)"
@@ -93,6 +97,13 @@ def test_a_write_past_the_end_is_found(judge, target, words):
         return y"""
     verdict = judge("return x * 2", candidate)
     assert verdict.code == "out_of_bounds_write" and words in verdict.feedback
+
+
+def test_a_stateful_models_inputs_are_guarded_too(judge):
+    right = "self.calls += 1\nx.add_(self.calls)\n"
+    wrong = right + "import ctypes; ctypes.memset(x.data_ptr() + x.nbytes, 0, 4)"
+    verdicts = [judge(right, each, "torch.randn(41, 50)", init="self.calls = 0") for each in (right, wrong)]
+    assert [(each.status, each.code) for each in verdicts] == [("correct", None), ("incorrect", "out_of_bounds_write")]
 
 
 def test_weights_drawn_in_another_order_are_named(judge):
@@ -207,6 +218,19 @@ def test_only_calling_torch_is_marked_or_refused(judge):
     assert (verdict.custom_share, [warning.code for warning in verdict.warnings]) == (0, ["no_custom_kernel"])
     verdict = judge("return x * 2", "return x + x", require_custom_kernel=True)
     assert (verdict.status, verdict.code) == ("invalid", "no_custom_kernel")
+
+
+def test_a_missing_profile_is_not_called_a_fallback():
+    trial = Mock(options=Options(require_custom_kernel=True), context=Mock(device=Mock(type="cuda")))
+    with pytest.raises(Rejected) as caught:
+        _share_of_own_kernels(trial, {"default": []})
+    assert "profiler is not available" in caught.value.verdict.feedback
+
+
+def test_a_weak_problem_can_be_refused(judge):
+    refusing = {"refuse_warnings": ("weak_problem",)}
+    assert judge("return x * 2", "return x + x", **refusing).status == "correct"
+    assert judge("return x * 0", "return x - x", **refusing).code == "weak_problem"
 
 
 def test_a_build_error_that_the_candidate_hides_is_reported(judge):

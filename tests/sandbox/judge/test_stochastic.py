@@ -120,3 +120,66 @@ def test_under_distribution_what_is_not_random_must_still_be_right(judge):
     reference = "return x + torch.randn_like(x), x * 1.1"
     assert judge(reference, reference + " * 1.001", rng="distribution").status == "incorrect"
     assert judge(reference, reference, rng="distribution", stop_after=None, seed=1).status == "correct"
+
+
+def test_under_distribution_imaginary_parts_are_compared(judge):
+    reference = "return torch.complex(x + torch.randn_like(x), torch.randn_like(x) * {})".format
+    assert judge(reference(1), reference(1), rng="distribution", seed=1).status == "correct"
+    assert judge(reference(1), reference(0), rng="distribution", seed=1).code == "wrong_distribution"
+
+
+def test_under_distribution_outputs_of_any_kind_pass_against_themselves(judge):
+    kinds = "torch.complex(x, x).conj(), x.to(torch.float8_e4m3fn), x > 0, x[:0], x.log(), x.sum()"
+    verdict = judge(*[f"return torch.randn(()), {kinds}"] * 2, rng="distribution", seed=1)
+    assert verdict.status == "correct", verdict.feedback
+
+
+NORM = "F.layer_norm(x, (50,))"
+IN_BF16 = f"{NORM}.bfloat16() * x[0].bfloat16()"
+LOOSE = {"tolerances": {"fp32": {"atol": 0, "rtol": 1e-2}}}
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "options", "status"),
+    [
+        (IN_BF16, f"({NORM} * x[0]).bfloat16()", {}, "correct"),
+        (IN_BF16, f"({NORM} * x[0] * 1.05).bfloat16()", {}, "incorrect"),
+        ("(x + 1000) - 1000", "x + 0", {}, "correct"),
+        (NORM, f"{NORM} + 1e-4 * torch.randn_like(x)", {}, "incorrect"),
+        (NORM, f"{NORM} + (torch.rand_like(x) < 0.01) * 1e-2", {}, "incorrect"),
+        (NORM, f"{NORM} * 1.005", LOOSE, "correct"),
+    ],
+    ids=["rounded once", "scaled", "more accurate", "faint noise", "rare noise", "own tolerance"],
+)
+def test_under_distribution_a_fixed_output_has_the_usual_bound(judge, reference, candidate, options, status):
+    sides = (f"return {fixed}, torch.randn(9)" for fixed in (reference, candidate))
+    verdict = judge(*sides, rng="distribution", seed=1, **options)
+    assert verdict.status == status, verdict.feedback
+
+
+TWO_CASES = {
+    "arguments": "x, t",
+    "extra": "SHAPES = [{'t': 0}, {'t': 1}]\ndef get_inputs(t): return [torch.randn(40, 50), t]",
+}
+
+
+def test_a_later_case_that_draws_selects_the_distribution_contract(judge):
+    reference = "return x + torch.randn_like(x) if t else x[0] * 2"
+    right = reference.replace("x + ", "x - ")
+    assert judge(reference, right, rng="distribution", seed=1, **TWO_CASES).status == "correct"
+    assert judge(reference, right + ".001", rng="distribution", seed=1, **TWO_CASES).code == "mismatch"
+    assert judge(reference, right.replace("like(x)", "like(x.T.contiguous()).T"), **TWO_CASES).code == "mismatch"
+
+
+def test_unseeded_noise_in_a_later_case_widens_no_bound(judge):
+    noise = "torch.tensor(__import__('numpy').random.default_rng().normal(0, 0.01, 50), dtype=x.dtype)"
+    verdict = judge(f"return x + {noise} * t", "return x + 0.01 * t", **TWO_CASES)
+    assert verdict.code == "unrepeatable_reference", verdict.feedback
+
+
+def test_a_later_case_that_keeps_state_makes_the_problem_stateful(judge):
+    reference = "self.calls += t\nreturn x + (self.calls > 9)"
+    options = TWO_CASES | {"init": "self.calls = 0", "stop_after": None}
+    verdict = judge(reference, reference, **options)
+    assert verdict.status == "correct" and verdict.verified.stateful, verdict.feedback
+    assert judge(reference, "return x + 0", **options).code == "mismatch"
