@@ -33,6 +33,8 @@ Ending = Literal[
 """The limit that was reached, or: nothing left to try, stopped by someone, the fault of the problem or set-up, ours,
 something correct that the machine was too noisy to time."""
 _EXIT_CODES: dict[Ending, int] = {"refused": 2, "error": 3, "unmeasured": 3, "stopped": 130}
+PROPOSAL_TAKEN = "proposal_taken"
+"""The code of the error that shows a loop that another one drives its run."""
 
 
 def ending_for(owner: FaultOwner | None) -> Ending:
@@ -184,7 +186,7 @@ class Ledger(Protocol):
         ...
 
     def save(self, proposal: Proposal) -> None:
-        """Durable on return. Saving a number again changes nothing."""
+        """Durable on return. Saving it again changes nothing, and another of its number raises `PROPOSAL_TAKEN`."""
         ...
 
     def submit(self, proposal: Proposal, options: Options) -> str:

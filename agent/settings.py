@@ -25,6 +25,8 @@ class RunSettings(BaseModel):
     """Time `torch.compile` with each of a model's candidates too, and tell the model that this is the time to beat."""
     model: str | None = Field(default=None, pattern=r"^(openai|anthropic)/[!-~]{1,200}$")
     """`openai/NAME` or `anthropic/NAME`. Unset, the built-in proposer searches and no key is spent."""
+    needs_base_url: bool = False
+    """It was given a base URL, which is not stored. Without one it is refused, so that no code goes elsewhere."""
     api: Literal["chat", "responses"] | None = None
     """For `openai/NAME`. Unset: Responses at OpenAI, and Chat Completions elsewhere."""
     tools: bool | None = None
@@ -131,3 +133,7 @@ class HostSettings:
     def __post_init__(self) -> None:
         if self.prompts is not None and not self.prompts.is_dir():
             raise ProblemError(f"{self.prompts} is not a folder of prompt templates")
+
+    def noted_in(self, settings: RunSettings) -> RunSettings:
+        """The settings to store for a search with these."""
+        return settings.model_copy(update={"needs_base_url": True}) if self.base_url else settings

@@ -29,6 +29,9 @@ def choose_model(settings: RunSettings, host: HostSettings, note: Callable[[str]
         if host.base_url is not None:
             raise ProblemError("A base URL needs a model too, such as openai/NAME.")
         return None
+    if settings.needs_base_url and not host.base_url:
+        message = "Its model was asked at a base URL, which is not stored. Give --base-url again."
+        raise ProblemError(message, "needs_base_url")
     provider = settings.model.partition("/")[0]
     base_url = host.base_url or os.environ.get(f"{provider.upper()}_BASE_URL")
     variable = KEY_VARIABLES[provider]

@@ -9,7 +9,7 @@ from kernelloop.errors import ProblemError
 
 from ..brief import Brief, refuse_unusable_backend
 from ..history import History, is_too_noisy, least_speedup, needs_judging, speedup
-from ..ledger import Entry, Ledger, Outcome, ending_for
+from ..ledger import PROPOSAL_TAKEN, Entry, Ledger, Outcome, ending_for
 from ..models.choose import choose_model
 from ..prompts.rendering import Prompts
 from ..proposers.base import Draft, Intent, Proposer, Stop
@@ -54,6 +54,8 @@ def run_loop(
             bench.give_up()
             outcome = _conclude(bench, ending, stopped)
     except ProblemError as error:
+        if error.code == PROPOSAL_TAKEN:  # The run's end is for the other loop to record.
+            return Outcome(ending="refused", message=str(error))
         outcome = Outcome(ending=ending_for(error.owner), message=str(error))
     except Exception as error:
         log.debug("Run %s failed", ledger.run_id, exc_info=True)
@@ -154,10 +156,10 @@ def _confirm(bench: Workbench, contender: Entry, stopped: Callable[[], bool]) ->
     """Judges a contender again, once for each checker version.
 
     Another try after each resume would let it pick its luckiest. A timing that was too noisy to tell does not count as
-    a try.
+    a try, nor does one with a warning that has been accepted since.
     """
     earlier = bench.history.confirmation_of(contender)
-    if earlier is None or is_too_noisy(earlier):
+    if earlier is None or is_too_noisy(earlier) or bench.is_accepted_since(earlier):
         label = f"confirming {contender.proposal.number}"
         bench.start(Intent("confirmation", label, Draft(contender.proposal.source), contender.attempt))
     elif needs_judging(earlier):

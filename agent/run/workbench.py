@@ -28,7 +28,7 @@ class Workbench:
 
     def __init__(self, ledger: Ledger, observer: Observer) -> None:
         self.ledger = ledger
-        self.history = History(ledger.entries())
+        self.history = History([*map(self._as_ranked, ledger.entries())])
         self._observer = observer
         self._started = time.monotonic() - self.history.seconds
         self._pool = ThreadPoolExecutor(thread_name_prefix="loop", max_workers=ledger.settings.parallel)
@@ -76,7 +76,7 @@ class Workbench:
                 self._take(plan, draft, ticket)
         done = {future for future in self._judging if future.done()}
         self._judging -= done
-        judged = [entry for future in done if (entry := future.result()).verdict is not None]
+        judged = [self._as_ranked(entry) for future in done if (entry := future.result()).verdict is not None]
         for entry in judged:
             self.history.put(entry)
             self._observer.finished(entry)
@@ -92,6 +92,19 @@ class Workbench:
     def close(self) -> None:
         self._give_up.set()
         self._pool.shutdown()
+
+    def is_accepted_since(self, entry: Entry) -> bool:
+        """Whether its verdict has warnings that bar it, all of which the run has accepted since."""
+        barring = {risk.code for risk in entry.verdict.risks} if entry.verdict else set()
+        return bool(barring) and barring <= {*self.ledger.settings.options.accept_warnings}
+
+    def _as_ranked(self, entry: Entry) -> Entry:
+        """With the warnings that the run accepts now. A confirmation keeps its own, since an export goes by those."""
+        verdict, options = entry.verdict, self.ledger.settings.options
+        if verdict is None or not verdict.risks or entry.proposal.origin == "confirmation":
+            return entry
+        accepting = (verdict.options or options).model_copy(update={"accept_warnings": options.accept_warnings})
+        return entry.model_copy(update={"verdict": verdict.model_copy(update={"options": accepting})})
 
     def _charge_for(self, lost: Reservation) -> None:
         """Records a request that a killed process left behind.

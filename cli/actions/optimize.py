@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,13 @@ from ...sandbox.options import Options
 from ...service.gateway import Gateway
 from ...service.library.connect import open_gateway
 from ...service.records.attempts import AttemptFilter, AttemptSummary
+from ...service.records.runs import Run
 from .. import flags
 from ..views.run import RunView, run_as_json
 from .signals import stop_on_signal
 from .workloads import WorkloadFlags, optimize_workload
+
+_LIVE = ("running", "stopping")
 
 
 def search(
@@ -90,7 +95,7 @@ def _carry_out(gateway: Gateway, ledger: Ledger, host: HostSettings, folder: Pat
 def _started(gateway: Gateway, problem: Problem, given: dict[str, Any], options: Options, host: HostSettings) -> Ledger:
     settings = _settings(given | {"options": options})
     check_can_run(settings, host)
-    return gateway.start_run(problem, settings)
+    return gateway.start_run(problem, host.noted_in(settings))
 
 
 def _resumed(
@@ -112,13 +117,31 @@ def _resumed(
     free: dict[str, Any] = {"timeout": options.timeout} if "timeout" in options.model_fields_set else {}
     free |= {"baselines": options.baselines} if "compile" not in options.baselines else {}
     free |= {"counters": True} if options.counters else {}
-    free |= {"accept_warnings": options.accept_warnings} if options.accept_warnings else {}
+    free["accept_warnings"] = tuple(dict.fromkeys([*run.settings.options.accept_warnings, *options.accept_warnings]))
     kept["options"] = run.settings.options.model_copy(update=free)
     settings = _settings(kept | given)
     if run.tokens and settings.model is None and host.command is None:
         raise ProblemError(f"Run {run.id} asked a command, and commands are not stored. Give --command again.")
     check_can_run(settings, host)
-    return gateway.resume_run(run.id, settings)
+    _wait_until_silent(gateway, run)
+    return gateway.resume_run(run.id, host.noted_in(settings))
+
+
+def _wait_until_silent(gateway: Gateway, run: Run) -> None:
+    """Only time tells a loop that was killed from one that goes on in another terminal."""
+    if run.hosted or run.state not in _LIVE:
+        return
+    from ...service.store.runs import SILENT_SECONDS
+
+    print(f"Waiting up to {SILENT_SECONDS:.0f} s, to be sure that run {run.id} is no longer going.", file=sys.stderr)
+    deadline = time.monotonic() + 1.1 * SILENT_SECONDS
+    while True:
+        is_late = time.monotonic() > deadline
+        if gateway.runs.get(run.id).state not in _LIVE:
+            return
+        if is_late:
+            raise ProblemError(f"Run {run.id} is still going in another process. Stop it first.", "run_is_live")
+        time.sleep(0.5)
 
 
 def _latest_run(gateway: Gateway, problem: Problem) -> str:

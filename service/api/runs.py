@@ -76,7 +76,7 @@ def list_proposals(
 
 @driving.post("/proposals")
 def save_proposal(id: PathId, body: Proposal, gateway: Acting) -> Pulse:
-    """Saving a number again changes nothing."""
+    """Saving it again changes nothing. Another proposal with the same number is a 409."""
     gateway.runs.save(id, body)
     return Pulse(stop_requested=gateway.runs.heartbeat(id))
 

@@ -143,6 +143,9 @@ def check_can_host(caller: Caller, settings: RunSettings) -> None:
     from ...agent.run.loop import check_can_run
 
     if settings.model is not None:
+        if settings.needs_base_url:
+            message = "Its model is asked at a base URL, which is not stored. Resume it where it was started."
+            raise Refused(message, "needs_base_url", 409)
         require(caller, "admin", "spend the server's model key")
     check_can_run(settings)
 

@@ -51,7 +51,7 @@ class RunHost:
         if run.study and (study := gateway.studies.get(run.study)).progress.has_work_left:
             raise Refused(f"This run is a part of study {study.id}, which takes it up.", "part_of_study", 409)
         self._admit(caller, run.settings)
-        run = gateway.runs.reopen(run_id, None, hosted=True)
+        run = gateway.runs.reopen(run_id, run.settings, hosted=True)
         self._launch(run_id)
         return run
 
@@ -98,6 +98,8 @@ class RunHost:
             with self._service.database.read() as connection:
                 run = runs.get(connection, run_id)
                 gateway = DirectGateway(self._service, tokens.named(connection, run.submitter))
+            if not run.hosted:  # A client has reopened it meanwhile, with settings that were not admitted.
+                return
             log.info("run=%s started", run_id)
             outcome = run_loop(RunLedger(gateway, run, gateway.problem(run.problem_id)))
             log.info("run=%s ending=%s", run_id, outcome.ending)

@@ -69,7 +69,8 @@ def _fields(model: type[BaseModel], names: Sequence[str]) -> list[FormField]:
 
 _STUDY = _fields(StudySettings, [x for x in StudySettings.model_fields if x not in ("optimize", "resume", "search")])
 # A study sets `against_compile` itself, unless it is `eager_only`.
-_SEARCH = _fields(RunSettings, [x for x in RunSettings.model_fields if x not in ("options", "against_compile")])
+_NOT_ASKED = ("options", "against_compile", "needs_base_url")
+_SEARCH = _fields(RunSettings, [x for x in RunSettings.model_fields if x not in _NOT_ASKED])
 _JUDGING = _fields(
     Options,
     [
@@ -95,6 +96,8 @@ def fields_of(settings: StudySettings) -> Fields:
     """The form as it would be filled in for these settings."""
     parts = (settings, settings.search, settings.search.options)
     values = {name: value for part in parts for name, value in part.model_dump(exclude_defaults=True).items()}
+    if settings.search.needs_base_url:  # The server would ask for that model elsewhere.
+        values.pop("model", None)
     return {name: field.text(values[name]) for name, field in _ALL.items() if name in values}
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from kernelloop.errors import NotFound, Refused
 
-from ...agent.ledger import Entry, Outcome, Proposal, Reservation
+from ...agent.ledger import PROPOSAL_TAKEN, Entry, Outcome, Proposal, Reservation
 from ...agent.settings import RunSettings
 from ...sandbox.options import Rank
 from ...sandbox.verdict import Verdict
@@ -114,6 +114,12 @@ def save(connection: Connection, run_id: str, proposal: Proposal) -> None:
     row["outline"] = json.dumps(proposal.model_dump(exclude=_TEXTS))
     row["texts"] = json.dumps({name: _storable(value) for name, value in proposal.model_dump(include=_TEXTS).items()})
     connection.execute(insert_new(connection, proposals), row)
+    stored = select(proposals.c.outline, proposals.c.texts).filter_by(run=run_id, number=proposal.number)
+    if connection.execute(stored).one() != (row["outline"], row["texts"]):
+        message = (
+            f"Another loop is driving run {run_id}, and has made its proposal {proposal.number}. This one ends here."
+        )
+        raise Refused(message, PROPOSAL_TAKEN, 409)
     if proposal.ticket is not None:
         connection.execute(delete(reservations).filter_by(run=run_id, ticket=proposal.ticket))
 

@@ -172,7 +172,8 @@ def _recorded(gateway: Gateway, workload: Problem, settings: StudySettings, host
     """A resumed study has settings of its own, so those are checked once they are known."""
     if settings.search.model or not settings.resume:
         check_can_run(settings.search, host)
-    study = gateway.studies.create(gateway.problem_id(workload), settings)
+    stored = settings.model_copy(update={"search": host.noted_in(settings.search)})
+    study = gateway.studies.create(gateway.problem_id(workload), stored)
     if not settings.resume:
         return study
     try:

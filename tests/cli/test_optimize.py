@@ -8,6 +8,7 @@ import time
 import httpx
 import pytest
 from kernelloop.service.library.local import LocalGateway
+from service_doubles import fall_silent
 
 
 def finish(process, code=0):
@@ -45,6 +46,7 @@ def test_resuming_does_not_pay_for_a_reply_twice(
         time.sleep(0.05)
     first.send_signal(how)
     finish(first, 130 if how == signal.SIGINT else -how)
+    fall_silent(gateway, run)
 
     result = json.loads(finish(command(*optimize, "--resume"))[0])
     assert (result["run"], result["tokens"], len(endpoint.requests)) == (run, 1100, 1)

@@ -31,7 +31,9 @@ def test_a_ledger_saves_once_submits_once_and_resumes(entry_point, gateway, prob
     ledger = entry_point.start_run(problem, RunSettings(attempts=3, options=options))
     first = Proposal(number=1, origin="model", label="a", source="pass", prompt="\0", reply="r", input_tokens=5, cost=1)
     ledger.save(first)
-    ledger.save(first.model_copy(update={"reply": "other"}))
+    ledger.save(first)
+    with pytest.raises(Refused, match="Another loop"):
+        ledger.save(first.model_copy(update={"reply": "other"}))
     cancelled = ledger.submit(first, options)
     assert ledger.submit(first, options) == cancelled and ledger.wait(cancelled, 0).verdict is None
     ledger.cancel(cancelled)

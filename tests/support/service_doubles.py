@@ -9,7 +9,7 @@ from kernelloop.sandbox.times import Speedup
 from kernelloop.sandbox.verdict import Environment, ProblemReport, Verdict, Verified, VerifiedCall
 from kernelloop.service.records.common import DeviceState
 from kernelloop.service.records.techniques import find_techniques
-from kernelloop.service.store import queue, results
+from kernelloop.service.store import queue, results, runs
 
 H100, A100 = "NVIDIA H100 80GB", "NVIDIA A100 40GB"
 DEVICES = [
@@ -62,6 +62,12 @@ def propose(gateway, run, number, verdict, **fields):
     if verdict:
         finish(gateway, claim(gateway), verdict)
     return attempt
+
+
+def fall_silent(gateway, run):
+    """As if its loop had been killed long ago, which spares a resume its wait."""
+    with gateway.service.database.write() as connection:
+        runs.hand_over(connection, run)
 
 
 class IdleWorker:

@@ -10,6 +10,7 @@ from kernelloop.agent.history import History
 from kernelloop.problems.source.catalog import builtin_problem, problem_from_source
 from kernelloop.sandbox.options import Options
 from scripted_endpoint import SIGNATURE, THOUGHT
+from service_doubles import fall_silent
 from service_harness import eventually
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -202,7 +203,7 @@ def test_a_new_problem_is_shown_a_similar_winner_and_its_failures(run, serve_api
     assert not gateway.memory(builtin_problem("top_p"), "cpu").winners and not gateway.memory(similar, "cuda").winners
 
 
-def test_a_kill_and_a_resume_pay_for_nothing_twice(command, endpoint, samples, direct):
+def test_a_kill_and_a_resume_pay_for_nothing_twice(command, endpoint, gateway, samples, wasteful, direct):
     wrong = direct.replace("* self.factor", "+ self.factor")
     mend = ("edit_kernel", {"old_text": "+ self.factor", "new_text": "* self.factor"})
     endpoint.script = [endpoint.calls(("compile_kernel", {"kernel_code": wrong})), endpoint.hang, endpoint.calls(mend)]
@@ -212,6 +213,7 @@ def test_a_kill_and_a_resume_pay_for_nothing_twice(command, endpoint, samples, d
     eventually(lambda: len(endpoint.requests) == 2 or first.poll() is not None, 300)
     first.send_signal(signal.SIGKILL)
     first.wait()
+    fall_silent(gateway, gateway.latest_run(wasteful))
 
     result = json.loads(command(*optimize, "--resume").communicate()[0])
     assert history_of(endpoint.requests[2]) == history_of(endpoint.requests[1]) and len(endpoint.requests) == 3

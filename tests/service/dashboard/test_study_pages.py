@@ -8,7 +8,7 @@ import torch
 from browsing import press, shown
 from fastapi.testclient import TestClient
 from kernelloop.agent.ledger import Outcome, Proposal
-from kernelloop.agent.settings import RunSettings
+from kernelloop.agent.settings import HostSettings, RunSettings
 from kernelloop.optimizer.plans import Plan, PlanResult
 from kernelloop.optimizer.records import BEING_COMPILED, Decision, StudyProgress, StudySettings, TargetSearch
 from kernelloop.optimizer.workload.report import WorkloadProfile, WorkloadTarget
@@ -128,8 +128,18 @@ def test_the_form_is_filled_in_again_with_a_studys_settings(client, gateway):
     assert settings_in({**fields_of(settings), "optimize": "on"}) == settings
     page = client.get(f"/workloads/{gateway.studies.create('tiny', settings).id}/again").text
     names = {*RunSettings.model_fields, *fields_of(settings)}
-    assert {name for name in names if f'name="{name}"' not in page} == {"options", "against_compile"}
+    assert {name for name in names if f'name="{name}"' not in page} == {"options", "against_compile", "needs_base_url"}
     assert all(each in page for each in ("<details open>", 'value="A, B"', 'name="eager_only" checked', "return x + x"))
+
+
+def test_a_study_with_a_base_url_is_not_taken_to_the_servers_endpoint(client, gateway):
+    search = HostSettings("http://127.0.0.1:9/v1").noted_in(SETTINGS.search)
+    study = gateway.studies.create("tiny", StudySettings(optimize=True, search=search)).id
+    gateway.studies.save(study, StudyProgress(outcome=Outcome(ending="stopped", message="")))
+    page = client.get(f"/workloads/{study}")
+    assert "base URL is not stored" in text_of(page) and "/resume" not in page.text
+    assert client.post(f"/v1/workloads/{study}/resume").json()["error"]["code"] == "needs_base_url"
+    assert "openai/mine" not in re.search(r'<input[^>]*name="model"[^>]*>', client.get(f"{page.url}/again").text)[0]
 
 
 def test_the_form_takes_tolerances_as_the_command_line_does(client):
