@@ -56,14 +56,18 @@ class Standings:
         self._speedups: dict[Plan, Speedup] = {}
 
     def restore(self, exports: Mapping[str, KernelExport]) -> None:
-        """From the stored trials. `exports` are by target. No entrant has a process yet."""
+        """From the stored trials. `exports` are by target, and lack what was refuted. No entrant has a process yet."""
         progress = self._journal.progress
         self._speedups = {trial.plan: trial.speedup for trial in progress.trials if trial.speedup}
         for trial in progress.trials:
-            if not trial.is_out:
+            if not trial.is_out and exports.keys() >= {*trial.plan.kernels}:
                 kernels = [exports[name] for name in trial.plan.kernels]
                 self.timed[trial.plan] = Entrant(trial.plan, kernels, **{x: getattr(trial, x) for x in _MEASURED})
         self.best = self.timed.get(progress.recipe.plan) if progress.recipe else None
+        for plan in [x.plan for x in progress.trials if not x.is_out and x.plan not in self.timed]:
+            self.withdraw(Entrant(plan), "One of its kernels has since failed when it was judged again.")
+        if progress.recipe and self.best is None:
+            self.crown(None)
 
     def has_tried(self, plan: Plan) -> bool:
         return any(trial.plan == plan for trial in self._journal.progress.trials)

@@ -162,11 +162,14 @@ class _Studying:
     def _exports_in_trials(self) -> dict[str, KernelExport]:
         progress = self._journal.progress
         names = {name for trial in progress.trials if not trial.is_out for name in trial.plan.kernels}
-        return {
-            each.target: export_kernel(self._backend.judged_kernel(each.attempt), ExportOptions(), each.target)
-            for each in progress.decisions
-            if each.attempt and each.target in names
-        }
+        exports = {}
+        for target, attempt in [(x.target, x.attempt) for x in progress.decisions if x.attempt and x.target in names]:
+            try:
+                exports[target] = export_kernel(self._backend.judged_kernel(attempt), ExportOptions(), target)
+            except ProblemError as error:
+                if error.code != "refuted":
+                    raise
+        return exports
 
     def _hold(self, contest: Contest) -> None:
         """The quick plans come first, since they cost seconds, and kernels are then judged inside their graphs."""

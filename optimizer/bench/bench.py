@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,8 @@ from ...sandbox.host.fork_server import ForkServer
 from ...sandbox.host.judges import device_policy
 from ...sandbox.isolation.layers import require_confined_files
 from ...sandbox.isolation.policy import users_folders
-from ...sandbox.judge.timing.statistics import StoppingRule, TimedTurn, estimate, race, to_speedup, typical_seconds
+from ...sandbox.judge.timing.statistics import StoppingRule, TimedTurn, race
 from ...sandbox.options import Options
-from ...sandbox.times import Speedup
 from .. import workload as workload_process
 from ..plans import Plan
 from ..workload import messages
@@ -39,9 +38,9 @@ from ..workload.report import WorkloadProfile
 from . import compile_caches
 from .access import files_for_kernels
 from .process import WorkloadFailed, WorkloadProcess, closed_on_failure
+from .race import EAGER, OURS, Race
 from .time_slices import TimeSlices
 
-EAGER, OURS = "eager", "ours"
 _RULE = StoppingRule(most_rounds=60, margin=0.025, seconds=8.0)
 _WARM_UP_RUNS, _WARM_UP_RUNS_FOR_GRAPHS = 3, 6
 _MANY_RUNS = 100
@@ -51,31 +50,6 @@ _COMPILING = 6
 """A run that compiles gets so many times `--timeout`."""
 _CORES_FOR_A_COMPILE, _RACING_PLANS = 3, 4
 _UNCHECKABLE = "A faster model could not be checked."
-_FAR_BEHIND = 0.8
-_PROCESS_NOISE = 0.01
-"""Two processes that run the same code differ by about this much, however long they are timed."""
-
-
-@dataclass
-class Race:
-    turns: dict[str, list[TimedTurn]]
-    agreement: messages.Agreement = field(default_factory=messages.Agreement)
-    """The first fault, or else the largest error and the widest bound."""
-
-    def note(self, agreement: messages.Agreement) -> messages.Agreement:
-        widest = {x: max(getattr(agreement, x), getattr(self.agreement, x)) for x in ("error", "bound")}
-        self.agreement = agreement.model_copy(update=widest)
-        return agreement
-
-    def speedup(self, name: str, over: str) -> Speedup:
-        return to_speedup(estimate(self.turns[over], self.turns[name]), _PROCESS_NOISE)
-
-    def is_far_behind(self) -> bool:
-        """Whether ours has clearly lost to one of the others. More rounds would only cost runs of eager."""
-        return any(self.speedup(OURS, name).high < _FAR_BEHIND for name in self.turns.keys() - {OURS})
-
-    def seconds(self, name: str) -> float:
-        return typical_seconds(self.turns[name])
 
 
 class Uncheckable(ProblemError):
@@ -264,9 +238,13 @@ class WorkloadBench:
                     return found
 
             def take_turn(name: str) -> TimedTurn:
-                return TimedTurn(self._run(processes[name], seeds[-1]))
+                try:
+                    return TimedTurn(self._run(processes[name], seeds[-1]))
+                except WorkloadFailed as failure:
+                    found.failures |= {name: str(failure)} if name in others else {}
+                    raise
 
-            for is_settled in race(found.turns, OURS, take_turn, _RULE):
+            for is_settled in found.until_a_rival_fails(race(found.turns, OURS, take_turn, _RULE)):
                 if not self.survey.trains:
                     agreement, late = self._agreement(ours, thorough=len(seeds) == 1)
                     found.turns[OURS][-1] = TimedTurn(found.turns[OURS][-1].seconds + late)
@@ -311,9 +289,20 @@ class WorkloadBench:
     def _run(
         self, process: WorkloadProcess, seed: int, cover: messages.Cover | None = None, patience: float | None = None
     ) -> float:
-        process.ask(messages.PrepareRun(seed=seed, cover=cover), self._patience)
-        process.ask(messages.RunWorkload(), patience or self._patience)
+        with self._replacing_if_eager(process):
+            process.ask(messages.PrepareRun(seed=seed, cover=cover), self._patience)
+            process.ask(messages.RunWorkload(), patience or self._patience)
         return process.seconds
+
+    @contextmanager
+    def _replacing_if_eager(self, process: WorkloadProcess) -> Iterator[None]:
+        """After a failure. A GPU keeps some errors, and another's outputs can lead it into one."""
+        try:
+            yield
+        except WorkloadFailed:
+            if process is self._eager:
+                self._eager = process.close()
+            raise
 
     def _check(self, process: WorkloadProcess, seed: int, cover: messages.Cover | None = None) -> messages.Agreement:
         for each in (self._plain(), process):
@@ -326,13 +315,11 @@ class WorkloadBench:
         """On the last run of each. Also the seconds of work that was put off until the outputs were asked for."""
         eager = self._plain()
         for process in (eager, ours) if is_timed else (ours,):
-            process.ask(messages.SendTranscript(), self._patience)
+            with self._replacing_if_eager(process):
+                process.ask(messages.SendTranscript(), self._patience)
         late, request = max(ours.seconds - 3 * eager.seconds - 0.002, 0), messages.CheckTranscript(thorough=thorough)
-        try:
+        with self._replacing_if_eager(eager):
             found = _parsed(messages.Agreement, eager.ask(request, self._slow_patience, ours.descriptors, runs=8))
-        except WorkloadFailed:
-            self._eager = eager.close()  # Another's outputs may have led it into an error that the GPU keeps.
-            raise
         if found.cannot_tell:
             advice = "Use a wider type, or inputs on which the model is less chaotic."
             raise Uncheckable(f"The check cannot tell right from wrong: {found.cannot_tell}. {advice}")

@@ -9,7 +9,7 @@ from ...sandbox.devices.inventory import Device
 from ..plans import Plan
 from ..workload.messages import Agreement, CallCounts, Survey
 from ..workload.report import WorkloadProfile
-from .bench import Race
+from .race import Race
 
 
 class PlanProcess(Protocol):

@@ -16,7 +16,7 @@ from ray.exceptions import RayError, RayTaskError
 from kernelloop.errors import InfraError
 from kernelloop.folders import files_under
 
-from ...optimizer.bench.bench import Race
+from ...optimizer.bench.race import Race
 from ...optimizer.plans import Plan
 from ...optimizer.workload.messages import Agreement, CallCounts, Survey
 from ...optimizer.workload.report import WorkloadProfile

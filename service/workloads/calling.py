@@ -101,9 +101,14 @@ class PackageFolder:
     def write(self, study: Study) -> None:
         if study.progress.end_to_end:
             write_folder(package_of(self.gateway, study, self.folder.resolve().name), self.folder)
-        elif self.is_written:
+        elif self.is_written or ((study.progress.trials or study.progress.decisions) and self._is_from(study)):
             remove_folder(self.folder)
         self.is_written = study.progress.end_to_end is not None
+
+    def _is_from(self, study: Study) -> bool:
+        """Whether it holds a package that the study wrote before it was resumed."""
+        readme = self.folder / "README.md"
+        return readme.is_file() and f"kernelloop export {study.id} ".encode() in readme.read_bytes()
 
     def follow(self, study: Study) -> None:
         """While the study goes on. The last write says what went wrong, if it still does."""
@@ -143,14 +148,12 @@ def run_study(
 ) -> Study:
     if not is_elsewhere(server):
         study = _recorded(gateway, workload, settings, site.host)
-        site.on_best(study)  # A resumed study has a leader already, which may yet be withdrawn.
         return carry_out(GatewayBackend(gateway, site), study, workload, site, stop)
     if site.readable or site.host != HostSettings():
         raise ProblemError(
             "The server runs the workload, so it takes no --allow-read, --base-url, --command or --prompts."
         )
     study, shown = gateway.studies.create(gateway.problem_id(workload), settings, hosted=True), None
-    site.on_best(study)
     while study.state not in ("done", "interrupted"):
         if (step := f"waiting for {study.waits_for}" if study.waits_for else study.progress.step) != shown:
             site.on_step(shown := step)

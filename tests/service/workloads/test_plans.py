@@ -12,9 +12,11 @@ import pytest
 from kernelloop.optimizer.bench.bench import WorkloadBench
 from kernelloop.optimizer.bench.process import WorkloadFailed
 from kernelloop.optimizer.contest import Contest
+from kernelloop.optimizer.heats import Heats
+from kernelloop.service.workloads.backend import GatewayBackend
 
 import kernelloop
-from kernelloop.errors import Cancelled
+from kernelloop.errors import Cancelled, Refused
 
 pytestmark = pytest.mark.slow
 
@@ -132,6 +134,18 @@ def test_a_plan_that_runs_out_of_memory_is_tried_once_more(write, tmp_path, monk
     assert any("out of memory" in each.reason for each in study.progress.plans)
 
 
+def test_a_kernel_that_runs_out_of_memory_is_tried_once_more(write, tmp_path, monkeypatch):
+    def crowded(*arguments):
+        monkeypatch.setattr(WorkloadBench, "race", race)
+        raise WorkloadFailed("torch.OutOfMemoryError: CUDA out of memory.")
+
+    race = WorkloadBench.race
+    monkeypatch.setattr(WorkloadBench, "race", crowded)
+    how = {"device": "cpu", "only": ["Slow"], "eager_only": True, "attempts": 1, "start_from": QUICK}
+    study = kernelloop.optimize(write("workload.py", WORKLOAD.format(while_compiling="pass")), tmp_path / "fast", **how)
+    assert study.progress.plan == "kernels"
+
+
 def test_the_rest_is_compiled_while_the_first_kernel_is_measured(write, tmp_path, monkeypatch):
     def starting(bench, package, plan, *args, **how):
         if plan.kernels and plan.compile_mode:
@@ -224,14 +238,40 @@ def test_a_profile_nests_its_targets_and_shows_the_time_outside_the_model(comman
     assert "\n Pair " in printed and "\n     Block " in printed and "Outside the model" in printed
 
 
-def test_a_resumed_study_removes_the_package_of_a_leader_that_it_withdraws(write, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cause", ["other settings", "a refuted kernel"])
+def test_a_resumed_study_removes_the_package_of_a_leader_that_it_withdraws(cause, write, tmp_path, monkeypatch):
     def stopped(contest):
         raise Cancelled
+
+    def refuted(*_):
+        raise Refused("It failed when it was measured again.", "refuted", 409)
 
     path, out = write("workload.py", WORKLOAD.format(while_compiling="pass")), tmp_path / "fast"
     how = {"device": "cpu", "only": ["Slow"], "eager_only": True, "attempts": 1, "start_from": QUICK}
     with monkeypatch.context() as patch:
         patch.setattr(Contest, "conclude", stopped)
         assert kernelloop.optimize(path, out, **how).progress.plan == "kernels" and out.exists()
-    monkeypatch.setattr(Contest, "_confirm", lambda *_: "It changes the model's outputs.")
+    if cause == "other settings":
+        monkeypatch.setattr(Heats, "run", lambda *_, **__: "It changes the model's outputs.")
+        how["seconds"] = 600
+    else:
+        monkeypatch.setattr(GatewayBackend, "judged_kernel", refuted)
     assert kernelloop.optimize(path, out, resume=True, **how).progress.plan == "eager" and not out.exists()
+
+
+def test_a_leader_that_crashes_as_a_rival_is_withdrawn_and_not_its_challenger(write, tmp_path, monkeypatch):
+    def crash(*_):
+        raise WorkloadFailed("An illegal memory access.")
+
+    def racing(bench, ours, others):
+        if others and not crashed:
+            crashed.extend(others.values())
+            crashed[0].ask = crash
+        return race(bench, ours, others)
+
+    crashed, race = [], WorkloadBench.race
+    monkeypatch.setattr(WorkloadBench, "race", racing)
+    path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
+    progress = kernelloop.optimize(path, tmp_path / "fast", device="cpu", memory=False).progress
+    first, *later = progress.trials
+    assert crashed and first.is_out and progress.plan in [each.plan.name for each in later if not each.is_out]
