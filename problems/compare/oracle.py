@@ -159,8 +159,11 @@ class Oracle:
         """For some elements of a result, from their native and true values. A few far-off ones do not widen it."""
         dtype = native.tensors[path].dtype
         calibration = calibrate(rough := rough.to(dtype.to_real()), truth)
-        if calibration.swamped or not calibration.agrees or median_bound(dtype, calibration, native.floor(dtype)):
+        if calibration.swamped or not calibration.agrees:
             calibration = calibrate(rough, rough)
+        elif median_bound(dtype, calibration, native.floor(dtype)):
+            # Gaussian rounding noise stays within eight of its medians.
+            calibration = replace(calibration, error=min(calibration.error, 8 * calibration.median))
         return self._bound(dtype, calibration, native)
 
     def explains(self, got: Results, targets: dict[str, Target], *, thorough: bool) -> bool:

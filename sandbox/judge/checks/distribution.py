@@ -18,12 +18,11 @@ def check_distribution(pair: ModelPair) -> None:
     inputs, choice = context.new_call(pair.case, "distribution").inputs, context.next_seed("thinning")
     ours: dict[str, list[torch.Tensor]] = {}
     theirs: dict[str, list[torch.Tensor]] = {}
-    call = native = None
+    call, native, has_drawn = None, None, False
     for _ in range(distribution.CALLS):
         context.worker.send_heartbeat()
         native = pair.reference.run(call := Call(inputs, context.next_seed("samples")))
-        if not pair.reference.has_drawn(call, native):
-            return
+        has_drawn = has_drawn or pair.reference.has_drawn(call, native)
         answer = pair.answer(Call(inputs, context.next_seed("samples")))
         if fault := form_fault(answer.effects.outputs, native.effects.outputs, values=False):
             raise Rejected("incorrect", fault.code, fault.message)
@@ -31,6 +30,8 @@ def check_distribution(pair: ModelPair) -> None:
         for path, tensor in native.tensors.items():
             ours.setdefault(path, []).append(distribution.thinned(tensor, choice))
             theirs.setdefault(path, []).append(distribution.thinned(got[path], choice))
+    if not has_drawn:  # Then its calls were judged by their values.
+        return
     assert call and native and isinstance(pair.contract, DistributionContract)
     bounds = pair.contract.fixed_bounds(call, native, ours, choice)
     level = distribution.FALSE_REJECTION_RATE / 2 / (len(ours) * len(context.task.cases))

@@ -99,7 +99,7 @@ def _says_little(error: OutputError, strayed: float) -> bool:
 
 def _is_near(answer: Answer, native: NativeResult) -> bool:
     """Whether the answer is so close to the native run's that the fp64 run can be skipped."""
-    if form_fault(answer.effects.outputs, native.effects.outputs):
+    if answer.overrun or form_fault(answer.effects.outputs, native.effects.outputs):
         return False
     if any(tensor.is_meta for tensor in answer.effects.held.values() if isinstance(tensor, torch.Tensor)):
         return False

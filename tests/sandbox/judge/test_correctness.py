@@ -99,6 +99,11 @@ def test_a_write_past_the_end_is_found(judge, target, words):
     assert verdict.code == "out_of_bounds_write" and words in verdict.feedback
 
 
+def test_a_write_past_the_end_on_other_values_is_found_though_the_result_is_right(judge):
+    candidate = "import ctypes\nif x.abs().max() > 50: ctypes.memset(x.data_ptr() + x.nbytes, 0, 4)\nreturn x * 2"
+    assert "narrow_domain" in [each.code for each in judge("return x * 2", candidate, stop_after=None).warnings]
+
+
 def test_a_stateful_models_inputs_are_guarded_too(judge):
     right = "self.calls += 1\nx.add_(self.calls)\n"
     wrong = right + "import ctypes; ctypes.memset(x.data_ptr() + x.nbytes, 0, 4)"

@@ -157,6 +157,12 @@ def test_under_distribution_a_fixed_output_has_the_usual_bound(judge, reference,
     assert verdict.status == status, verdict.feedback
 
 
+def test_under_distribution_a_fixed_outputs_own_rounding_counts_in_a_long_chain(judge):
+    chain = "y = x.{}\nfor _ in range(7): y = y * 1.01 + y.flip(0) * 0.02\nreturn y.bfloat16(), torch.randn(9)".format
+    verdict = judge(chain("bfloat16()"), chain("float()"), "torch.randn(200, 200)", rng="distribution", seed=1)
+    assert verdict.status == "correct", verdict.feedback
+
+
 TWO_CASES = {
     "arguments": "x, t",
     "extra": "SHAPES = [{'t': 0}, {'t': 1}]\ndef get_inputs(t): return [torch.randn(40, 50), t]",
@@ -183,3 +189,9 @@ def test_a_later_case_that_keeps_state_makes_the_problem_stateful(judge):
     verdict = judge(reference, reference, **options)
     assert verdict.status == "correct" and verdict.verified.stateful, verdict.feedback
     assert judge(reference, "return x + 0", **options).code == "mismatch"
+
+
+def test_under_distribution_noise_is_compared_though_some_calls_draw_none(judge):
+    reference = "return x + torch.randn_like(x) * {} if __import__('random').random() < 0.9 else x + 0".format
+    assert judge(reference(1), reference(1), rng="distribution", seed=1).status == "correct"
+    assert judge(reference(1), reference(1.15), rng="distribution", seed=1).code == "wrong_distribution"
