@@ -17,6 +17,7 @@ from .first_call import FirstCall, Orders, in_orders, orders_to_restore
 from .generators import torch_generators
 from .gradients import Inventory, Recomputation
 from .guards import matching
+from .guards.backends import allows_tf32
 from .guards.calls import key_of, likeness_to, parts_of
 from .guards.hooks import foreign_code_in, outputs_collected_in
 from .guards.matching import Circumstances, ModuleMatch, Refusal, is_traced, warn_once
@@ -140,6 +141,8 @@ class DropIn(StandIn):
             return match
         if known.collected and is_collecting(known.collected):
             return _COLLECTING
+        if self.kernel.manifest["needs_tf32"] and not allows_tf32():
+            return matching.TF32_OFF
         parts = parts_of(args, kwargs, match.layer)
         gradients = self._gradients_wanted(known, parts) if torch.is_grad_enabled() else None
         device = self.kernel.manifest["device"]
@@ -187,7 +190,8 @@ class DropIn(StandIn):
         return all(x.requires_grad for x in given), trainable_of(self.model) + others
 
     def _by_kernel(self, known: _Known, kind: _Kind, orders: Orders, args: Any, kwargs: Any) -> Any:
-        bound, recomputation, autocasts = known.bound[kind.device], None, self.kernel.manifest["autocast"]
+        bound, recomputation = known.bound[kind.device], None
+        needs_a_mode = self.kernel.manifest["autocast"] or self.kernel.manifest["needs_tf32"]
         if kind.with_gradients:
             inventory = Inventory.of(self.model, is_stateful=self.kernel.manifest["stateful"])
             recomputation = Recomputation(inventory, (args, kwargs), self._generators(kind))
@@ -196,7 +200,7 @@ class DropIn(StandIn):
         if bound.state_ties:
             follow(bound.state_ties)
             self._note_own_changes(known)
-        elif not (orders or kwargs or recomputation or known.collected or autocasts) and kind.suits_any_stream:
+        elif not (orders or kwargs or recomputation or known.collected or needs_a_mode) and kind.suits_any_stream:
             known.is_like_last = likeness_to(args)
             known.call_like_last = functools.partial(in_turn, kind.device, bound.forward)
         output = in_orders(output, orders) if orders else output

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .guards.backends import backend_settings
 from .guards.snapshot import Contents
 from .replay import graph_key, leaves_of
 from .tensors.kinds import is_strided
@@ -31,12 +32,13 @@ class GraphKeys:
 
     def __init__(self, watched: Iterable[Any] = ()) -> None:
         """The caller starts again whenever one of the `watched` holders changes, so they are not looked at twice."""
-        self._watched = {*map(id, watched)}
+        self._watched = {id(each): each for each in watched}
         self._remembered: dict[tuple[int, ...], _Remembered] = {}
 
     def of(self, args: Any, kwargs: Any, is_replayed: Callable[[Any], bool] = lambda _: False) -> Any:
         """Objects are remembered only for a key that is being replayed."""
         key, objects = graph_key(args, kwargs)
+        key = key, backend_settings()
         if not objects:
             return key
         ids = (*map(id, objects),)

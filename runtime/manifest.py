@@ -61,6 +61,8 @@ class KernelManifest(TypedDict):
     device: str
     copies_weights: bool
     allow_tf32: bool | None
+    needs_tf32: bool
+    """It was verified only to TF32's accuracy."""
     rng: str | None
     stateful: bool
     takes_objects: bool

@@ -81,10 +81,12 @@ class PlannedForward(StandIn):
         self._start()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_removed or torch.compiler.is_compiling():
+        if self.is_removed or torch.compiler.is_dynamo_compiling():
             return self.reference(*args, **kwargs)
         if self._residents and (output := self._prepared_output(kwargs)) is not None:
             return output
+        if torch.compiler.is_compiling():  # Also while another thread compiles, so a resident cache comes first.
+            return self.reference(*args, **kwargs)
         self._names = self._names or positional_names(self.__signature__)
         named = named_arguments(self._names, args, kwargs)
         is_named = len(args) <= len(self._names)

@@ -105,12 +105,19 @@ def capturing(graph: torch.cuda.CUDAGraph, memory: tuple[Any, Any] | None = None
     """
     # torch's own stream for captures belongs to the device that first asked for one.
     pool, stream = memory or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+    # Streams recur. This one's cuBLAS workspace may lie in another graph's memory, and would be freed with that graph.
+    _capture_and_drop(stream)
     try:
         with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool, stream, "thread_local"):
             yield
     except RuntimeError:
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-        with torch.cuda.graph(torch.cuda.CUDAGraph(), None, stream, "thread_local"):  # Any end frees the generator.
-            torch.zeros(1, device="cuda")
+        _capture_and_drop(stream)
         raise
+
+
+def _capture_and_drop(stream: torch.cuda.Stream) -> None:
+    """The end of any capture frees the generator, and the end of any graph its stream's cuBLAS workspace."""
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), None, stream, "thread_local"):
+        torch.zeros(1, device="cuda")

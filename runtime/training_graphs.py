@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from .generators import states_of, torch_generators
 from .gradients import require_unchanged
+from .guards.backends import backend_settings
 from .guards.snapshot import version_of
 from .replay import capturing
 from .turns import LOCK, in_turn
@@ -187,7 +188,7 @@ class CompiledStep:
     def _passes_for(self, args: Sequence[Any]) -> _Passes | None:
         places = (*map(torch.Tensor.data_ptr, map(args.__getitem__, self._kept)),)
         kinds = ((*_KIND(args[at]), args[at].stride()) for at in self._copied)
-        if (key := (places, *kinds, *(args[at] for at in self._numbers))) in self._passes:
+        if (key := (places, backend_settings(), *kinds, *(args[at] for at in self._numbers))) in self._passes:
             return self._passes[key]
         if len(self._calls) >= _MOST_COUNTED:
             self._calls.clear()

@@ -46,6 +46,8 @@ class _Names(NamedTuple):
     globals_read: frozenset[str]
     assigned: frozenset[str]
     """The variables, attributes and keys that it may write, which makes them state and no constants."""
+    imported: frozenset[str]
+    """The modules that it imports itself."""
 
 
 _found: dict[tuple[Any, ...], ReachableCode] = {}
@@ -69,6 +71,13 @@ def bindings_hold(bindings: list[Binding]) -> bool:
         if look_up(place, name, None) is not value:
             return False
     return True
+
+
+def constants_in(holder: Any, names: frozenset[str]) -> list[Binding]:
+    """Those of a class or an object that have one of these names."""
+    search = _Search(())
+    search.follow_constants_in(holder, "", names)
+    return search.code.bindings
 
 
 def is_constant(value: Any) -> bool:
@@ -101,49 +110,59 @@ class _Search:
             self.code.objects.append(value)
             if isinstance(value, property | functools.partial | staticmethod | classmethod):
                 self.follow(getattr(value, "fget", None) or getattr(value, "func", None) or value.__func__)  # pyright: ignore
-            elif isinstance(value, type) and not _is_library(value.__module__):  # Such as an autograd.Function.
+            elif isinstance(value, type) and not is_library(value.__module__):  # Such as an autograd.Function.
                 self.follow_method(value, "forward")
                 self.follow_method(value, "backward")
 
     def _follow_function(self, function: FunctionType) -> None:
-        if _is_library(function.__globals__.get("__name__")):
+        if is_library(function.__globals__.get("__name__")):
             if wrapped := getattr(function, "__wrapped__", None):
                 self.follow(wrapped)
             return
         self.code.texts.add(_source_of(function.__code__))
-        names, read, assigned = _names_in(function.__code__)
+        names, read, assigned, imported = _names_in(function.__code__)
         self.code.names |= names
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The cell is empty.
                 self.follow(value := cell.cell_contents, name)
                 self.code.bindings += [(getattr, cell, "cell_contents", value)] * (name not in assigned)
-                self._follow_constants_in(value, name, names - assigned)
+                self.follow_constants_in(value, name, names - assigned)
+        modules = [*map(sys.modules.get, imported)]
         for name in read & function.__globals__.keys():
-            value = self._follow_global(function.__globals__, name, names - assigned)
-            if isinstance(value, ModuleType) and not _is_library(value.__name__):
-                for inner in names & vars(value).keys():
-                    self._follow_global(vars(value), inner, names - assigned)
+            if _is_users_module(value := self._follow_global(function.__globals__, name, names - assigned)):
+                modules += [self._follow_global(vars(value), x, names - assigned) for x in names & vars(value).keys()]
+        self._watch_modules(modules, names - assigned)
         for owner in self._owners:
             for name in names:
                 if not name.startswith("__") and not hasattr(sys.modules["torch"].nn.Module, name):
                     self.follow_method(owner, name)
+
+    def _watch_modules(self, waiting: list[Any], read: frozenset[str]) -> None:
+        """As in `package.settings.SCALE`. They are not in the digest, since another process may not load them."""
+        seen = set()
+        while waiting:
+            if _is_users_module(module := waiting.pop()) and module not in seen:
+                seen.add(module)
+                found = {name: vars(module)[name] for name in read & vars(module).keys()}
+                self.code.bindings += [(dict.get, vars(module), name, value) for name, value in found.items()]
+                waiting += found.values()
 
     def _follow_global(self, namespace: dict[str, Any], name: str, read: frozenset[str]) -> Any:
         value = namespace[name]
         if not (isinstance(value, ModuleType) or name.startswith("__")):
             self.code.bindings.append((dict.get, namespace, name, value))
             self.follow(value, name)
-            self._follow_constants_in(value, name, read)
+            self.follow_constants_in(value, name, read)
         return value
 
-    def _follow_constants_in(self, holder: Any, path: str, read: frozenset[str], depth: int = 0) -> None:
+    def follow_constants_in(self, holder: Any, path: str, read: frozenset[str], depth: int = 0) -> None:
         """Those under the names that are `read`, in a dict, an object or a class, such as a global config."""
         look_up: Any
         if isinstance(holder, dict):
             look_up, names = dict.get, read & dict.keys(holder)
         else:
             kind = holder if isinstance(holder, type) else type(holder)
-            classes = [vars(base) for base in kind.__mro__ if not _is_library(base.__module__)]
+            classes = [vars(base) for base in kind.__mro__ if not is_library(base.__module__)]
             fixed = (name for held in classes for name in read & held.keys() if not hasattr(held[name], "__get__"))
             look_up, names = getattr, (read & attributes(holder).keys()).union(fixed)
         for name in (each for each in names if not each.startswith("__")):
@@ -152,11 +171,15 @@ class _Search:
                 self.follow(value, f"{path}.{name}")
             elif depth < _DEEPEST_CONSTANT:
                 self.code.bindings.append((look_up, holder, name, value))
-                self._follow_constants_in(value, f"{path}.{name}", read, depth + 1)
+                self.follow_constants_in(value, f"{path}.{name}", read, depth + 1)
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _is_users_module(value: Any) -> bool:
+    return isinstance(value, ModuleType) and not is_library(value.__name__)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -175,7 +198,8 @@ def _names_in(code: CodeType) -> _Names:
     targets = [x.positions for x in steps if x.opname == "STORE_SUBSCR"]
     keys = (x for x in steps if x.opname == "LOAD_CONST" and isinstance(x.argval, str))
     assigned |= {x.argval for x in keys if any(_lies_in(x.positions, target) for target in targets)}
-    return _Names(frozenset(filter(str.isidentifier, names)), frozenset(read - written), frozenset(assigned))
+    imported = frozenset(x.argval for x in steps if x.opname == "IMPORT_NAME")
+    return _Names(frozenset(filter(str.isidentifier, names)), frozenset(read - written), frozenset(assigned), imported)
 
 
 def _lies_in(inner: Any, outer: Any) -> bool:

@@ -27,6 +27,7 @@ class Refusal(NamedTuple):
 
 STALE_WEIGHTS = Refusal("the kernel would miss a change of weights", "if they never change, pass frozen_weights=True")
 SIDE_STREAM = Refusal("the kernel launches on the default stream", "it would be wrong on another, or in a CUDA graph")
+TF32_OFF = Refusal("TF32 is turned off", "the kernel was verified only to its accuracy, so judge it with --no-tf32")
 SEVERAL_DEVICES = Refusal("the call uses several GPUs")
 
 

@@ -3,7 +3,8 @@
 import gc
 import operator
 from collections.abc import Iterable
-from itertools import filterfalse, starmap
+from contextlib import suppress
+from itertools import compress, filterfalse, starmap
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from torch.nn.parameter import is_lazy
 
 from ..tensors.kinds import is_strided
 from ..tensors.tree import flatten
-from .code import ReachableCode, bindings_hold, reachable_code
+from .code import ReachableCode, bindings_hold, is_constant, reachable_code
 from .dict_versions import DictVersions, has_version
 from .hooks import HOOK_TABLES, global_hook_tables
 from .modules import NOT_SETTINGS, codes_of, modules_of
+from .opaque import OpaqueParts
 
 _DEEPEST = 3
 """Reaches the layers of a cache that the model holds, and not all that a reference to a trainer leads to."""
@@ -48,9 +50,17 @@ class _Items:
             [_Same(x) if torch.is_tensor(x) and (is_lazy(x) or x.numel() <= 1) else x for x in self._read(*batch)]
             for batch in self._batches
         ]
+        self._nesting = [each for each in full if any(map(_has_equals, self._read(each)))]
+        self._marks = [*map(_has_equals, self._read(*self._nesting))]
+        self._nested = [*compress(self._read(*self._nesting), self._marks)]
 
-    def are_same(self) -> bool:
-        return not any(self._empty) and all(map(operator.eq, self._items, starmap(self._read, self._batches)))
+    def are_same(self, or_equal: bool) -> bool:
+        """With `or_equal`, an item that can change may have been replaced by an equal one, such as a new empty list."""
+        if any(self._empty) or not all(map(operator.eq, self._items, starmap(self._read, self._batches))):
+            return False
+        if or_equal or not self._nesting:
+            return True
+        return all(map(operator.is_, self._nested, compress(self._read(*self._nesting), self._marks)))
 
     def are_same_but_for_tensors(self) -> bool:
         def kind(item: Any) -> Any:
@@ -76,14 +86,15 @@ class Contents:
         self._counted = [each for each in counted if not (is_lazy(each) or each.is_inference())]
         self._versions = [*map(version_of, self._counted)]
 
-    def holds(self) -> bool:
+    def holds(self, or_equal: bool = False) -> bool:
         """Each call of a model pays for this, so all its loops run in C."""
         try:
             if (now := self._dict_versions()) != self._known_versions:
-                if not self._dicts.are_same():
+                if not self._dicts.are_same(or_equal):
                     return False
-                self._known_versions = now  # A write may have put back what was there.
-            is_in_place = self._others.are_same() and self._addresses == [*map(_address_of, self.tensors)]
+                if not or_equal:  # A write may have put back what was there.
+                    self._known_versions = now
+            is_in_place = self._others.are_same(or_equal) and self._addresses == [*map(_address_of, self.tensors)]
             return is_in_place and self.is_unwritten()
         except (RuntimeError, ValueError):
             return False
@@ -100,18 +111,41 @@ class Snapshot(Contents):
     """Of a model's settings, weights' places, children, classes, code and hooks, and the globals that it names."""
 
     def __init__(self, model: Any, counted: Iterable[torch.Tensor] = ()) -> None:
-        self._modules = [*modules_of(model).values()]
-        hooks = [vars(module)[name] for module in self._modules[1:] for name in HOOK_TABLES]
-        super().__init__([*holders_in(model), *hooks, *(global_hook_tables() if self._modules else ())], counted)
+        self._model, self._modules = model, [*modules_of(model).values()]
         self._classes = [*map(type, self._modules)]
         codes = [x for each in self._modules for x in codes_of(each)]
         codes = codes or [reachable_code(getattr(model, "__func__", model))]
-        self._bindings = [*{(id(x[1]), x[2]): x for code in codes for x in code.bindings}.values()]
-        named = _holders_named_in(codes, self._modules)
-        self._named = Contents(named) if named else None
+        opaque = _opaque_parts(codes, self._modules)
+        hooks = [vars(module)[name] for module in self._modules[1:] for name in HOOK_TABLES]
+        super().__init__([*holders_in(model), *hooks, *(global_hook_tables() if self._modules else ())], counted)
+        codes += opaque.codes
+        bindings = [*opaque.bindings, *(x for code in codes for x in code.bindings)]
+        self._bindings = [*{(id(x[1]), x[2]): x for x in bindings}.values()]
+        named, outside = _named_in(codes, self._modules)
+        parts = flatten(named, holders=(found := []), depth=_DEEPEST + 1, outside=outside)
+        holders = {id(each): each for each in (*found[1:], *opaque.holders)}
+        # A graph or a kernel takes the value of such a tensor, and not its place.
+        on_host = [x for x in (*parts, *items_in(opaque.holders)) if torch.is_tensor(x) and x.is_cpu]
+        self._beyond = [Contents(holders.values(), on_host)] * bool(holders or on_host) + [opaque] * opaque.has_copies
 
-    def holds(self) -> bool:
-        return super().holds() and self.has_its_code() and (self._named is None or self._named.holds())
+    def holds(self, or_equal: bool = False) -> bool:
+        return self._rest_holds() and (Contents.holds(self, or_equal) or self._follows_equals())
+
+    def holds_but_for_tensors(self) -> bool:
+        return super().holds_but_for_tensors() and self._rest_holds()
+
+    def _rest_holds(self) -> bool:
+        return self.has_its_code() and (not self._beyond or all(each.holds() for each in self._beyond))
+
+    def _follows_equals(self) -> bool:
+        """Where a list or the like was only replaced by an equal one, it watches the new one from now on."""
+        if Contents.holds(self, or_equal=True):
+            fresh = Snapshot(self._model, self._counted)
+            with suppress(RuntimeError, ValueError):
+                if fresh._addresses == self._addresses and items_in(fresh.holders) == items_in(self.holders):
+                    vars(self).update(vars(fresh))
+                    return True
+        return False
 
     def has_its_code(self) -> bool:
         return [*map(type, self._modules)] == self._classes and bindings_hold(self._bindings)
@@ -135,13 +169,22 @@ def holders_in(model: Any) -> list[Any]:
     return list({id(each): each for each in found + inner[1:]}.values())
 
 
-def _holders_named_in(codes: list[ReachableCode], modules: list[Any]) -> list[Any]:
-    """But for transformers' registries, which change when any model is built or compiled."""
+def _named_in(codes: list[ReachableCode], modules: list[Any]) -> tuple[list[Any], tuple[int, ...]]:
+    """The globals, and the ids of what is not to be entered.
+
+    transformers' registries are left out, since they change when any model is built or compiled.
+    """
     objects = (each for code in codes for each in code.objects)
     named = {id(each): each for each in objects if not type(each).__module__.startswith("transformers.")}
-    outside = (*map(id, modules), *(key for key, each in named.items() if isinstance(each, TRAINING_STATE)))
-    flatten([*named.values()], holders=(found := []), depth=_DEEPEST + 1, outside=outside)
-    return list({id(each): each for each in found[1:]}.values())
+    return [*named.values()], (*map(id, modules), *(key for key, x in named.items() if isinstance(x, TRAINING_STATE)))
+
+
+def _opaque_parts(codes: list[ReachableCode], modules: list[Any]) -> OpaqueParts:
+    """Among the globals and the settings that the code names."""
+    names, (named, outside) = {name for code in codes for name in code.names}, _named_in(codes, modules)
+    held = [x for module in modules for name, x in vars(module).items() if name in names and name not in NOT_SETTINGS]
+    outside += tuple(id(each) for each in held if isinstance(each, TRAINING_STATE))
+    return OpaqueParts([*held, *(x for x in named if not isinstance(x, type))], names, outside, _DEEPEST + 1)
 
 
 def items_in(holders: Iterable[Any]) -> list[Any]:
@@ -159,3 +202,9 @@ def _items_of(*holders: Any) -> list[Any]:
 
 def _collector_sees(holder: Any) -> bool:
     return len(gc.get_referents(holder)) >= len(holder)
+
+
+def _has_equals(item: Any) -> bool:
+    """Whether another object can equal it now, and differ later."""
+    is_fixed = is_constant(item) or isinstance(item, _Same | torch.Tensor | torch.Size | torch.device)
+    return not is_fixed and type(item).__eq__ is not object.__eq__

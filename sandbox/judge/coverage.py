@@ -22,7 +22,8 @@ class CoverageLog:
 
     @property
     def verified(self) -> Verified:
-        return Verified(modules=[*map(dict, self._modules)], calls=self._calls, stateful=self._pair.stateful)
+        modules, pair = [*map(dict, self._modules)], self._pair
+        return Verified(modules=modules, calls=self._calls, stateful=pair.stateful, tf32=pair.reference.has_used_tf32)
 
     def record(self, case: Case, name: CoveredProperty, finding: CoverageStatus) -> None:
         self.findings[case.name][name] = finding

@@ -40,7 +40,7 @@ class Reference:
 
     def __init__(self, context: AttemptContext, *, stateful: bool) -> None:
         self.context = context
-        self.stateful = stateful
+        self.stateful, self.has_used_tf32 = stateful, False
         self._memories: dict[str, CaseMemory] = {}
 
     @property
@@ -49,7 +49,9 @@ class Reference:
 
     def run(self, call: Call) -> NativeResult:
         with self.context.problem_code(), _noting_mode_reads(self.memory):
-            return self.oracle.run_native(call.inputs, call.seed)
+            native = self.oracle.run_native(call.inputs, call.seed)
+        self.has_used_tf32 |= native.tf32
+        return native
 
     def has_drawn(self, call: Call, native: NativeResult) -> bool:
         return native.state != self.seeded_state(call)

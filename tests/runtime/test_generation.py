@@ -181,3 +181,16 @@ def test_a_loop_that_differs_from_the_installed_one_is_not_verified(monkeypatch)
     assert not verified_loop(hf.AutoModelForCausalLM.from_config(CONFIGS["gpt2"]).train())
     monkeypatch.setattr(sequences._NoEndBefore, "__call__", lambda _, ids, scores: scores)
     assert not verified_loop(model)
+
+
+def test_a_compile_that_another_thread_starts_changes_no_token(twins, monkeypatch):
+    def use(model):
+        def starts_compiling(ids, scores):
+            patch.setattr(torch.compiler, "_is_compiling_flag", 12 < ids.shape[1] < 16)
+            return scores
+
+        with monkeypatch.context() as patch:
+            processors = hf.LogitsProcessorList([starts_compiling])
+            return generate(model, min_new_tokens=30, logits_processor=processors, **ALL)
+
+    assert agree(twins(), use) == 1

@@ -1,6 +1,7 @@
 """Guards see a change to what a `forward` reads outside its module."""
 
-from types import SimpleNamespace
+import sys
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ class Config:
     shift = 1
 
 CONFIG, OPTIONS, SCALES, SEEN = Config(), {"scale": 2, "inner": {"power": 1}, "calls": 0}, [1, 2], []
-CONFIG.limit = 9
+CONFIG.limit, TEMPERATURE = 9, torch.tensor(1.0)
 
 def with_offset(offset):
     def set_offset(new):
@@ -27,6 +28,8 @@ add_offset, set_offset = with_offset(0)
 
 class Reading(torch.nn.Module):
     def forward(self, x):
+        from users_options import BIAS
+        x = x * project.settings.GAIN / TEMPERATURE + BIAS
         x = add_offset(x * OPTIONS["scale"] * SCALES[x.dim()] + CONFIG.shift)
         return x.clamp(max=CONFIG.limit) ** OPTIONS["inner"]["power"]
 
@@ -48,11 +51,21 @@ CONSTANTS = {
     "a class's attribute": lambda own: setattr(own.Config, "shift", 2),
     "a closure": lambda own: own.set_offset(1),
 }
+OTHERS = {
+    "a list": lambda own: own.SCALES.reverse(),
+    "a tensor on the host": lambda own: own.TEMPERATURE.fill_(2),
+    "a module in a package": lambda own: setattr(own.project.settings, "GAIN", 2),
+    "an import inside it": lambda own: setattr(sys.modules["users_options"], "BIAS", 2),
+}
 
 
 @pytest.fixture
-def own():
-    exec(SOURCE, held := {"__name__": "users_model"})
+def own(monkeypatch):
+    project, options = ModuleType("project"), ModuleType("users_options")
+    project.settings = ModuleType("project.settings")
+    project.settings.GAIN = options.BIAS = 1
+    monkeypatch.setitem(sys.modules, "users_options", options)
+    exec(SOURCE, held := {"__name__": "users_model", "project": project})
     return SimpleNamespace(**held)
 
 
@@ -65,9 +78,10 @@ def test_another_constant_makes_another_module(own, change):
     assert not snapshot.holds() and describe_module(model)["facts"] != before["facts"]
 
 
-def test_a_change_to_a_list_is_seen(own):
+@pytest.mark.parametrize("change", OTHERS.values(), ids=OTHERS)
+def test_other_changes_are_seen(own, change):
     snapshot = Snapshot(own.Reading())
-    own.SCALES[1] = 3
+    change(own)
     assert not snapshot.holds()
 
 
@@ -75,7 +89,7 @@ def test_a_change_to_a_list_is_seen(own):
 def test_a_call_that_writes_to_a_global_is_seen_and_leaves_the_module_the_same(own, name):
     snapshot, before = Snapshot(model := getattr(own, name)()), describe_module(model)
     model(torch.ones(2))
-    assert not snapshot.holds() and describe_module(model) == before
+    assert not (snapshot.holds() or snapshot.holds_but_for_tensors()) and describe_module(model) == before
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ import torch
 from kernelloop.optimizer.packaging.package import package_files
 from kernelloop.optimizer.plans import Plan
 from kernelloop.optimizer.records import Recipe
+from kernelloop.runtime.replay import Replay
 
 from kernelloop.folders import write_folder
 
@@ -105,6 +106,18 @@ def test_a_graph_follows_weights_and_settings(package):
         for model in twins.models:
             change(model)
     assert twins.agree()
+
+
+def test_a_graph_outlives_one_that_was_captured_on_the_same_stream():
+    weight, x = torch.randn(8192, 128, device="cuda"), torch.randn(8, 8192, device="cuda")
+    product = x @ weight
+    replays = [Replay(lambda x: x @ weight, (x,), {}) for _ in range(40)]  # torch has 32 streams.
+    del replays[:32]
+    torch.cuda.empty_cache()
+    others = [torch.ones(2**23, device="cuda") for _ in range(32)]
+    for replay in replays:
+        torch.testing.assert_close(replay((x,), {}), product)
+    assert all(each.eq(1).all() for each in others)
 
 
 @pytest.mark.parametrize("where", ["inner", "global", "forward"])

@@ -3,11 +3,14 @@
 import copy
 from collections import OrderedDict
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernelloop.runtime.graph_keys import GraphKeys
 from kernelloop.runtime.guards.snapshot import Contents, Snapshot
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def put_back(held, key):
@@ -82,3 +85,70 @@ def test_a_registry_that_loads_its_values_on_demand_is_not_asked_for_them():
     assert snapshot.holds()
     model.table["scale"] = 2
     assert not snapshot.holds()
+
+
+class Settings:
+    shift = 1
+
+
+class Scale:
+    power = 1
+
+    def __init__(self):
+        self.factors = [1.0]
+
+    def __call__(self, x):
+        return (x * self.factors[0]) ** self.power
+
+
+class Holding(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kind, self.empty, self.scale = type("Kind", (), {"limit": 9}), type("Empty", (Settings,), {})(), Scale()
+        self.skipped, self.table, self.method = set(), np.ones(3), Scale().__call__
+        self.sizes, self.options, self.unread = [], {"weights": [torch.ones(1)]}, np.ones(3)
+
+    def forward(self, x):
+        self.sizes = []
+        x = self.method(self.scale(x)).clamp(max=self.kind.limit) + self.empty.shift
+        return x * self.table[len(self.skipped)] * self.options["weights"][0]
+
+
+HIDDEN = {
+    "a class": lambda model, patch: setattr(model.kind, "limit", 5),
+    "an empty object": lambda model, patch: setattr(model.empty, "shift", 2),
+    "its class": lambda model, patch: patch.setattr(Settings, "shift", 2),
+    "a callable": lambda model, patch: model.scale.factors.insert(0, 2.0),
+    "its own class": lambda model, patch: patch.setattr(Scale, "power", 2),
+    "a method's object": lambda model, patch: setattr(model.method.__self__, "power", 2),
+    "a set": lambda model, patch: model.skipped.add(3),
+    "an array": lambda model, patch: model.table.fill(2),
+    "an equal tensor": lambda model, patch: setattr(model, "options", {"weights": [torch.ones(1)]}),
+    "the list that a call has put in": lambda model, patch: model.sizes.append(1),
+}
+
+
+@pytest.mark.parametrize("change", HIDDEN.values(), ids=HIDDEN)
+def test_a_setting_is_watched_in_any_kind_of_object(change, monkeypatch):
+    snapshot = Snapshot(model := Holding())
+    model(torch.ones(2)), model.unread.fill(2)
+    assert snapshot.holds()
+    change(model, monkeypatch)
+    assert not snapshot.holds() and not snapshot.holds()
+
+
+def test_a_hook_is_seen_in_a_table_that_was_emptied_by_replacing_it():
+    snapshot = Snapshot(model := torch.nn.Sequential(torch.nn.ReLU()))
+    model[0]._forward_hooks = OrderedDict()
+    assert snapshot.holds()
+    model[0].register_forward_hook(print)
+    assert not snapshot.holds()
+
+
+def test_calls_under_other_backend_settings_get_other_graphs():
+    keys, call = GraphKeys(), ((torch.ones(2),), {})
+    before = keys.of(*call)
+    for setting in (sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=True, allow_tf32=False)):
+        with setting:
+            assert keys.of(*call) != before
+    assert keys.of(*call) == before
