@@ -50,10 +50,11 @@ struct RowNorm {
   float eps, offset;
 };
 
-// Widens a row to fp32, and normalises it.
+// Widens a row to fp32, adds another if there is one, and normalises it.
 template <typename T>
-static void load_row(const T* from, const RowNorm<T>& norm, int64_t width, float* to) {
+static void load_row(const T* from, const RowNorm<T>& norm, int64_t width, float* to, const T* added = nullptr) {
   for (int64_t i = 0; i < width; ++i) to[i] = float(from[i]);
+  for (int64_t i = 0; added && i < width; ++i) to[i] += float(added[i]);
   if (!norm.kind) return;
   if (norm.kind == 2) {
     double sum = 0;

@@ -10,6 +10,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+"""Where a softmax's running maximum starts. An additive mask can put every score there, and -inf would give NaN."""
+
 
 @functools.cache
 def overlaps(device: torch.device) -> bool:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..launching import (
+    LOWEST,
     has_tensor_cores,
     launch,
     load_fp32,
@@ -78,7 +79,7 @@ def attention_kernel(
                        SIZE, ROTARY, ADJACENT, PER_PAIR).to(qkv.dtype.element_ty)  # fmt: skip
         value = tl.load(qkv + VALUE + group * KV_STRIDE + i, i < SIZE, other=0.0)
 
-    highest, total, mixed = -3.4e38, 0.0, tl.zeros([BLOCK], tl.float32)
+    highest, total, mixed = tl.full([], LOWEST, tl.float32), 0.0, tl.zeros([BLOCK], tl.float32)
     start = split * span
     end = tl.minimum(start + span, length)
     while start < end:

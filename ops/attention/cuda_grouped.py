@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from ..launching import prefetch, wait_for_previous_kernel
+from ..launching import LOWEST, prefetch, wait_for_previous_kernel
 from .cuda_heads import SIZES, embedded, masked, store_head
 
 MOST_MEMBERS = tl.constexpr(16)
@@ -78,7 +78,7 @@ def grouped_kernel(
     member, i = tl.arange(0, MOST_MEMBERS)[:, None], tl.arange(0, BLOCK)[None, :]
     query = embedded(qkv + QUERY + group * QUERY_STRIDE + tl.minimum(member, PER_GROUP - 1) * SIZE, i, cos, sin,
                      q_weight, q_bias, q_eps, q_offset, Q_NORM, SIZE, ROTARY, ADJACENT, PER_PAIR)  # fmt: skip
-    highest, total = tl.full([MOST_MEMBERS, 1], -3.4e38, tl.float32), tl.zeros([MOST_MEMBERS, 1], tl.float32)
+    highest, total = tl.full([MOST_MEMBERS, 1], LOWEST, tl.float32), tl.zeros([MOST_MEMBERS, 1], tl.float32)
     mixed = tl.zeros([MOST_MEMBERS, BLOCK], tl.float32)
     if KEY >= 0:  # noqa: SIM102 (only this test is settled when the kernel is compiled)
         # The new token starts the softmax of its split, so the loop can stream the cache straight to the cores.

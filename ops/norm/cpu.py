@@ -9,5 +9,6 @@ from .reference import Norm, norm_arguments
 def norm(
     x: torch.Tensor, how: Norm, residual: torch.Tensor | None = None, keeps_sum: bool = True
 ) -> tuple[torch.Tensor, ...]:
-    total = x if residual is None else x + residual.reshape(x.shape)
-    return (extension.norm_kernel(total.contiguous(), *norm_arguments(how)), total)[: 1 + keeps_sum]
+    residual = None if residual is None else residual.reshape(x.shape).contiguous()
+    out = extension.norm_kernel(x.contiguous(), residual, *norm_arguments(how))
+    return (out, x if residual is None else x + residual) if keeps_sum else (out,)

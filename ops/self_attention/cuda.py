@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launching import has_tensor_cores, launch, next_power_of_2, overlaps, wait_for_previous_kernel
+from ..launching import LOWEST, has_tensor_cores, launch, next_power_of_2, overlaps, wait_for_previous_kernel
 from . import reference
 from .reference import SelfAttentionSpec
 
@@ -80,7 +80,7 @@ def self_attention_kernel(
         extents += (batch * tl.num_programs(0) + tl.program_id(0)) * 3
         first, edge, last = tl.load(extents), tl.load(extents + 1), tl.load(extents + 2)
         mask += batch * batch_stride + rows * query_stride
-    highest, total = tl.full([TILE], -3.4e38, tl.float32), tl.zeros([TILE], tl.float32)
+    highest, total = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
     mixed = tl.zeros([TILE, BLOCK], tl.float32)
     highest, total, mixed = attend(query, qkv + KEY, qkv + VALUE, mask, highest, total, mixed, first, edge, length,
                                    scale, False, WIDTH, SIZE, BLOCK, TILE)  # fmt: skip

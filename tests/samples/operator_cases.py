@@ -26,6 +26,8 @@ def norm_cases(new):
     yield (new(37, 5).T, Norm(new(37), new(37), 0.1, centered=True)), {"residual": new(5, 37)}
     yield (new(2, 1, 64) + 5, Norm(None, None, 1e-5, centered=True)), {}
     yield (new(2, 3, 9), Norm(new(9), None, 1e-6)), {"residual": new(6, 9), "keeps_sum": False}
+    # The sum is too large for fp16.
+    yield (100 * new(2, 9) + 4e4, Norm(new(9), None, 1e-6)), {"residual": new(2, 9) + 4e4, "keeps_sum": False}
     yield (new(1, 7), Norm(new(7), new(7), 0.5, offset=1.0)), {}
 
 
@@ -122,6 +124,9 @@ def attention_cases(new):
     yield call(1600, apart, 1), {"position": torch.tensor([700], device=device), "mask": visible(1, 1600, 700)}
     how = {"rotary": rotary(2, 3, 6, True, True), "q_norm": layer, "k_norm": rms, "softcap": 0.8}
     yield call(600, grouped, **how), {"position": torch.tensor(0, device=device), "mask": new(2, 1, 1, 600)}
+    # A mask that is the lowest float everywhere gives the mean of the values.
+    for length in (5, 1100):
+        yield call(length, apart, 1), {"mask": torch.full((1, 1, 1, length + 1), torch.finfo().min, device=device)}
     # One sequence has no hole in its visible part, and the other has one.
     places = torch.arange(1400, device=device)
     ranges = torch.stack([(places >= 130) & (places < 1300), (places != 650) & (places < 1300)])[:, None, None]
