@@ -1,6 +1,7 @@
 """What a generated starter needs to choose one of its programs, and to reach its weights."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import torch
@@ -24,8 +25,10 @@ def kind_of(read: Callable[[], Any]) -> str:
         value = vars(value)["__module"]
     if isinstance(value, torch.Tensor):
         return f"{value.dtype} in {value.dim()}d"
-    if value is None or isinstance(value, int | float | str | torch.Size):
+    if value is None or isinstance(value, int | float | str | torch.Size | torch.dtype):
         return repr(value)
+    if isinstance(value, Enum):
+        return f"{type(value).__name__}.{value.name}"
     return getattr(value, "__name__", type(value).__name__)
 
 

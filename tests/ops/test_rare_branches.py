@@ -1,5 +1,7 @@
 """A limit or a special value that random inputs do not reach is never dropped from a program."""
 
+import enum
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -136,6 +138,76 @@ def test_a_limit_of_one_layer_among_many_is_kept(match):
     fused, ran = match(model, routed).fused("Experts")
     torch.testing.assert_close(routed(fused, 100), routed(model, 100), atol=0.1, rtol=1e-4)
     assert ran == ["experts"] * 11
+
+
+Limit = enum.Enum("Limit", ["NONE", "TEN"])
+
+
+class SetExperts(Experts):
+    def __init__(self, setting):
+        super().__init__(None)
+        self.setting = setting
+
+    def forward(self, x, chosen, shares):
+        y = super().forward(x, chosen, shares)
+        if callable(self.setting):
+            return self.setting(y)
+        return y if self.setting in ((), Limit.NONE) else y.clamp(-10, 10)
+
+
+@pytest.mark.parametrize("tokens", [2, 20])
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [([(), (-10, 10)], 1), ([*Limit], 1), ([lambda y: y, RARE["clamp"]], 0)],
+)
+def test_a_limit_is_kept_whatever_kind_of_setting_holds_it(match, settings, count, tokens):
+    def run(model):
+        routed(model[:1])
+        model[1](torch.randn(tokens, WIDTH), torch.tensor([[0, 1]] * tokens), torch.ones(tokens, 2))
+
+    fused, ran = match(model := nn.ModuleList(map(SetExperts, settings)), run).fused()
+    torch.testing.assert_close(routed(fused, 100), routed(model, 100), atol=0.1, rtol=1e-4)
+    assert len(ran) == count
+
+
+def test_a_limit_at_one_size_is_kept(match):
+    def run(model, scale=1.0):
+        return routed(model, scale), model[0](torch.full((3, WIDTH), scale), torch.eye(3, 2).long(), torch.ones(3, 2))
+
+    model = nn.ModuleList([SetExperts(lambda y: y.clamp(-10, 10) if len(y) == 3 else y)])
+    torch.testing.assert_close(run(match(model, run).fused()[0], 100.0), run(model, 100.0), atol=0.1, rtol=1e-4)
+
+
+class Special(Experts):
+    def forward(self, x, chosen, shares):
+        return self.special(super().forward, x, chosen, shares)
+
+
+def with_identity(mix, x, chosen, shares):
+    return mix(x, chosen.clamp(max=2), shares * (chosen < 3)) + x * (shares * (chosen >= 3)).sum(1, keepdim=True)
+
+
+def clamping_the_last(mix, x, chosen, shares):
+    return mix(x, chosen, shares).clamp(max=300) if 2 in chosen else mix(x, chosen, shares)
+
+
+SPECIAL = {
+    "none": lambda mix, *given: mix(*given),
+    "no expert": lambda mix, x, chosen, shares: mix(x, chosen.clamp(max=2), shares * (chosen < 3)),
+    "identity": with_identity,
+    "wrapped": lambda mix, x, chosen, shares: mix(x, chosen % 3, shares),
+    "scaled": lambda mix, x, chosen, shares: mix(x, chosen, shares * (1 + 0.2 * (chosen == 2)).to(shares)),
+    "clamped": clamping_the_last,
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_that_treat_a_number_apart_do_not_match(match, name, dtype):
+    torch.manual_seed(0)
+    (model := Special(None).to(dtype)).special = SPECIAL[name]
+    given = torch.randn(2, WIDTH).to(dtype), torch.tensor([[0, 1], [1, 0]]), torch.ones(2, 2).to(dtype)
+    assert ("routed_experts" in match(model, lambda model: model(*given)).counts) == (name in ("none", "no expert"))
 
 
 @pytest.mark.slow
