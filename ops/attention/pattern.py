@@ -9,6 +9,7 @@ import torch
 
 from ..dispatch import rows_in
 from ..linear.pattern import WeightProduct, product_at
+from ..matching.copies import copy_behind
 from ..matching.lifting import Lifter, term_like
 from ..matching.regions import (
     Subgraph,
@@ -167,6 +168,8 @@ def _roles_in(region: Subgraph, query: TracedValue, keys: _CacheUse, values: _Ca
         raise _Unsupported("it does not write to its cache at one position that a tensor holds")
     if is_in_place and not all(_writes_at(each.after, positions[0]) for each in (keys, values)):
         raise _Unsupported("it does not write to its cache at the position itself, as in a ring buffer")
+    if is_in_place and any(copy_behind(each.after) for each in (keys, values)):
+        raise _Unsupported("it writes to a copy of its cache")
     if is_in_place and not (cache.is_contiguous() and values.before.tensor.is_contiguous()):
         raise _Unsupported("its cache is not contiguous")
     if len(masks) > 1 or not all(_has_rows(x, batch, is_mask=True) for x in masks):
@@ -182,9 +185,16 @@ def _writes_at(cache: TracedValue, position: TracedValue) -> bool:
     """Whether the update's index is the position, also far beyond the traced one."""
     given = cache.op.inputs if cache.op else []
     indices = [x for x in given if not x.tensor.is_floating_point() and not x.is_fixed]
-    places = (0, 1, cache.tensor.shape[2] - 1, 2**31 - 1)
-    found = ((x, at) for at in places for x in replay(indices, {position: torch.full_like(position.tensor, at)}))
-    return bool(indices) and all((index == at).all() for index, at in found)
+    return bool(indices) and _are_ahead_by(0, indices, position, cache.tensor.shape[2])
+
+
+def _are_ahead_by(distance: int, values: list[TracedValue], position: TracedValue, capacity: int) -> bool:
+    """Whether each is the position plus that distance, at both ends of the cache and far beyond it."""
+    if any(each is not position and not each.is_fixed for each in region_above(values, {position}.__contains__).inputs):
+        return False
+    places = (0, 1, capacity - 1, 2**31 - 1)
+    found = ((x, at) for at in places for x in replay(values, {position: torch.full_like(position.tensor, at)}))
+    return all((each == at + distance).all() for each, at in found)
 
 
 def _product_behind(norm: FoundNorm, products: list[WeightProduct]) -> int:
@@ -223,6 +233,8 @@ def _fitted(value: TracedValue, region: Subgraph, roles: _Roles) -> AttentionSpe
     wanted = replay([value, roles.keys.after, roles.values.after], given, _limits_of_scores(region, cache.dtype))
     if wanted[1].isnan().all():
         raise _Unsupported("it clamps some values, or treats them apart in another way")
+    if roles.mask and attends_to_hidden_keys(value, region, given, roles.mask):
+        raise _Unsupported("it still mixes values where its mask hides every key")
     qkv = roles.projections.row_from(given).reshape(len(cache), -1)
     q_norm, k_norm = (each and each.with_weights(given.get) for each in (roles.q_norm, roles.k_norm))
 
@@ -249,6 +261,13 @@ def _fitted(value: TracedValue, region: Subgraph, roles: _Roles) -> AttentionSpe
         if all(map(are_close, got, wanted)):
             return AttentionSpec(layout, scale, rotary, softcap=softcap)
     raise _Unsupported("its weights are not the softmax of scaled, soft-capped and masked scores")
+
+
+def attends_to_hidden_keys(value: TracedValue, region: Subgraph, given: dict[Any, Any], mask: TracedValue) -> bool:
+    """Whether it gives anything but zeros or NaN where a boolean mask hides every key. The kernels give zeros."""
+    if mask.tensor.dtype != torch.bool:
+        return False
+    return bool(replay([value], given | {mask: torch.zeros_like(given[mask])}, region.ops)[0].nan_to_num().any())
 
 
 def _limits_of_scores(region: Subgraph, dtype: torch.dtype) -> list[TracedOp]:
@@ -330,9 +349,9 @@ def _provide_cache(step: ProgramStep, roles: _Roles, lifter: Lifter) -> None:
             if op.name == "slice" and op.args[1] in (2, -2) and op.args[2] < 0 and op.args[3] > 2**62:
                 kept = op.outputs[0]
                 lifter.provided[kept] = whole.then(f"[:, :, {op.args[2]}:]", shape=tuple(kept.tensor.shape))
-    if roles.position and (path := roles.position.path) and (after := lifter.trace.after.get(path)):
-        one = torch.ones_like(roles.position.tensor)
-        if after is not roles.position and after.op and after.op.written == [roles.position]:
-            if not replay([after], {roles.position: one})[0].equal(2 * one):
-                raise _Unsupported("it moves its cache's position by more than one")
-            step.counter, lifter.provided[after] = path, term_like(after, None, path)
+    if not (roles.position and (path := roles.position.path) and (after := lifter.trace.after.get(path))):
+        return
+    if after is not roles.position and after.op and after.op.written == [roles.position]:
+        if not _are_ahead_by(1, [after], roles.position, roles.keys.before.tensor.shape[2]):
+            raise _Unsupported("it does not always move its cache's position by one")
+        step.counter, lifter.provided[after] = path, term_like(after, None, path)

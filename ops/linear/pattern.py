@@ -13,6 +13,7 @@ from ..matching.regions import (
     KERNEL_DTYPES,
     are_close,
     first_rows,
+    fits_in,
     is_pointwise,
     keeps_rows,
     random_like,
@@ -69,10 +70,12 @@ class _Epilogue(NamedTuple):
 def match(value: TracedValue, lifter: Lifter) -> Term | None:
     for branch, residual in [*sums_in(value), (value, None)]:
         if epilogue := _epilogue(branch, lifter):
-            products, activation = epilogue
+            (products, activation), dtype = epilogue, epilogue.products[0].output.tensor.dtype
+            if (residual and not fits_in(residual, dtype)) or not lifter.is_needed_only_as(value, dtype):
+                continue
             keywords: dict[str, Any] = {"activation": activation} if activation else {}
             keywords |= {"gated": True} if len(products) == 2 else {}
-            keywords |= {"residual": lifter.rows(residual, products[0].output.tensor.dtype)} if residual else {}
+            keywords |= {"residual": lifter.rows(residual, dtype)} if residual else {}
             term = projection(products, lifter, value.number, keywords)
             if term.step and (activation or len(products) == 2):
                 name, place = "gated_activation" if len(products) == 2 else "activation", products[0].weight.path

@@ -4,7 +4,7 @@ A value is computed by one of the library's operators if a pattern matches, or e
 it if that holds at any size, or else by calling the module inside that returned it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +12,9 @@ import torch
 from torch.utils._pytree import tree_map
 
 from ...runtime.tensors.tree import attributes, leaves
+from .copies import needed_copies
 from .records import NearMiss
-from .regions import is_pointwise, keeps_rows, region_above, rows_behind
+from .regions import fits_in, is_pointwise, keeps_rows, region_above, rows_behind
 from .steps import Expression, ProgramStep, Term, Unexplained
 from .trace import ModuleTrace, TracedCall, TracedOp, TracedValue, values_in
 
@@ -32,8 +33,10 @@ class Lifter:
         self.provided: dict[TracedValue, Term] = {}
         """What a pattern's step computes beside its main result, such as a cache."""
         self.called: dict[TracedCall, ProgramStep] = {}
-        self.results = {rows_behind(each) for each in values_in((trace.calls[-1].result, trace.after))}
+        self._outputs = values_in((trace.calls[-1].result, trace.after))
+        self.results = {*map(rows_behind, self._outputs)}
         """What the call returns, or leaves in its arguments and its module."""
+        self._copies = needed_copies(trace, self._outputs)
         self._terms: dict[TracedValue, Term | Unexplained] = {}
         self._own_steps: dict[TracedOp, ProgramStep] = {}
 
@@ -52,6 +55,15 @@ class Lifter:
 
     def has_explained(self, value: TracedValue) -> bool:
         return value in self._terms or value in self.provided
+
+    def is_needed_only_as(self, value: TracedValue, dtype: torch.dtype, besides: Collection[TracedOp] = ()) -> bool:
+        """Whether a step may give it in that dtype: it fits, or all its other readers get it cast to one that does."""
+        if fits_in(value, dtype):
+            return True
+        return value not in self._outputs and all(
+            self.is_needed_only_as(op.outputs[0], dtype, besides) if keeps_rows(op) else op in besides
+            for op in value.users
+        )
 
     def exact(self, value: TracedValue) -> Term:
         """With the traced shape and dtype."""
@@ -101,6 +113,8 @@ class Lifter:
         if value.op is None:
             raise Unexplained("it reads a tensor from outside the module and its arguments")
         try:
+            if keeps_rows(value.op) and value.op in self._copies:
+                return self._by_own_operator(value)
             if keeps_rows(value.op):
                 return self.rows(value.op.inputs[0])
             return self._by_pattern(value) or self._by_own_operator(value)
@@ -125,7 +139,7 @@ class Lifter:
     def _by_own_operator(self, value: TracedValue) -> Term:
         op: Any = value.op
         is_known = op.name in _SIZE_FREE or (value.is_positional and op.name in _OF_POSITIONS)
-        if not (is_pointwise(op) or is_known or _cuts_columns(op)) or "out" in op.kwargs:
+        if not (is_pointwise(op) or is_known or keeps_rows(op) or _cuts_columns(op)) or "out" in op.kwargs:
             raise Unexplained(f"one of its calls of `{op.name}` fits no operator of the library")
         args, kwargs = tree_map(lambda x: self.exact(x) if isinstance(x, TracedValue) else x, (op.args, op.kwargs))
         function = f"torch.ops.aten.{op.name.removesuffix('_')}.{op.function._overloadname}"

@@ -83,6 +83,13 @@ def rows_behind(value: TracedValue) -> TracedValue:
     return rows_behind(value.op.inputs[0]) if value.op and keeps_rows(value.op) else value
 
 
+def fits_in(value: TracedValue, dtype: torch.dtype) -> bool:
+    """Whether a cast to that dtype loses nothing: the value is no wider, or was cast from one that is not."""
+    if torch.promote_types(value.tensor.dtype, dtype) == dtype:
+        return True
+    return bool(value.op and keeps_rows(value.op) and fits_in(value.op.inputs[0], dtype))
+
+
 def readers_of(value: TracedValue) -> list[TracedOp]:
     """Looks ahead through views and casts."""
     return [x for op in value.users for x in (readers_of(op.outputs[0]) if keeps_rows(op) else [op])]

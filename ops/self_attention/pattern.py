@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..attention.pattern import attention_at, layouts, operands_of, scalings
+from ..attention.pattern import attends_to_hidden_keys, attention_at, layouts, operands_of, scalings
 from ..linear.pattern import product_at, projection
 from ..matching.lifting import Lifter, term_like
 from ..matching.regions import are_close, random_like, replay, rows_behind
@@ -26,6 +26,8 @@ def match(value: TracedValue, lifter: Lifter) -> Term | None:
         return None  # It fills a cache, or returns its weights.
     (batch, length, width), size = value.tensor.shape, operands_of(steps)[0].tensor.shape[-1]
     given: dict[Any, Any] = random_like(region.inputs)
+    if masks and attends_to_hidden_keys(value, region, given, masks[0]):
+        return None
     qkv = torch.cat([given[each.output].reshape(batch, length, -1) for each in products], -1)[:1]
     wanted, mask = replay([value], given)[0][:1], given[masks[0]][:1] if masks else None
     forms = [*layouts(width // size, width // size, size, qkv.shape[-1], appends=True)]

@@ -54,6 +54,7 @@ SPELLINGS = {
     "one plus": (lambda m, x: (x.double() * (mean(x.double() ** 2) + 1e-6) ** -0.5 * (1 + m.g)).type_as(x), RMS),
     "built in": (lambda m, x: F.rms_norm(x, [WIDTH], m.g, 1e-6), RMS),
     "vector norm": (lambda m, x: x / (x.norm(dim=-1, keepdim=True) ** 2 / WIDTH + 1e-6).sqrt(), RMS),
+    "no eps": (lambda m, x: x / mean(x * x).sqrt() * m.g, RMS),
     "no bias": (lambda m, x: F.layer_norm(x, [WIDTH], m.g), LAYER),
     "variance": (lambda m, x: (x - mean(x)) / (x.var(-1, False, True) + 1e-12).sqrt() * m.g + m.b, LAYER),
     "gate second": (lambda m, x: m.one(x) * F.silu(m.two(x)), GATED),
@@ -64,6 +65,9 @@ SPELLINGS = {
 }
 LOOK_ALIKES = {
     "eps outside the root": lambda m, x: x / (mean(x * x).sqrt() + 1e-6) * m.g,
+    "tiny eps outside the root": lambda m, x: x / (mean(x * x).sqrt() + 1e-12) * m.g,
+    "tinier eps outside the root": lambda m, x: x / (mean(x.abs() ** 2).sqrt() + 1e-30) * m.g,
+    "eps beside the length": lambda m, x: x / (x.norm(dim=-1, keepdim=True) + 1e-12) * WIDTH**0.5,
     "unbiased variance": lambda m, x: (x - mean(x)) / (x.var(-1, keepdim=True) + 1e-5).sqrt() * m.g,
     "sum for mean": lambda m, x: x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) * m.g,
     "over the tokens": lambda m, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6) * m.g,
@@ -227,6 +231,130 @@ def test_a_ring_buffer_or_a_clamped_position_is_a_near_miss(match, place):
     assert "decode_attention" not in found.counts and "ring buffer" in found.misses["attention", "Buffered"]
 
 
+@pytest.mark.parametrize(
+    ("move", "is_plain"),
+    [
+        (lambda at, by: at.add_(1), True),
+        (lambda at, by: at.copy_(at + 1), True),
+        (lambda at, by: at.copy_((at + 1) % 16), False),
+        (lambda at, by: at.copy_((at + 1).clamp(max=15)), False),
+        (lambda at, by: at.add_(by), False),
+    ],
+)
+def test_a_position_is_counted_only_if_it_always_moves_by_one(match, move, is_plain):
+    class Counting(Buffered):
+        def forward(self, x, position, by):
+            return (super().forward(x, position), move(position, by))[0]
+
+    model = Counting(lambda m, at: (m.cos[0], m.sin[0]), lambda m, at: None)
+    model.turned = lambda heads, position: heads
+    found = match(model, lambda model: model(torch.ones(2, 1, WIDTH), torch.tensor([2]), torch.tensor([1])))
+    assert ("add_(1)" in str(found.programs) or "counter=" in str(found.programs)) == is_plain
+
+
+class Masked(nn.Module):
+    def __init__(self, weigh):
+        super().__init__()
+        self.weigh, self.qkv = weigh, nn.Linear(WIDTH, 3 * WIDTH)
+
+    def forward(self, x, mask, past=None):
+        q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, SIZE)).permute(2, 0, 3, 1, 4)
+        if past:
+            k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
+        return self.weigh(q, k, v, mask).transpose(1, 2).flatten(2)
+
+
+def filled(low):
+    return lambda q, k, v, mask: torch.where(mask, q @ k.mT, low).softmax(-1) @ v
+
+
+MASKINGS = {
+    "built in": F.scaled_dot_product_attention,
+    "-inf": filled(-torch.inf),
+    "lowest": filled(torch.finfo().min),
+    "-1e9": lambda q, k, v, mask: (q @ k.mT).masked_fill(~mask, -1e9).softmax(-1) @ v,
+    "all or some": lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask | ~mask.any(-1, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("name", MASKINGS)
+@pytest.mark.parametrize("operator", ["self_attention", "decode_attention"])
+def test_attention_that_gives_values_where_every_key_is_hidden_does_not_match(match, operator, name):
+    length, past = (5, None) if operator == "self_attention" else (1, torch.randn(2, 2, HEADS, 4, SIZE).unbind())
+    given = torch.randn(2, length, WIDTH), torch.ones(2, 1, length, 5, dtype=torch.bool), past
+    found = match(Masked(MASKINGS[name]), lambda model: model(*given))
+    assert (operator in found.counts and not found.misses) == (name in ("built in", "-inf"))
+
+
+def zeroing(m, x):
+    return m.one(x), m.zero(x.clone())
+
+
+class Zero(nn.Module):
+    def forward(self, x):
+        return x.zero_().cumsum(1)
+
+
+COPIES = {
+    "of the input": lambda m, x: (m.one(x), x.clone()),
+    "of a result": lambda m, x: (y := m.one(x), y.clone()),
+    "of a weight": lambda m, x: (m.one(x), m.g.clone()),
+    "by two casts": lambda m, x: (m.one(x), x.double().float()),
+    "behind a view": lambda m, x: (m.one(x), x.clone().unsqueeze(0)),
+    "of a view": lambda m, x: (y := m.one(x), y.split(5, -1)[0].contiguous()),
+    "for a module that writes to it": zeroing,
+}
+
+
+@pytest.mark.parametrize("formula", COPIES.values(), ids=COPIES)
+def test_a_copy_stays_a_copy(match, formula):
+    (model := Formula(formula)).zero = Zero()
+    fused, ran = match(model, rows).fused("Formula")
+    first, second = fused(x := torch.ones(2, 3, WIDTH))
+    second.fill_(7)
+    assert ran == ["linear"] and (x == 1).all()
+    torch.testing.assert_close(first, model(torch.ones(2, 3, WIDTH))[0])
+    torch.testing.assert_close(fused(x)[1], model(x)[1])
+
+
+def test_attention_that_writes_to_a_copy_of_its_cache_is_a_near_miss(match):
+    class Copying(Masked):
+        def forward(self, x, position, past):
+            q, *new = self.qkv(x).unflatten(-1, (3, HEADS, SIZE)).permute(2, 0, 3, 1, 4)
+            k, v = (old.clone().index_copy_(2, position, each) for old, each in zip(past, new, strict=True))
+            return self.weigh(q, k, v).transpose(1, 2).flatten(2)
+
+    given = torch.randn(2, 1, WIDTH), torch.tensor([2]), [torch.randn(2, HEADS, 4, SIZE) for _ in "kv"]
+    found = match(Copying(F.scaled_dot_product_attention), lambda model: model(*given))
+    assert "decode_attention" not in found.counts and "a copy" in found.misses["attention", "Copying"]
+
+
+def half_norm(m, x):
+    return m.g * (x * torch.rsqrt(mean(x.float() ** 2) + 1e-6)).half()
+
+
+def narrow(x):
+    return (x / 4).half()
+
+
+WIDE_STREAMS = {
+    "norm": lambda m, x: (m.one(narrow(x)), half_norm(m, x)),
+    "norm before a product": lambda m, x: m.one(half_norm(m, x)),
+    "residual": lambda m, x: x + narrow(x) @ m.columns,
+    "sum before a norm": lambda m, x: (m.one(narrow(x)), half_norm(m, (x + x * -0.9999).half())),
+    "sum of narrow terms": lambda m, x: (narrow(x) @ m.columns).float() + narrow(x * 2.5).float(),
+}
+
+
+@pytest.mark.parametrize("formula", WIDE_STREAMS.values(), ids=WIDE_STREAMS)
+def test_an_fp32_stream_is_not_cast_down_to_the_weights_dtype(match, formula):
+    torch.manual_seed(0)
+    fused, ran = match(model := Formula(formula).half(), rows).fused("Formula")
+    x = torch.full((2, 3, WIDTH), 1e5)
+    torch.testing.assert_close(fused(x), model(x), atol=0.01, rtol=0.01)
+    assert ran
+
+
 def test_a_packed_sequence_does_not_hide_the_layers_beside_it(match):
     def recurrent(m, x):
         packed = nn.utils.rnn.pack_padded_sequence(x, [3, 2], batch_first=True)
@@ -311,6 +439,16 @@ def test_a_residual_that_is_passed_in_is_added_by_the_norm(match):
     fused, ran = match(model := AddNorm().bfloat16(), lambda model: model(*inputs)).fused("AddNorm")
     torch.testing.assert_close(fused(*inputs), model(*inputs), atol=0.03, rtol=0.03)
     assert ran == ["norm"]
+
+
+def test_a_sum_that_is_returned_in_fp32_is_not_made_by_a_narrow_norm(match):
+    class AddNorm(Scale):
+        def forward(self, x, residual):
+            return super().forward(total := x.float() + residual.float()).to(x.dtype), total
+
+    inputs = torch.full((2, 3, WIDTH), 4e4, dtype=torch.float16)
+    fused, _ = match(model := AddNorm().half(), lambda model: model(*inputs)).fused()
+    torch.testing.assert_close(fused(*inputs), model(*inputs))
 
 
 def test_the_tuner_finds_a_gpu_starters_knob_and_a_damaged_file_gives_no_starter(match):
