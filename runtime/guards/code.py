@@ -204,7 +204,7 @@ def _names_in(code: CodeType) -> _Names:
 
 def _lies_in(inner: Any, outer: Any) -> bool:
     """Both are places in the source."""
-    if None in (*inner, *outer):
+    if None in (inner.col_offset, outer.col_offset):
         return False
     return (
         (outer.lineno, outer.col_offset) <= (inner.lineno, inner.col_offset) <= (outer.end_lineno, outer.end_col_offset)
@@ -214,9 +214,22 @@ def _lies_in(inner: Any, outer: Any) -> bool:
 def _source_of(code: CodeType) -> str:
     """Without comments and layout. Bytecode would differ between versions of Python."""
     try:
-        return _normalized(inspect.getsource(code))
+        return (code.co_name == "<lambda>" and _lambda_text(code)) or _normalized(inspect.getsource(code))
     except (OSError, SyntaxError):
         return f"{code.co_name} without source {code.co_names} {[x for x in code.co_consts if is_constant(x)]}"
+
+
+def _lambda_text(code: CodeType) -> str | None:
+    """`inspect` gives its whole line, which may hold another one, or be only a part of a statement."""
+    loads = [x.positions for x in dis.get_instructions(code) if x.opname.startswith("LOAD_")]
+    on_its_line = (x for x in _lambdas_in("".join(inspect.findsource(code)[0])) if x.lineno == code.co_firstlineno)
+    # The last is the innermost.
+    return [None, *(ast.unparse(x) for x in on_its_line if loads and all(_lies_in(each, x) for each in loads))][-1]
+
+
+@functools.lru_cache(maxsize=32)
+def _lambdas_in(source: str) -> list[ast.Lambda]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]
 
 
 @functools.cache

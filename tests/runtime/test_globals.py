@@ -6,6 +6,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 import transformers
+from kernelloop.runtime.guards.code import reachable_code
 from kernelloop.runtime.guards.modules import describe_module
 from kernelloop.runtime.guards.snapshot import Snapshot
 
@@ -102,3 +103,13 @@ def test_transformers_own_globals_stay_as_they_are(family):
     snapshot = Snapshot(model)
     model.generate(tokens, max_new_tokens=3)
     assert snapshot.holds()
+
+
+def test_a_lambda_is_told_by_its_own_text():
+    lambdas = {
+        "one line": (lambda x: x + 1, lambda x: x - 1),
+        "other lines": lambda x: x * 1,
+        "the same": lambda x: x + 1,
+    }
+    plus, minus, times, again = (reachable_code(x).digest for x in (*lambdas.pop("one line"), *lambdas.values()))
+    assert len({plus, minus, times}) == 3 and plus == again
