@@ -224,9 +224,8 @@ class Contest:
         while True:
             heat = self._heats.run(entrant, [*filter(None, rivals())], is_final=is_final)
             if isinstance(heat, RivalFailed):
-                if not self._heats.has_another_try(heat.rival, heat.fault):
-                    self._report(heat.rival, heat.fault)
-                    self._crown_runner_up()
+                self._report(heat.rival, heat.fault)
+                self._crown_runner_up()
             elif isinstance(heat, Heat) or not self._heats.has_another_try(entrant, heat):
                 return heat
 

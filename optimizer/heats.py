@@ -22,6 +22,8 @@ from .plans import Plan
 from .standings import Entrant, Standings
 from .workload.messages import CallCounts, Served
 
+_NO_MEMORY = "out of memory"
+
 
 class Heat(NamedTuple):
     """One entrant's race."""
@@ -75,11 +77,11 @@ class Heats:
             try:
                 lanes[_lane(rival)] = self.start(rival)
             except WorkloadFailed as failure:
-                return RivalFailed(rival, f"The model fails with it. {failure}")
+                return _blame(rival, str(failure))
         try:
             race = self._bench.race(process := self.start(entrant, is_final=is_final), lanes)
             if failed := next((rival for rival in rivals if _lane(rival) in race.failures), None):
-                return RivalFailed(failed, f"The model fails with it. {race.failures[_lane(failed)]}")
+                return _blame(failed, race.failures[_lane(failed)])
             counts = self._bench.counts(process)
             entrant.peak_bytes = self._bench.peak_bytes(process) if self._bench.survey.trains else None
         except WorkloadFailed as failure:
@@ -114,7 +116,7 @@ class Heats:
     def has_another_try(self, entrant: Entrant, fault: str) -> bool:
         """Whether it ran out of memory for the first time. Other plans may have held that memory."""
         entrant.close()
-        if "out of memory" not in fault or entrant.plan in self._crowded_out:
+        if _NO_MEMORY not in fault or entrant.plan in self._crowded_out:
             return False
         self._crowded_out.add(entrant.plan)
         self._journal.announce(f"{entrant.plan.name}: it ran out of memory, and is tried again")
@@ -140,6 +142,14 @@ class Heats:
 
 def commonest_cause(usage: Served) -> str:
     return next((cause for cause, _ in Counter(usage.reference_calls).most_common(1)), "none reaches it")
+
+
+def _blame(rival: Entrant, failure: str) -> RivalFailed | str:
+    """A rival has fitted before, so the memory that it lacks now is the entrant's doing."""
+    rival.close()
+    if _NO_MEMORY in failure:
+        return f"Beside it, {rival.plan.name} fails. {failure}"
+    return RivalFailed(rival, f"The model fails with it. {failure}")
 
 
 def _fault_of(plan: Plan, race: Race, counts: CallCounts) -> str | None:

@@ -17,7 +17,7 @@ from .first_call import FirstCall, Orders, in_orders, orders_to_restore
 from .generators import torch_generators
 from .gradients import Inventory, Recomputation
 from .guards import matching
-from .guards.backends import allows_tf32
+from .guards.backends import cudnn_uses_tf32
 from .guards.calls import key_of, likeness_to, parts_of
 from .guards.hooks import foreign_code_in, outputs_collected_in
 from .guards.matching import Circumstances, ModuleMatch, Refusal, is_traced, warn_once
@@ -141,7 +141,7 @@ class DropIn(StandIn):
             return match
         if known.collected and is_collecting(known.collected):
             return _COLLECTING
-        if self.kernel.manifest["needs_tf32"] and not allows_tf32():
+        if self.kernel.manifest["needs_tf32"] and not cudnn_uses_tf32():
             return matching.TF32_OFF
         parts = parts_of(args, kwargs, match.layer)
         gradients = self._gradients_wanted(known, parts) if torch.is_grad_enabled() else None

@@ -62,7 +62,7 @@ class KernelManifest(TypedDict):
     copies_weights: bool
     allow_tf32: bool | None
     needs_tf32: bool
-    """It was verified only to TF32's accuracy."""
+    """It was verified only to the accuracy of cuDNN's TF32, which its user did not ask for."""
     rng: str | None
     stateful: bool
     takes_objects: bool

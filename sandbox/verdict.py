@@ -122,8 +122,8 @@ class Verified(Record):
     """The classes, code, settings and shapes of weights of each reference that was built."""
     calls: list[VerifiedCall]
     stateful: bool
-    tf32: bool = False
-    """Whether the bound allowed for TF32."""
+    default_tf32: bool = False
+    """Whether the bound allowed for TF32 unasked, since cuDNN uses it by default."""
 
 
 class Verdict(Record):

@@ -85,7 +85,7 @@ def export_kernel(judged: JudgedKernel, options: ExportOptions, name: str | None
         device=verdict.environment.device.partition(":")[0] if verdict.environment else "cpu",
         copies_weights=settings.weights == "copy",
         allow_tf32=settings.allow_tf32,
-        needs_tf32=any(each.verified.tf32 for each in verdicts if each.verified),
+        needs_tf32=any(each.verified.default_tf32 for each in verdicts if each.verified),
         rng=settings.rng,
         stateful=bool(verdict.verified and verdict.verified.stateful),
         takes_objects=bool(recording and recording["takes_objects"]),

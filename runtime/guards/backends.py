@@ -24,12 +24,8 @@ _SWITCHES = (
 
 def backend_settings() -> tuple[Any, ...]:
     """A CUDA graph keeps the kernels that these chose when it was captured."""
-    return (*_precisions(), *[read() for read in _SWITCHES])
+    return (*[_fp32_precision("cuda", name) for name in ("matmul", "conv", "rnn")], *[read() for read in _SWITCHES])
 
 
-def allows_tf32() -> bool:
-    return "tf32" in _precisions()
-
-
-def _precisions() -> tuple[str, ...]:
-    return _fp32_precision("cuda", "matmul"), _fp32_precision("cuda", "conv"), _fp32_precision("cuda", "rnn")
+def cudnn_uses_tf32() -> bool:
+    return _fp32_precision("cuda", "conv") == _fp32_precision("cuda", "rnn") == "tf32"

@@ -1,10 +1,11 @@
 """Notices that a model or an object has changed, in a few nanoseconds for each thing that it holds."""
 
+import functools
 import gc
+import math
 import operator
 from collections.abc import Iterable
-from contextlib import suppress
-from itertools import compress, filterfalse, starmap
+from itertools import chain, compress, filterfalse, starmap
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from .opaque import OpaqueParts
 _DEEPEST = 3
 """Reaches the layers of a cache that the model holds, and not all that a reference to a trainer leads to."""
 TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+_SMALL_ARRAY_BYTES = 4096
 _BATCH = 32
 """So many holders are read at once. One list of all would grow and shrink the heap in every call."""
 _address_of, version_of = torch.Tensor.data_ptr, operator.attrgetter("_version")
@@ -50,17 +52,20 @@ class _Items:
             [_Same(x) if torch.is_tensor(x) and (is_lazy(x) or x.numel() <= 1) else x for x in self._read(*batch)]
             for batch in self._batches
         ]
-        self._nesting = [each for each in full if any(map(_has_equals, self._read(each)))]
-        self._marks = [*map(_has_equals, self._read(*self._nesting))]
-        self._nested = [*compress(self._read(*self._nesting), self._marks)]
 
-    def are_same(self, or_equal: bool) -> bool:
-        """With `or_equal`, an item that can change may have been replaced by an equal one, such as a new empty list."""
-        if any(self._empty) or not all(map(operator.eq, self._items, starmap(self._read, self._batches))):
-            return False
-        if or_equal or not self._nesting:
-            return True
-        return all(map(operator.is_, self._nested, compress(self._read(*self._nesting), self._marks)))
+    def are_same(self) -> bool:
+        return not any(self._empty) and all(map(operator.eq, self._items, starmap(self._read, self._batches)))
+
+    def are_identical(self) -> bool:
+        """False too where an item that can change was replaced by an equal one, such as a new empty list."""
+        marks, nested = self._nested
+        now = chain.from_iterable(starmap(self._read, self._batches))
+        return all(map(operator.is_, nested, compress(now, marks)))
+
+    @functools.cached_property
+    def _nested(self) -> tuple[list[bool], list[Any]]:
+        marks = [*map(_has_equals, items := items_in(self._items))]
+        return marks, [*compress(items, marks)]
 
     def are_same_but_for_tensors(self) -> bool:
         def kind(item: Any) -> Any:
@@ -86,15 +91,16 @@ class Contents:
         self._counted = [each for each in counted if not (is_lazy(each) or each.is_inference())]
         self._versions = [*map(version_of, self._counted)]
 
-    def holds(self, or_equal: bool = False) -> bool:
+    def holds(self) -> bool:
         """Each call of a model pays for this, so all its loops run in C."""
         try:
             if (now := self._dict_versions()) != self._known_versions:
-                if not self._dicts.are_same(or_equal):
+                if not self._dicts.are_same():
                     return False
-                if not or_equal:  # A write may have put back what was there.
+                # A write may have put back what was there. An equal list has no version, so it is compared each time.
+                if self._dicts.are_identical():
                     self._known_versions = now
-            is_in_place = self._others.are_same(or_equal) and self._addresses == [*map(_address_of, self.tensors)]
+            is_in_place = self._others.are_same() and self._addresses == [*map(_address_of, self.tensors)]
             return is_in_place and self.is_unwritten()
         except (RuntimeError, ValueError):
             return False
@@ -110,14 +116,15 @@ class Contents:
 class Snapshot(Contents):
     """Of a model's settings, weights' places, children, classes, code and hooks, and the globals that it names."""
 
-    def __init__(self, model: Any, counted: Iterable[torch.Tensor] = ()) -> None:
-        self._model, self._modules = model, [*modules_of(model).values()]
+    def __init__(self, model: Any, counted: Iterable[torch.Tensor] | None = None) -> None:
+        """`counted` is for a graph or a kernel, which may keep values. Only then are large arrays compared."""
+        self._modules = [*modules_of(model).values()]
         self._classes = [*map(type, self._modules)]
         codes = [x for each in self._modules for x in codes_of(each)]
         codes = codes or [reachable_code(getattr(model, "__func__", model))]
-        opaque = _opaque_parts(codes, self._modules)
+        opaque = _opaque_parts(codes, self._modules, _SMALL_ARRAY_BYTES if counted is None else math.inf)
         hooks = [vars(module)[name] for module in self._modules[1:] for name in HOOK_TABLES]
-        super().__init__([*holders_in(model), *hooks, *(global_hook_tables() if self._modules else ())], counted)
+        super().__init__([*holders_in(model), *hooks, *(global_hook_tables() if self._modules else ())], counted or ())
         codes += opaque.codes
         bindings = [*opaque.bindings, *(x for code in codes for x in code.bindings)]
         self._bindings = [*{(id(x[1]), x[2]): x for x in bindings}.values()]
@@ -128,24 +135,14 @@ class Snapshot(Contents):
         on_host = [x for x in (*parts, *items_in(opaque.holders)) if torch.is_tensor(x) and x.is_cpu]
         self._beyond = [Contents(holders.values(), on_host)] * bool(holders or on_host) + [opaque] * opaque.has_copies
 
-    def holds(self, or_equal: bool = False) -> bool:
-        return self._rest_holds() and (Contents.holds(self, or_equal) or self._follows_equals())
+    def holds(self) -> bool:
+        return super().holds() and self._rest_holds()
 
     def holds_but_for_tensors(self) -> bool:
         return super().holds_but_for_tensors() and self._rest_holds()
 
     def _rest_holds(self) -> bool:
         return self.has_its_code() and (not self._beyond or all(each.holds() for each in self._beyond))
-
-    def _follows_equals(self) -> bool:
-        """Where a list or the like was only replaced by an equal one, it watches the new one from now on."""
-        if Contents.holds(self, or_equal=True):
-            fresh = Snapshot(self._model, self._counted)
-            with suppress(RuntimeError, ValueError):
-                if fresh._addresses == self._addresses and items_in(fresh.holders) == items_in(self.holders):
-                    vars(self).update(vars(fresh))
-                    return True
-        return False
 
     def has_its_code(self) -> bool:
         return [*map(type, self._modules)] == self._classes and bindings_hold(self._bindings)
@@ -179,12 +176,14 @@ def _named_in(codes: list[ReachableCode], modules: list[Any]) -> tuple[list[Any]
     return [*named.values()], (*map(id, modules), *(key for key, x in named.items() if isinstance(x, TRAINING_STATE)))
 
 
-def _opaque_parts(codes: list[ReachableCode], modules: list[Any]) -> OpaqueParts:
+def _opaque_parts(codes: list[ReachableCode], modules: list[Any], most_bytes: float) -> OpaqueParts:
     """Among the globals and the settings that the code names."""
     names, (named, outside) = {name for code in codes for name in code.names}, _named_in(codes, modules)
     held = [x for module in modules for name, x in vars(module).items() if name in names and name not in NOT_SETTINGS]
     outside += tuple(id(each) for each in held if isinstance(each, TRAINING_STATE))
-    return OpaqueParts([*held, *(x for x in named if not isinstance(x, type))], names, outside, _DEEPEST + 1)
+    return OpaqueParts(
+        [*held, *(x for x in named if not isinstance(x, type))], names, outside, _DEEPEST + 1, most_bytes
+    )
 
 
 def items_in(holders: Iterable[Any]) -> list[Any]:

@@ -22,8 +22,8 @@ class CoverageLog:
 
     @property
     def verified(self) -> Verified:
-        modules, pair = [*map(dict, self._modules)], self._pair
-        return Verified(modules=modules, calls=self._calls, stateful=pair.stateful, tf32=pair.reference.has_used_tf32)
+        modules, tf32 = [*map(dict, self._modules)], self._pair.reference.had_default_tf32
+        return Verified(modules=modules, calls=self._calls, stateful=self._pair.stateful, default_tf32=tf32)
 
     def record(self, case: Case, name: CoveredProperty, finding: CoverageStatus) -> None:
         self.findings[case.name][name] = finding

@@ -40,7 +40,8 @@ class Reference:
 
     def __init__(self, context: AttemptContext, *, stateful: bool) -> None:
         self.context = context
-        self.stateful, self.has_used_tf32 = stateful, False
+        self.stateful = stateful
+        self.had_default_tf32 = False
         self._memories: dict[str, CaseMemory] = {}
 
     @property
@@ -50,7 +51,8 @@ class Reference:
     def run(self, call: Call) -> NativeResult:
         with self.context.problem_code(), _noting_mode_reads(self.memory):
             native = self.oracle.run_native(call.inputs, call.seed)
-        self.has_used_tf32 |= native.tf32
+        if native.tf32 and self.context.task.allow_tf32 is None:
+            self.had_default_tf32 |= any(x.dtype == torch.float32 for x in native.tensors.values())
         return native
 
     def has_drawn(self, call: Call, native: NativeResult) -> bool:

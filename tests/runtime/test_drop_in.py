@@ -394,9 +394,9 @@ def test_threads_and_streams_get_their_own_results_from_a_cold_start_and_keep_th
         assert torch.initial_seed() == 1234 and sum(fast.usage(x).kernel_calls for x in models) == 24 - len(models)
 
 
-def test_a_kernel_with_tf32s_bound_does_not_run_once_tf32_is_off(exported, modules):
-    fast = exported(plain := modules.Mlp(), MLP, torch.randn(24, 16), allow_tf32=True)
-    quick = fast.accelerate(copy.deepcopy(plain))
+def test_a_kernel_with_the_bound_of_cudnns_tf32_does_not_run_once_that_is_off(fast, modules, monkeypatch):
+    monkeypatch.setitem(fast.package.kernels["kernel"].manifest, "needs_tf32", True)  # As a GPU's convolution gives.
+    quick = fast.accelerate(copy.deepcopy(plain := modules.Mlp()))
     assert served(fast, plain, quick) == 2
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert served(fast, plain, quick) == 0

@@ -123,7 +123,7 @@ HIDDEN = {
     "a method's object": lambda model, patch: setattr(model.method.__self__, "power", 2),
     "a set": lambda model, patch: model.skipped.add(3),
     "an array": lambda model, patch: model.table.fill(2),
-    "an equal tensor": lambda model, patch: setattr(model, "options", {"weights": [torch.ones(1)]}),
+    "another tensor": lambda model, patch: setattr(model, "options", {"weights": [torch.zeros(1)]}),
     "the list that a call has put in": lambda model, patch: model.sizes.append(1),
 }
 
@@ -143,6 +143,19 @@ def test_a_hook_is_seen_in_a_table_that_was_emptied_by_replacing_it():
     assert snapshot.holds()
     model[0].register_forward_hook(print)
     assert not snapshot.holds()
+
+
+def test_a_large_array_is_compared_only_for_what_may_keep_its_values():
+    (model := Holding()).table = np.ones(10_000)
+    for_a_graph, for_compiled_code = Snapshot(model, []), Snapshot(model)
+    model.table[-1] = 2
+    assert not for_a_graph.holds() and for_compiled_code.holds()
+
+
+def test_the_calls_that_another_packages_stand_in_counts_are_no_change():
+    (model := Holding()).scale = type("DropIn", (Scale,), {"is_stand_in": True})()
+    snapshot, model.scale.kernel_calls = Snapshot(model), 1
+    assert snapshot.holds()
 
 
 def test_calls_under_other_backend_settings_get_other_graphs():

@@ -259,9 +259,10 @@ def test_a_resumed_study_removes_the_package_of_a_leader_that_it_withdraws(cause
     assert kernelloop.optimize(path, out, resume=True, **how).progress.plan == "eager" and not out.exists()
 
 
-def test_a_leader_that_crashes_as_a_rival_is_withdrawn_and_not_its_challenger(write, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("failure", "is_out"), [("An illegal memory access.", True), ("CUDA out of memory.", False)])
+def test_a_leaders_failure_as_a_rival_is_not_its_challengers(failure, is_out, write, tmp_path, monkeypatch):
     def crash(*_):
-        raise WorkloadFailed("An illegal memory access.")
+        raise WorkloadFailed(failure)
 
     def racing(bench, ours, others):
         if others and not crashed:
@@ -273,5 +274,5 @@ def test_a_leader_that_crashes_as_a_rival_is_withdrawn_and_not_its_challenger(wr
     monkeypatch.setattr(WorkloadBench, "race", racing)
     path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
     progress = kernelloop.optimize(path, tmp_path / "fast", device="cpu", memory=False).progress
-    first, *later = progress.trials
-    assert crashed and first.is_out and progress.plan in [each.plan.name for each in later if not each.is_out]
+    withdrawn = [each.plan.name for each in progress.trials if each.is_out]
+    assert crashed and withdrawn == ["torch.compile default"] * is_out and progress.plan.startswith("torch.compile")
