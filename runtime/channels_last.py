@@ -18,7 +18,12 @@ def with_channels_last(forward: Callable[..., Any], args: Any, kwargs: dict[str,
     """Only for a form of call that was seen to return contiguous tensors, which this then does too."""
     if torch.is_grad_enabled() or not any(map(is_image, (*args, *kwargs.values()))):
         return forward(*args, **kwargs)
-    output = call_on_copies(forward, args, kwargs, _reordered)
+    try:
+        output = call_on_copies(forward, args, kwargs, _reordered)
+    except RuntimeError as error:  # A `view` may suit the other order at some sizes only, such as a batch of one.
+        if "view size is not compatible" not in str(error) or objects_among(args, kwargs):
+            raise
+        return forward(*args, **kwargs)
     parts = flatten(output, outside=(*map(id, objects_among(args, kwargs)),))
     if all(x.is_contiguous() for x in parts if isinstance(x, torch.Tensor)):
         return output

@@ -1,7 +1,9 @@
 """Gives a second derivative to the reference. A kernel's backward was verified for the first one only."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from .turns import LOCK
 _DEVICES = ("cpu", "cuda")
 _TABLES = ("_parameters", "_buffers", "_modules")
 _NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
+_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _LARGEST_STATE = 2**18
 """Of elements. A larger buffer is not copied before each call, and if a call writes to it, to repeat that raises."""
 
@@ -97,9 +100,19 @@ class Recomputation:
         if stored := {x.grad_fn for x in self._trainable} - {None}:
             unread = stored - _nodes_behind(outputs, {*stored, *(x.grad_fn for x in given)})
             self._trainable = [x for x in self._trainable if x.grad_fn not in unread]
+        if any(map(any, map(_HOOKS, self._trainable))):  # That of a weight which the call never read would get None.
+            behind = _nodes_behind(outputs, {*stored, *(x.grad_fn for x in given)})
+            read = {id(getattr(node, "variable", None)) for node in behind}
+            self._trainable = [x for x in self._trainable if x.grad_fn or id(x) in read]
         new: Any = _Switch.apply(self, len(outputs), len(given), *outputs, *given, *self._trainable)
+        self._outputs = [*map(weakref.ref, new)]
         switched = dict(zip(map(id, outputs), new, strict=True))
         return map_tensors(lambda x: switched.get(id(x), x), output)
+
+    def retaining(self, upstream: tuple[Any, ...]) -> dict[int, torch.Tensor]:
+        """The outputs with `retain_grad` whose gradient may have a part that comes through another output."""
+        outputs = {at: x for at, each in enumerate(self._outputs) if (x := each()) is not None and x.retains_grad}
+        return {at: x for at, x in outputs.items() if any(y is not None for y in (*upstream[:at], *upstream[at + 1 :]))}
 
     def gradients(self, given: tuple[torch.Tensor, ...], upstream: tuple[Any, ...]) -> list[Any]:
         """Of the call's tensors, and of the weights that train."""
@@ -123,8 +136,13 @@ class Recomputation:
             parts = flatten(model(*args, **kwargs))
         used = [(parts[at], x) for at, x in zip(self._places, upstream, strict=True) if x is not None]
         outputs, upstreams = [x for x, _ in used], [x for _, x in used]
-        sources = [x for x in aliases if x.requires_grad]
+        retaining = self.retaining(upstream)
+        sources = [*(parts[self._places[at]] for at in retaining), *(x for x in aliases if x.requires_grad)]
         found = iter(torch.autograd.grad(outputs, sources, upstreams, create_graph=is_recorded, allow_unused=True))
+        for at, output in retaining.items():
+            if (whole := next(found)) is not None:
+                rest = whole if upstream[at] is None else whole - upstream[at]
+                output.grad = rest.clone() if output.grad is None else output.grad + rest
         return [next(found) if x.requires_grad else None for x in aliases]
 
 
@@ -155,6 +173,7 @@ class _Switch(torch.autograd.Function):
             ctx.recomputation = None
         if on_retained := retains and recomputation and recomputation.on_retained:
             on_retained()
-        if not (recomputation and (torch.is_grad_enabled() or on_retained)) or all(x is None for x in upstream):
+        recomputes = recomputation and (torch.is_grad_enabled() or on_retained or recomputation.retaining(upstream))
+        if not recomputes or all(x is None for x in upstream):
             return None, None, None, *upstream, *[None] * ctx.others
         return None, None, None, *[None] * len(upstream), *recomputation.gradients(ctx.saved_tensors, upstream)

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_map_only
 
 from .chunked_loss import Epilogue, LossSettings, chunked_cross_entropy, gradients_through, with_epilogue
+from .gradients import require_unchanged
 from .stand_in import StandIn
 
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "is_cuda", "requires_grad"}
@@ -86,14 +88,18 @@ class LazyLogits(torch.Tensor):
     view_of: "tuple[LazyLogits, Callable[[torch.Tensor], torch.Tensor]] | None" = None
     """The logits whose memory it would share, and how it is made from them."""
     computed: Any = None
+    seen_by_node: list[torch.Tensor]
+    """Its node in autograd's graph holds this list too, and so sees a write to the values."""
 
     def values_now(self) -> torch.Tensor:
         if self.computed is None:
-            with torch.inference_mode(False), torch.enable_grad():
+            # A checkpoint around the first reader must not count what is saved here, since it is never made again.
+            with torch.inference_mode(False), torch.enable_grad(), saved_tensors_hooks(_with_version, _unchanged):
                 if self.view_of is None:
                     self.computed = _logits(self.source, is_lazy=False)
                 else:
                     self.computed = self.view_of[1](self.view_of[0].values_now())
+                self.seen_by_node.append(self.computed.detach())
         return self.computed
 
     def has_values(self) -> bool:
@@ -155,6 +161,15 @@ class LazyLogits(torch.Tensor):
         return lazy
 
 
+def _with_version(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return tensor, tensor._version
+
+
+def _unchanged(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
+    require_unchanged([saved[0]], [saved[1]])
+    return saved[0]
+
+
 def _logits(source: _Source, *, is_lazy: bool) -> Any:
     return _Logits.apply(source, is_lazy, source.hidden, *source.weights)
 
@@ -162,7 +177,7 @@ def _logits(source: _Source, *, is_lazy: bool) -> Any:
 class _Logits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: _Source, is_lazy: bool, *tensors: Any) -> torch.Tensor:
-        ctx.logits = source.logits
+        ctx.logits, ctx.values = source.logits, []
         ctx.save_for_backward(*tensors)
         if not is_lazy:
             return source.logits(source.hidden, *source.copies)
@@ -170,10 +185,13 @@ class _Logits(torch.autograd.Function):
             LazyLogits, source.shape, dtype=source.dtype, device=source.hidden.device
         )
         lazy.source, lazy.outline = source, torch.empty(source.shape, device="meta")
+        lazy.seen_by_node = ctx.values
         return lazy
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        if any(each._version for each in ctx.values):
+            raise RuntimeError("Logits were changed in place, and given to an autograd.Function. Clone them first.")
         return None, None, *gradients_through(ctx.logits, ctx.saved_tensors, upstream[0])
 
 
@@ -213,4 +231,5 @@ class LossHead(StandIn):
             return self.reference(hidden)
         copies: Any = tuple(None if each is None else each.data.to(dtype) for each in weights)
         call.aliases += [x for x, own in zip(copies, weights, strict=True) if own is not None and own.dtype == dtype]
-        return _logits(_Source(call, hidden, weights, copies), is_lazy=True)
+        # The caller may write to the hidden state before it reads the logits.
+        return _logits(_Source(call, hidden.clone(), weights, copies), is_lazy=True)

@@ -17,6 +17,7 @@ from .generators import states_of, torch_generators
 from .gradients import require_unchanged
 from .guards.backends import backend_settings
 from .guards.snapshot import version_of
+from .idle_inputs import IdleInputs
 from .replay import capturing
 from .turns import LOCK, in_turn
 
@@ -112,8 +113,8 @@ class _Passes:
 class _Turn:
     """One replay's hold on the activations. It ends with the backward pass, or when autograd drops the step."""
 
-    def __init__(self, passes: _Passes, device: int | None, weights: list[torch.Tensor]) -> None:
-        self.passes, self.device, self.is_over = passes, device, False
+    def __init__(self, passes: _Passes, device: int | None, weights: list[torch.Tensor], idle: IdleInputs) -> None:
+        self.passes, self.device, self.idle, self.is_over = passes, device, idle, False
         self.weights, self.versions = weights, [*map(version_of, weights)]
 
 
@@ -138,6 +139,9 @@ class _Replay(torch.autograd.Function):
             raise RuntimeError("A replayed step goes backward only once. Use accelerate(model, cuda_graphs=False).")
         gradients = in_turn(turn.device, turn.passes.run_backward, upstream)
         turn.is_over = True
+        if turn.idle.users:
+            places = {source: at for at, source in enumerate(turn.passes.sources)}
+            gradients = turn.idle.masked(gradients, places, {at for at, x in enumerate(upstream) if x is not None})
         return None, None, *gradients
 
 
@@ -156,6 +160,7 @@ class CompiledStep:
         self._calls, self._last_turn, self._memory = Counter[Any](), None, None
         self._has_checkpoints = any("checkpoint" in str(node.target) for node in graph.graph.nodes)
         self._has_gone_backward, self._is_refused = False, not can_replay(graph)
+        self._idle = IdleInputs(graph)
 
     def __call__(self, may_replay: Callable[[], bool], *args: Any) -> Sequence[Any]:
         if not self._is_refused and may_replay() and (outputs := self._replay(args)) is not None:
@@ -166,6 +171,7 @@ class CompiledStep:
         self._is_refused |= not all(map(torch.equal, before, states_of(generators)))
         for node in {each.grad_fn for each in tree_leaves(outputs) if isinstance(each, torch.Tensor) and each.grad_fn}:
             node.register_hook(self._after_backward)
+        self._idle.watch(args, outputs)
         return outputs
 
     def _after_backward(self, gradients: tuple[Any, ...], upstream: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -182,7 +188,8 @@ class CompiledStep:
                 return None
             with torch.no_grad():
                 outputs = in_turn(self._device, passes.run_forward, args)
-            self._last_turn = weakref.ref(turn := _Turn(passes, self._device, [args[at] for at in self._weights]))
+            turn = _Turn(passes, self._device, [args[at] for at in self._weights], self._idle)
+            self._last_turn = weakref.ref(turn)
         return _Replay.apply(turn, outputs, *(args[at] for at in passes.sources))
 
     def _passes_for(self, args: Sequence[Any]) -> _Passes | None:

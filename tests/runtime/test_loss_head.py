@@ -16,6 +16,7 @@ from kernelloop.runtime import chunked_loss
 from kernelloop.runtime.chunked_loss import loss_and_gradient
 from kernelloop.runtime.loss_head import LossHead
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 WORDS = 37
 
@@ -140,7 +141,22 @@ def saved(model, forward):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def in_a_checkpoint(model, forward):
+    loss, logits = forward()
+    (loss + checkpoint(lambda x: x.softmax(-1).square().sum(), logits, use_reentrant=False)).backward()
+
+
+def after_a_write_to_the_heads_input(model, forward):
+    model.body.register_forward_hook(lambda *call: seen.append(call[-1].detach()))
+    seen = []
+    logits = forward()[1]
+    seen[0].zero_()
+    return logits + 0
+
+
 USES = {
+    "in a checkpoint": in_a_checkpoint,
+    "after a write to the head's input": after_a_write_to_the_heads_input,
     "read after a step": after_a_step,
     "in another loss": lambda _, forward: sum(each.square().mean() for each in forward()).backward(),
     "in a function of the user's": lambda _, forward: Doubled.apply(forward()[1]).sin().sum().backward(),
@@ -155,6 +171,15 @@ USES = {
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 def test_any_use_of_the_outputs_gives_what_the_plain_model_does(use):
     torch.testing.assert_close(*both(Language(cap=2.0, bias=True).double(), use))
+
+
+def test_a_function_of_the_users_cannot_miss_a_write_to_the_logits():
+    def use(model, forward):
+        (logits := forward()[1]).div_(0.25)
+        Doubled.apply(logits).sum().backward()
+
+    with pytest.raises(RuntimeError, match="Clone them first"):
+        both(Language(), use)
 
 
 WRITES = {
