@@ -21,8 +21,9 @@ SHARED = Path(os.environ.get("KERNELLOOP_TEST_SHARED", Path(__file__).parents[2]
 SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "paused", "postgresql", "browser"}
 """Each needs a judge, a compiler or a server."""
 
-SECOND_LANE = ("ops", "optimizer", "problems", "runtime", "sandbox/compile", "sandbox/include")
-"""The folders whose tests compile or compute, and do not mind a busy machine."""
+SECOND_LANE = ("ops", "optimizer", "problems", "runtime", "sandbox/compile", "sandbox/include", "released")
+SECOND_LANE += ("service/api", "service/dashboard", "service/library", "service/mcp", "service/store")
+"""The folders whose tests do not mind a busy machine. They end before the first lane gets to the judge's timing."""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -45,7 +46,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: {"service": 0, "sandbox": 2}.get(folder(item).partition("/")[0], 1))
     for item in items:
         is_beside = folder(item).startswith(SECOND_LANE)
-        item.add_marker(pytest.mark.xdist_group("compilers" if is_beside else "judges"))
+        item.add_marker(pytest.mark.xdist_group("beside" if is_beside else "judges"))
         needs_compiler = item.get_closest_marker("nvcc") or folder(item) == "sandbox/include"
         judges = "gateway" in item.fixturenames and not folder(item).startswith("service")
         if SLOW_FIXTURES & set(item.fixturenames) or "postgresql" in item.name or needs_compiler or judges:

@@ -52,6 +52,7 @@ with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
 
     # Far beyond the recorded sizes, and padded on the left.
     agree(1, 1)
+    assert 0 < served_in(5, 300) < 3 * 7  # Larger in all than any verified call, so it is checked once more.
     assert [served_in(8, 1), served_in(5, 300)] == [3 * 7] * 2 and served_in(1, 4090) >= 3 * 6, usage(model)
     for batch, length in [(2, 4), (8, 52)]:
         before, results = usage(model).kernel_calls, []

@@ -371,7 +371,8 @@ def test_what_a_candidate_printed_outlasts_a_judge_that_fails(judge):
     extra = """
         SHAPES = [{"rows": 4}, {"rows": 5}]
         def get_inputs(rows):
-            return [torch.randn(rows, 9)] if rows == 4 else os._exit(7)"""
+            is_audit = any(x.name == "audit_problem" for x in __import__("traceback").extract_stack())
+            return [torch.randn(rows, 9)] if rows == 4 or is_audit else os._exit(7)"""
     verdict = judge("return x * 2", "print('so far'); return x + x", extra=extra)
     assert verdict.status == "problem_error" and "so far" in verdict.output
 

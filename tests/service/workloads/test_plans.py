@@ -13,6 +13,7 @@ from kernelloop.optimizer.bench.bench import WorkloadBench
 from kernelloop.optimizer.bench.process import WorkloadFailed
 from kernelloop.optimizer.contest import Contest
 from kernelloop.optimizer.heats import Heats
+from kernelloop.optimizer.plans import Plan
 from kernelloop.service.workloads.backend import GatewayBackend
 
 import kernelloop
@@ -272,6 +273,9 @@ def test_a_leaders_failure_as_a_rival_is_not_its_challengers(failure, is_out, wr
 
     crashed, race = [], WorkloadBench.race
     monkeypatch.setattr(WorkloadBench, "race", racing)
+    plans = [Plan(compile_mode="default"), Plan(compile_mode="max-autotune")]
+    monkeypatch.setattr("kernelloop.optimizer.study.compiled_plans", lambda *_, **__: plans)
+    monkeypatch.setattr(Contest, "conclude", lambda _: None)
     path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
     progress = kernelloop.optimize(path, tmp_path / "fast", device="cpu", memory=False).progress
     withdrawn = [each.plan.name for each in progress.trials if each.is_out]
