@@ -32,7 +32,7 @@ class GraphKeys:
 
     def __init__(self, watched: Iterable[Any] = ()) -> None:
         """The caller starts again whenever one of the `watched` holders changes, so they are not looked at twice."""
-        self._watched = {id(each): each for each in watched}
+        self._watched = {*map(id, watched)}
         self._remembered: dict[tuple[int, ...], _Remembered] = {}
 
     def of(self, args: Any, kwargs: Any, is_replayed: Callable[[Any], bool] = lambda _: False) -> Any:

@@ -21,7 +21,7 @@ from .loss_head import LossHead
 from .manifest import EntryManifest, PlanManifest
 from .planned import Parts, PlannedForward
 from .prompts import GraphedPrompts
-from .stand_in import stand_ins_of
+from .stand_in import is_stand_in, stand_ins_of
 from .warm_up import make_call
 
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -151,7 +151,7 @@ class Package:
 
     def _stand_ins(self, model: Any) -> list[Any]:
         found = [model, *(each for module in modules_of(model).values() for each in stand_ins_of(module))]
-        return [each for each in found if getattr(type(each), "is_stand_in", False) and each.package == self._folder]
+        return [each for each in found if is_stand_in(each) and each.package == self._folder]
 
     def _drop_ins(self, model: Any) -> list[DropIn]:
         return [each for each in self._stand_ins(model) if hasattr(each, "kernel")]

@@ -195,12 +195,7 @@ class PlannedForward(StandIn):
         snapshot, parameters = Snapshot(self.model), [*self.model.parameters()]
         weights = [(each.shape, each.dtype, each.device) for each in snapshot.tensors]
         # A model may replace a buffer in each call, and to describe it again takes long.
-        if (
-            known
-            and known.weights == weights
-            and known.snapshot.holds_but_for_tensors()
-            and known.snapshot.has_its_code()
-        ):
+        if known and known.weights == weights and known.snapshot.holds_but_for_tensors():
             self._known = known._replace(snapshot=snapshot, parameters=parameters)
         else:
             foreign = foreign_code_in(self.model, self.previous)

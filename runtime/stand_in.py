@@ -80,7 +80,7 @@ def stand_ins_of(module: torch.nn.Module) -> tuple[Any, ...]:
 
 
 def beneath_stand_ins(forward: Any) -> Any:
-    while getattr(type(forward), "is_stand_in", False):
+    while is_stand_in(forward):
         forward = forward.previous
     return forward
 
@@ -121,3 +121,8 @@ def _set_forward(module: torch.nn.Module, forward: Any) -> None:
         vars(module).pop("forward", None)
     else:
         vars(module)["forward"] = forward
+
+
+def is_stand_in(value: Any) -> bool:
+    """Of any package, each of which has its own classes."""
+    return getattr(type(value), "is_stand_in", False)

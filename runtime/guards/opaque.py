@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..stand_in import is_stand_in
 from ..tensors.tree import flatten
 from .code import Binding, ReachableCode, constants_in, is_library, reachable_code
 
@@ -34,8 +35,9 @@ class OpaqueParts:
         return bool(self._copies)
 
     def _look_among(self, parts: list[Any]) -> None:
+        """A stand-in is left out, since it counts its calls."""
         for part in (x.__self__ if isinstance(x, MethodType) else x for x in parts):
-            if id(part) not in self._seen and not isinstance(part, _WATCHED_ELSEWHERE) and not _is_stand_in(part):
+            if id(part) not in self._seen and not isinstance(part, _WATCHED_ELSEWHERE) and not is_stand_in(part):
                 self._seen.add(id(part))
                 self._look_at(part)
 
@@ -50,8 +52,3 @@ class OpaqueParts:
             if part is not kind and isinstance(held := getattr(part, "__dict__", None), dict):
                 self.codes += [reachable_code(kind.__call__, (kind,))] if callable(part) else []
                 self._look_among(flatten(held, holders=self.holders, depth=self._depth, outside=self._outside))
-
-
-def _is_stand_in(part: Any) -> bool:
-    """Of any package, each of which has its own classes. It counts its calls."""
-    return getattr(type(part), "is_stand_in", False)
