@@ -23,6 +23,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="+", type=Path)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--jobs", type=int, default=1, help="how many share the device")
+    parser.add_argument("--only", action="append", metavar="TARGET", help="may be repeated")
     arguments = parser.parse_args()
     options = Options(device=arguments.device, stop_after="check", timeout=1800)
 
@@ -36,7 +37,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, Evaluator(warm=True) as evaluator, pool:
         for workload in arguments.workloads:
             targets = kernelloop.profile(workload, out=Path(folder, workload.stem), device=options.device).targets
-            judged += [pool.submit(is_correct, f"{workload.stem}/{x.name}", x.problem) for x in targets if x.problem]
+            chosen = [x for x in targets if x.problem and x.name in (arguments.only or [x.name])]
+            judged += [pool.submit(is_correct, f"{workload.stem}/{x.name}", x.problem) for x in chosen]
     correct = sum(each.result() for each in judged)
     print(f"{correct} of {len(judged)} correct")
     return int(correct < len(judged) or not judged)

@@ -42,7 +42,8 @@ def without_kernels(package: Path) -> Path:
     """A copy of the package in which Inductor does the kernels' work, inside the same graphs."""
     copy = shutil.copytree(package, package.with_name(f"{package.name}_no_kernels"), dirs_exist_ok=True)
     plan = json.loads((copy / "manifest.json").read_text())["plan"]
-    plan |= {"compile_mode": plan["compile_mode"] or "default", "compile_cache": None}
+    entries = [each | {"warm_up": []} for each in plan["entries"]]  # Only the run's own calls need compiling.
+    plan |= {"compile_mode": plan["compile_mode"] or "default", "compile_cache": None, "entries": entries}
     (copy / "manifest.json").write_text(json.dumps({"plan": plan, "kernels": []}))
     return copy
 

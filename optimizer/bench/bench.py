@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ from ..workload import messages
 from ..workload.report import WorkloadProfile
 from . import compile_caches
 from .access import files_for_kernels
+from .device_hold import DeviceHold
 from .process import WorkloadFailed, WorkloadProcess, closed_on_failure
 from .race import EAGER, OURS, Race
 from .time_slices import TimeSlices
@@ -84,8 +85,8 @@ class WorkloadBench:
         self._readable_by_kernels, self._own_folder = users_folders(readable, models)[0], own_folder
         self._forks = ForkServer(self.device.kind, self.folder, warm=True)
         self.closing.callback(self._forks.close)
-        self._builder, self._lock = Builder(cache_folder()), DeviceLock([self.device], cancel)
-        self._lock.on_long_wait = on_wait
+        self._builder, self._hold = Builder(cache_folder()), DeviceHold(self.device, cancel)
+        self._hold.lock.on_long_wait = on_wait
         self._slices = TimeSlices(self.device)
         self.closing.callback(self._slices.close)
         self._survey: messages.Survey | None = None
@@ -114,11 +115,12 @@ class WorkloadBench:
     def take_survey(self) -> None:
         """Learn what a few plain runs show of the workload, unless that is known."""
         if self._survey is None:
-            with self._holding_the_device():
+            with self._hold.timing():
                 self._profiler = self._spawn(for_kernel=False)
                 self._open(self._profiler, self._patience)
                 reply = self._profiler.ask(messages.SurveyWorkload(), self._patience, runs=_MANY_RUNS)
             self._survey = survey = _parsed(messages.Survey, reply)
+            self._hold.needed_bytes = survey.checking_bytes + survey.memory_bytes
             if self._own_folder:
                 needed = [*map(Path, survey.opened), *(self._own_folder / name for name in self._workload.files)]
                 self._readable_by_kernels += files_for_kernels(self._own_folder, needed, self._readable)
@@ -128,7 +130,7 @@ class WorkloadBench:
         self.take_survey()
         with self._in_slices(self._profiler, self._cancel):
             self._profiler.ask(messages.CountWork(), self._slow_patience, runs=_MANY_RUNS)
-        with self._holding_the_device():
+        with self._hold.timing():
             self._profiler.ask(messages.TimeWorkload(), self._slow_patience, runs=_MANY_RUNS)
         request = messages.ProfileWorkload(only=[*only], as_on_a_gpu=as_on_a_gpu)
         with self._in_slices(self._profiler, self._cancel):
@@ -205,7 +207,7 @@ class WorkloadBench:
 
     def check(self, process: WorkloadProcess, seed: int) -> messages.Agreement:
         """One run against the truth. Raises `Uncheckable` where the check cannot tell."""
-        with self._holding_the_device():
+        with self._hold.checking():
             return self._check(process, seed)
 
     def check_cover(self, process: WorkloadProcess, plan: Plan) -> messages.Agreement:
@@ -218,7 +220,7 @@ class WorkloadBench:
         with self._in_slices(process, self._cancel):
             for number in range(_WARM_UP_RUNS_FOR_GRAPHS - 1 if self.device.kind == "cuda" else 1):
                 self._run(process, number, cover, self._patience * (_COMPILING if compiles else 1))
-        with self._holding_the_device():
+        with self._hold.checking():
             return self._check(process, seed, cover)
 
     def compile_cache_of(self, process: WorkloadProcess) -> str | None:
@@ -229,13 +231,14 @@ class WorkloadBench:
 
     def race(self, ours: WorkloadProcess, others: Mapping[str, WorkloadProcess]) -> Race:
         """In turns with eager and the `others`, on new seeds. Every run of `ours` is checked, unless it trains."""
-        with self._holding_the_device():
+        with self._hold.timing():
             processes = {EAGER: self._plain(), OURS: ours, **others}
             found, seeds = Race({name: [] for name in processes}), [secrets.randbits(53)]
 
             for _ in range(2 * self.survey.trains):
-                if found.note(self._check(ours, secrets.randbits(53))).fault:
-                    return found
+                with self._hold.between_timings():
+                    if found.note(self._check(ours, secrets.randbits(53))).fault:
+                        return found
 
             def take_turn(name: str) -> TimedTurn:
                 try:
@@ -259,11 +262,11 @@ class WorkloadBench:
         return _parsed(messages.CallCounts, process.ask(messages.CountCalls(), self._patience))
 
     def peak_bytes(self, process: WorkloadProcess) -> int:
-        with self._holding_the_device():
+        with self._hold.timing():
             return _parsed(int, process.ask(messages.MeasureMemory(), self._slow_patience))
 
     def shares(self, process: WorkloadProcess, names: Sequence[str]) -> dict[str, float]:
-        with self._holding_the_device():
+        with self._hold.timing():
             return _parsed(
                 dict[str, float], process.ask(messages.TimeTargets(names=[*names]), self._slow_patience, runs=8)
             )
@@ -318,7 +321,7 @@ class WorkloadBench:
             with self._replacing_if_eager(process):
                 process.ask(messages.SendTranscript(), self._patience)
         late, request = max(ours.seconds - 3 * eager.seconds - 0.002, 0), messages.CheckTranscript(thorough=thorough)
-        with self._replacing_if_eager(eager):
+        with self._replacing_if_eager(eager), self._hold.between_timings() if thorough and is_timed else nullcontext():
             found = _parsed(messages.Agreement, eager.ask(request, self._slow_patience, ours.descriptors, runs=8))
         if found.cannot_tell:
             advice = "Use a wider type, or inputs on which the model is less chaotic."
@@ -338,7 +341,7 @@ class WorkloadBench:
         )
         policy = replace(policy, env=policy.env | env, disk_bytes=disk_bytes, listable=listable * for_kernel)
         child = self._forks.spawn(policy, f"{workload_process.__name__}.main")
-        process = WorkloadProcess(child, scratch, self._builds(libraries, self._lock, self._cancel), self._cancel)
+        process = WorkloadProcess(child, scratch, self._builds(libraries, self._hold.lock, self._cancel), self._cancel)
         self.closing.callback(process.close)
         return process
 
@@ -367,14 +370,6 @@ class WorkloadBench:
                 yield
         finally:
             process.builds, process.cancel = own
-
-    @contextmanager
-    def _holding_the_device(self) -> Iterator[None]:
-        self._lock.acquire()
-        try:
-            yield
-        finally:
-            self._lock.release()
 
 
 def _parsed(kind: Any, reply: object) -> Any:

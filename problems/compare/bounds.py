@@ -1,5 +1,6 @@
 """How far an output may be from the truth: `atol + rtol * abs(truth)`, calibrated for each output of each call."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -49,25 +50,29 @@ def has_few_elements(tensor: torch.Tensor) -> bool:
 
 
 def calibrate(native: torch.Tensor, truth: torch.Tensor) -> Calibration:
+    """What is left out becomes zero, since to select elements waits for the GPU."""
+    if not native.numel():
+        return Calibration(0.0, 0.0, 0, agrees=True)
     rough, exact = sample(native), sample(truth)
     finite = rough.isfinite() & exact.isfinite()
-    rough, exact = rough[finite], exact[finite]
+    rough, exact = rough.where(finite, 0), exact.where(finite, 0)
     size, error = exact.abs(), (rough - exact).abs()
     # Where terms cancel exactly, as in some gradients, the native run holds nothing but their rounding noise.
     cancelled = (size > 0) & (size < 1e-6 * rough.abs())
-    scale = typical_size(size[~cancelled])
-    if cancelled.sum() > cancelled.numel() // 2:
+    scale = typical_size(size.masked_fill(cancelled, 0))
+    middle = error.masked_fill(size == 0, math.nan).nanmedian().nan_to_num(0)
+    count, cancelled_count, median = torch.stack([finite.sum().double(), cancelled.sum().double(), middle]).tolist()
+    if cancelled_count > count // 2:
         scale = max(scale, typical_size(rough[cancelled].abs()) / torch.finfo(native.dtype).eps)
     gross = error > _GROSS * (size + scale)
-    excess = (error - 4 * torch.finfo(native.dtype).eps * size)[~gross].clamp_min(0)
-    worst = excess.max().item() if excess.numel() else 0.0
-    if excess.numel() >= 10_000:
-        worst = min(worst, 16 * excess.topk(excess.numel() // 1000).values[-1].item())
+    excess = (error - 4 * torch.finfo(native.dtype).eps * size).clamp_min(0).masked_fill(gross, 0)
+    worst, gross_count = torch.stack([excess.max(), gross.sum().double()]).tolist()
+    if (rounded := int(count - gross_count)) >= 10_000 and worst:
+        worst = min(worst, 16 * excess.topk(rounded // 1000).values[-1].item())
         if 16 * worst > scale:
             # A few channels must not make the bound useless for all. They are judged element by element.
-            worst = min(worst, max(16 * excess.topk(excess.numel() // 100).values[-1].item(), scale / 32))
-    share = int(gross.sum()) / max(gross.numel(), 1)
-    median = error[size > 0].median().nan_to_num(0).item()
+            worst = min(worst, max(16 * excess.topk(rounded // 100).values[-1].item(), scale / 32))
+    share = gross_count / max(count, 1)
     return Calibration(scale, worst, native.numel(), agrees=share <= 0.1, flipped=share, median=median)
 
 

@@ -14,6 +14,8 @@ _FP32_LEAST = 2e-5
 FP32_MOST = 2e-4
 _TF32 = 1e-3
 _SAMPLE = 2**20
+_GAP = 10
+"""In powers of two, between fill values and the rest."""
 
 
 @dataclass(frozen=True)
@@ -103,14 +105,17 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def typical_size(size: torch.Tensor) -> float:
-    """The root mean square, less fill values such as -1e9 that stand a thousand times above all the rest."""
-    size = size[size > 0]
+    """The root mean square of finite sizes, less zeros and fill values such as -1e9 that stand far above the rest."""
     if not size.numel():
         return 0.0
-    octaves, counts = (part.tolist() for part in size.log2().floor().unique(return_counts=True))
-    for place in range(len(octaves) - 1, 0, -1):
-        if octaves[place] - octaves[place - 1] > 10 and sum(counts[:place]) >= max(8, 0.01 * size.numel()):
-            size = size[size < 2.0 ** octaves[place]]
-            break
-    peak = size.max()
-    return ((size / peak).square().mean().sqrt() * peak).item()
+    # On a GPU that others use too, each wait for a result costs milliseconds, so the usual case has only one.
+    counts, peak = size > 0, size.max()
+    parts = (counts.sum(), (counts & (size <= peak / 2**_GAP)).sum(), (size / peak).square().sum(), peak)
+    count, far_below, squares, largest = torch.stack([part.double() for part in parts]).tolist()
+    if far_below >= (fewest := max(8, 0.01 * count)):
+        octaves, sizes = (part.tolist() for part in size[counts].log2().floor().unique(return_counts=True))
+        for place in range(len(octaves) - 1, 0, -1):
+            if octaves[place] - octaves[place - 1] > _GAP and sum(sizes[:place]) >= fewest:
+                peak = (size := size[counts & (size < 2.0 ** octaves[place])]).max()
+                return ((size / peak).square().mean().sqrt() * peak).item()
+    return math.sqrt(squares / count) * largest if count else 0.0

@@ -2,8 +2,8 @@
 
 An attempt occupies a device from start to end: either alone, or by holding as many of the GPU's `MEMORY_SLICES` as its
 memory needs. Attempts that hold slices also take the GPU's compute lock: shared for checks, exclusive for timing. To
-have a GPU alone, an attempt waits until all slices are free. So a mix of very large problems, studies and small
-problems is slow for all.
+have a GPU alone, an attempt waits until all slices are free. So a mix of very large problems and small ones is
+slow for all.
 
 Each lock is held twice. Its file reaches other containers that mount the same folder, but a cleaner may delete it. Its
 byte of `/dev/full` cannot be deleted, and confined code cannot open that device.
@@ -25,7 +25,7 @@ from kernelloop.settings import locks_folder
 
 from .inventory import Device
 
-MEMORY_SLICES = 8
+MEMORY_SLICES, SLICE_OF_MEMORY = 8, 1 / 10
 _ANCHOR = "/dev/full"
 _SET_OWN_LOCK = 37
 """F_OFD_SETLK, which conda's Python lacks. Such a lock belongs to one open file, and not to the whole process."""
@@ -62,6 +62,7 @@ class DeviceLock:
         self._cancel = cancel
         self._occupied: list[_Lock] = []
         self._computing: list[_Lock] = []
+        self._computes_as: int | None = None
         self._reservation: _Lock | None = None
         self._presence: _Lock | None = None
         """Shows that the attempt has memory on the device. Held until `release`, also while the attempt waits."""
@@ -109,6 +110,7 @@ class DeviceLock:
 
     def compute(self, kind: int | None) -> None:
         """Takes the compute lock as `LOCK_SH` or `LOCK_EX`, in place of how it was held. None releases it."""
+        self._computes_as = kind
         while self._computing:
             self._computing.pop().close()
         if kind == fcntl.LOCK_EX:
@@ -134,7 +136,7 @@ class DeviceLock:
 
         Compilers share the cores with each other, but not with an attempt that is timed on the CPU.
         """
-        was_held = bool(self._occupied)
+        was_held, computed_as = bool(self._occupied), self._computes_as
         self._leave()
         # Taken twice, it would wait behind an attempt that waits for it.
         cores = None if self._is_compiling else self._take(["cpu"], fcntl.LOCK_SH)[1]
@@ -148,6 +150,7 @@ class DeviceLock:
             # Also after a build that hit its limit: the candidate may catch that error, and go on to be timed.
             if was_held and not self._cancel.is_set():
                 self.acquire(alone=self.is_alone, slices=self.slices)
+                self.compute(computed_as)
 
     def _named(self, part: str, device: Device | None = None) -> str:
         return f"{_name(device or self._choices[0])}.{part}"

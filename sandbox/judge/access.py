@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from ..devices.locks import MEMORY_SLICES
+from ..devices.locks import MEMORY_SLICES, SLICE_OF_MEMORY
 from ..ipc.messages import GpuAccess, Hold, IsDeviceWanted, JudgeRequest, ToWorker
 from ..runtime.quiet import runs_no_other_kernels
 
@@ -22,10 +22,10 @@ Made = TypeVar("Made")
 POLL_SECONDS = 0.01
 _LEAST_TURN_SECONDS = 0.1
 """Each judge's least time between two timings. Without it, a stream of timings would leave no time for checks."""
-_SLICE_SHARE = 1 / 10 / 16
+_SLICE_SHARE = SLICE_OF_MEMORY / 16
 """The inputs or weights that one memory slice can judge, as a share of the GPU's memory.
 
-A slice is a tenth of that memory, and judging takes about 16 times their size.
+Judging takes about 16 times their size.
 """
 
 
