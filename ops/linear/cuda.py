@@ -137,10 +137,14 @@ def tile_for(
         block_n, block_k, warps = max(32, fewest), 256, 8
     elif out_features >= 32768 and is_row_major:  # A vocabulary.
         block_n, block_k = max(8, fewest), 1024
+    elif not is_row_major and out_features >= 2048:
+        block_n, block_k, warps = max(32, fewest), 512, 8
+    elif not is_row_major and in_features > 1024:  # Few blocks, each of which waits for every step's loads.
+        block_n, block_k, warps = 16, 1024, 8
     elif out_features > 4096 or not is_row_major:  # Down a column, 16 neighbours fill a 32-byte sector.
         block_n, block_k = max(16, fewest), 256
     elif in_features > 4096:
-        block_n, block_k = 2 * block_n, min(4096 // block_n, 2048)
+        block_n, block_k = block_n * (2 if out_features >= 2048 else 1), min(4096 // block_n, 2048)
     else:  # All batches of several rows share a tile, and so one compiled kernel.
         block_n = max(block_n, next_power_of_2(-(-out_features * (1 if rows == 1 else 4) // 1024)))
         block_k = min(4096 // block_n, 2048)
@@ -159,7 +163,7 @@ def linear(
     block_n: int = 2,
 ) -> torch.Tensor:
     """`block_n` is the fewest output features that one block computes."""
-    if not reference.suits_gemv(x, weights) or (rows_in(x) - 1) * sum(y.nbytes for y in weights) > _MOST_REREAD:
+    if not reference.suits_gemv(x, weights) or _is_cublas_quicker(rows_in(x), weights):
         if counter is not None:
             counter.add_(1)
         return _by_cublas(x if norm is None else norms.norm(x, norm)[0], weights, biases, activation, gated, residual)
@@ -180,6 +184,13 @@ def linear(
         launch_pdl=early, num_warps=warps,
     )  # fmt: skip
     return out
+
+
+def _is_cublas_quicker(rows: int, weights: Sequence[torch.Tensor]) -> bool:
+    reread = (rows - 1) * sum(each.nbytes for each in weights)
+    if weights[0].stride(1) != 1:
+        return reread > _MOST_REREAD // 2
+    return reread > (_MOST_REREAD // 3 if weights[0].shape[1] > 4096 else _MOST_REREAD)
 
 
 def _by_cublas(

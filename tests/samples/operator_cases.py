@@ -89,6 +89,9 @@ def linear_cases(new):
     if counter.is_cuda:  # Such widths have tiles of their own, and take the interpreter minutes.
         yield (new(1, 41), weights(8200, 8200), [None, None]), {"norm": rms, "activation": "silu", "gated": True}
         yield (new(1, 1100), weights(32771, width=1100), [None]), {}
+        yield (new(2, 41), [new(41, 2051).T / 6], [new(2051)]), {"norm": layer}
+    yield (new(2, 1100), [new(1100, 19).T / 33], [None]), {"residual": new(2, 19)}
+    yield (new(1, 4100), weights(3, width=4100), [None]), {}
     for name in ("gelu_tanh", "relu"):
         yield (new(2, 8, 41), weights(16), [new(16)]), {"activation": name, "residual": new(16, 16)}
     for name in ACTIVATIONS:

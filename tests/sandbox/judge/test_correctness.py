@@ -171,9 +171,10 @@ def test_narrow_domain(judge, reference, candidate, warned):
 
 def test_a_reference_that_refuses_other_inputs_costs_no_verdict(judge, device):
     loss = "return F.binary_cross_entropy(x, x.flip(0), reduction='none')"
+    warned = ["no_custom_kernel", *["not_probed"] * (device == "cuda")]  # Its assertion there ends all further probes.
     for _ in range(2):
         verdict = judge(loss, loss, "torch.rand(40, 50)", device=device)
-        assert (verdict.status, [warning.code for warning in verdict.warnings]) == ("correct", ["no_custom_kernel"])
+        assert (verdict.status, [warning.code for warning in verdict.warnings]) == ("correct", warned)
 
 
 def test_a_reference_without_fp64_is_still_judged(judge):
