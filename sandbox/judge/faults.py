@@ -49,5 +49,8 @@ def problem_code(folder: Path) -> Iterator[None]:
         message = f"The problem needs the package `{error.name}`, which is not installed where kernelloop runs."
         raise ProblemError(message, "missing_package") from None
     except (Exception, SystemExit) as error:
-        code = OUT_OF_MEMORY if code_of_error(error) == OUT_OF_MEMORY else "reference_failed"
-        raise ProblemError(f"The problem's own code failed:\n{own_traceback(error, folder)}", code) from None
+        if code_of_error(error) == OUT_OF_MEMORY:  # As cuBLAS or the driver reports it.
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise ProblemError(
+            f"The problem's own code failed:\n{own_traceback(error, folder)}", "reference_failed"
+        ) from None

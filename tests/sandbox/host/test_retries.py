@@ -19,7 +19,7 @@ ABORTS = "print('what(): CUDA error: out of memory', flush=True); os.abort()"
         ("return x * 2", "return 1 / 0  # Never out of memory.", "runtime_error", False),
         (IN_FP64, "return x * 2", "correct", True),
         (IN_FP64, "return x * 3", "incorrect", True),
-        (CUBLAS, "return x", "problem_error", True),
+        (CUBLAS, "return x", "infra_error", True),
     ],
     ids=["a library", "an abort", "a probe", "a comment", "fp64", "a refusal without fp64", "the reference"],
 )
