@@ -123,12 +123,17 @@ class CompiledForward(StandIn):
         # Dynamo keeps graphs by the code object, and what it learned about sizes by its name.
         code = forward.__code__.replace(co_name=f"{reference.__name__}_{self._number}")
         function = types.FunctionType(code, globals(), closure=forward.__closure__)
-        return _keeping_numpys_stream(torch.compile(function, backend=backend))
+        return _with_our_switches(torch.compile(function, backend=backend))
 
 
-def _keeping_numpys_stream(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo would make numpy's draws from torch's generator. Any call may compile, so each sets the switch."""
-    change = importlib.import_module("torch._dynamo.config")._make_closure_patcher(use_numpy_random_stream=True)
+def _with_our_switches(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Any call may compile, so each sets them.
+
+    Dynamo would make numpy's draws from torch's generator. And it would raise where it cannot trace a frame, such as
+    ours around a model whose file was loaded by its path. It then runs that frame plainly, and compiles those inside.
+    """
+    switches = {"use_numpy_random_stream": True, "suppress_errors": True}
+    change = importlib.import_module("torch._dynamo.config")._make_closure_patcher(**switches)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         undo = change()

@@ -143,6 +143,17 @@ def test_without_a_compiler_the_reference_serves(package, monkeypatch):
     assert not twins.is_served()
 
 
+def test_a_frame_that_dynamo_fails_on_runs_plainly_and_those_inside_it_are_compiled(package, compiles, monkeypatch):
+    def compile_inner(code, *rest, **how):
+        if code.co_filename.endswith("compiled.py"):  # As torch 2.11 does around a model that `runpy` has loaded.
+            raise ModuleNotFoundError("No module named '<run_path>'")
+        return trace(code, *rest, **how)
+
+    trace = torch._dynamo.convert_frame.compile_frame
+    monkeypatch.setattr("torch._dynamo.convert_frame.compile_frame", compile_inner)
+    assert Twins(package).is_served() and compiles
+
+
 def test_a_model_that_a_call_changes_is_not_warmed_up():
     model = nn.BatchNorm1d(4)
     with torch.no_grad(), installed([log := EntryLog(model, "")]):
