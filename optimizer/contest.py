@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,7 @@ from .workload.messages import Served
 _HOPELESS, _HOPELESS_FOR_A_PEER = 1.3, 2.0
 """A costlier mode of torch.compile seldom makes up for the first factor, and has not been seen to for the second."""
 _AS_FAST = 0.97
+_RACING = "racing "
 _REMINDER_SECONDS, _POLL_SECONDS = 60, 0.2
 _Rivals = Callable[[], Sequence[Entrant | None]]
 
@@ -115,15 +116,17 @@ class Contest:
         self._heats.close_idle()
 
     @contextmanager
-    def racing_beside(self) -> Iterator[None]:
-        """Races plans as they become ready, during a block that leaves the contest alone."""
-        is_over, step = threading.Event(), self._journal.progress.step
+    def racing_beside(self, after: Future[None] | None = None) -> Iterator[None]:
+        """Races plans that are ready, once `after` has succeeded, during a block that leaves the contest alone."""
+        is_over = threading.Event()
 
         def race() -> None:
             while not is_over.wait(_POLL_SECONDS):
-                if self._race_next():
+                step, may_race = self._journal.progress.step, after is None or (after.done() and not after.exception())
+                if may_race and self._race_next():
                     self._drop_hopeless()
-                    self._journal.update(step=step)
+                    if self._journal.progress.step.startswith(_RACING):
+                        self._journal.update(step=step)
 
         with ThreadPoolExecutor(1) as beside:
             racing = beside.submit(race)
@@ -211,7 +214,7 @@ class Contest:
             else:
                 self._report(entrant, f"The model fails with it. {str(found)[-600:]}")
             return
-        self._journal.step(f"racing {entrant.plan.name}")
+        self._journal.step(f"{_RACING}{entrant.plan.name}")
         entrant.process = found
         if isinstance(heat := self._run_heat(entrant, lambda: [self.standings.best]), str):
             self._report(entrant, heat)
@@ -234,6 +237,7 @@ class Contest:
         best, over_eager = self.standings.best, heat.gain_over(None)
         gain, rival = heat.gain_over(best), best.plan if best else Plan()
         self.is_noisy |= over_eager.too_noisy
+        self.standings.compare(entrant.plan, rival, gain)
         if not (self.standings.is_worth_shipping(entrant) and (best is None or beats(entrant.plan, rival, gain))):
             self.standings.record(
                 entrant, self._shortfall(entrant) or f"It is {ratio_text(gain)} against {rival.name}."

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kernelloop.folders import write_folder
 
+from ..sandbox.machine_faults import OUT_OF_MEMORY, code_of_words
 from ..sandbox.times import Speedup
 from .bench.process import WorkloadFailed
 from .bench.protocol import Bench, PlanProcess
@@ -21,8 +22,6 @@ from .packaging.package import package_files
 from .plans import Plan
 from .standings import Entrant, Standings
 from .workload.messages import CallCounts, Served
-
-_NO_MEMORY = "out of memory"
 
 
 class Heat(NamedTuple):
@@ -116,7 +115,7 @@ class Heats:
     def has_another_try(self, entrant: Entrant, fault: str) -> bool:
         """Whether it ran out of memory for the first time. Other plans may have held that memory."""
         entrant.close()
-        if _NO_MEMORY not in fault or entrant.plan in self._crowded_out:
+        if code_of_words(fault) != OUT_OF_MEMORY or entrant.plan in self._crowded_out:
             return False
         self._crowded_out.add(entrant.plan)
         self._journal.announce(f"{entrant.plan.name}: it ran out of memory, and is tried again")
@@ -147,7 +146,7 @@ def commonest_cause(usage: Served) -> str:
 def _blame(rival: Entrant, failure: str) -> RivalFailed | str:
     """A rival has fitted before, so the memory that it lacks now is the entrant's doing."""
     rival.close()
-    if _NO_MEMORY in failure:
+    if code_of_words(failure) == OUT_OF_MEMORY:
         return f"Beside it, {rival.plan.name} fails. {failure}"
     return RivalFailed(rival, f"The model fails with it. {failure}")
 

@@ -54,11 +54,14 @@ class Standings:
         """Those that may still be shipped, or be the peer."""
         self.best: Entrant | None = None
         self._speedups: dict[Plan, Speedup] = {}
+        self._paces: dict[Plan, float] = {Plan(): 1.0}
+        """Speed-ups over eager by way of each plan's rival, since eager's own time moves with the host's load."""
 
     def restore(self, exports: Mapping[str, KernelExport]) -> None:
         """From the stored trials. `exports` are by target, and lack what was refuted. No entrant has a process yet."""
         progress = self._journal.progress
         self._speedups = {trial.plan: trial.speedup for trial in progress.trials if trial.speedup}
+        self._paces |= {plan: speedup.ratio for plan, speedup in self._speedups.items()}
         for trial in progress.trials:
             if not trial.is_out and exports.keys() >= {*trial.plan.kernels}:
                 kernels = [exports[name] for name in trial.plan.kernels]
@@ -102,12 +105,16 @@ class Standings:
     def runner_up(self) -> Entrant | None:
         return max(filter(self.is_worth_shipping, self.timed.values()), key=_ratio, default=None)
 
+    def compare(self, plan: Plan, rival: Plan, gain: Speedup) -> None:
+        """`gain` is the plan's over the rival, in one race."""
+        self._paces[plan] = self._paces[rival] * gain.ratio
+
     def is_far_behind(self, plan: Plan, factor: float) -> bool:
         """False while its time is not known, or while no plan has met the limit on memory."""
         return (
             (bool(self.best) or self.eager_fits)
-            and plan in self._speedups
-            and self._speedups[plan].ratio * factor < (_ratio(self.best) if self.best else 1)
+            and plan in self._paces
+            and self._paces[plan] * factor < self._paces[self.best.plan if self.best else Plan()]
         )
 
     def note(self, plan: Plan, reason: str, entrant: Entrant | None = None) -> None:

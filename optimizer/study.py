@@ -138,8 +138,8 @@ class _Studying:
         if self._settings.memory_gib and not trains:
             raise ProblemError("--memory-gib is for a workload that trains.", "bad_option")
 
-    def _profile_of(self, only: Sequence[str]) -> WorkloadProfile:
-        profile = self._bench.profile(only, as_on_a_gpu=self._bench.device.kind == "cuda")
+    def _profile_of(self, only: Sequence[str], *, is_outline: bool = False) -> WorkloadProfile:
+        profile = self._bench.profile(only, as_on_a_gpu=self._bench.device.kind == "cuda", is_outline=is_outline)
         targets_to_search(profile, only)  # It refuses unknown names.
         return profile
 
@@ -186,28 +186,50 @@ class _Studying:
                 checking = beside.submit(self._bench.require_checkable)
                 for plan in plans(is_bound_by_launching=False):
                     contest.prepare(plan)
-            targets = self._undecided(profile := self._profile())
-            untried = plans(is_bound_by_launching=profile.bound_by == "launching")
-            self._announce(profile, untried, targets)
-            if self._journal.progress.plan is None:
-                with self._journal.at_once():
-                    self._journal.update(plan=Plan().name)
-                    contest.standings.note_eager(profile.seconds)
-            self._free_the_profile(targets)
-            self._journal.step("testing that a faster model could be checked")
-            checking.result() if checking else self._bench.require_checkable()
-        contest.take_up(self._exports_in_trials())
-        for plan in untried:
-            contest.prepare(plan)
-        for first in self._to_record(targets)[:1]:
-            with contest.racing_beside():
-                self._recorder.failure_of(first.name)
+            outline = self._outline(contest)
+            untried = plans(is_bound_by_launching=outline.bound_by == "launching")
+            self._announce(outline, untried)
+            if checking:
+                self._enter(contest, untried)
+                with contest.racing_beside(after=checking):
+                    targets = self._choose_targets(checking.result)
+                    self._record_first(targets)
+            else:
+                targets = self._choose_targets(self._bench.require_checkable)
+                self._enter(contest, untried)
+                with contest.racing_beside():
+                    self._record_first(targets)
         contest.race_prepared(until=quick)
         self._search_targets(contest, targets)
         self._bench.end_recording()
         contest.compile_around_kernels()
         contest.race_prepared(until=None)
         contest.conclude()
+
+    def _outline(self, contest: Contest) -> WorkloadProfile:
+        """The profile, or enough of it to race plans and to tell the user what is to come."""
+        if (profile := self._journal.progress.profile) is None or self._journal.progress.chosen is None:
+            self._journal.update(profile=(profile := self._profile_of(self._settings.only, is_outline=True)))
+        if self._journal.progress.plan is None:
+            with self._journal.at_once():
+                self._journal.update(plan=Plan().name)
+                contest.standings.note_eager(profile.seconds)
+        return profile
+
+    def _enter(self, contest: Contest, plans: list[Plan]) -> None:
+        contest.take_up(self._exports_in_trials())
+        for plan in plans:
+            contest.prepare(plan)
+
+    def _choose_targets(self, require_checkable: Callable[[], None]) -> list[WorkloadTarget]:
+        self._free_the_profile(targets := self._undecided(self._profile()))
+        self._journal.step("testing that a faster model could be checked")
+        require_checkable()
+        return targets
+
+    def _record_first(self, targets: list[WorkloadTarget]) -> None:
+        for first in self._to_record(targets)[:1]:
+            self._recorder.failure_of(first.name)
 
     def _free_the_profile(self, targets: list[WorkloadTarget]) -> None:
         """Its process holds a copy of the model. With room for that, a target is recorded when its turn comes."""
@@ -219,9 +241,10 @@ class _Studying:
     def _to_record(self, targets: list[WorkloadTarget]) -> list[WorkloadTarget]:
         return [x for x in targets if x.name not in self._journal.progress.searches and self._has_a_start(x)]
 
-    def _announce(self, profile: WorkloadProfile, plans: list[Plan], targets: list[WorkloadTarget]) -> None:
-        searched = [x.name for x in targets if self._has_a_start(x)]
-        names = [plan.name for plan in plans] + ([f"kernels for {', '.join(searched)}"] if searched else [])
+    def _announce(self, profile: WorkloadProfile, plans: list[Plan]) -> None:
+        is_chosen = self._journal.progress.chosen is not None
+        searched = self._undecided(profile) if is_chosen else targets_to_search(profile, self._settings.only)
+        names = [plan.name for plan in plans] + ["kernels"] * bool(searched)
         compiled = sum(plan.compile_mode is not None for plan in plans)
         compiled += bool(compiled and searched)
         seconds = rough_seconds(self._bench.survey, profile, len(searched), compiled, self._bench.room_for_compiling)

@@ -91,6 +91,7 @@ class WorkloadBench:
         self.closing.callback(self._slices.close)
         self._survey: messages.Survey | None = None
         self._eager: WorkloadProcess | None = None
+        self._is_timed = False
 
     def close(self) -> None:
         self.closing.close()
@@ -125,14 +126,18 @@ class WorkloadBench:
                 needed = [*map(Path, survey.opened), *(self._own_folder / name for name in self._workload.files)]
                 self._readable_by_kernels += files_for_kernels(self._own_folder, needed, self._readable)
 
-    def profile(self, only: Sequence[str] = (), *, as_on_a_gpu: bool = False) -> WorkloadProfile:
-        """Its process stays for `record`, until `end_recording`."""
+    def profile(
+        self, only: Sequence[str] = (), *, as_on_a_gpu: bool = False, is_outline: bool = False
+    ) -> WorkloadProfile:
+        """Its process stays for `record`, until `end_recording`. An outline is quick, and has only the times."""
         self.take_survey()
-        with self._in_slices(self._profiler, self._cancel):
-            self._profiler.ask(messages.CountWork(), self._slow_patience, runs=_MANY_RUNS)
-        with self._hold.timing():
-            self._profiler.ask(messages.TimeWorkload(), self._slow_patience, runs=_MANY_RUNS)
-        request = messages.ProfileWorkload(only=[*only], as_on_a_gpu=as_on_a_gpu)
+        if not self._is_timed:
+            with self._in_slices(self._profiler, self._cancel):
+                self._profiler.ask(messages.CountWork(), self._slow_patience, runs=_MANY_RUNS)
+            with self._hold.timing():
+                self._profiler.ask(messages.TimeWorkload(), self._slow_patience, runs=_MANY_RUNS)
+            self._is_timed = True
+        request = messages.ProfileWorkload(only=[*only], as_on_a_gpu=as_on_a_gpu, is_outline=is_outline)
         with self._in_slices(self._profiler, self._cancel):
             found = _parsed(WorkloadProfile, self._profiler.ask(request, self._slow_patience, runs=_MANY_RUNS))
         targets = [each.model_copy(update={"problem": ""}) for each in found.targets]

@@ -18,6 +18,7 @@ class DeviceHold:
 
     def __init__(self, device: Device, cancel: threading.Event) -> None:
         self._device, self.lock = device, DeviceLock([device], cancel)
+        self._one_thread = threading.Lock()
         self.needed_bytes: int | None = None
         """What it may allocate meanwhile. While that is unknown, it takes the whole device."""
 
@@ -33,12 +34,13 @@ class DeviceHold:
         slices = MEMORY_SLICES
         if self._device.kind == "cuda" and self._device.memory_bytes and self.needed_bytes is not None:
             slices = math.floor(self.needed_bytes / (self._device.memory_bytes * SLICE_OF_MEMORY)) + 1
-        try:
-            self.lock.acquire(alone=slices > MEMORY_SLICES // 2, slices=slices)
-            self._compute(fcntl.LOCK_SH)
-            yield
-        finally:
-            self.lock.release()
+        with self._one_thread:
+            try:
+                self.lock.acquire(alone=slices > MEMORY_SLICES // 2, slices=slices)
+                self._compute(fcntl.LOCK_SH)
+                yield
+            finally:
+                self.lock.release()
 
     @contextmanager
     def between_timings(self) -> Iterator[None]:

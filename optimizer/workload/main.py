@@ -97,7 +97,8 @@ class WorkloadRunner:
         workload, survey = self._workload, self._survey
         run, cover = (functools.partial(workload.run_with, SEED, each) for each in (None, survey.cover))
         exercises = Exercises(run, timed=run, untimed=[cover])
-        if request.as_on_a_gpu and not survey.trains and (taps := taps_for(workload.model, survey)):
+        is_planned = request.as_on_a_gpu and not (survey.trains or request.is_outline)
+        if is_planned and (taps := taps_for(workload.model, survey)):
             planned_run, planned_cover = (installed(taps)(each) for each in (run, cover))
             with suppress(Exception):  # Then no plan has those settings either.
                 planned_run(), planned_cover()  # pyright: ignore[reportUnusedExpression]
@@ -106,7 +107,7 @@ class WorkloadRunner:
                 exercises = Exercises(run, timed=planned_run, untimed=[planned_cover, *plain])
         with torch.set_grad_enabled(survey.trains):
             found, self._recordings = profile_model(
-                workload.model, exercises, self._device, request.only, self._timings
+                workload.model, exercises, self._device, request.only, self._timings, is_outline=request.is_outline
             )
         torch.cuda.empty_cache()
         return found.model_dump()

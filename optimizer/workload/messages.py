@@ -124,6 +124,8 @@ class ProfileWorkload(ToWorkload):
     only: list[str] = []
     as_on_a_gpu: bool = False
     """Record each call also as a GPU's plans make it: with a fixed cache, and with channels last."""
+    is_outline: bool = False
+    """Leave out what takes long: no call is kept, and no operator is sought."""
 
 
 class RecordTarget(ToWorkload):

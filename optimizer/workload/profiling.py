@@ -71,7 +71,13 @@ def time_model(
 
 
 def profile_model(
-    model: torch.nn.Module, exercises: Exercises, device: torch.device, only: list[str], timings: Timings
+    model: torch.nn.Module,
+    exercises: Exercises,
+    device: torch.device,
+    only: list[str],
+    timings: Timings,
+    *,
+    is_outline: bool = False,
 ) -> tuple[WorkloadProfile, Recordings]:
     """With `only`, just those classes can be recorded. For training none can: no kernel is sought for that."""
     seconds, shares, work, rates, training = timings
@@ -84,7 +90,9 @@ def profile_model(
     ]
     wanted = named if only else [x for x in listed if x.name not in stacks or _largest_instance(x) <= _LARGEST_STACK]
     found, samples = ModelMatches([], [], {}, {}), {}
-    if not training:
+    if is_outline and not training:
+        samples = {each.name: list[KeptCall]() for each in wanted}
+    elif not training:
         # Whether an operator is counted must not depend on its share of the time, which is noisy.
         traced = [x for x in called if x in wanted or x.name not in stacks]
         samples = sample_calls(traced, exercises.timed, exercises.untimed)

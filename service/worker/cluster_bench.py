@@ -64,8 +64,10 @@ class RemoteBench:
     def take_survey(self) -> None:
         self._ask("take_survey")
 
-    def profile(self, only: Sequence[str] = (), *, as_on_a_gpu: bool = False) -> WorkloadProfile:
-        return self._ask("profile", [*only], as_on_a_gpu)
+    def profile(
+        self, only: Sequence[str] = (), *, as_on_a_gpu: bool = False, is_outline: bool = False
+    ) -> WorkloadProfile:
+        return self._ask("profile", [*only], as_on_a_gpu, is_outline)
 
     def record(self, name: str, into: Path) -> str | None:
         failure, paths = self._ask("record", name)

@@ -47,8 +47,8 @@ class NodeBench:
         """One start of a plan, which this may overtake, or else the whole bench."""
         (self._starts.setdefault(start_id, threading.Event()) if start_id else self._cancel).set()
 
-    def profile(self, only: list[str], as_on_a_gpu: bool) -> WorkloadProfile:
-        return self._bench.profile(only, as_on_a_gpu=as_on_a_gpu)
+    def profile(self, only: list[str], as_on_a_gpu: bool, is_outline: bool) -> WorkloadProfile:
+        return self._bench.profile(only, as_on_a_gpu=as_on_a_gpu, is_outline=is_outline)
 
     def record(self, name: str) -> tuple[str | None, list[str]]:
         """Also returns the paths of the target's files, for `take_piece`."""

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernelloop.optimizer.plans import Plan, PlanResult, compiled_plans, on_one_scale, sources_of_gain
 from kernelloop.optimizer.records import StudyProgress, StudySettings
-from kernelloop.optimizer.standings import beats
+from kernelloop.optimizer.standings import Entrant, Standings, beats
 from kernelloop.optimizer.workload.messages import Survey
 from kernelloop.sandbox.times import Speedup
 
@@ -18,6 +18,15 @@ ALL = KERNELS.model_copy(update={"compile_mode": "default"})
 
 def times(ratio, margin=1.05):
     return Speedup(ratio=ratio, low=ratio / margin, high=ratio * margin)
+
+
+def test_a_plan_is_far_behind_by_its_own_race_and_not_by_eagers_times():
+    standings = Standings(None, [], None)
+    standings.compare(COMPILED, Plan(), times(12))
+    standings.compare(KERNELS, COMPILED, times(1.5))
+    standings.best = Entrant(KERNELS, speedup=times(11))
+    assert standings.is_far_behind(COMPILED, 1.3) and not standings.is_far_behind(COMPILED, 2)
+    assert not standings.is_far_behind(GRAPHS, 1.3)
 
 
 def test_a_tie_goes_to_the_simpler_plan():

@@ -15,6 +15,7 @@ from kernelloop.optimizer.contest import Contest
 from kernelloop.optimizer.heats import Heats
 from kernelloop.optimizer.plans import Plan
 from kernelloop.service.workloads.backend import GatewayBackend
+from service_harness import eventually
 
 import kernelloop
 from kernelloop.errors import Cancelled, Refused
@@ -162,6 +163,22 @@ def test_the_rest_is_compiled_while_the_first_kernel_is_measured(write, tmp_path
     study = kernelloop.optimize(path, tmp_path / "fast", device="cpu", only=["Slow"], start_from=QUICK, attempts=1)
     reasons = {each.name: each.reason for each in study.progress.plans}
     assert overlaps == [True] and "not those that were kept" in reasons["kernels + torch.compile default"]
+
+
+def test_a_package_need_not_wait_for_the_search_for_operators(write, tmp_path, monkeypatch):
+    def slow_profile(bench, *args, is_outline, **how):
+        if not is_outline:
+            eventually((tmp_path / "fast").exists, 200)
+            raise Cancelled
+        return profile(bench, *args, is_outline=True, **how)
+
+    profile, steps = WorkloadBench.profile, []
+    monkeypatch.setattr(WorkloadBench, "profile", slow_profile)
+    monkeypatch.setattr(WorkloadBench, "room_for_compiling", 2)
+    path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
+    study = kernelloop.optimize(path, tmp_path / "fast", device="cpu", on_step=steps.append)
+    assert study.progress.plan.startswith("torch.compile") and study.progress.chosen is None
+    assert next(x for x in steps if x.startswith(("plans: ", "racing "))).startswith("plans: ")
 
 
 def test_a_target_under_autocast_is_judged_and_served_under_it(write, tmp_path):
