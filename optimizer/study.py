@@ -190,6 +190,8 @@ class _Studying:
             untried = plans(is_bound_by_launching=outline.bound_by == "launching")
             self._announce(outline, untried)
             if checking:
+                if self._journal.progress.trials:  # To take them up may need the checking process.
+                    checking.result()
                 self._enter(contest, untried)
                 with contest.racing_beside(after=checking):
                     targets = self._choose_targets(checking.result)
