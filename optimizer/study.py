@@ -281,6 +281,8 @@ class _Studying:
             return Outcome(ending="refused", message=message)
         if any(each.ending == "stopped" for each in self._endings):
             return Outcome(ending="stopped", message="A search was stopped, and no plan had won.")
+        if self._is_library_alone and any(each.ending == "seconds" for each in self._endings):
+            return Outcome(ending="seconds", message="The time for kernels was used up, and no plan had won.")
         if contest.is_noisy or any(each.ending == "unmeasured" for each in self._endings):
             message = (
                 "Something gave the right outputs, but the machine was too busy to time it. Try again when it is idle."

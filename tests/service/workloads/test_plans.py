@@ -109,6 +109,13 @@ def test_the_package_is_written_early_and_the_study_keeps_to_its_seconds(command
     assert time.monotonic() - start < 75 and (tmp_path / "fast/manifest.json").exists()
 
 
+def test_a_search_that_is_cut_short_is_not_told_as_no_gain(samples, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelloop.optimizer.budget._SHARE_FOR_SEARCHES", 1e-6)
+    how = {"device": "cpu", "only": ["Linear"], "eager_only": True, "memory": False, "seconds": 900}
+    outcome = kernelloop.optimize(samples / "tiny_chat.py", tmp_path / "fast", **how).progress.outcome
+    assert outcome.ending == "seconds" and "No gain" not in outcome.message
+
+
 def test_a_plan_that_is_wrong_only_on_the_calls_of_cover_is_not_shipped(write, tmp_path):
     wrong = QUICK.replace(
         "x + x", "x + x + (len(x) == 5 and 'accelerated' in __import__('sys').modules and self.late())"
