@@ -23,6 +23,7 @@ SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "p
 
 SECOND_LANE = ("ops", "optimizer", "problems", "runtime", "sandbox/compile", "sandbox/include", "released")
 SECOND_LANE += ("service/api", "service/dashboard", "service/library", "service/mcp", "service/store")
+SECOND_LANE += ("agent/knowledge",)
 """The folders whose tests do not mind a busy machine. They end before the first lane gets to the judge's timing."""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
