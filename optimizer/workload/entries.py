@@ -9,10 +9,11 @@ from unittest.mock import patch
 
 import torch
 
+from ...problems.tensors.seeds import generator_state
 from ...runtime.channels_last import is_image, with_channels_last
 from ...runtime.fixed_caches import CachePool, DecodingStep, find_step
 from ...runtime.generation import OwnGenerate
-from ...runtime.generators import host_state, states_of, torch_generators
+from ...runtime.generators import host_state
 from ...runtime.graph_keys import shares_memory
 from ...runtime.guards.forms import call_form, named_arguments, positional_names
 from ...runtime.guards.modules import NOT_SETTINGS, describe_module
@@ -56,20 +57,24 @@ class EntryLog(StandIn):
             return self.reference(*args, **kwargs)
         self._note(args, kwargs)
         image = next(filter(is_image, (*args, *kwargs.values())), None)
-        before = None if image is None else (Snapshot(self.model, self.model.buffers()), _random_state(image.device))
+        # A call that fails with the channels last is made again, so it must leave no trace.
+        is_untouched = None if image is None else self._watch_for_traces(image.device)
         self._underway.append(self)
         try:
             with self._noting_assignments():
                 output = self.reference(*args, **kwargs)
         finally:
             self._underway.pop()
-        if image is not None and before:
-            # A call that fails in the other order is made again, so it must leave no trace.
-            is_repeatable = before[0].holds() and before[1] == _random_state(image.device)
+        if is_untouched:
             returned = tensors(output, outside=(*map(id, objects_among(args, kwargs)),)).values()
             is_plain = all(is_strided(x) and x.is_contiguous() for x in returned)
-            self.image_calls.append(is_plain and is_repeatable and not shares_memory(output, args, kwargs))
+            self.image_calls.append(is_plain and is_untouched() and not shares_memory(output, args, kwargs))
         return output
+
+    def _watch_for_traces(self, device: torch.device) -> Callable[[], bool]:
+        """Returns what tells whether the model and all generators are still as they are now."""
+        snapshot, states = Snapshot(self.model, self.model.buffers()), (host_state([]), generator_state(device))
+        return lambda: snapshot.holds() and states == (host_state([]), generator_state(device))
 
     def _noting_assignments(self) -> AbstractContextManager[Any]:
         paths, assign = {id(x): path for path, x in self.model.named_modules()}, torch.nn.Module.__setattr__
@@ -117,10 +122,6 @@ class EntryLog(StandIn):
         first = self._first_sizes.setdefault(kind, sizes)
         varied = [size.bit_length() * (size != usual) for size, usual in zip(sizes, first, strict=True)]
         return kind, *shapes[:1], *(max(bits, 8) if bits else 0 for bits in varied)
-
-
-def _random_state(device: torch.device) -> list[Any]:
-    return [*host_state([]), *(each.tolist() for each in states_of(torch_generators(device.index)))]
 
 
 @contextmanager

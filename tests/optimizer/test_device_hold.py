@@ -20,10 +20,10 @@ def judge(tmp_path, monkeypatch):
     lock.release()
 
 
-def start_timing(needed_bytes, inside=lambda hold: None):
+def start_timing(needed_bytes):
     def time():
         with hold.timing():
-            inside(hold)
+            pass
 
     hold = DeviceHold(GPU, threading.Event())
     hold.needed_bytes = needed_bytes
