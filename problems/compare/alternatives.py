@@ -23,6 +23,8 @@ _ALL_WATCHED = 2**22
 _DECISIVE_TRIALS, _FRUITLESS_TRIALS, _MOST_TRIALS = 8, 48, 256
 _TRIALS_TO_GROUP = 40
 _MOST_SECONDS = 30
+_MOVED = 3
+"""A trial has moved an element that lies so many bounds from the centre. A candidate may be one bound from a trial."""
 
 
 class Outcomes:
@@ -61,7 +63,7 @@ class Outcomes:
             self._is_monotone &= not bool(self._outside(values, self._slack / 16).any())
         self._low, self._high = self._low.fmin(values), self._high.fmax(values)
         self._repeats += values == self._last
-        moved = ~self._near(values, self._centre, 4)
+        moved = ~self._near(values, self._centre, _MOVED)
         self._moves += moved
         self._pattern = self._pattern * 0x5DEECE66D + moved
         self._last = values
@@ -95,12 +97,16 @@ class Outcomes:
         """Whether the candidate mixes both outcomes of one choice.
 
         Elements that moved in the very same trials depend on one choice, so a right kernel moves all of them or none.
+        Where three values tie, the outcome that it took also shifts those of the third, though not as far.
         """
         often = (self._moves >= 8) & (self._moves <= self._trials - 8)
         _, group, sizes = self._pattern[often].unique(return_inverse=True, return_counts=True)
-        moved = torch.zeros_like(sizes).index_add_(0, group, (~self._near(self._got, self._centre))[often].long())
-        touched = (moved > 0) & (sizes > 1)
-        return count_true(touched & (moved < sizes)) > 0.1 * count_true(touched)
+
+        def has(marks: torch.Tensor) -> torch.Tensor:
+            return torch.zeros_like(sizes).index_add_(0, group, marks[often].long()) > 0
+
+        touched = has(~self._near(self._got, self._centre, _MOVED + 1)) & (sizes > 1)
+        return count_true(touched & has(self._near(self._got, self._centre))) > 0.1 * count_true(touched)
 
     def _is_as_close_as_trials(self, in_range: torch.Tensor) -> bool:
         """Whether the candidate's mean square error is like that of the realistic trials.

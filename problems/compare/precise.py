@@ -52,7 +52,7 @@ class WidenedRun(OperatorMode):
         self._random_calls, self._wider, self._wide = random_calls[::-1], wider, wider[torch.bfloat16]
 
     def widen(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._wider.get(tensor.dtype, tensor.dtype))
+        return tensor.to(self._wider[tensor.dtype]) if tensor.dtype in self._wider else tensor
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(op)

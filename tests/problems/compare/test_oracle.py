@@ -79,3 +79,20 @@ def test_a_router_may_choose_any_of_several_experts_that_nearly_tie(chosen, is_r
     targets = oracle.targets(inputs, 0, oracle.run_native(inputs, 0), "")
     got = {"output": inputs.args[1][chosen].sum(0).repeat(64, 1)}
     assert oracle.steps_explain(got, targets, thorough=False) == is_right
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("chosen", [[0, 1, 3], [0, 1, 4], [0, 2, 3]])
+def test_one_token_may_take_any_outcome_of_a_tie_among_several_but_not_half_of_one(chosen, seed):
+    scores = torch.tensor([[3, 1.9141, 1.9063, 1.8984, 1.8906, 1.2, 1.0]]).bfloat16()
+    experts = torch.randn(7, 1024, generator=torch.Generator().manual_seed(seed)).bfloat16()
+
+    def reference(scores, experts):
+        return experts[(scores * 1.001).topk(3).indices].mean(1)
+
+    oracle, inputs = Oracle(reference, torch.device("cpu"), Rules({}, None, 2**32)), Inputs((scores, experts), {})
+    targets = oracle.targets(inputs, seed, oracle.run_native(inputs, seed), "")
+    right = experts[chosen].mean(0, keepdim=True)
+    mixed = right.where(torch.arange(1024) % 2 == 0, experts[:3].mean(0))
+    assert oracle.steps_explain({"output": right}, targets, thorough=True)
+    assert not oracle.steps_explain({"output": mixed}, targets, thorough=True)
