@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelloop.errors import Cancelled
 
@@ -24,9 +24,19 @@ from .workload.messages import Served
 _HOPELESS, _HOPELESS_FOR_A_PEER = 1.3, 2.0
 """A costlier mode of torch.compile seldom makes up for the first factor, and has not been seen to for the second."""
 _AS_FAST = 0.97
+_OVERTAKEN = 1.1
+"""Two plans that have only met a common rival must differ by this much."""
 _RACING = "racing "
 _REMINDER_SECONDS, _POLL_SECONDS = 60, 0.2
 _Rivals = Callable[[], Sequence[Entrant | None]]
+
+
+class _Challenge(NamedTuple):
+    """A heat that was won, by a plan that is still being compiled for the calls that are not timed."""
+
+    entrant: Entrant
+    heat: Heat
+    rival: Entrant | None
 
 
 class Contest:
@@ -34,6 +44,7 @@ class Contest:
         self._bench, self._journal, self._settings = bench, journal, journal.study.settings
         self.standings = Standings(journal, bench.survey.entries, on_best)
         self._queue, self._heats = CompileQueue(bench.room_for_compiling), Heats(bench, journal, self.standings)
+        self._challenges: dict[Plan, _Challenge] = {}
         earlier = [*(x.speedup for x in journal.progress.trials), *(x.gain for x in journal.progress.decisions)]
         self.is_noisy = any(each.too_noisy for each in earlier if each)
         """Whether a plan gave the right outputs, and could not be timed."""
@@ -204,10 +215,11 @@ class Contest:
         """Waits so long for a plan to be ready, and races it. False if none is."""
         if finished := self._queue.take_finished(seconds):
             plan, found = finished
-            self._race_one(self._heats.entrant(plan), found)
+            challenge = self._challenges.pop(plan, None)
+            self._race_one(challenge.entrant if challenge else self._heats.entrant(plan), found, challenge)
         return finished is not None
 
-    def _race_one(self, entrant: Entrant, found: PlanProcess | WorkloadFailed) -> None:
+    def _race_one(self, entrant: Entrant, found: PlanProcess | WorkloadFailed, challenge: _Challenge | None) -> None:
         if isinstance(found, WorkloadFailed):
             if self._heats.has_another_try(entrant, str(found)):
                 self.prepare(entrant.plan, first=entrant.plan.compile_mode is None)
@@ -216,11 +228,16 @@ class Contest:
             return
         self._journal.step(f"{_RACING}{entrant.plan.name}")
         entrant.process = found
-        if isinstance(heat := self._run_heat(entrant, lambda: [self.standings.best]), str):
+        won = challenge.heat if challenge and challenge.rival is self.standings.best else None
+        if isinstance(heat := won or self._run_heat(entrant, lambda: [self.standings.best]), str):
             self._report(entrant, heat)
         else:
-            self._place(entrant, heat)
+            self._place(entrant, heat, may_wait=challenge is None and self._has_a_long_cover(entrant.plan))
         self._heats.close_idle()
+
+    def _has_a_long_cover(self, plan: Plan) -> bool:
+        """Other lengths and batches of a fixed cache take minutes to compile. A kernel may win before that."""
+        return bool(plan.compile_mode) and plan.fixed_caches and self._bench.room_for_compiling > 1
 
     def _run_heat(self, entrant: Entrant, rivals: _Rivals, *, is_final: bool = False) -> Heat | str:
         """A text says why it is out. A rival that fails is withdrawn, and the heat is run with the next in line."""
@@ -232,8 +249,11 @@ class Contest:
             elif isinstance(heat, Heat) or not self._heats.has_another_try(entrant, heat):
                 return heat
 
-    def _place(self, entrant: Entrant, heat: Heat) -> None:
-        """It takes the lead if it beats the best so far, and is right on the untimed calls too."""
+    def _place(self, entrant: Entrant, heat: Heat, *, may_wait: bool = False) -> None:
+        """It takes the lead if it beats the best so far, and is right on the untimed calls too.
+
+        If it `may_wait`, it is first compiled for those in the background.
+        """
         best, over_eager = self.standings.best, heat.gain_over(None)
         gain, rival = heat.gain_over(best), best.plan if best else Plan()
         self.is_noisy |= over_eager.too_noisy
@@ -242,6 +262,9 @@ class Contest:
             self.standings.record(
                 entrant, self._shortfall(entrant) or f"It is {ratio_text(gain)} against {rival.name}."
             )
+        elif may_wait:
+            self._challenges[entrant.plan] = _Challenge(entrant, heat, best)
+            self._queue.submit(entrant.plan, self._heats.preparing_cover(entrant), first=True)
         elif fault := self._heats.cover_fault(entrant):
             return self._report(entrant, fault)
         else:
@@ -257,11 +280,16 @@ class Contest:
     def _drop_hopeless(self) -> None:
         for plan in self._queue.plans:
             factor = _HOPELESS_FOR_A_PEER if plan.is_peer else _HOPELESS
-            if (plainer := plan.plainer(self._bench.device.kind)) and self.standings.is_far_behind(plainer, factor):
+            if plan in self._challenges:
+                if (best := self.standings.best) and self.standings.is_far_behind(plan, _OVERTAKEN):
+                    self._queue.drop(plan)
+                    self.standings.record(self._challenges.pop(plan).entrant, f"{best.plan.name} does better.")
+            elif (plainer := plan.plainer(self._bench.device.kind)) and self.standings.is_far_behind(plainer, factor):
                 self._drop(plan, f"{plainer.name} takes over {factor:g} times as long as the best")
 
     def _drop(self, plan: Plan, cause: str) -> None:
         self._queue.drop(plan)
+        self._challenges.pop(plan, None)
         self.standings.note(plan, f"It was dropped, since {cause}.")
 
     def _report(self, entrant: Entrant, reason: str) -> None:

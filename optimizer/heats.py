@@ -62,6 +62,16 @@ class Heats:
         """Writes its package, and returns what starts it."""
         return functools.partial(self._start_package, self._write_package(entrant, warms_up=False), entrant)
 
+    def preparing_cover(self, entrant: Entrant) -> Prepare:
+        """Takes its process, and returns what compiles that for the calls that are not timed."""
+        process, entrant.process = self.start(entrant), None
+
+        def compile_cover(cancel: threading.Event) -> PlanProcess:
+            self._bench.compile_cover(process, entrant.plan, cancel)
+            return process
+
+        return compile_cover
+
     def start(self, entrant: Entrant, *, is_final: bool = False) -> PlanProcess:
         """Unless it runs already. Raises `WorkloadFailed`."""
         entrant.process = entrant.process or self._start_package(

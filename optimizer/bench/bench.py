@@ -44,12 +44,15 @@ from .time_slices import TimeSlices
 
 _RULE = StoppingRule(most_rounds=60, margin=0.025, seconds=8.0)
 _WARM_UP_RUNS, _WARM_UP_RUNS_FOR_GRAPHS = 3, 6
+_COMPILING_RUNS = 4
+"""The runs that lead up to a capture have other masks and strides, for which Dynamo compiles again."""
 _MANY_RUNS = 100
 _SLOWDOWN = 50
 """How many times as long a run may take while each of its operators is watched, or widened."""
 _COMPILING = 6
 """A run that compiles gets so many times `--timeout`."""
 _CORES_FOR_A_COMPILE, _RACING_PLANS = 3, 4
+_LONG_CHECK_SECONDS = 1.0
 _UNCHECKABLE = "A faster model could not be checked."
 
 
@@ -91,7 +94,7 @@ class WorkloadBench:
         self.closing.callback(self._slices.close)
         self._survey: messages.Survey | None = None
         self._eager: WorkloadProcess | None = None
-        self._is_timed = False
+        self._is_timed = self._was_check_long = False
 
     def close(self) -> None:
         self.closing.close()
@@ -217,16 +220,16 @@ class WorkloadBench:
 
     def check_cover(self, process: WorkloadProcess, plan: Plan) -> messages.Agreement:
         """On the calls that are never timed. They are made until every kernel and graph has had its first call."""
-        compiles, seed = plan.compile_mode is not None, secrets.randbits(53)
-        # Dynamo guards its own sizes. Whether a fixed cache is right at another length shows only there.
-        cover = self.survey.short_cover if compiles and not plan.fixed_caches else self.survey.cover
-        if cover.is_empty:
+        if (cover := self._cover_for(plan)).is_empty:
             return messages.Agreement()
-        with self._in_slices(process, self._cancel):
-            for number in range(_WARM_UP_RUNS_FOR_GRAPHS - 1 if self.device.kind == "cuda" else 1):
-                self._run(process, number, cover, self._patience * (_COMPILING if compiles else 1))
+        self._run_cover(process, plan, _WARM_UP_RUNS_FOR_GRAPHS - 1 if self.device.kind == "cuda" else 1, self._cancel)
         with self._hold.checking():
-            return self._check(process, seed, cover)
+            return self._check(process, secrets.randbits(53), cover)
+
+    def compile_cover(self, process: WorkloadProcess, plan: Plan, cancel: threading.Event) -> None:
+        """Does the compiling that `check_cover` would wait for. Any thread may call this, as with `accelerated`."""
+        with closed_on_failure(process):
+            self._run_cover(process, plan, 0 if self._cover_for(plan).is_empty else _COMPILING_RUNS, cancel)
 
     def compile_cache_of(self, process: WorkloadProcess) -> str | None:
         """Keeps it, and returns its digest."""
@@ -280,6 +283,17 @@ class WorkloadBench:
     def _slow_patience(self) -> float:
         return self._patience + _SLOWDOWN * (self._survey.seconds if self._survey else 0)
 
+    def _cover_for(self, plan: Plan) -> messages.Cover:
+        """Dynamo guards its own sizes. Whether a fixed cache is right at another length shows only there."""
+        return self.survey.short_cover if plan.compile_mode and not plan.fixed_caches else self.survey.cover
+
+    def _run_cover(self, process: WorkloadProcess, plan: Plan, runs: int, cancel: threading.Event) -> None:
+        with self._in_slices(process, cancel):
+            for seed in range(runs):
+                self._run(
+                    process, seed, self._cover_for(plan), self._patience * (_COMPILING if plan.compile_mode else 1)
+                )
+
     def _plain(self) -> WorkloadProcess:
         """The process that is the eager baseline, and checks the others."""
         if self._eager is None:
@@ -326,8 +340,11 @@ class WorkloadBench:
             with self._replacing_if_eager(process):
                 process.ask(messages.SendTranscript(), self._patience)
         late, request = max(ours.seconds - 3 * eager.seconds - 0.002, 0), messages.CheckTranscript(thorough=thorough)
-        with self._replacing_if_eager(eager), self._hold.between_timings() if thorough and is_timed else nullcontext():
+        # A router's ties make every check a thorough one, and all compiling and judging would stand still meanwhile.
+        gives_way = is_timed and (thorough or self._was_check_long)
+        with self._replacing_if_eager(eager), self._hold.between_timings() if gives_way else nullcontext():
             found = _parsed(messages.Agreement, eager.ask(request, self._slow_patience, ours.descriptors, runs=8))
+            self._was_check_long = eager.seconds > _LONG_CHECK_SECONDS
         if found.cannot_tell:
             advice = "Use a wider type, or inputs on which the model is less chaotic."
             raise Uncheckable(f"The check cannot tell right from wrong: {found.cannot_tell}. {advice}")

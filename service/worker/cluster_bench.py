@@ -101,6 +101,10 @@ class RemoteBench:
     def check_cover(self, process: RemoteProcess, plan: Plan) -> Agreement:
         return self._ask("check_cover", process.ticket, plan)
 
+    def compile_cover(self, process: RemoteProcess, plan: Plan, cancel: threading.Event) -> None:
+        start_id = secrets.token_hex(8)
+        self._await(self._send("compile_cover", start_id, process.ticket, plan), cancel, start_id)
+
     def compile_cache_of(self, process: RemoteProcess) -> str | None:
         return self._ask("compile_cache_of", process.ticket)
 

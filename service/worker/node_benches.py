@@ -44,7 +44,7 @@ class NodeBench:
         return waited
 
     def interrupt(self, start_id: str | None) -> None:
-        """One start of a plan, which this may overtake, or else the whole bench."""
+        """One plan's start or compiling, which this may overtake, or else the whole bench."""
         (self._starts.setdefault(start_id, threading.Event()) if start_id else self._cancel).set()
 
     def profile(self, only: list[str], as_on_a_gpu: bool, is_outline: bool) -> WorkloadProfile:
@@ -73,6 +73,9 @@ class NodeBench:
         process = self._bench.accelerated(package, plan, cache, frozen_weights=frozen_weights, cancel=cancel)
         self._processes[start_id] = process
         return ProcessTicket(start_id, process.startup_seconds)
+
+    def compile_cover(self, start_id: str, process: WorkloadProcess, plan: Plan) -> None:
+        self._bench.compile_cover(process, plan, self._starts.setdefault(start_id, threading.Event()))
 
     def end_process(self, process: WorkloadProcess) -> None:
         process.close()

@@ -172,6 +172,30 @@ def test_the_rest_is_compiled_while_the_first_kernel_is_measured(write, tmp_path
     assert overlaps == [True] and "not those that were kept" in reasons["kernels + torch.compile default"]
 
 
+def test_a_kernel_need_not_wait_until_the_plan_that_it_beats_is_compiled_for_cover(write, tmp_path, monkeypatch):
+    def endless(bench, process, plan, cancel):
+        has_won.set()
+        was_dropped.append(cancel.wait(200))
+        raise Cancelled
+
+    def late_search(*arguments):
+        assert has_won.wait(200)
+        return search(*arguments)
+
+    has_won, was_dropped, search = threading.Event(), [], GatewayBackend.search
+    monkeypatch.setattr("kernelloop.optimizer.study.compiled_plans", lambda *_, **__: [Plan(compile_mode="default")])
+    monkeypatch.setattr(Contest, "_has_a_long_cover", lambda *_: True)
+    monkeypatch.setattr(Contest, "_compile_around", lambda *_: None)
+    monkeypatch.setattr(WorkloadBench, "compile_cover", endless)
+    monkeypatch.setattr(GatewayBackend, "search", late_search)
+    source = WORKLOAD.format(while_compiling="pass").replace("return x * 2", "time.sleep(0.01)\n        return x * 2")
+    how = {"device": "cpu", "only": ["Slow"], "attempts": 1, "start_from": QUICK}
+    progress = kernelloop.optimize(write("workload.py", source), tmp_path / "fast", **how).progress
+    (overtaken,) = (each for each in progress.plans if each.name == "torch.compile default")
+    assert (progress.plan, was_dropped, overtaken.reason) == ("kernels", [True], "kernels does better.")
+    assert overtaken.seconds
+
+
 def test_a_package_need_not_wait_for_the_search_for_operators(write, tmp_path, monkeypatch):
     def slow_profile(bench, *args, is_outline, **how):
         if not is_outline:
@@ -181,6 +205,7 @@ def test_a_package_need_not_wait_for_the_search_for_operators(write, tmp_path, m
 
     profile, steps = WorkloadBench.profile, []
     monkeypatch.setattr(WorkloadBench, "profile", slow_profile)
+    monkeypatch.setattr(Contest, "_has_a_long_cover", lambda *_: True)
     monkeypatch.setattr(WorkloadBench, "room_for_compiling", 2)
     path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
     study = kernelloop.optimize(path, tmp_path / "fast", device="cpu", on_step=steps.append)
