@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 _aten = torch.ops.aten
-_IS_NORMAL = {
+_IS_NORMAL: dict[Any, bool] = {
     _aten.randn.default: True,
     _aten.randn_like.default: True,
     _aten.rand.default: False,
