@@ -53,6 +53,11 @@ class Plan(Record):
         return [part for part, setting in present.items() if setting]
 
     @property
+    def complexity(self) -> int:
+        """Its parts. Autotuning counts as one, since it takes minutes wherever the package is compiled anew."""
+        return len(self.parts) + (self.compile_mode or "").startswith("max-autotune")
+
+    @property
     def is_peer(self) -> bool:
         """It is what one line of `torch.compile` gives."""
         return self.parts == ["Inductor"]

@@ -43,7 +43,7 @@ class Entrant:
 
 def beats(challenger: Plan, leader: Plan, gain: Speedup) -> bool:
     """`gain` is the challenger's over the leader. A tie goes to the simpler plan."""
-    more_parts = len(challenger.parts) - len(leader.parts)
+    more_parts = challenger.complexity - leader.complexity
     return gain.is_gain or (more_parts <= 0 and gain.ratio > (_TIE**-0.5 if more_parts else _TIE))
 
 

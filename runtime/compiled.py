@@ -46,6 +46,9 @@ class CompiledForward(StandIn):
         Its `snapshot` is one of the model that holds."""
         self._inventory: tuple[object, Inventory] | None = None
         self._options = _OWN_MODES.get(self.mode) or inductor.list_mode_options(self.mode)
+        if self._options.get("coordinate_descent_tuning"):
+            # From such a bundle, torch 2.11 would tune most kernels all over again in each process.
+            self._options = self._options | {"bundle_triton_into_fx_graph_cache": False}
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._number, self._thread = next(_numbers), threading.current_thread()
         if self._options.get(_TORCHS_GRAPHS):

@@ -33,6 +33,8 @@ def test_a_tie_goes_to_the_simpler_plan():
     assert beats(ALL, COMPILED, times(1.1)) and not beats(ALL, COMPILED, times(1.04))
     assert beats(COMPILED, ALL, times(0.995)) and not beats(COMPILED, ALL, times(0.96))
     assert beats(COMPILED, GRAPHS, times(1.04)) and not beats(COMPILED, GRAPHS, times(1.01))
+    tuned = Plan(compile_mode="max-autotune")
+    assert beats(tuned, COMPILED, times(1.1)) and not beats(tuned, COMPILED, times(1.04))
 
 
 def test_no_gain_is_put_down_to_kernels_that_the_plan_does_not_have():
