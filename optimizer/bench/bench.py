@@ -288,11 +288,10 @@ class WorkloadBench:
         return self.survey.short_cover if plan.compile_mode and not plan.fixed_caches else self.survey.cover
 
     def _run_cover(self, process: WorkloadProcess, plan: Plan, runs: int, cancel: threading.Event) -> None:
+        cover, patience = self._cover_for(plan), self._patience * (_COMPILING if plan.compile_mode else 1)
         with self._in_slices(process, cancel):
             for seed in range(runs):
-                self._run(
-                    process, seed, self._cover_for(plan), self._patience * (_COMPILING if plan.compile_mode else 1)
-                )
+                self._run(process, seed, cover, patience)
 
     def _plain(self) -> WorkloadProcess:
         """The process that is the eager baseline, and checks the others."""

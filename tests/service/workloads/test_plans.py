@@ -188,8 +188,10 @@ def test_a_kernel_need_not_wait_until_the_plan_that_it_beats_is_compiled_for_cov
     monkeypatch.setattr(Contest, "_compile_around", lambda *_: None)
     monkeypatch.setattr(WorkloadBench, "compile_cover", endless)
     monkeypatch.setattr(GatewayBackend, "search", late_search)
-    source = WORKLOAD.format(while_compiling="pass").replace("return x * 2", "time.sleep(0.01)\n        return x * 2")
-    how = {"device": "cpu", "only": ["Slow"], "attempts": 1, "start_from": QUICK}
+    # Compiled, it still waits a little. Inductor has no C++ to build for it.
+    source = WORKLOAD.format(while_compiling="pass").replace("return x * 2", "time.sleep(0.01)\n        return x @ x.T")
+    source = source.replace(" + torch.rand_like(x) + (0 if shift is None else shift)", "")
+    how = {"device": "cpu", "only": ["Slow"], "attempts": 1, "start_from": QUICK.replace("x + x", "x @ x.T")}
     progress = kernelloop.optimize(write("workload.py", source), tmp_path / "fast", **how).progress
     (overtaken,) = (each for each in progress.plans if each.name == "torch.compile default")
     assert (progress.plan, was_dropped, overtaken.reason) == ("kernels", [True], "kernels does better.")
