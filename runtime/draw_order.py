@@ -39,7 +39,7 @@ def stream_options(*, trains: bool) -> dict[str, Any]:
 
 def _chain_draws(graph: torch.fx.Graph) -> None:
     """Each draw waits for the one before. A graph with only dropout and attention is held in order by its data."""
-    draws = [x for x in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ())]
+    draws = [*filter(gathered_draws.is_draw, graph.nodes)]
     if any(isinstance(node.meta["val"], torch.Tensor | list) for node in draws):
         waits = {later: _results_of(earlier) for earlier, later in itertools.pairwise(draws)}
         dependencies = importlib.import_module("torch._inductor.fx_passes.control_dependencies")

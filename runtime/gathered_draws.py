@@ -7,6 +7,7 @@ take longer than the rest of its work.
 import functools
 import hashlib
 import importlib
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -37,6 +38,11 @@ class _Kind(NamedTuple):
     device: torch.device
 
 
+def is_draw(node: torch.fx.Node) -> bool:
+    """Whether its operator says that it draws."""
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def gather_draws(graph: torch.fx.Graph) -> None:
     """Replaces each run of like draws in an ATen graph with one call, where the first of them stood."""
     for kind, run in [*_runs_in(graph)]:
@@ -53,13 +59,10 @@ def gather_draws(graph: torch.fx.Graph) -> None:
 
 def _runs_in(graph: torch.fx.Graph) -> Iterator[tuple[_Kind, list[torch.fx.Node]]]:
     """Draws of one kind with no other draw between them."""
-    kind, run = None, []
-    for node in filter(_may_draw, graph.nodes):
-        if (own := _kind_of(node)) != kind or len(run) == _MOST:
-            yield from [(kind, run)] if kind else []
-            kind, run = own, []
-        run.append(node)
-    yield from [(kind, run)] if kind else []
+    draws = [*filter(_may_draw, graph.nodes)]  # torch's own iterator starts over when it is asked past its end.
+    for kind, alike in itertools.groupby(draws, _kind_of):
+        while kind and (run := [*itertools.islice(alike, _MOST)]):
+            yield kind, run
 
 
 def _may_draw(node: torch.fx.Node) -> bool:
@@ -67,7 +70,7 @@ def _may_draw(node: torch.fx.Node) -> bool:
     if node.op != "call_function" or getattr(node.target, "__module__", None) == "_operator":
         return False
     is_torchs = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims")
-    return not is_torchs or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return not is_torchs or is_draw(node)
 
 
 def _kind_of(node: torch.fx.Node) -> _Kind | None:

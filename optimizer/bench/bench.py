@@ -228,8 +228,9 @@ class WorkloadBench:
 
     def compile_cover(self, process: WorkloadProcess, plan: Plan, cancel: threading.Event) -> None:
         """Does the compiling that `check_cover` would wait for. Any thread may call this, as with `accelerated`."""
-        with closed_on_failure(process):
-            self._run_cover(process, plan, 0 if self._cover_for(plan).is_empty else _COMPILING_RUNS, cancel)
+        if not self._cover_for(plan).is_empty:
+            with closed_on_failure(process):
+                self._run_cover(process, plan, _COMPILING_RUNS, cancel)
 
     def compile_cache_of(self, process: WorkloadProcess) -> str | None:
         """Keeps it, and returns its digest."""

@@ -95,7 +95,9 @@ def _grouped_matmul(given: dict[str, Any]) -> torch.Tensor:
     if left.ndim == right.ndim:
         return torch.stack([left[:, group] @ right[group] for group in groups])
     product = left.new_zeros(left.shape[-2], right.shape[-1])
-    for number, group in ((number, group) for number, group in enumerate(groups) if group.start < group.stop):
+    for number, group in enumerate(groups):
+        if group.start >= group.stop:
+            continue
         if left.ndim == 2:
             product[group] = left[group] @ right[number]
         else:

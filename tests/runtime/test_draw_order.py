@@ -101,6 +101,18 @@ def test_no_draw_is_gathered_past_another_or_past_a_foreign_operator(monkeypatch
     assert_same_stream(draws, traced, z)
 
 
+def test_a_long_run_of_draws_is_gathered_in_bounded_parts(monkeypatch):
+    def draws(z):
+        return sum(torch.randn(z.shape) * step for step in range(270))
+
+    monkeypatch.setattr(gathered_draws, "_DEVICE_KIND", "cpu")
+    traced = make_fx(draws)(z := torch.rand(20))
+    gathered_draws.gather_draws(traced.graph)
+    traced.recompile()
+    assert gatherings_in(traced.graph) == [256, 14]
+    assert_same_stream(draws, traced, z)
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_gathered_draws_keep_the_stream_in_a_cuda_graph():
