@@ -27,28 +27,32 @@ class _Tile(NamedTuple):
     stages: int
 
 
-_TILES = (_Tile(64, 128, 64, 3), _Tile(64, 64, 64, 3), _Tile(32, 32, 128, 4), _Tile(16, 32, 128, 5))
-"""The first that gives enough blocks is taken."""
+_WIDE, _TALL = _Tile(64, 128, 64, 3), _Tile(128, 64, 64, 3)
+_SMALLER = (_Tile(64, 64, 64, 4), _Tile(64, 32, 64, 5), _Tile(16, 32, 128, 5))
 _ENOUGH_BLOCKS = 96
 _NUMBERS = ["pixels", "height", "width", "out_height", "out_width", "channel_groups", "feature_groups"]
 
 
 @triton.jit
-def finish(sums, out, m, n, pixels, features, bias, mean, variance, scale, shift, residual, eps, ACTIVATION):
-    """From a tile of sums to the output."""
+def output_tile(m, n, pixels, features, residual):
+    """Its places, which of them exist, and the residual there."""
+    at, inside = m.to(tl.int64)[:, None] * features + n[None, :], (m < pixels)[:, None] & (n < features)[None, :]
+    return at, inside, 0.0 if residual is None else tl.load(residual + at, inside)
+
+
+@triton.jit
+def with_bias_and_norm(sums, n, features, bias, mean, variance, scale, shift, eps):
+    factor, offset = tl.full(n.shape, 1.0, tl.float32), tl.zeros(n.shape, tl.float32)
     if bias is not None:
-        sums += load_fp32(bias + n, n < features)[None, :]
+        offset += load_fp32(bias + n, n < features)
     if mean is not None:
         factor = tl.rsqrt(load_fp32(variance + n, n < features) + eps)
         if scale is not None:
             factor *= load_fp32(scale + n, n < features)
-        sums = (sums - load_fp32(mean + n, n < features)[None, :]) * factor[None, :]
+        offset = (offset - load_fp32(mean + n, n < features)) * factor
         if shift is not None:
-            sums += load_fp32(shift + n, n < features)[None, :]
-    at, inside = m.to(tl.int64)[:, None] * features + n[None, :], (m < pixels)[:, None] & (n < features)[None, :]
-    if residual is not None:
-        sums += load_fp32(residual + at, inside)
-    tl.store(out + at, activate(sums, ACTIVATION), inside)
+            offset += load_fp32(shift + n, n < features)
+    return sums * factor[None, :] + offset[None, :]
 
 
 @triton.jit(do_not_specialize=_NUMBERS)
@@ -66,13 +70,17 @@ def convolution_kernel(
     m = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)
     n, k = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     pixel = tl.minimum(m, pixels - 1)
-    image, top = pixel // (out_height * out_width), pixel // out_width % out_height * STRIDE_Y - PAD_Y
-    left = pixel % out_width * STRIDE_X - PAD_X
-    x += (((image.to(tl.int64) * height + top) * width + left) * channels)[:, None] + k[None, :]
+    if ROWS * COLUMNS * STRIDE_Y * STRIDE_X + PAD_Y + PAD_X > 1:
+        line = pixel // out_width
+        top, left = line % out_height * STRIDE_Y - PAD_Y, pixel % out_width * STRIDE_X - PAD_X
+        pixel = ((line // out_height).to(tl.int64) * height + top) * width + left
+    x += (pixel.to(tl.int64) * channels)[:, None] + k[None, :]
     weight += tl.minimum(n, features - 1).to(tl.int64)[None, :] * (ROWS * COLUMNS * channels) + k[:, None]
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     if OVERLAPS:
         wait_for_previous_kernel()
+    # A layer of few channels would mostly wait for the residual, if that were loaded after the products.
+    places, is_output, added = output_tile(m, n, pixels, features, residual)
     for step in range(ROWS * COLUMNS * channel_groups):
         tap, part = step % (ROWS * COLUMNS), step // (ROWS * COLUMNS) * BLOCK_K
         down, right = tap // COLUMNS * DILATION_Y, tap % COLUMNS * DILATION_X
@@ -83,7 +91,8 @@ def convolution_kernel(
         else:
             patch = tl.load(at)
         sums = tl.dot(patch, tl.load(weight + (tap * channels + part)), sums)
-    finish(sums, out, m, n, pixels, features, bias, mean, variance, scale, shift, residual, eps, ACTIVATION)
+    sums = with_bias_and_norm(sums, n, features, bias, mean, variance, scale, shift, eps)
+    tl.store(out + places, activate(sums + added, ACTIVATION), is_output)
 
 
 @triton.jit(do_not_specialize=["pixels", "feature_groups"])
@@ -95,9 +104,9 @@ def finish_kernel(
         wait_for_previous_kernel()
     m, n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     features = feature_groups * 8
-    at, inside = m.to(tl.int64)[:, None] * features + n[None, :], (m < pixels)[:, None] & (n < features)[None, :]
-    sums = load_fp32(out + at, inside)
-    finish(sums, out, m, n, pixels, features, bias, mean, variance, scale, shift, residual, eps, ACTIVATION)
+    at, inside, added = output_tile(m, n, pixels, features, residual)
+    sums = with_bias_and_norm(load_fp32(out + at, inside), n, features, bias, mean, variance, scale, shift, eps)
+    tl.store(out + at, activate(sums + added, ACTIVATION), inside)
 
 
 def convolution(
@@ -125,8 +134,7 @@ def convolution(
         )  # fmt: skip
         return out
     out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-    wide_enough = [each for each in _TILES if each.features <= max(features, 32)]
-    tile = next((each for each in wide_enough if _blocks(each, pixels, features) >= _ENOUGH_BLOCKS), _TILES[-1])
+    tile = _tile_for(pixels, features, is_mostly_residual=residual is not None and weight.shape[1:].numel() <= 256)
     depth = min(tile.depth, channels & -channels)
     launch(
         convolution_kernel, (_blocks(tile, pixels, features), 1, 1),
@@ -137,6 +145,13 @@ def convolution(
         launch_pdl=early, num_stages=tile.stages,
     )  # fmt: skip
     return out
+
+
+def _tile_for(pixels: int, features: int, *, is_mostly_residual: bool) -> _Tile:
+    """The largest that gives enough blocks. These were the quickest for ResNet-50's layers on an H200."""
+    tiles = (_TALL if features < _WIDE.features or is_mostly_residual else _WIDE, *_SMALLER)
+    filled = (each for each in tiles if each.features <= max(features, 32))
+    return next((each for each in filled if _blocks(each, pixels, features) >= _ENOUGH_BLOCKS), tiles[-1])
 
 
 def _blocks(tile: _Tile, pixels: int, features: int) -> int:

@@ -50,6 +50,12 @@ def self_attention_cases(new):
     yield call(4, 150, 10, by_head=True), {"mask": padded}
     yield call(2, 150, 32), {"mask": ((places[:, None] - places).abs() < 40)[None, None]}
     yield call(1, 1, 16), {"mask": padded[:1, ..., :1]}
+    ends = torch.tensor([136, 64, 3], device=places.device)[:, None, None, None]
+    yield call(3, 136, 16), {"mask": (places[:136] < ends).repeat(1, 1, 136, 1)}
+    yield call(1, 136, 16), {"mask": (places[:136] < 70 + places[:136, None] // 3)[None, None]}
+    qkv, spec = call(2, 70, 16)
+    qkv[..., :32], qkv[..., 64:] = qkv[..., :32] * 9e3, qkv[..., 64:] * 9e3  # Scores of some billions.
+    yield (qkv, spec), {}
     yield call(2, 5, 8), {"mask": new(2, 2, 5, 5)}
     yield call(2, 5, 8, is_causal=True), {}
 
@@ -65,6 +71,13 @@ def convolution_cases(new):
     after = {"norm": norm(40), "residual": new(2, 40, 5, 7), "activation": "relu"}
     yield (image(2, 48, 5, 7), new(40, 48, 1, 1) / 7, None, plain), after
     yield (image(3, 16, 7, 6), new(8, 16, 3, 2) / 10, new(8), padded), {"activation": "silu"}
+    yield (image(2, 32, 5, 4), new(8, 32, 1, 1) / 6, new(8), plain._replace(padding=[1, 0])), {"norm": norm(8)}
+    yield (image(2, 32, 5, 4), new(8, 32, 1, 1) / 6, None, plain._replace(stride=[1, 2])), {}
+    if new(1).is_cuda:  # Enough blocks for each tile. The interpreter would take minutes.
+        for side, features in [(45, 40), (45, 72), (63, 72), (63, 136)]:
+            x, weight, same = image(2, 32, side, side), new(features, 32, 3, 3) / 17, plain._replace(padding=[1, 1])
+            yield (x, weight, None, same), {"norm": norm(features), "activation": "relu"}
+            yield (x, weight[..., :1, :1], None, plain), {"residual": image(2, features, side, side)}
     bare = norm(24)._replace(weight=None, bias=None)
     yield (image(2, 3, 9, 7), new(24, 3, 3, 3) / 5, new(24), padded), {"norm": bare}
     yield (image(1, 16, 4, 4), new(16, 1, 3, 3) / 3, None, plain._replace(groups=16)), {"norm": norm(16)}
