@@ -92,6 +92,8 @@ def measure_shares(groups: Sequence[ModuleGroup], run: Exercise, device: torch.d
         for counted in (name, *holders):
             shares.of[counted] = min(shares.of[counted] + share, 1.0)
         shares.outside = max(shares.outside - (0 if around else share), 0.0)
+    for outer, part in [pair for parts in shares.inside.values() for pair in parts.items()]:
+        shares.of[outer] = max(shares.of[outer], min(part, 1.0))  # More was taken off it, and it must still come first.
     return shares
 
 
