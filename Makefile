@@ -3,7 +3,9 @@ BIN := .venv/bin
 
 .PHONY: install run test test-fast lint
 
+# An editable install has no bytecode, and a confined process writes none.
 install: .venv/installed
+	@$(BIN)/python -m compileall -q kernelloop runtime ops problems sandbox agent optimizer service cli
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

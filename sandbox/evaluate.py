@@ -18,7 +18,7 @@ from ..problems.spec import Problem
 from .compile.builder import Builder
 from .devices.inventory import Device, matching_devices
 from .host.evaluation import Evaluation, EvaluatorResources
-from .host.fork_server import ForkServer
+from .host.fork_server import COMPILERS, ForkServer
 from .host.places import at_own_files
 from .host.warm_judges import WarmJudges
 from .isolation.launcher import LAUNCHER
@@ -52,7 +52,7 @@ class Evaluator:
         """Begins to import torch for `cpu` or `cuda` attempts, and returns at once."""
         with self._lock:
             if kind not in self._forks:
-                self._forks[kind] = ForkServer(kind, self._root, warm=self._warm)
+                self._forks[kind] = ForkServer(kind, self._root, (*COMPILERS, "scipy.stats") if self._warm else ())
                 # Not for the CPU, whose first attempts would be timed beside the compiler.
                 if self._warm and kind == "cuda":
                     threading.Thread(target=self._precompile_headers, daemon=True).start()

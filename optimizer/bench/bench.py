@@ -25,7 +25,7 @@ from ...sandbox.devices.locks import DeviceLock
 from ...sandbox.host.builds import AttemptBuilds
 from ...sandbox.host.compiler_caches import plain_files
 from ...sandbox.host.environment import environment_of
-from ...sandbox.host.fork_server import ForkServer
+from ...sandbox.host.fork_server import COMPILERS, ForkServer
 from ...sandbox.host.judges import device_policy
 from ...sandbox.isolation.layers import require_confined_files
 from ...sandbox.isolation.policy import users_folders
@@ -42,6 +42,7 @@ from .process import WorkloadFailed, WorkloadProcess, closed_on_failure
 from .race import EAGER, OURS, Race
 from .time_slices import TimeSlices
 
+_ROLE = f"{workload_process.__name__}.main"
 _RULE = StoppingRule(most_rounds=60, margin=0.025, seconds=8.0)
 _WARM_UP_RUNS, _WARM_UP_RUNS_FOR_GRAPHS = 3, 6
 _COMPILING_RUNS = 4
@@ -86,7 +87,7 @@ class WorkloadBench:
         self._file = (own_folder or self._copy) / workload.entry
         self._readable, self._env = users_folders([*filter(None, [own_folder]), *readable], models)
         self._readable_by_kernels, self._own_folder = users_folders(readable, models)[0], own_folder
-        self._forks = ForkServer(self.device.kind, self.folder, warm=True)
+        self._forks = ForkServer(self.device.kind, self.folder, (*COMPILERS, _ROLE))
         self.closing.callback(self._forks.close)
         self._builder, self._hold = Builder(cache_folder()), DeviceHold(self.device, cancel)
         self._hold.lock.on_long_wait = on_wait
@@ -362,7 +363,7 @@ class WorkloadBench:
             [*map(str, filter(None, [self._own_folder]))],
         )
         policy = replace(policy, env=policy.env | env, disk_bytes=disk_bytes, listable=listable * for_kernel)
-        child = self._forks.spawn(policy, f"{workload_process.__name__}.main")
+        child = self._forks.spawn(policy, _ROLE)
         process = WorkloadProcess(child, scratch, self._builds(libraries, self._hold.lock, self._cancel), self._cancel)
         self.closing.callback(process.close)
         return process

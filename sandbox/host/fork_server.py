@@ -21,7 +21,8 @@ from ..runtime.heap import KEEPING_ENV
 
 _OUTPUT_CAP = 16_000
 _MOST_COMPILERS = 16
-_WARM_IMPORTS = ("torch._dynamo", "torch._inductor.config", "triton", "triton.language", "scipy.stats")
+COMPILERS = ("torch._dynamo", "torch._inductor.config", "triton", "triton.language")
+"""The modules that a child needs if it compiles anything."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,11 @@ def _inductor_compilers() -> int:
 
 
 class ForkServer:
-    def __init__(self, kind: str, folder: Path, *, warm: bool) -> None:
+    def __init__(self, kind: str, folder: Path, preloads: Sequence[str]) -> None:
+        """It imports torch and the `preloads`, so that its children need not."""
         self._kind = kind
         self._folder = folder
-        self._preloads = _WARM_IMPORTS if warm else ()
+        self._preloads = preloads
         self._lock = threading.Lock()
         self._start()
 
