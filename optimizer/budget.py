@@ -8,7 +8,7 @@ from kernelloop.errors import ProblemError
 
 from ..agent.run.limits import DEFAULT_MODEL_ATTEMPTS
 from ..agent.settings import RunSettings
-from .records import Decision, TargetSearch
+from .records import TargetSearch
 from .workload.messages import Survey
 from .workload.report import WorkloadProfile, WorkloadTarget
 
@@ -31,12 +31,24 @@ def targets_to_search(profile: WorkloadProfile, only: Sequence[str]) -> list[Wor
     return [target for target in worthwhile if not target.is_stack] or worthwhile
 
 
-def is_left_to_gain(target: WorkloadTarget, kept: Sequence[Decision], *, is_asked_for: bool) -> bool:
-    """Kept kernels take over the calls inside them, and make all other calls count for more."""
-    if any(each.target in target.inside for each in kept):
-        return False
-    uncovered = target.share - max((target.share_inside.get(each.target, 0) for each in kept), default=0)
-    return is_asked_for or uncovered * math.prod(each.gain.ratio for each in kept if each.gain) >= 1 - 1 / LEAST_WORTH
+def left_to_gain(
+    waiting: Sequence[WorkloadTarget], kept: Sequence[tuple[WorkloadTarget, float]], *, is_asked_for: bool
+) -> list[WorkloadTarget]:
+    """Kept kernels, each with its gain, take over the calls inside them and make all other calls count for more.
+
+    A target whose calls they have mostly taken comes last, since its verdicts would still pay for all of those.
+    """
+    served, gain = [target for target, _ in kept], math.prod(gain for _, gain in kept)
+    left = [(x, _share_left(x, served)) for x in waiting if not any(each.name in x.inside for each in served)]
+    worthwhile = [(target, share) for target, share in left if is_asked_for or share * gain >= 1 - 1 / LEAST_WORTH]
+    return [target for target, _ in sorted(worthwhile, key=lambda pair: pair[1] < pair[0].share / 2)]
+
+
+def _share_left(target: WorkloadTarget, served: Sequence[WorkloadTarget]) -> float:
+    """At most. What two of the served targets have in common may hold the same calls of it."""
+    parts = [target.share_inside.get(each.name, 0.0) for each in served]
+    in_common = sum(one.share_inside.get(other.name, 0.0) for one in served for other in served)
+    return target.share - max(0.0, *parts, sum(parts) - in_common)
 
 
 @dataclass

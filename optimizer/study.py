@@ -19,7 +19,7 @@ from ..agent.settings import HostSettings, RunSettings
 from ..problems.spec import Problem
 from .backend import StudyBackend
 from .bench.protocol import Bench
-from .budget import StudyBudget, is_left_to_gain, rough_seconds, targets_to_search
+from .budget import StudyBudget, left_to_gain, rough_seconds, targets_to_search
 from .contest import Contest
 from .journal import StudyJournal
 from .packaging.kernel_export import ExportOptions, KernelExport, export_kernel
@@ -263,8 +263,10 @@ class _Studying:
             waiting = waiting[1:]
 
     def _left_to_gain(self, contest: Contest, waiting: list[WorkloadTarget]) -> list[WorkloadTarget]:
-        kept = [each for each in self._journal.progress.decisions if each.target in contest.kept_kernels]
-        return [x for x in waiting if is_left_to_gain(x, kept, is_asked_for=bool(self._settings.only))]
+        progress = self._journal.progress
+        gains = {x.target: x.gain.ratio for x in progress.decisions if x.gain and x.target in contest.kept_kernels}
+        kept = [(x, gains[x.name]) for x in (progress.profile.targets if progress.profile else ()) if x.name in gains]
+        return left_to_gain(waiting, kept, is_asked_for=bool(self._settings.only))
 
     @property
     def _endings(self) -> list[Outcome]:
