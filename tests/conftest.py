@@ -24,7 +24,8 @@ SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "p
 SECOND_LANE = ("ops", "optimizer", "problems", "runtime", "sandbox/compile", "sandbox/include", "released")
 SECOND_LANE += ("service/api", "service/dashboard", "service/library", "service/mcp", "service/store")
 SECOND_LANE += ("agent/knowledge",)
-"""The folders whose tests do not mind a busy machine. They end before the first lane gets to the judge's timing."""
+"""The folders whose tests do not mind a busy machine. They end before the first lane gets to `ON_AN_IDLE_MACHINE`."""
+ON_AN_IDLE_MACHINE = ("test_compiled_baseline", "test_access", "test_cases", "test_noise", "test_timing")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -45,6 +46,7 @@ def pytest_collection_modifyitems(items):
         return item.path.parent.relative_to(Path(__file__).parent).as_posix()
 
     items.sort(key=lambda item: {"service": 0, "sandbox": 2}.get(folder(item).partition("/")[0], 1))
+    items.sort(key=lambda item: item.path.stem in ON_AN_IDLE_MACHINE)
     for item in items:
         is_beside = folder(item).startswith(SECOND_LANE)
         item.add_marker(pytest.mark.xdist_group("beside" if is_beside else "judges"))
