@@ -19,13 +19,16 @@ from .ipc.channel import Channel, ChannelClosed
 from .isolation import seccomp
 from .isolation.policy import Policy
 from .isolation.supervisor import leave_fork_parent, supervise
-from .judge.main import serve as serve_as_judge
-from .runner.main import serve as serve_as_runner
+
+_ROLES = {role: f"{__package__}.{role}.main" for role in ("judge", "runner")}
 
 
 def main() -> None:
     descriptor, folder, *preloads = sys.argv[1:]
     worker = Channel.from_descriptor(int(descriptor))
+    gc.disable()  # Imports leave little garbage, and to look for it takes a sixth of their time.
+    for name in _ROLES.values():
+        importlib.import_module(name)
     for name in ("torch.utils.cpp_extension", *preloads):
         with suppress(ImportError):
             importlib.import_module(name)
@@ -34,6 +37,7 @@ def main() -> None:
     seccomp.available()
     # Or each child's first collection would copy every page of torch's objects.
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with suppress(ChannelClosed):
         worker.send({})
@@ -65,9 +69,8 @@ def _become(request: dict[str, Any], control: int, output: int, channel: int, tu
         tempfile.tempdir, sys.argv[1:] = None, []  # A problem may parse its arguments on import.
         if command := request["wrapper"]:
             os.set_inheritable(channel, True)
-            os.execvp(command[0], [*command, sys.executable, "-P", "-m", f"{__package__}.runner.main", str(channel)])
-        serve = {"judge": serve_as_judge, "runner": serve_as_runner}.get(request["role"])
-        (serve or importlib.import_module(request["role"]).serve)(Channel.from_descriptor(channel))
+            os.execvp(command[0], [*command, sys.executable, "-P", "-m", _ROLES["runner"], str(channel)])
+        importlib.import_module(_ROLES.get(request["role"], request["role"])).serve(Channel.from_descriptor(channel))
 
     try:
         leave_fork_parent(output)
