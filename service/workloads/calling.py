@@ -81,7 +81,7 @@ def optimize(
         search=asked,
     )
     check_replaceable(Path(out), TOP_FILES)
-    with open_gateway(server, warm=True) as gateway:
+    with open_gateway(server, warm=True, device=device) as gateway:
         found, site = find_workload(gateway, os.fspath(workload), [*map(Path, allow_read)])
         package = PackageFolder(gateway, Path(out))
         site = replace(site, on_step=on_step, host=host, on_best=package.follow)
