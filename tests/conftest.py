@@ -100,7 +100,7 @@ def evaluator(private_folders):
     """One warm evaluator for the whole run, with torch's default number of threads."""
     from kernelloop.sandbox.evaluate import Evaluator
 
-    with Evaluator() as evaluator:
+    with Evaluator(warm=True) as evaluator:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("OMP_NUM_THREADS", raising=False)
             evaluator.start("cpu")
@@ -111,8 +111,9 @@ def evaluator(private_folders):
 def gateway(private_folders):
     """One that really judges. The service's tests have their own."""
     from kernelloop.service.library.local import LocalGateway
+    from kernelloop.service.worker.machine import MachinePool
 
-    with LocalGateway() as gateway:
+    with LocalGateway(MachinePool(warm=True)) as gateway:
         yield gateway
 
 

@@ -35,7 +35,7 @@ def while_compiling():
 class Slow(torch.nn.Module):
     def forward(self, x):
         if not (torch.compiler.is_compiling() and while_compiling()):
-            time.sleep(0.02)
+            time.sleep(0.008)
         return x * 2
 
 class Whole(torch.nn.Module):
@@ -55,6 +55,12 @@ def run(model):
 def cover(model):
     model(torch.randn(5, 8), shift=torch.ones(8))
 """
+# For a test of the contest alone. Inductor has no C++ to build for it.
+ONLY_A_PRODUCT = (
+    WORKLOAD.format(while_compiling="pass")
+    .replace("x * 2", "x @ x.T")
+    .replace(" + torch.rand_like(x) + (0 if shift is None else shift)", "")
+)
 QUICK = "class ModelNew(Model):\n    def forward(self, x):\n        return x + x\n"
 USE = """
 import sys; sys.modules["kernelloop"] = None
@@ -188,9 +194,7 @@ def test_a_kernel_need_not_wait_until_the_plan_that_it_beats_is_compiled_for_cov
     monkeypatch.setattr(Contest, "_compile_around", lambda *_: None)
     monkeypatch.setattr(WorkloadBench, "compile_cover", endless)
     monkeypatch.setattr(GatewayBackend, "search", late_search)
-    # Compiled, it still waits a little. Inductor has no C++ to build for it.
-    source = WORKLOAD.format(while_compiling="pass").replace("return x * 2", "time.sleep(0.01)\n        return x @ x.T")
-    source = source.replace(" + torch.rand_like(x) + (0 if shift is None else shift)", "")
+    source = ONLY_A_PRODUCT.replace("return x @", "time.sleep(0.004)\n        return x @")  # Compiled, it waits too.
     how = {"device": "cpu", "only": ["Slow"], "attempts": 1, "start_from": QUICK.replace("x + x", "x @ x.T")}
     progress = kernelloop.optimize(write("workload.py", source), tmp_path / "fast", **how).progress
     (overtaken,) = (each for each in progress.plans if each.name == "torch.compile default")
@@ -209,7 +213,7 @@ def test_a_package_need_not_wait_for_the_search_for_operators(write, tmp_path, m
     monkeypatch.setattr(WorkloadBench, "profile", slow_profile)
     monkeypatch.setattr(Contest, "_has_a_long_cover", lambda *_: True)
     monkeypatch.setattr(WorkloadBench, "room_for_compiling", 2)
-    path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
+    path = write("workload.py", ONLY_A_PRODUCT)
     study = kernelloop.optimize(path, tmp_path / "fast", device="cpu", on_step=steps.append)
     assert study.progress.plan.startswith("torch.compile") and study.progress.chosen is None
     assert next(x for x in steps if x.startswith(("plans: ", "racing "))).startswith("plans: ")
@@ -327,7 +331,7 @@ def test_a_leaders_failure_as_a_rival_is_not_its_challengers(failure, is_out, wr
     plans = [Plan(compile_mode="default"), Plan(compile_mode="max-autotune")]
     monkeypatch.setattr("kernelloop.optimizer.study.compiled_plans", lambda *_, **__: plans)
     monkeypatch.setattr(Contest, "conclude", lambda _: None)
-    path = write("workload.py", WORKLOAD.format(while_compiling="pass"))
+    path = write("workload.py", ONLY_A_PRODUCT)
     progress = kernelloop.optimize(path, tmp_path / "fast", device="cpu", memory=False).progress
     withdrawn = [each.plan.name for each in progress.trials if each.is_out]
     assert crashed and withdrawn == ["torch.compile default"] * is_out and progress.plan.startswith("torch.compile")
