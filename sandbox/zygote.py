@@ -70,7 +70,8 @@ def _become(request: dict[str, Any], control: int, output: int, channel: int, tu
         if command := request["wrapper"]:
             os.set_inheritable(channel, True)
             os.execvp(command[0], [*command, sys.executable, "-P", "-m", _ROLES["runner"], str(channel)])
-        importlib.import_module(_ROLES.get(request["role"], request["role"])).serve(Channel.from_descriptor(channel))
+        role: str = request["role"]
+        importlib.import_module(_ROLES.get(role, role)).serve(Channel.from_descriptor(channel))
 
     try:
         leave_fork_parent(output)
