@@ -148,6 +148,12 @@ def attention_cases(new):
     ranges = torch.stack([(places >= 130) & (places < 1300), (places != 650) & (places < 1300)])[:, None, None]
     yield call(1400, apart), {"position": torch.tensor(1299, device=device), "mask": ranges}
     yield call(513, cross), {"mask": visible(2, 513, 400) & (torch.arange(513, device=device) > 140)}
+    # Scores of some billions. The new token's is the highest in half of the heads.
+    for length in (5, 600):
+        qkv, keys, values, spec = call(length, apart)
+        qkv[..., :40] *= 14e3
+        qkv[..., 40:60] = qkv[..., :40].unflatten(-1, (2, 20))[..., :10].flatten(-2)
+        yield (qkv, keys * 7e3, values, spec._replace(scale=30.3)), {}
 
 
 def experts_cases(new):
