@@ -5,7 +5,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -40,6 +40,7 @@ class Evaluator:
         self._builder = Builder(cache or cache_folder())
         self._judges = WarmJudges()
         self._forks: dict[str, ForkServer] = {}
+        self._holding = ExitStack()
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -52,7 +53,8 @@ class Evaluator:
         """Begins to import torch for `cpu` or `cuda` attempts, and returns at once."""
         with self._lock:
             if kind not in self._forks:
-                self._forks[kind] = ForkServer(kind, self._root, (*COMPILERS, "scipy.stats") if self._warm else ())
+                preloads = (*COMPILERS, "scipy.stats") if self._warm else ()
+                self._forks[kind] = self._holding.enter_context(ForkServer.held(kind, self._root, preloads))
                 # Not for the CPU, whose first attempts would be timed beside the compiler.
                 if self._warm and kind == "cuda":
                     threading.Thread(target=self._precompile_headers, daemon=True).start()
@@ -91,8 +93,8 @@ class Evaluator:
 
     def close(self) -> None:
         self._judges.close()
-        for forks in self._forks.values():
-            forks.close()
+        self._holding.close()
+        self._forks.clear()
         LAUNCHER.stop()
         shutil.rmtree(self._root, ignore_errors=True)
 

@@ -42,7 +42,7 @@ from .process import WorkloadFailed, WorkloadProcess, closed_on_failure
 from .race import EAGER, OURS, Race
 from .time_slices import TimeSlices
 
-_ROLE = f"{workload_process.__name__}.main"
+_MAIN = f"{workload_process.__name__}.main"
 _RULE = StoppingRule(most_rounds=60, margin=0.025, seconds=8.0)
 _WARM_UP_RUNS, _WARM_UP_RUNS_FOR_GRAPHS = 3, 6
 _COMPILING_RUNS = 4
@@ -87,8 +87,7 @@ class WorkloadBench:
         self._file = (own_folder or self._copy) / workload.entry
         self._readable, self._env = users_folders([*filter(None, [own_folder]), *readable], models)
         self._readable_by_kernels, self._own_folder = users_folders(readable, models)[0], own_folder
-        self._forks = ForkServer(self.device.kind, self.folder, (*COMPILERS, _ROLE))
-        self.closing.callback(self._forks.close)
+        self._forks = self.closing.enter_context(ForkServer.held(self.device.kind, self.folder, (*COMPILERS, _MAIN)))
         self._builder, self._hold = Builder(cache_folder()), DeviceHold(self.device, cancel)
         self._hold.lock.on_long_wait = on_wait
         self._slices = TimeSlices(self.device)
@@ -363,7 +362,7 @@ class WorkloadBench:
             [*map(str, filter(None, [self._own_folder]))],
         )
         policy = replace(policy, env=policy.env | env, disk_bytes=disk_bytes, listable=listable * for_kernel)
-        child = self._forks.spawn(policy, _ROLE)
+        child = self._forks.spawn(policy, _MAIN)
         process = WorkloadProcess(child, scratch, self._builds(libraries, self._hold.lock, self._cancel), self._cancel)
         self.closing.callback(process.close)
         return process

@@ -45,7 +45,7 @@ from ..verdict import Verdict, VerdictError
 from .builds import AttemptBuilds
 from .compiled_baseline import CompiledBaseline
 from .compiler_caches import INDUCTOR_FOLDER, TRITON_FOLDER, carry_over
-from .fork_server import Child, ForkServer, device_kind_env
+from .fork_server import JUDGE, Child, ForkServer, device_kind_env
 
 _LONGEST_ATTEMPT_SECONDS = 4 * 3600
 _LONGEST_REST_SECONDS = 60
@@ -129,7 +129,7 @@ class Judge:
         policy = self._policy([])
         # The arena counts as a file. A judge is not timed, and its context is made sooner with one queue of work.
         env = policy.env | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-        self._child = forks.spawn(replace(policy, disk_bytes=None, env=env), _EARLY_JUDGE if early else "judge")
+        self._child = forks.spawn(replace(policy, disk_bytes=None, env=env), _EARLY_JUDGE if early else JUDGE)
 
     @property
     def is_whole(self) -> bool:
