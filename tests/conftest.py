@@ -12,13 +12,14 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from in_process import run_in
 from kernelloop.problems.source.catalog import resolve_problem
 from scripted_endpoint import KEY, Endpoint
 
 SAMPLES = Path(__file__).with_name("samples")
 SHARED = Path(os.environ.get("KERNELLOOP_TEST_SHARED", Path(__file__).parents[2] / "shared"))
 
-SLOW_FIXTURES = {"evaluator", "builder", "command", "server", "start_server", "paused", "postgresql", "browser"}
+SLOW_FIXTURES = {"evaluator", "builder", "cli", "command", "server", "start_server", "paused", "postgresql", "browser"}
 """Each needs a judge, a compiler or a server."""
 
 SECOND_LANE = ("ops", "optimizer", "problems", "runtime", "sandbox/compile", "sandbox/include", "released")
@@ -45,8 +46,10 @@ def pytest_collection_modifyitems(items):
     def folder(item):
         return item.path.parent.relative_to(Path(__file__).parent).as_posix()
 
-    items.sort(key=lambda item: {"service": 0, "sandbox": 2}.get(folder(item).partition("/")[0], 1))
-    items.sort(key=lambda item: item.path.stem in ON_AN_IDLE_MACHINE)
+    def turn(item):
+        return item.path.stem in ON_AN_IDLE_MACHINE, {"service": 0, "sandbox": 2}.get(folder(item).partition("/")[0], 1)
+
+    items.sort(key=turn)
     for item in items:
         is_beside = folder(item).startswith(SECOND_LANE)
         item.add_marker(pytest.mark.xdist_group("beside" if is_beside else "judges"))
@@ -88,6 +91,21 @@ def private_folders(tmp_path_factory):
         if not has_gpu():  # Otherwise one lane would wait for minutes while the other has the CPU's lock.
             patch.setenv("KERNELLOOP_LOCKS", str(tmp_path_factory.mktemp("locks")))
         yield
+
+
+@pytest.fixture(scope="session")
+def fork_parent(private_folders, tmp_path_factory):
+    from kernelloop.sandbox.host.fork_server import ForkServer
+
+    with ForkServer.held("cpu", tmp_path_factory.mktemp("fork_parent"), ()):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def torch_is_imported_once(request):
+    """While it is held, the judges and studies of every test fork from one parent."""
+    if request.node.get_closest_marker("slow"):
+        request.getfixturevalue("fork_parent")
 
 
 @pytest.fixture(scope="session")
@@ -168,8 +186,14 @@ def direct():
 
 
 @pytest.fixture
+def cli(tmp_path):
+    """Runs `kernelloop` in the test's folder and process."""
+    return functools.partial(run_in, tmp_path)
+
+
+@pytest.fixture
 def command(tmp_path):
-    """Starts `kernelloop` in the test's folder."""
+    """Starts `kernelloop` in the test's folder, in a process of its own."""
     started = []
 
     def start(*arguments):

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import subprocess
 import time
 
 import httpx
@@ -11,17 +12,21 @@ from kernelloop.service.library.local import LocalGateway
 from service_doubles import fall_silent
 
 
+def printed(done, code=0):
+    assert done.returncode == code, done.stdout + done.stderr
+    return done.stdout
+
+
 def finish(process, code=0):
     output, errors = process.communicate()
-    assert process.returncode == code, output + errors
-    return output, errors
+    return printed(subprocess.CompletedProcess(process.args, process.returncode, output, errors), code)
 
 
 def test_a_compile_error_is_repaired_and_both_attempts_outlast_the_process(command, serve_api, samples, tmp_path):
     endpoint, good = serve_api("openai"), (samples / "slow_double.py").read_text()
     endpoint.script = [f"```python\n{source}```" for source in (good.replace("* from[at]", "* frum[at]"), good)]
     flags = ["--device", "cpu", "--model", endpoint.model, "--base-url", endpoint.url, "--attempts", 2, "--json"]
-    result = json.loads(finish(command("optimize", samples / "double.py", *flags))[0])
+    result = json.loads(finish(command("optimize", samples / "double.py", *flags)))
     assert [attempt["verdict"]["status"] for attempt in result["attempts"]] == ["compile_error", "correct"]
     message = result["attempts"][0]["verdict"]["feedback"]
     assert "frum" in message and message in endpoint.prompts[1]
@@ -35,7 +40,7 @@ def test_a_compile_error_is_repaired_and_both_attempts_outlast_the_process(comma
     ("api", "how"), [("openai", signal.SIGKILL), ("anthropic", signal.SIGKILL), ("openai", signal.SIGINT)]
 )
 def test_resuming_does_not_pay_for_a_reply_twice(
-    command, serve_api, gateway, samples, wasteful, direct, tmp_path, api, how
+    command, cli, serve_api, gateway, samples, wasteful, direct, tmp_path, api, how
 ):
     endpoint, earlier_run = serve_api(api), gateway.latest_run(wasteful)
     endpoint.script = [direct]
@@ -48,13 +53,13 @@ def test_resuming_does_not_pay_for_a_reply_twice(
     finish(first, 130 if how == signal.SIGINT else -how)
     fall_silent(gateway, run)
 
-    result = json.loads(finish(command(*optimize, "--resume"))[0])
+    result = json.loads(printed(cli(*optimize, "--resume")))
     assert (result["run"], result["tokens"], len(endpoint.requests)) == (run, 1100, 1)
     assert result["attempts"] == [result["best"]] and result["best"]["verdict"]["options"]["build"] == "stock"
     assert (tmp_path / "out/kernel.py").read_text() == direct
 
 
-def test_runs_in_a_server_and_through_it(command, serve_api, samples, direct, tmp_path, monkeypatch):
+def test_runs_in_a_server_and_through_it(command, cli, serve_api, samples, direct, tmp_path, monkeypatch):
     endpoint = serve_api("openai")
     endpoint.script = ["No code.", endpoint.hang, direct]
     monkeypatch.setenv("KERNELLOOP_TOKEN", "a-token-for-this-test-only")
@@ -75,9 +80,9 @@ def test_runs_in_a_server_and_through_it(command, serve_api, samples, direct, tm
 
     monkeypatch.setenv("KERNELLOOP_HOME", str(tmp_path / "laptop"))
     flags = ["--server", url, "--model", endpoint.model, "--attempts", 1, "--eager-only"]
-    output, _ = finish(command("optimize", "wasteful", *flags))
+    output = printed(cli("optimize", "wasteful", *flags))
     assert "is confirmed" in output and f"{url}/runs/" in output
-    finish(command("export", "wasteful", "fast", "--server", url))
+    printed(cli("export", "wasteful", "fast", "--server", url))
     assert (tmp_path / "fast/kernel.py").read_text() == (tmp_path / "kernelloop-out/wasteful/kernel.py").read_text()
     assert json.loads((tmp_path / "fast/evidence.json").read_text())["confirmed"]
     server.terminate()
@@ -93,14 +98,14 @@ def test_runs_in_a_server_and_through_it(command, serve_api, samples, direct, tm
         (["--resume"], "no run on rotary"),
     ],
 )
-def test_wrong_usage_is_named(command, flags, cause):
-    output, errors = finish(command("optimize", "rotary", "--json", *flags), 2)
-    assert cause in errors and json.loads(output)["best"] is None
+def test_wrong_usage_is_named(cli, flags, cause):
+    done = cli("optimize", "rotary", "--json", *flags)
+    assert json.loads(printed(done, 2))["best"] is None and cause in done.stderr
 
 
-def test_a_slower_run_leaves_the_faster_kernel_in_its_file(command, samples, direct, write, tmp_path):
+def test_a_slower_run_leaves_the_faster_kernel_in_its_file(cli, samples, direct, write, tmp_path):
     slower = direct.replace("        return", "        for _ in range(100):\n            x = -(-x)\n        return")
     flags = ["--attempts", 1, "--eager-only", "--device", "cpu", "--out", "out"]
     for source in (direct, slower):
-        output, _ = finish(command("optimize", samples / "wasteful.py", "--from", write("mine.py", source), *flags))
+        output = printed(cli("optimize", samples / "wasteful.py", "--from", write("mine.py", source), *flags))
     assert (tmp_path / "out/kernel.py").read_text() == direct and "faster kernel" in " ".join(output.split())

@@ -1,14 +1,11 @@
 """The whole-model check on a real model in bf16, through `generate`."""
 
 import runpy
-import threading
-from contextlib import closing
 from pathlib import Path
 
 import pytest
-from kernelloop.optimizer.bench.bench import WorkloadBench
-from kernelloop.problems.source.catalog import resolve_problem
-from kernelloop.sandbox.options import Options
+import torch
+from kernelloop.optimizer.workload.loaded import LoadedWorkload
 
 WORKLOAD = Path(__file__).parents[2] / "benchmarks/models/smollm2.py"
 
@@ -21,11 +18,16 @@ def test_the_plain_model_passes_and_each_planted_fault_is_refused(samples):
         snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
     except OSError as error:
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
-    planted, options = runpy.run_path(str(samples / "planted_faults.py")), Options(device="cpu", timeout=400)
-    with closing(WorkloadBench(resolve_problem(str(WORKLOAD)), options, None, [], threading.Event())) as bench:
-        bench.take_survey()
-        bench.require_checkable()
-        for fault in planted["FAULTS"]:
-            with bench.accelerated(planted["package_with"](fault, bench.folder), frozen_weights=False) as process:
-                found = bench.check(process, 100)
-            assert "is off by" in (found.fault or "") and found.bound < 0.1, fault.__name__
+
+    def loaded():
+        workload = LoadedWorkload(WORKLOAD, WORKLOAD.parent, torch.device("cpu"), list, backward=False)
+        workload.listen_at([""])
+        return workload
+
+    plain = loaded()
+    own, check = plain.transcribe(100), plain.new_check()
+    assert check.compare(loaded().transcribe(100), own, 100, thorough=True).passes
+    for fault in runpy.run_path(str(samples / "planted_faults.py"))["FAULTS"]:
+        fault((faulty := loaded()).model)
+        found = check.compare(faulty.transcribe(100), own, 100, thorough=True)
+        assert "is off by" in (found.fault or "") and found.bound < 0.1, fault.__name__

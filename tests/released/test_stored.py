@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from in_process import run_in
 from kernelloop.sandbox.verdict import CHECKER_VERSION
-from surface import CANDIDATE, PROBLEM, TESTS, kernelloop_in
+from surface import CANDIDATE, PROBLEM, TESTS
 
 pytestmark = pytest.mark.slow
 SAMPLES = TESTS / "samples"
@@ -18,6 +19,10 @@ def holds_all_of(now, before):
     if isinstance(before, list):
         return len(now) == len(before) and all(map(holds_all_of, now, before))
     return now == before
+
+
+def kernelloop_in(folder, *arguments):
+    return run_in(folder, *arguments, env={"KERNELLOOP_HOME": str(folder / "home")})
 
 
 def succeeded(folder, *arguments):

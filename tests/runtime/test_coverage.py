@@ -139,13 +139,13 @@ def test_a_backward_kernel_that_is_wrong_without_gradients_serves_only_calls_wit
     assert fast.usage(model) == (1, {"a call without gradients was not verified": 2})
 
 
-def test_the_loop_sends_a_risky_kernel_back_and_writes_only_the_repaired_one(command, write, tmp_path):
+def test_the_loop_sends_a_risky_kernel_back_and_writes_only_the_repaired_one(cli, write, tmp_path):
     write("problem.py", problem("x.relu() * 2 + sum(x * 0 for _ in range(200))", "torch.rand(64, 96)"))
     for number, forward in enumerate(["x + x", "x.relu() * 2"]):
         write(f"replies/{number}", f"```python\n{kernel(forward)}```\n")
     model = 'cat >> asked; next=$(ls replies/* | head -1); cat "$next"; rm "$next"'
     flags = ["--parallel", "1", "--eager-only", "--device", "cpu", "--out", "out", "--json"]
-    result = json.loads(command("optimize", "problem.py", "--command", model, "--attempts", 2, *flags).communicate()[0])
+    result = json.loads(cli("optimize", "problem.py", "--command", model, "--attempts", 2, *flags).stdout)
     assert [each["verdict"]["status"] for each in result["attempts"]] == ["correct"] * 2
     assert "cannot win until this is repaired. narrow_domain" in (tmp_path / "asked").read_text()
     assert (tmp_path / "out/kernel.py").read_text() == kernel("x.relu() * 2")
@@ -154,13 +154,13 @@ def test_the_loop_sends_a_risky_kernel_back_and_writes_only_the_repaired_one(com
     (tmp_path / "out/kernel.py").write_text(edited := kernel("x.relu() * 2  # Mine."))
     write("narrow.py", kernel("x + x"))
     again = ["optimize", "problem.py", "--from", "narrow.py", "--attempts", 1, *flags]
-    refused = json.loads(command(*again).communicate()[0])
+    refused = json.loads(cli(*again).stdout)
     assert refused["best"] is None and "--accept narrow_domain" in refused["message"]
-    assert json.loads(command(*again, "--accept", "narrow_domain").communicate()[0])["path"] == "out/kernel_2.py"
+    assert json.loads(cli(*again, "--accept", "narrow_domain").stdout)["path"] == "out/kernel_2.py"
     assert (tmp_path / "out/kernel.py").read_text() == edited
 
 
-def test_a_kernel_that_folds_its_weights_wins_only_for_frozen_ones(command, write, tmp_path):
+def test_a_kernel_that_folds_its_weights_wins_only_for_frozen_ones(cli, write, tmp_path):
     slow = "x * self.scale.exp() + sum(x * 0 for _ in range(200))"
     write("problem.py", problem(slow, init="self.scale = torch.nn.Parameter(torch.randn(96))"))
     write("mine.py", FOLDS_FOR_BATCHES)
@@ -177,18 +177,18 @@ def test_a_kernel_that_folds_its_weights_wins_only_for_frozen_ones(command, writ
         "--out",
         "out",
     ]
-    assert "folds_weights" in command(*words).communicate()[0] and not (tmp_path / "out").exists()
-    command(*words, "--frozen-weights").communicate()
+    assert "folds_weights" in cli(*words).stdout and not (tmp_path / "out").exists()
+    cli(*words, "--frozen-weights")
     assert (tmp_path / "out/kernel.py").read_text() == FOLDS_FOR_BATCHES
 
 
-def test_no_search_is_made_on_a_problem_that_cannot_tell_right_from_wrong(command, write):
+def test_no_search_is_made_on_a_problem_that_cannot_tell_right_from_wrong(cli, write):
     write("problem.py", problem("x.softmax(1).sum(1)"))
-    process = command("optimize", "problem.py", "--attempts", 1, "--eager-only", "--device", "cpu")
-    assert "--accept weak_problem" in "".join(process.communicate()) and process.returncode == 2
+    done = cli("optimize", "problem.py", "--attempts", 1, "--eager-only", "--device", "cpu")
+    assert "--accept weak_problem" in done.stdout + done.stderr and done.returncode == 2
 
 
-def test_an_export_of_a_captured_module_holds_its_data_only_on_request(gateway, judged, modules, command, tmp_path):
+def test_an_export_of_a_captured_module_holds_its_data_only_on_request(gateway, judged, modules, cli, tmp_path):
     candidate = "from modules import activation\n" + kernel("self.module.down(activation(self.module.up(x)))")
     attempt = judged(modules.Mlp(), candidate, torch.randn(24, 16))
     assert sorted(name for name in files_of(gateway, attempt) if name.startswith("problem/")) == [
@@ -197,7 +197,7 @@ def test_an_export_of_a_captured_module_holds_its_data_only_on_request(gateway, 
     ]
     plain = files_of(gateway, judged(modules.Mlp(), kernel("self.module(x)"), torch.randn(24, 16)))
     assert not any(b"def clipped" in content for content in plain.values())
-    command("export", attempt.id, "tested", "--test-data").communicate()
+    cli("export", attempt.id, "tested", "--test-data")
     assert (tmp_path / "tested/problem/module.safetensors").is_file()
 
 

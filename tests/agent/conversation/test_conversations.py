@@ -203,7 +203,7 @@ def test_a_new_problem_is_shown_a_similar_winner_and_its_failures(run, serve_api
     assert not gateway.memory(builtin_problem("top_p"), "cpu").winners and not gateway.memory(similar, "cuda").winners
 
 
-def test_a_kill_and_a_resume_pay_for_nothing_twice(command, endpoint, gateway, samples, wasteful, direct):
+def test_a_kill_and_a_resume_pay_for_nothing_twice(command, cli, endpoint, gateway, samples, wasteful, direct):
     wrong = direct.replace("* self.factor", "+ self.factor")
     mend = ("edit_kernel", {"old_text": "+ self.factor", "new_text": "* self.factor"})
     endpoint.script = [endpoint.calls(("compile_kernel", {"kernel_code": wrong})), endpoint.hang, endpoint.calls(mend)]
@@ -215,7 +215,7 @@ def test_a_kill_and_a_resume_pay_for_nothing_twice(command, endpoint, gateway, s
     first.wait()
     fall_silent(gateway, gateway.latest_run(wasteful))
 
-    result = json.loads(command(*optimize, "--resume").communicate()[0])
+    result = json.loads(cli(*optimize, "--resume").stdout)
     assert history_of(endpoint.requests[2]) == history_of(endpoint.requests[1]) and len(endpoint.requests) == 3
     assert [attempt["verdict"]["status"] for attempt in result["attempts"]] == ["incorrect", "correct"] and result[
         "best"

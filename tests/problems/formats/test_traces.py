@@ -249,7 +249,7 @@ def test_flashinfer_passes_no_infinity(evaluator, define):
     assert verdict.status == "problem_error" and "not finite in the reference itself" in verdict.feedback
 
 
-def test_check_writes_traces_and_the_score(command, sol, write, tmp_path):
+def test_check_writes_traces_and_the_score(cli, sol, write, tmp_path):
     times = {"rows-4": {"baseline_ms": 1e6, "sol_ms": 1e-9}, "rows-8": {"baseline_ms": 2e-9, "sol_ms": 1e-9}}
     flags = [
         "--device",
@@ -261,7 +261,7 @@ def test_check_writes_traces_and_the_score(command, sol, write, tmp_path):
         write("times.json", json.dumps(times)),
     ]
     sources = [solution(FILLS), solution(FILLS + "    y[0, 0] = 99\n")]
-    results = [json.loads(command("check", sol, write("s.json", x), *flags).communicate()[0]) for x in sources]
+    results = [json.loads(cli("check", sol, write("s.json", x), *flags).stdout) for x in sources]
     assert [each["sol_score"] for each in results] == [pytest.approx(0.5, abs=1e-3), 0]
     traces = [json.loads(line) for line in (tmp_path / "out/t.jsonl").read_text().splitlines()]
     summary = [(each["solution"], each["workload"]["uuid"], each["evaluation"]["status"]) for each in traces]

@@ -28,7 +28,7 @@ def test_a_candidates_header_chooses_its_task(samples):
 
 
 @pytest.mark.parametrize(("flags", "timeout"), [([], 360), (["--timeout", 180], 180)])
-def test_the_command_tells_a_timeout_of_180_from_none(samples, command, write, flags, timeout):
+def test_the_command_tells_a_timeout_of_180_from_none(samples, cli, write, flags, timeout):
     files = [samples / "gpumode", write("submission.py", SUBMISSION)]
-    process = command("check", *files, "--device", "cpu", "--stop-after", "build", "--json", *flags)
-    assert json.loads(process.communicate()[0])["options"]["timeout"] == timeout
+    done = cli("check", *files, "--device", "cpu", "--stop-after", "build", "--json", *flags)
+    assert json.loads(done.stdout)["options"]["timeout"] == timeout

@@ -39,12 +39,12 @@ def workload(top="", model="torch.nn.Sequential(Slow(), torch.nn.Tanh())", run="
 
 
 @pytest.fixture
-def optimize(command, write):
+def optimize(cli, write):
     def optimize(source, *flags, name="workload.py", kernel=QUICK):
         write(name, source)
         write("quick.py", kernel)
-        process = command("optimize", name, *FLAGS, *flags)
-        return "".join(process.communicate()), process.returncode
+        done = cli("optimize", name, *FLAGS, *flags)
+        return done.stdout + done.stderr, done.returncode
 
     return optimize
 
@@ -209,16 +209,14 @@ def test_a_layer_with_transformers_output_hooks_is_still_recorded(samples, write
     assert {"LlamaDecoderLayer", "LlamaAttention"} <= {each.name for each in found.targets if each.problem}
 
 
-def test_a_stored_target_name_cannot_lead_an_export_out_of_its_folder(optimize, tmp_path):
+def test_a_stored_target_name_cannot_lead_an_export_out_of_its_folder(optimize, cli, tmp_path):
     printed, _ = optimize(workload(), "--json")
     with LocalGateway() as own:
         study = own.studies.get(json.loads(printed.splitlines()[0])["run"])
         decisions = [each.model_copy(update={"target": "../../x"}) for each in study.progress.decisions]
         own.studies.save(study.id, study.progress.model_copy(update={"decisions": decisions}))
-    done = subprocess.run(
-        [sys.executable, "-m", "kernelloop.cli.main", "export", study.id, "a/fast"], cwd=tmp_path, capture_output=True
-    )
-    assert done.returncode == 2 and b"not the name of a target" in done.stderr and not (tmp_path / "a").exists()
+    done = cli("export", study.id, "a/fast")
+    assert done.returncode == 2 and "not the name of a target" in done.stderr and not (tmp_path / "a").exists()
 
 
 def test_a_model_is_not_asked_where_files_cannot_be_confined(write, tmp_path, monkeypatch):

@@ -26,6 +26,11 @@ pytestmark = pytest.mark.slow
 WORKLOAD = """
 import time
 import torch
+import torch._inductor.config
+
+# Each process would spend longer on these than on its one kernel.
+torch._inductor.config.cpp.vec_isa_ok = True
+torch._inductor.config.cpp_cache_precompile_headers = False
 
 @torch.compiler.assume_constant_result
 def while_compiling():
@@ -78,18 +83,17 @@ assert counters["inductor"]["fxgraph_cache_hit"] and not counters["inductor"]["f
 """
 
 
-def result_of(process):
-    out, err = process.communicate()
-    assert process.returncode == 0, err
-    return json.loads(out), err
+def result_of(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
 
 
-def test_torch_compile_is_shipped_where_it_wins_and_starts_from_what_the_study_compiled(command, write, tmp_path):
+def test_torch_compile_is_shipped_where_it_wins_and_starts_from_what_the_study_compiled(cli, write, tmp_path):
     write("workload.py", WORKLOAD.format(while_compiling="pass"))
     flags = ["--no-memory", "--device", "cpu", "--out", "fast", "--json"]  # Other tests leave a kernel for `x * 2`.
     # This search ends only once a plan has been raced beside it.
     flags += ["--only", "Slow", "--attempts", 1, "--command", "until [ -e fast ]; do sleep 0.2; done; echo No idea."]
-    result, printed = result_of(command("optimize", "workload.py", *flags))
+    result, printed = result_of(cli("optimize", "workload.py", *flags))
     plans = {plan["name"]: plan for plan in result["plans"]}
     assert {"eager", "torch.compile default", "torch.compile max-autotune"} <= plans.keys()
     assert all(plan["seconds"] and plan["reason"] for plan in plans.values()), plans
@@ -108,7 +112,8 @@ def test_the_package_is_written_early_and_the_study_keeps_to_its_seconds(command
     while process.poll() is None and not (tmp_path / "fast").exists():
         time.sleep(0.2)
     assert process.poll() is None, process.communicate()
-    result, _ = result_of(process)
+    result = json.loads(process.communicate()[0])
+    assert process.returncode == 0
     assert (result["ending"], result["plan"], result["kept"]) == ("seconds", "kernels", ["Slow"])
     late = [plan for plan in result["plans"] if "torch.compile" in plan["name"]]
     assert late and all((plan["seconds"], plan["reason"]) == (None, "The time was used up first.") for plan in late)
@@ -282,9 +287,9 @@ def run(model):
 """
 
 
-def test_a_profile_nests_its_targets_and_shows_the_time_outside_the_model(command, write):
+def test_a_profile_nests_its_targets_and_shows_the_time_outside_the_model(cli, write):
     write("work.py", MISLEADING)
-    profile, printed = result_of(command("profile", "work.py", "--device", "cpu", "--json"))
+    profile, printed = result_of(cli("profile", "work.py", "--device", "cpu", "--json"))
     targets = {each["name"]: each for each in profile["targets"]}
     assert targets["Pair"]["share"] >= targets["Encoder"]["share"] >= targets["Block"]["share"] > 0
     assert profile["bound_by"] == "the host" and profile["outside_model"] + targets["Pair"]["share"] == pytest.approx(

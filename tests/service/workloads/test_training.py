@@ -15,20 +15,20 @@ ADAPTED = """    from peft import LoraConfig, get_peft_model
     model.optimizer ="""
 
 
-def test_a_backward_pass_without_the_flag_names_it(command, samples):
-    process = command("profile", samples / "tiny_training.py", "--device", "cpu")
-    assert "pass --backward" in process.communicate()[1] and process.returncode == 2
+def test_a_backward_pass_without_the_flag_names_it(cli, samples):
+    done = cli("profile", samples / "tiny_training.py", "--device", "cpu")
+    assert "pass --backward" in done.stderr and done.returncode == 2
 
 
-def test_a_limit_on_memory_gets_the_loss_head_and_it_works_in_each_loop(command, samples, write, tmp_path):
+def test_a_limit_on_memory_gets_the_loss_head_and_it_works_in_each_loop(cli, samples, write, tmp_path):
     source = (samples / "tiny_training.py").read_text().replace("    model.optimizer =", ADAPTED)
     write(
         "work.py",
         source.replace("vocab_size=512", "vocab_size=2**15").replace("range(2)", "range(1)").replace("(2, ", "(8, "),
     )
     flags = ["--device", "cpu", "--backward", "--eager-only", "--memory-gib", 0.06, "--out", "fast", "--json"]
-    out, err = command("optimize", "work.py", *flags).communicate()
-    result = json.loads(out)
+    done = cli("optimize", "work.py", *flags)
+    result, err = json.loads(done.stdout), done.stderr
     peaks = {plan["name"]: plan["peak_bytes"] for plan in result["plans"]}
     assert result["plan"] == "loss head" and peaks["loss head"] < 0.06 * 2**30 < peaks["eager"], err
     training = result["profile"]["training"]

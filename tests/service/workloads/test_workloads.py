@@ -21,10 +21,9 @@ class ModelNew(Model):
 """
 
 
-def printed_by(process):
-    out, err = process.communicate()
-    assert process.returncode == 0, err
-    return json.loads(out)
+def printed_by(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 # A fused layer leaves the pause out, so no noise hides its gain.
@@ -51,9 +50,9 @@ def without_kernelloop(folder, script):
     return done.stderr
 
 
-def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp_path):
+def test_a_llama_goes_from_its_profile_to_a_faster_package(cli, samples, tmp_path):
     (tmp_path / "tiny_chat.py").write_text((samples / "tiny_chat.py").read_text() + WITH_A_PAUSE)
-    profile = printed_by(command("profile", "tiny_chat.py", "--device", "cpu", "--json"))
+    profile = printed_by(cli("profile", "tiny_chat.py", "--device", "cpu", "--json"))
     targets, matches = profile["targets"], {each["operator"]: each["count"] for each in profile["matches"]}
     assert matches == {"decode_attention": 4, "gated_activation": 4, "linear": 29, "rms_norm": 9}
     by_class, shares = {each["class"]: each for each in targets}, [each["share"] for each in targets]
@@ -65,7 +64,7 @@ def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp
     assert verdict.status == "incorrect" and "layers[" in verdict.feedback
 
     flags = ["--only", "LlamaDecoderLayer", "--device", "cpu", "--eager-only", "--out", "fast", "--json"]
-    result = printed_by(command("optimize", "tiny_chat.py", *flags))
+    result = printed_by(cli("optimize", "tiny_chat.py", *flags))
     assert result["kept"] == ["LlamaDecoderLayer"] and result["best"]["label"] == "library: attention, linear, norm", (
         result
     )
@@ -77,7 +76,7 @@ def test_a_llama_goes_from_its_profile_to_a_faster_package(command, samples, tmp
     assert {path.suffix for path in files} == {".py", ".cpp", ".json", ".md"}
     assert [path.name for path in files].count("drop_in.py") == 1 and sum(x.stat().st_size for x in files) < 500_000
     assert not any(b"vocab_size=128" in path.read_bytes() for path in files)
-    printed_by(command("export", result["run"], "fast", "--test-data", "--json"))
+    printed_by(cli("export", result["run"], "fast", "--test-data", "--json"))
     script = "import runpy; runpy.run_path('fast/kernels/LlamaDecoderLayer/test_kernel.py', run_name='__main__')"
     assert without_kernelloop(tmp_path, script).endswith("OK\n")
 
