@@ -91,7 +91,8 @@ def grouped_kernel(
             score = tl.sum(query * key.to(tl.float32), 1, keep_dims=True) * scale
             score = masked(score, mask, place, place < end, SOFTCAP, IS_BOOLEAN)
             highest = tl.maximum(highest, score)
-            total = tl.exp(score - highest)
+            # A subtraction would be fused with the scaling, and leave a huge score's rounding error in the exponent.
+            total = tl.where(score == highest, 1.0, tl.exp(score - highest))
             mixed = total * value.to(tl.float32)
     has_holes = True
     if IS_BOOLEAN and not GROWS:
