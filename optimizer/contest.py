@@ -206,6 +206,8 @@ class Contest:
     def _crown_runner_up(self) -> None:
         """Unless a plan leads."""
         while self.standings.best is None and (entrant := self.standings.runner_up()):
+            if not entrant.is_covered:  # It may have to be compiled again.
+                self._journal.step(f"checking {entrant.plan.name}, which is next in line")
             if fault := self._heats.cover_fault(entrant):
                 self.standings.withdraw(entrant, fault)
             else:

@@ -49,6 +49,8 @@ class CompiledForward(StandIn):
         if self._options.get("coordinate_descent_tuning"):
             # From such a bundle, torch 2.11 would tune most kernels all over again in each process.
             self._options = self._options | {"bundle_triton_into_fx_graph_cache": False}
+        else:  # A bundled kernel would keep its tuning in the folder of the process that compiled it: the study's.
+            self._options = self._options | {"autotune_local_cache": False}
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._number, self._thread = next(_numbers), threading.current_thread()
         if self._options.get(_TORCHS_GRAPHS):

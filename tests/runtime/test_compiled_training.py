@@ -58,3 +58,13 @@ def test_gradients(twins, use):
             model.zero_grad()
             found.append([use(model, x), {name: each.grad for name, each in model.named_parameters()}])
         torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"])
+def test_no_kernel_in_a_compile_cache_keeps_its_tuning_in_the_folder_where_it_was_compiled(mode):
+    from torch._inductor import config
+    from torch._inductor.runtime.autotune_cache import AutotuneCache, inductor_meta_from_config
+
+    with config.patch(CompiledForward(Tasks(), None, mode)._options):
+        tuning = AutotuneCache.create(inductor_meta_from_config(), "/the/studys/kernel.py", "configs")
+        assert tuning is None or not config.bundle_triton_into_fx_graph_cache

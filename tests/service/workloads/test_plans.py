@@ -105,6 +105,16 @@ def test_torch_compile_is_shipped_where_it_wins_and_starts_from_what_the_study_c
     subprocess.run([sys.executable, "-c", USE], cwd=tmp_path, env=env, check=True)
 
 
+@pytest.mark.gpu
+def test_a_compiled_plan_on_a_gpu_is_confirmed_in_a_new_process(write, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelloop.optimizer.study.compiled_plans", lambda *_, **__: [Plan(compile_mode="default")])
+    monkeypatch.setattr("kernelloop.optimizer.study.quick_plans", lambda *_: [])
+    source = WORKLOAD.format(while_compiling="pass").replace("randn(9, 8)", "randn(4096, 1024, device='cuda')")
+    path = write("workload.py", source.replace("def cover(", "def unused("))
+    progress = kernelloop.optimize(path, tmp_path / "fast", device="cuda", memory=False).progress
+    assert progress.plan == "torch.compile default", [each.reason for each in progress.plans]
+
+
 def test_the_package_is_written_early_and_the_study_keeps_to_its_seconds(command, write, tmp_path):
     write("workload.py", WORKLOAD.format(while_compiling="time.sleep(3600)"))
     flags = ["--only", "Slow", "--from", write("quick.py", QUICK), "--seconds", 60, "--out", "fast", "--json"]
