@@ -141,6 +141,7 @@ def _software_roots() -> list[Path]:
         *packages,
         *_python_path(),
         *prefixes,
+        *map(Path, filter(None, [shutil.which("ninja")])),
     ]
     too_wide = {Path("/usr"), Path.home().resolve(), *Path.home().resolve().parents}
     return sorted({root.resolve() for root in roots if os.access(root, os.R_OK)} - too_wide)

@@ -302,7 +302,7 @@ def run(model):
     (loss := (output * torch.randn_like(output)).sum()).backward()
     return loss.detach()
 """)
-    workload = LoadedWorkload(path, tmp_path, torch.device("cuda", 0), list, backward=True)
+    workload = LoadedWorkload(path, tmp_path, torch.empty(0, device="cuda").device, list, backward=True)
     workload.listen_at([entry.path for entry in take_survey(workload).entries])
     own = workload.transcribe(1)
     found = workload.new_check().compare(own, own, 1, thorough=True)

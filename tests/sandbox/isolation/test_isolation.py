@@ -17,7 +17,7 @@ from kernelloop.sandbox.devices.locks import DeviceLock
 from kernelloop.sandbox.isolation import confine
 from kernelloop.sandbox.isolation.launcher import LAUNCHER
 from kernelloop.sandbox.isolation.layers import active_layers, missing_base_layers
-from kernelloop.sandbox.isolation.policy import make_policy
+from kernelloop.sandbox.isolation.policy import _software_roots, make_policy
 from kernelloop.sandbox.options import Options
 
 from kernelloop.errors import Cancelled
@@ -40,6 +40,15 @@ def run(request, tmp_path, monkeypatch):
 
 def survivors(marker):
     return [one for one in psutil.process_iter(["cmdline"]) if marker in (one.info["cmdline"] or [])]
+
+
+def test_a_ninja_outside_the_environment_can_be_run_and_its_neighbours_cannot_be_read(run, write, monkeypatch):
+    ninja, neighbour = write("bin/ninja", "#!/bin/sh\necho built"), write("bin/private", "key")
+    ninja.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{ninja.parent}:{os.environ['PATH']}")
+    monkeypatch.setattr(f"{make_policy.__module__}._software_roots", _software_roots.__wrapped__)
+    output = run(f"os.system('{ninja}; cat {neighbour}')").output
+    assert "built" in output and "key" not in output
 
 
 def test_only_the_scratch_folder_is_open(run, tmp_path):
