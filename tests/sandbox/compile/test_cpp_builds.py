@@ -1,5 +1,6 @@
 """C++ for the CPU: the binding against stock's, and `load_inline` as a runner sees it."""
 
+import runpy
 import threading
 import uuid
 import warnings
@@ -19,6 +20,7 @@ CALLS = [
     ("numbers", numpy.int32(1), torch.tensor(2), numpy.float32(3), X[1], 1, 5), ("numbers", 1, 2, 3, 4, True, -1),
     ("text",), ("text", "é"), ("text", b"bytes"), ("text", 1),
     ("lists", (1, 2), X.shape, [X]), ("lists", "12", [], []), ("lists", [1], [1.5], []),
+    ("holes", [X, None]), ("holes", (None,)), ("holes", []), ("holes", [1]), ("holes", None),
     ("maybe",), ("maybe", X), ("maybe", X, None), ("several", X), ("undefined",),
     ("area", (2, 3)), ("area", [2, 3]), ("area", (2,)), ("area", 2),
     ("make", torch.float64, torch.device("cpu"), True), ("make", torch.int32, torch.device("cpu"), True),
@@ -76,6 +78,11 @@ def test_tensors_keep_their_identity_and_are_released(modules):
     x = torch.zeros(2)
     assert modules[0].add_in_place(x, 2) is x and modules[0].maybe(n=2, x=x) is x
     assert x.tolist() == [2, 2] and x._use_count() == 1
+
+
+def test_the_kernel_library_needs_no_full_headers(load_inline, reports):
+    runpy.run_module("kernelloop.ops.cpu_extension")
+    assert [each.path for each in reports] == ["lean"], reports[0].reason
 
 
 def test_load_inline_twice_under_one_name(load_inline):

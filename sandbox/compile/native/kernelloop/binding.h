@@ -12,6 +12,7 @@
 // What can be an argument or a result. A function with any other type is built with the real pybind11.
 #define KERNELLOOP_BOUND_TYPES(X)                                                                     \
   X(at::Tensor) X(std::optional<at::Tensor>) X(std::vector<at::Tensor>)                               \
+  X(std::vector<std::optional<at::Tensor>>)                                                           \
   X(bool) X(short) X(int) X(unsigned) X(long) X(unsigned long) X(long long) X(unsigned long long)     \
   X(float) X(double) X(std::string) X(at::Scalar) X(at::ScalarType) X(at::Device) X(at::IntArrayRef)  \
   X(std::vector<int>) X(std::vector<long>) X(std::vector<float>) X(std::vector<double>)               \

@@ -7,6 +7,7 @@ void nothing() {}
 double numbers(int a, int64_t b, float c, double d, bool e, size_t f) { return a + b + c + d + e + f; }
 std::string text(const std::string& word) { return word + "!"; }
 int64_t lists(std::vector<int64_t> a, at::IntArrayRef b, std::vector<torch::Tensor> c) { return a.size() + b.size() + c.size(); }
+std::vector<std::optional<torch::Tensor>> holes(std::vector<std::optional<torch::Tensor>> x) { return x; }
 std::optional<torch::Tensor> maybe(c10::optional<torch::Tensor> x, std::optional<int64_t> n) { return n ? x : std::nullopt; }
 std::tuple<torch::Tensor, int, std::string> several(torch::Tensor x) { return {torch::cat({x, x}), 2, "two"}; }
 int area(std::tuple<int, int> size) { return std::get<0>(size) * std::get<1>(size); }
@@ -33,6 +34,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("numbers", torch::wrap_pybind_function(numbers));
   m.def("text", &text, "With a default", py::arg("word") = "hello");
   m.def("lists", &lists);
+  m.def("holes", holes);
   m.def("maybe", &maybe, py::arg("x") = py::none(), py::arg("n") = 1);
   m.def("several", &several);
   m.def("area", &area);
