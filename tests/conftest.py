@@ -1,3 +1,4 @@
+import fcntl
 import functools
 import importlib.metadata
 import os
@@ -25,7 +26,7 @@ SLOW_FIXTURES = {"evaluator", "builder", "cli", "command", "server", "start_serv
 SECOND_LANE = ("ops", "optimizer", "problems", "runtime", "sandbox/compile", "sandbox/include", "released")
 SECOND_LANE += ("service/api", "service/dashboard", "service/library", "service/mcp", "service/store")
 SECOND_LANE += ("agent/knowledge",)
-"""The folders whose tests do not mind a busy machine. They end before the first lane gets to `ON_AN_IDLE_MACHINE`."""
+"""The folders whose tests do not mind a busy machine. Those `ON_AN_IDLE_MACHINE` wait for their end."""
 ON_AN_IDLE_MACHINE = ("test_compiled_baseline", "test_access", "test_cases", "test_noise", "test_timing")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -106,6 +107,22 @@ def torch_is_imported_once(request):
     """While it is held, the judges and studies of every test fork from one parent."""
     if request.node.get_closest_marker("slow"):
         request.getfixturevalue("fork_parent")
+
+
+@pytest.fixture(scope="session")
+def lanes(tmp_path_factory):
+    """A file that both lanes see. A lock on it ends with its lane."""
+    with (tmp_path_factory.getbasetemp().parent / "lanes").open("a+") as file:
+        yield file
+
+
+@pytest.fixture(autouse=True)
+def the_second_lane_ends_first(request):
+    if getattr(request.config.option, "loadgroup", False):
+        if request.node.get_closest_marker("xdist_group").args == ("beside",):
+            fcntl.lockf(request.getfixturevalue("lanes"), fcntl.LOCK_SH)
+        elif request.path.stem in ON_AN_IDLE_MACHINE:
+            fcntl.lockf(request.getfixturevalue("lanes"), fcntl.LOCK_EX)
 
 
 @pytest.fixture(scope="session")
