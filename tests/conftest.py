@@ -1,5 +1,6 @@
 import fcntl
 import functools
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -38,6 +39,17 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Each lane has one core, and threads that share it mostly wait for each other. The judge's tests undo this.
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import stays, so no garbage collection need look through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -153,8 +165,11 @@ def gateway(private_folders):
 
 
 @pytest.fixture
-def serve_api(monkeypatch):
+def serve_api(monkeypatch, tmp_path):
     servers = []
+    # These speak plain HTTP, and each client would load all of the machine's certificates.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
 
     def serve(api):
         monkeypatch.setenv("ANTHROPIC_API_KEY" if api == "anthropic" else "OPENAI_API_KEY", KEY)
