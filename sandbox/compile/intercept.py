@@ -67,7 +67,7 @@ def install(ask: Callable[[BuildRequest], BuildReply], *, load: bool) -> None:
         if not load:
             extension = _StandIn(request.name) if request.is_python_module else f"{reply.folder}/{request.name}.so"
         else:
-            extension = cpp_extension._import_module_from_library(request.name, reply.folder, request.is_python_module)
+            extension = _load(request, reply.folder)
             if isinstance(extension, ModuleType):
                 _loaded.append(extension)
         seen[given.name] = (version, given, extension)
@@ -78,6 +78,18 @@ def install(ask: Callable[[BuildRequest], BuildReply], *, load: bool) -> None:
     # `use_pch` would write into torch's own folder.
     cpp_extension._check_and_build_extension_h_precompiler_headers = lambda *_args, **_kwargs: None
     cpp_extension.remove_extension_h_precompiler_headers = lambda: None
+
+
+def _load(request: BuildRequest, folder: str) -> object:
+    """Python enters a module of our binding in `sys.modules`, over any other of its name. Stock's is not entered."""
+    from torch.utils import cpp_extension
+
+    namesake = {request.name: sys.modules[request.name]} if request.name in sys.modules else {}
+    try:
+        return cpp_extension._import_module_from_library(request.name, folder, request.is_python_module)
+    finally:
+        sys.modules.pop(request.name, None)
+        sys.modules.update(namesake)
 
 
 def _request(call: dict[str, Any]) -> BuildRequest:

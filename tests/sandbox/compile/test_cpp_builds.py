@@ -1,6 +1,7 @@
 """C++ for the CPU: the binding against stock's, and `load_inline` as a runner sees it."""
 
 import runpy
+import sys
 import threading
 import uuid
 import warnings
@@ -83,6 +84,12 @@ def test_tensors_keep_their_identity_and_are_released(modules):
 def test_the_kernel_library_needs_no_full_headers(load_inline, reports):
     runpy.run_module("kernelloop.ops.cpu_extension")
     assert [each.path for each in reports] == ["lean"], reports[0].reason
+
+
+@pytest.mark.parametrize("name", ["runpy", "no_such_module"])
+def test_as_under_stock_an_extension_displaces_no_module_of_its_name(load_inline, name):
+    before = sys.modules.get(name)
+    assert load_inline(name, "int f() { return 7; }", functions="f").f() == 7 and sys.modules.get(name) is before
 
 
 def test_load_inline_twice_under_one_name(load_inline):
