@@ -15,7 +15,6 @@ from types import FrameType
 import uvicorn
 
 from kernelloop.errors import Refused
-from kernelloop.settings import allows_unconfined
 from kernelloop.settings import token as chosen_token
 
 from ...sandbox.isolation import layers
@@ -128,7 +127,7 @@ def _listen(settings: ServeSettings, token: str) -> socket.socket:
 
 
 def _check_fit_for_others(token: str) -> None:
-    if (missing := layers.missing_base_layers()) and not allows_unconfined():
+    if missing := layers.missing_base_layers():
         raise Refused(
             f"Other machines could send code that the sandbox cannot confine here: it lacks {' and '.join(missing)}. "
             "Serve on 127.0.0.1, or see `kernelloop doctor`.",

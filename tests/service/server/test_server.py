@@ -75,10 +75,12 @@ def test_sigterm_finishes_what_runs_and_the_next_server_does_the_rest(start_serv
     assert server.http.get(f"/v1/runs/{run}", params={"wait": 200}).json()["outcome"]["ending"] == "attempts"
 
 
-def test_serve_keeps_to_loopback_without_the_sandbox_or_with_a_weak_token(monkeypatch):
-    monkeypatch.setattr("kernelloop.sandbox.isolation.layers.missing_base_layers", lambda: ["seccomp"])
+@pytest.mark.parametrize(("missing", "allow_unconfined"), [("seccomp", ""), ("seccomp", "1"), ("landlock", "1")])
+def test_serve_keeps_to_loopback_without_the_sandbox_or_with_a_weak_token(monkeypatch, missing, allow_unconfined):
+    monkeypatch.setenv("KERNELLOOP_ALLOW_UNCONFINED", allow_unconfined)
+    monkeypatch.setattr("kernelloop.sandbox.isolation.layers.missing_base_layers", lambda: [missing])
     monkeypatch.setattr(serving.socket, "socket", None)  # Should a guard fail, still nothing is opened.
-    with pytest.raises(Refused, match="lacks seccomp"):
+    with pytest.raises(Refused, match=f"lacks {missing}"):
         serving._listen(serving.ServeSettings("0.0.0.0", 0), TOKEN)
     monkeypatch.setattr("kernelloop.sandbox.isolation.layers.missing_base_layers", list)
     with pytest.raises(Refused, match="16 characters"):
