@@ -97,7 +97,7 @@ class Builder:
                 result, cached = self._obtain(job, request, arch, mode, artifacts, on_compile)
                 delivered = _deliver(artifacts, into) if result.ok else ""
         except Interrupted as stop:
-            result, cached, delivered = _Result(ok=False, path=mode, log=str(stop)), False, ""
+            result, cached, delivered = _Result(ok=False, path="none", log=str(stop)), False, ""
         except OSError as error:
             if tells_of_full_disk(str(error)):
                 raise DiskFull("TMPDIR" if has_room(self.cache.root) else CACHE_VARIABLE) from error

@@ -173,7 +173,8 @@ def test_only_real_compiling_is_announced(build):
 def test_a_cancelled_build_is_not_remembered(build):
     cancel, request = threading.Event(), bare_library()
     cancel.set()
-    assert "cancelled" in build(request, cancel=cancel).reply.message
+    outcome = build(request, cancel=cancel)
+    assert "cancelled" in outcome.reply.message and outcome.report.path == "none"
     assert build(request).reply.ok
 
 
