@@ -31,7 +31,8 @@ def show_verdict(verdict: Verdict, console: Console) -> None:
 
 
 def _kernel_table(verdict: Verdict) -> Table:
-    table = Table("us", "launches", "own", "kernel", box=None, header_style="dim", padding=(0, 1))
+    # The profiler can slow a kernel down several times, so these times need not add up to the call's.
+    table = Table("profiled us", "launches", "own", "kernel", box=None, header_style="dim", padding=(0, 1))
     table.columns[0].justify = table.columns[1].justify = "right"
     for kernel in verdict.cases[0].kernels[:_KERNELS_SHOWN]:
         table.add_row(f"{kernel.total_us:,.1f}", str(kernel.launches), "yes" * kernel.custom, plain(kernel.label[:50]))
