@@ -29,7 +29,6 @@ def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
-    playwright.expect.set_options(timeout=240_000)  # The default of 5 s would time the server, on a busy machine.
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium)
         yield browser

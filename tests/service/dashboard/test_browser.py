@@ -9,6 +9,7 @@ from tiny_studies import workload_source
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 
+PATIENCE_MS = 240_000
 HTML = "<img src=x onerror=document.title=1><script>document.title=1</script></textarea>"
 
 
@@ -34,7 +35,7 @@ def submit(page, source):
     with page.expect_navigation():
         page.get_by_role("button", name="Submit").click()
     page.evaluate("window.sameDocument = true")
-    expect(page.locator("#headline .badge:not(.busy)")).to_be_visible()
+    expect(page.locator("#headline .badge:not(.busy)")).to_be_visible(timeout=PATIENCE_MS)
     assert page.evaluate("window.sameDocument")
     return page.locator("#headline")
 
@@ -81,17 +82,17 @@ def test_following_a_run_and_stopping_it_by_keyboard(page):
     page.keyboard.press("Enter")
     expect(page.locator("h1")).to_contain_text("Run on relu")
     page.get_by_role("button", name="Stop the run").focus()
-    expect(page.locator(".history circle").first).to_be_visible()
+    expect(page.locator(".history circle").first).to_be_visible(timeout=PATIENCE_MS)
     expect(page.locator(".tree tbody tr").first).to_contain_text("torch.compile")
     # The button has been replaced by now, along with the running time beside it.
     expect(page.get_by_role("button", name="Stop the run")).to_be_focused()
     page.keyboard.press("Enter")
-    expect(page.locator("h1 .badge")).to_have_text("stopped")
+    expect(page.locator("h1 .badge")).to_have_text("stopped", timeout=PATIENCE_MS)
     expect(page.locator("#summary .notice")).to_contain_text("stopped", ignore_case=True)
     page.get_by_role("button", name="Resume").click()
     expect(page.locator("h1 .badge")).to_have_text("running")
     page.get_by_role("button", name="Stop the run").click()
-    expect(page.locator("h1 .badge")).to_have_text("stopped")
+    expect(page.locator("h1 .badge")).to_have_text("stopped", timeout=PATIENCE_MS)
 
 
 def add_problem(page, name, source):
@@ -104,13 +105,13 @@ def add_problem(page, name, source):
 
 def test_a_reference_that_fails_is_shown_at_its_line_and_can_be_mended(page):
     add_problem(page, "mine", PROBLEM.replace("torch.relu(x)", "torch.rellu(x)"))
-    expect(page.locator("#L6.faulty + .diagnostic")).to_contain_text("rellu")
+    expect(page.locator("#L6.faulty + .diagnostic")).to_contain_text("rellu", timeout=PATIENCE_MS)
     page.get_by_role("link", name="Edit as a new version").click()
     page.get_by_label("Source", exact=True).fill(PROBLEM.replace("+ 1", "+ 2"))
     page.get_by_role("button", name="Add the problem").click()
     page.get_by_label("Add it as version 2").check()
     page.get_by_role("button", name="Add the problem").click()
-    expect(page.locator("#audit")).to_contain_text("The audit found no fault")
+    expect(page.locator("#audit")).to_contain_text("The audit found no fault", timeout=PATIENCE_MS)
 
 
 def test_a_fill_on_a_constant_problem_is_marked_and_does_not_lead(page, server):
@@ -133,7 +134,7 @@ def test_a_workload_that_raises_shows_its_cause_and_next_steps_at_both_widths(pa
     page.goto(f"/problems/{workload['id']}")
     page.get_by_label("Most attempts").fill("7")
     page.get_by_role("button", name="Optimize").click()
-    expect(page.locator("#standing pre")).to_contain_text("tick the setting “Backward”")
+    expect(page.locator("#standing pre")).to_contain_text("tick the setting “Backward”", timeout=PATIENCE_MS)
     for width in (1280, 390):
         page.set_viewport_size({"width": width, "height": 800})
         expect(page.get_by_role("link", name="Edit the workload")).to_be_in_viewport(ratio=1)
